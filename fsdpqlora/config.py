@@ -1,0 +1,206 @@
+"""Every flag, declared once. The comment above a field is its help. Nothing here imports torch."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from .errors import UserError
+from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Port, Positive, convert, describe
+
+DEFAULT_CONTEXT_LENGTH = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    """Model"""
+
+    # A Hugging Face hub id, or a folder
+    model_name: str = "meta-llama/Llama-2-7b-hf"
+    # How to train. custom_qlora is a synonym of qlora
+    train_type: Literal["qlora", "custom_qlora"] = "qlora"
+    # Quantize the 4-bit blocks' scales too, which saves 0.37 bits a weight
+    double_quant: bool = True
+    # auto is bf16 on a GPU that has it, else fp16_autocast, and fp32 on a CPU
+    precision: Literal["auto", "fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"] = "auto"
+    # Run Python code that comes with the model
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterFlags:
+    """Adapters"""
+
+    # The adapters' inner width
+    lora_rank: Count = 64
+    # An adapter's output is scaled by lora_alpha / lora_rank
+    lora_alpha: Positive = 16
+    # Dropout on the adapters' input
+    lora_dropout: BelowOne = 0.1
+    # all (every linear layer of a block), default (PEFT's choice for the family), or module names
+    lora_target_modules: Names = "all"
+    # A PEFT adapter folder to start from. Its rank, alpha and targets apply
+    init_adapter: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags:
+    """Data"""
+
+    # A JSONL file, or a preset: alpaca, alpaca_sample, dummy, guanaco, sql or orca_math
+    dataset: str = "alpaca_sample"
+    # Use the first N rows. Unset: 512 for alpaca_sample, dummy and orca_math, else all
+    dataset_samples: Count | None = None
+    # Longer rows are cut. Unset: 2048, or the model's own limit if that is shorter
+    context_length: Count | None = None
+    # Draw a new order of rows for each epoch
+    shuffle: bool = True
+    # Data to evaluate on, before the first step and after the last
+    eval_dataset: str | None = None
+    # Evaluate on the first N rows
+    eval_samples: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFlags:
+    """Steps"""
+
+    # Rows per device and micro-step
+    batch_size: Count = 1
+    # Micro-steps per optimizer step
+    gradient_accumulation_steps: Count = 1
+    # Passes over the data
+    num_epochs: Count = 1
+    # Optimizer steps in the whole run, over as many epochs as they take. -1: num_epochs decides
+    max_steps: Count | Literal[-1] = -1
+    # Fixes the order of rows, the adapters' start and dropout
+    seed: Natural = 42
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerFlags:
+    """Optimizer"""
+
+    # The fused_ names are synonyms: a GPU always gets the fused form
+    optimizer: Literal["adamw", "adam", "sgd", "adadelta", "fused_adam", "fused_adamw"] = "adamw"
+    # Peak learning rate. Unset: 1e-4
+    lr: NonNegative | None = None
+    # Weight decay. Unset: 0.1 for adamw, else 0
+    wd: NonNegative | None = None
+    # Unset: 0.9
+    adam_beta1: BelowOne | None = None
+    # Unset: 0.95 for adamw, 0.999 for adam
+    adam_beta2: BelowOne | None = None
+    # Unset: 1e-5 for adamw, 1e-8 for adam
+    adam_epsilon: Positive | None = None
+    # What the learning rate does after the warm-up
+    lr_scheduler: Literal["constant", "linear", "cosine"] = "constant"
+    # The share of the steps that warm up. Unset: 0 for constant, else 0.1
+    warmup_ratio: Fraction | None = None
+    # The warm-up as a number of steps, in place of warmup_ratio
+    lr_warmup_steps: Natural | None = None
+    # Where the decay ends, as a share of lr. Unset: 0 for linear, 0.1 for cosine
+    min_lr_ratio: Fraction | None = None
+    # Clip the gradient's norm. Unset: on if grad_norm is given
+    apply_gradient_clipping: bool | None = None
+    # The norm to clip at. Unset: 0.3
+    grad_norm: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryFlags:
+    """Memory"""
+
+    # Recompute each layer in the backward pass instead of keeping its activations. auto is true
+    use_gradient_checkpointing: Literal["auto"] | bool = "auto"
+    # Use torch's reentrant checkpointing, which recomputes one more matmul a layer
+    reentrant_checkpointing: bool = False
+    # Keep the frozen layers in host memory. auto is false
+    use_cpu_offload: Literal["auto"] | bool = "auto"
+    # false lets the loading threads read further ahead
+    low_memory: bool = True
+    # Threads per rank that read weights. -1: two
+    loading_workers: Count | Literal[-1] = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineFlags:
+    """Machine"""
+
+    # The number of processes, one a GPU. -1: all GPUs, or 1 on a CPU
+    world_size: Count | Literal[-1] = -1
+    # auto is the GPU, or the CPU on a machine that has none
+    device: Literal["auto", "cuda", "xpu", "cpu"] = "auto"
+    # auto is triton on a GPU and torch on a CPU. triton never falls back, and uses its interpreter on a CPU
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    # Where the ranks meet. Unset: localhost
+    master_addr: str | None = None
+    # Unset: a free port
+    master_port: Port | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFlags:
+    """Output"""
+
+    # The run's folder. Unset: output/<model>-<hash of the settings>
+    output_dir: str | None = None
+    # Write the result and the tokenizer at the end
+    save_model: bool = True
+    # Start afresh in a folder that already holds a result
+    overwrite: bool = False
+    # Where progress goes. Without a terminal, tqdm prints plain lines
+    log_to: Literal["tqdm", "stdout", "wandb"] = "tqdm"
+    # Report every N steps on the screen and to wandb. metrics.jsonl gets every step
+    logging_steps: Count = 1
+    # wandb project. Unset: WANDB_PROJECT, then fsdp_qlora
+    project_name: str | None = None
+    # wandb run name. Unset: WANDB_NAME
+    name: str | None = None
+    # wandb group. Unset: WANDB_RUN_GROUP
+    group: str | None = None
+    # wandb entity. Unset: WANDB_ENTITY
+    entity: str | None = None
+    # Also print the settings, the model's structure and the libraries' notices
+    verbose: bool = False
+
+
+GROUPS = (ModelFlags, AdapterFlags, DataFlags, StepFlags, OptimizerFlags, MemoryFlags, MachineFlags, OutputFlags)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(OutputFlags, MachineFlags, MemoryFlags, OptimizerFlags, StepFlags, DataFlags, AdapterFlags, ModelFlags):
+    """A run's settings, with the flags' names as keywords. A bad value raises `UserError`."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            try:
+                object.__setattr__(self, field.name, convert(value, field.type))
+            except ValueError:
+                raise UserError(f"--{field.name} cannot be {value!r}. It takes {describe(field.type)}.") from None
+        _refuse_flags_without_effect(self)
+
+
+def is_given(config: Config, flag: str) -> bool:
+    return getattr(config, flag) != getattr(Config, flag)
+
+
+def _refuse_flags_without_effect(config: Config) -> None:
+    requirements = [
+        (("adam_beta1", "adam_beta2", "adam_epsilon"), "adam" in config.optimizer, "needs --optimizer adamw or adam"),
+        (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),
+        (("warmup_ratio",), config.lr_warmup_steps is None, "says the same thing as --lr_warmup_steps"),
+        (("eval_samples",), config.eval_dataset is not None, "needs --eval_dataset"),
+    ]
+    for flags, met, requirement in requirements:
+        for flag in flags:
+            if is_given(config, flag) and not met:
+                raise UserError(f"--{flag} {requirement}. Remove it, or change the other flag.")
+
+
+def result_settings(config: Config) -> dict[str, Any]:
+    """The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed."""
+    free = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "eval_dataset", "eval_samples"}
+    groups = (ModelFlags, AdapterFlags, DataFlags, StepFlags, OptimizerFlags)
+    names = [field.name for group in groups for field in fields(group)]
+    # Leaving out the defaults keeps a run's identity when a later release adds a flag.
+    return {name: getattr(config, name) for name in names if name not in free and is_given(config, name)}

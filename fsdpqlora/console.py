@@ -1,0 +1,61 @@
+"""What a run prints. One rank speaks for all: notes go to standard output and warnings to standard error."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+log = logging.getLogger("fsdpqlora")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning else sys.stdout
+        tqdm.write("warning: " * is_warning + record.getMessage(), file=stream)
+        stream.flush()
+
+
+@contextmanager
+def console(speaks: bool, verbose: bool) -> Iterator[None]:
+    import transformers
+
+    transformers.logging.set_verbosity(logging.INFO if speaks and verbose else logging.ERROR)
+    handler = _Handler()
+    log.setLevel(logging.ERROR if not speaks else logging.DEBUG if verbose else logging.INFO)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+def can_draw_bars() -> bool:
+    return log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+
+
+class Progress:
+    """A bar on a terminal; elsewhere a line every half minute, so that a log file shows signs of life too."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._last_line = time.monotonic()
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+        self._bar = tqdm(desc=label, total=total, leave=False, disable=not can_draw_bars(), bar_format=shape)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        self._bar.update(amount)
+        if self._bar.disable and time.monotonic() - self._last_line > 30:
+            self._last_line = time.monotonic()
+            log.info(f"{self._label}: {self._done / self._total:.0%}")

@@ -1,0 +1,121 @@
+"""Starts a run's ranks and watches them, or joins the ranks that another launcher started."""
+
+import json
+import os
+import signal
+import socket
+
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
+
+from .config import Config
+from .errors import RankError, UserError
+from .run_folder import RunFolder
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Run the training that `config` describes, and return the contents of its `run.json`.
+
+    Raises `UserError` for what the caller can mend, and `RankError` if a rank that this call started fails.
+    """
+    if _is_a_rank():
+        from .rank import run_rank
+
+        return run_rank(config)
+    from .data.sources import check_sources
+    from .model.files import ModelFiles
+
+    # The ranks check these too, but only after they have spent seconds on imports.
+    check_sources(config)
+    ModelFiles.locate(config)
+    from .devices import count_ranks
+
+    return _run_ranks(config, count_ranks(config))
+
+
+def _is_a_rank() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    in_group = distributed is not None and distributed.is_initialized()
+    return in_group or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+
+
+def _run_ranks(config: Config, count: int) -> dict[str, Any]:
+    """Each rank is a fresh interpreter: CUDA does not survive a fork, and `spawn` would rerun the caller's script."""
+    environment = os.environ | {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": config.master_addr or "localhost",
+        "MASTER_PORT": str(_claim_port(config.master_addr or "localhost", config.master_port)),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+    }
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if count > 1:
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // count)))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fsdpqlora-")))
+        (scratch / "config.json").write_text(json.dumps(asdict(config)))
+        reports = [scratch / f"rank-{rank}.json" for rank in range(count)]
+        ranks: list[Popen[bytes]] = []
+        status = "failed"
+        try:
+            for rank, report in enumerate(reports):
+                command = [sys.executable, "-P", "-m", "fsdpqlora.rank", scratch / "config.json", report]
+                place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                ranks.append(stack.enter_context(Popen(command, env=environment | place, stdin=PIPE)))
+            return _wait(ranks, reports)
+        except KeyboardInterrupt:
+            status = "stopped"
+            raise
+        finally:
+            for process in ranks:
+                process.kill()
+                process.wait()
+            RunFolder(config).end_if_running(status, {process.pid for process in ranks})
+
+
+def _claim_port(address: str, port: int | None) -> int:
+    try:
+        family, *_, place = socket.getaddrinfo(address, port or 0, type=socket.SOCK_STREAM)[-1]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(place)
+            return probe.getsockname()[1]
+    except OSError as error:
+        raise UserError(
+            f"The ranks cannot meet at {address}:{port or 'any port'}: {error.strerror}. "
+            "Leave out --master_addr and --master_port to use a free port on this machine."
+        ) from None
+
+
+def _wait(ranks: list[Popen[bytes]], reports: list[Path]) -> dict[str, Any]:
+    while True:
+        codes = [process.poll() for process in ranks]
+        if any(codes):
+            raise _first_failure(ranks, reports)
+        if None not in codes:
+            return json.loads(reports[0].read_text())["result"]
+        time.sleep(0.05)
+
+
+def _first_failure(ranks: list[Popen[bytes]], reports: list[Path]) -> Exception:
+    """When one rank dies the others lose their connection and fail too, so the earliest failure is the cause."""
+    time.sleep(0.5)  # a killed rank's sockets close before its exit status can be read
+    for rank, (process, report) in enumerate(zip(ranks, reports, strict=True)):
+        code = process.poll()
+        if code and not report.exists():
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            hint = " That is usually the system running out of RAM." if code == -signal.SIGKILL else ""
+            return RankError(f"rank {rank} {how}.{hint}")
+    outcomes = [
+        json.loads(report.read_text()) | {"rank": rank} for rank, report in enumerate(reports) if report.exists()
+    ]
+    first = min((outcome for outcome in outcomes if "error" in outcome), key=lambda outcome: outcome["time"])
+    if first["mendable"]:
+        return UserError(first["error"])
+    return RankError(f"rank {first['rank']} failed:\n{first['error']}")

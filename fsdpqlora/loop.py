@@ -1,0 +1,98 @@
+"""One optimizer step, and one evaluation."""
+
+import time
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+
+from .config import Config
+from .console import Progress
+from .data.loader import Loader, MicroBatch, Step
+from .devices import Precision
+from .guard import NonFiniteGuard
+from .model.shards import local, whole
+from .optim import Schedule, clipping_norm, make_optimizer
+from .world import World
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float  # before clipping
+    tokens: int
+    target_tokens: int
+    tokens_per_second: float
+    peak_memory_gib: float
+
+
+class Trainer:
+    def __init__(self, model: nn.Module, config: Config, steps: int, precision: Precision, world: World) -> None:
+        self._model, self._seed, self._precision, self._world = model, config.seed, precision, world
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._optimizer = make_optimizer(config, self._parameters)
+        self._schedule, self._clip_at = Schedule.from_config(config, steps), clipping_norm(config)
+        self.guard = NonFiniteGuard(scales_loss=precision.compute == torch.float16)
+
+    def step(self, number: int, step: Step) -> StepResult:
+        started = time.perf_counter()
+        scale = self.guard.loss_scale
+        # The step's only wait for the device.
+        loss_sum, scaled_norm = self.accumulate_gradients(number, step).tolist()
+        sums, peaks = zip(*self._world.gather((loss_sum, self._world.peak_memory_gib())), strict=True)
+        loss, norm, lr = sum(sums) / step.target_tokens, scaled_norm / scale, self._schedule.rate(number - 1)
+        if self.guard.admits(number, loss, norm):
+            clipping = min(1.0, self._clip_at / (norm + 1e-6)) if self._clip_at else 1.0
+            self.update(lr, clipping / scale)
+        self._optimizer.zero_grad()
+        speed = step.tokens / (time.perf_counter() - started)
+        return StepResult(number, loss, lr, norm, step.tokens, step.target_tokens, speed, max(peaks))
+
+    def accumulate_gradients(self, number: int, step: Step) -> Tensor:
+        """Returns this rank's sum of losses and the whole gradient's norm, still on the device."""
+        self._model.train()
+        # FSDP averages over ranks, and we want their sum over the step's count of targets.
+        weight = self.guard.loss_scale * self._world.size / step.target_tokens
+        losses = []
+        for index, batch in enumerate(step.micro_batches):
+            # With dropout fixed by these four, there is no random state to save and any step can be redone.
+            torch.manual_seed(zlib.crc32(f"{self._seed} {number} {index} {self._world.rank}".encode()))
+            loss = self._loss(batch)
+            (loss * weight).backward()
+            losses.append(loss.detach())
+        return torch.stack([torch.stack(losses).sum(), whole(get_total_norm(self._gradients()))])
+
+    def update(self, lr: float, gradient_factor: float) -> None:
+        if gradient_factor != 1:
+            torch._foreach_mul_([local(gradient) for gradient in self._gradients()], gradient_factor)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+
+    @torch.no_grad()
+    def evaluate(self, loader: Loader) -> float:
+        """The mean loss over all target tokens."""
+        self._model.eval()
+        total = targets = 0.0
+        with Progress("Evaluating", loader.steps_per_epoch) as progress:
+            for step in loader.epoch(range(len(loader.documents))):
+                total += sum(self._loss(batch).item() for batch in step.micro_batches)
+                targets += step.target_tokens
+                progress.advance()
+        return sum(self._world.gather(total)) / targets
+
+    def _loss(self, batch: MicroBatch) -> Tensor:
+        device = self._world.device
+        input_ids, position_ids, predictors, targets = (
+            tensor.to(device, non_blocking=True)
+            for tensor in (batch.input_ids, batch.position_ids, batch.predictors, batch.targets)
+        )
+        with self._precision.casting(device):
+            return self._model(input_ids, position_ids, batch.lengths, predictors, targets)
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]

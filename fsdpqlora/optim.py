@@ -1,0 +1,66 @@
+"""Optimizers and learning-rate schedules."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from .config import Config
+
+T = TypeVar("T")
+
+
+def _or(given: T | None, default: T) -> T:
+    return default if given is None else given
+
+
+def peak_learning_rate(config: Config) -> float:
+    return _or(config.lr, 1e-4)
+
+
+def clipping_norm(config: Config) -> float | None:
+    return _or(config.grad_norm, 0.3) if _or(config.apply_gradient_clipping, config.grad_norm is not None) else None
+
+
+def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    name, lr = config.optimizer.removeprefix("fused_"), peak_learning_rate(config)
+    decay = _or(config.wd, 0.1 if name == "adamw" else 0.0)
+    if name in ("sgd", "adadelta"):
+        return (torch.optim.SGD if name == "sgd" else torch.optim.Adadelta)(parameters, lr=lr, weight_decay=decay)
+    kind, beta2, epsilon = (torch.optim.AdamW, 0.95, 1e-5) if name == "adamw" else (torch.optim.Adam, 0.999, 1e-8)
+    return kind(
+        parameters,
+        lr=lr,
+        betas=(_or(config.adam_beta1, 0.9), _or(config.adam_beta2, beta2)),
+        eps=_or(config.adam_epsilon, epsilon),
+        weight_decay=decay,
+        fused=parameters[0].device.type != "cpu",  # the other form makes a temporary copy of its state
+    )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The same curves as transformers', so the first step of a warm-up has a rate of zero."""
+
+    shape: str
+    peak: float
+    steps: int
+    warmup: int
+    floor: float
+
+    @classmethod
+    def from_config(cls, config: Config, steps: int) -> "Schedule":
+        shape = config.lr_scheduler
+        ratio = _or(config.warmup_ratio, 0.0 if shape == "constant" else 0.1)
+        warmup = _or(config.lr_warmup_steps, math.floor(round(ratio * steps, 6)))
+        floor = _or(config.min_lr_ratio, 0.1 if shape == "cosine" else 0.0)
+        return cls(shape, peak_learning_rate(config), steps, warmup, floor)
+
+    def rate(self, steps_done: int) -> float:
+        if steps_done < self.warmup:
+            return self.peak * steps_done / self.warmup
+        progress = (steps_done - self.warmup) / max(1, self.steps - self.warmup)
+        left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[self.shape]
+        return self.peak * (self.floor + (1 - self.floor) * left)

@@ -1,0 +1,55 @@
+"""The checks and the work that come before any weight is touched: the model's description, then the data."""
+
+from dataclasses import dataclass, replace
+
+from .config import DEFAULT_CONTEXT_LENGTH, Config, is_given
+from .console import log
+from .data.encode import load_documents
+from .data.loader import Loader
+from .data.sources import check_sources
+from .model.pretrained import Pretrained
+from .optim import peak_learning_rate
+from .world import World
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # with the learning rate and the context length settled
+    pretrained: Pretrained
+    training: Loader
+    evaluation: Loader | None
+
+    @property
+    def steps(self) -> int:
+        config = self.config
+        return config.num_epochs * self.training.steps_per_epoch if config.max_steps == -1 else config.max_steps
+
+
+def prepare(config: Config, world: World) -> Job:
+    world.from_main(lambda: check_sources(config))
+    for flag in ("model_name", "dataset"):
+        if not is_given(config, flag):
+            log.info(f"Using the default --{flag}, {getattr(config, flag)}")
+    pretrained = world.leaders_first(lambda: Pretrained.open(config))
+    length = _context_length(config.context_length, pretrained.position_limit)
+
+    def loader(name: str, samples: int | None) -> Loader:
+        tokenizer, vocabulary = pretrained.tokenizer, pretrained.vocabulary
+        documents = world.from_main(lambda: load_documents(name, samples, tokenizer, length, vocabulary))
+        return Loader(documents, config.batch_size, config.gradient_accumulation_steps, world.rank, world.size)
+
+    return Job(
+        replace(config, context_length=length, lr=peak_learning_rate(config)),
+        pretrained,
+        training=loader(config.dataset, config.dataset_samples),
+        evaluation=loader(config.eval_dataset, config.eval_samples) if config.eval_dataset else None,
+    )
+
+
+def _context_length(asked: int | None, limit: int | None) -> int:
+    length = asked or DEFAULT_CONTEXT_LENGTH
+    if limit is None or length <= limit:
+        return length
+    if asked:
+        log.warning(f"--context_length {asked} is more than the model has positions for, and is lowered to {limit}.")
+    return limit

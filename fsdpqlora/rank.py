@@ -1,0 +1,62 @@
+"""One rank's process: its environment, its console and, under our own launcher, its report to the parent."""
+
+import json
+import os
+import platform
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .atomic import replacing
+from .config import Config
+from .console import console
+from .errors import UserError
+
+
+def run_rank(config: Config) -> dict[str, Any]:
+    _set_torch_defaults()
+    from .world import join_world  # torch reads its environment on import
+
+    with join_world(config) as world, console(speaks=world.is_main, verbose=config.verbose):
+        from .engine import run
+
+        return run(config, world)
+
+
+def _set_torch_defaults() -> None:
+    # torch's own Triton operators need a C compiler, and have no fall-back as ours do.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    # Flat batches differ in size at every step, which fragments a plain allocator. Some WSL drivers lack this one.
+    if "microsoft" not in platform.release().lower():
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+
+
+def _exit_with_parent() -> None:
+    """Our standard input is a pipe from the launcher, which closes however the launcher ends."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _main(config_file: Path, report: Path) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which ends every rank
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    outcome: dict[str, Any]
+    try:
+        outcome = {"result": run_rank(Config(**json.loads(config_file.read_text())))}
+    except Exception as error:
+        mendable = isinstance(error, UserError)
+        message = str(error) if mendable else traceback.format_exc().rstrip()
+        outcome = {"error": message, "mendable": mendable, "time": time.monotonic()}
+    with replacing(report) as file:
+        file.write_text(json.dumps(outcome))
+    sys.stdout.flush()
+    # An orderly exit could wait for a collective that the other ranks will never join.
+    os._exit("error" in outcome)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,76 @@
+"""Turns what was typed, or read from YAML, or passed from Python into the type that a flag declares."""
+
+import math
+import os
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from fastcore.script import bool_arg
+
+
+@dataclass(frozen=True)
+class Range:
+    wording: str
+    low: float
+    high: float = math.inf  # excluded
+
+
+Count = Annotated[int, Range("a whole number from 1", 1)]
+Natural = Annotated[int, Range("a whole number from 0", 0, 2**63)]
+Port = Annotated[int, Range("a port from 1 to 65535", 1, 65536)]
+NonNegative = Annotated[float, Range("a number from 0", 0)]
+Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
+BelowOne = Annotated[float, Range("a number from 0 to below 1", 0, 1)]
+Fraction = Annotated[float, Range("a number from 0 to 1", 0, math.nextafter(1, 2))]
+Names = Annotated[str | list[str], "names"]  # held as one string, joined by commas
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def describe(hint: Any) -> str:
+    """What the type accepts, in words."""
+    if hint == Names:
+        return "one or more names"
+    if len(alternatives(hint)) > 1:
+        return " or ".join(describe(option) for option in alternatives(hint) if option is not NoneType)
+    if get_origin(hint) is Literal:
+        return ", ".join(map(str, get_args(hint)))
+    if get_origin(hint) is Annotated:
+        return get_args(hint)[1].wording
+    return {bool: "true or false", str: "text"}[hint]
+
+
+def convert(value: Any, hint: Any) -> Any:
+    """`value` as the first of the type's alternatives that takes it. Raises ValueError if none does."""
+    for option in alternatives(hint):
+        try:
+            return _convert_to(value, option)
+        except (ValueError, TypeError):
+            continue
+    raise ValueError(value)
+
+
+def _convert_to(value: Any, hint: Any) -> Any:
+    if hint is NoneType and value is None:
+        return None
+    if hint is NoneType or value is None:
+        raise ValueError(value)
+    if hint == Names:
+        names = (value if isinstance(value, str) else " ".join(value)).replace(",", " ").split()
+        return _convert_to(",".join(names), str)
+    # Everything goes through its text, so that True is no number, 1.5 is no count and YAML's "1e-4" is a float.
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if not text or isinstance(value, list | tuple | dict):
+        raise ValueError(value)
+    if get_origin(hint) is Literal:
+        choices = get_args(hint)
+        return choices[[str(choice) for choice in choices].index(text.lower())]
+    if get_origin(hint) is Annotated:
+        kind, limits = get_args(hint)
+        if not limits.low <= kind(text) < limits.high:
+            raise ValueError(value)
+        return kind(text)
+    return bool_arg(text) if hint is bool else text

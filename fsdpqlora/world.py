@@ -1,0 +1,118 @@
+"""This rank's place among the others: its device, the mesh, and the ways in which ranks agree."""
+
+import os
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .config import Config
+from .devices import claim_device
+from .errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    mesh: DeviceMesh
+    # Gloo with a long timeout, for agreeing and waiting: NCCL gives up sooner than a 70B download ends.
+    host_group: dist.ProcessGroup
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all ranks at the end of the block. A `UserError` on any of them is raised on all."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        if first := next(filter(None, self.gather(message)), None):
+            raise UserError(first)
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Does the work on rank 0 alone, and gives every rank the result."""
+        result: list[Any] = [None]
+        with self.together():
+            if self.is_main:
+                result = [work()]
+        dist.broadcast_object_list(result, src=0, group=self.host_group)
+        return result[0]
+
+    def leaders_first(self, work: Callable[[], T]) -> T:
+        """Does the work on one rank of each machine, and then on the others, which find its downloads cached."""
+        for leading in (True, False):
+            with self.together():
+                if (self.local_rank == 0) == leading:
+                    result = work()
+        return result
+
+    def device_name(self) -> str:
+        return "cpu" if self.device.type == "cpu" else torch.get_device_module(self.device).get_device_name(self.device)
+
+    def forget_memory_use(self) -> None:
+        """Hands a GPU's cached memory back, and starts its peak anew."""
+        module = torch.get_device_module(self.device)
+        module.empty_cache()
+        module.reset_peak_memory_stats(self.device)
+
+    def peak_memory_gib(self) -> float:
+        """This rank's peak so far: allocated on its GPU, or resident on a CPU."""
+        if self.device.type != "cpu":
+            return torch.get_device_module(self.device).max_memory_allocated(self.device) / 2**30
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+@contextmanager
+def join_world(config: Config) -> Iterator[World]:
+    """Joins the process group that exists, or else the one that the launcher's variables describe."""
+    ours = not dist.is_initialized()
+    rank = int(os.environ["RANK"]) if ours else dist.get_rank()
+    size = int(os.environ["WORLD_SIZE"]) if ours else dist.get_world_size()
+    if config.world_size not in (-1, size):
+        raise UserError(f"--world_size is {config.world_size}, but the launcher started {size} ranks. Leave it out.")
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    device = claim_device(config.device, local_rank)
+    if ours:
+        _settle_meeting_place(config)
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group("gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}")
+    host_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    assert isinstance(host_group, dist.ProcessGroup)
+    world = World(rank, size, local_rank, device, init_device_mesh(device.type, (size,)), host_group)
+    yield world
+    # Not after a failure: closing a group waits for collectives that may never end.
+    world.gather(None)
+    dist.destroy_process_group(None if ours else host_group)
+
+
+def _settle_meeting_place(config: Config) -> None:
+    for variable, flag in (("MASTER_ADDR", config.master_addr), ("MASTER_PORT", config.master_port)):
+        name = f"--{variable.lower()}"
+        if flag is not None and os.environ.setdefault(variable, str(flag)) != str(flag):
+            raise UserError(
+                f"{name} is {flag}, but the launcher chose {os.environ[variable]}. Give it to the launcher."
+            )
+        if variable not in os.environ:
+            raise UserError(f"RANK and WORLD_SIZE are set, but not {variable}. Give {name}.")
