@@ -46,7 +46,7 @@ class Nf4Target:
 
     def finish(self) -> None:
         layer, bnb = self.layer, _bitsandbytes()
-        layer.table.copy_(bnb.get_4bit_type("nf4", device=self.device))
+        layer.table.copy_(bnb.get_4bit_type("nf4", device="cpu"))
         scales = torch.cat([torch.empty(0, device=self.device), *self._scales])
         self._scales.clear()
         if not layer.double_quant:

@@ -30,9 +30,9 @@ def shard(
 ) -> None:
     prefix, layers = find_layers(root.model)
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
-    buffers = [(module, dict(module.named_buffers(recurse=False))) for module in root.modules()]
+    buffers = _detach_buffers(root)
     # A gathered head would briefly exist twice, so what is frozen outside the layers stays whole on each device.
-    outside = set(root.parameters()) - set(layers.parameters())
+    outside = _allocate(root, set(root.parameters()) - set(layers.parameters()), device)
     blocks: list[Any] = []
     for index, layer in enumerate(layers):
         own = [adapter for name, adapter in adapters.items() if name.startswith(f"{prefix}.{index}.")]
@@ -43,13 +43,26 @@ def shard(
         fully_shard(block, mesh=mesh, reshard_after_forward=True)
         layer.to_empty(device="cpu" if offload else device)
         block.adapters.to_empty(device=device)
-    for parameter in outside:
-        # Swapped in place, which keeps tied weights tied.
-        torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device=device), False))
-    for module, saved in buffers:
-        for name, buffer in saved.items():
-            setattr(module, name, buffer.to(device))
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer.to(device))
     fully_shard(root, mesh=mesh, ignored_params=outside)
     # By itself FSDP would prefetch only the small adapter group, and every large gather would wait.
     for earlier, later in pairwise(blocks):
         later.layer.set_modules_to_backward_prefetch([earlier, earlier.layer])
+
+
+def _allocate(root: nn.Module, parameters: set[nn.Parameter], device: torch.device) -> set[nn.Parameter]:
+    """Like `to_empty` for some parameters only, and tied weights stay tied."""
+    real = {old: nn.Parameter(torch.empty_like(old, device=device), old.requires_grad) for old in parameters}
+    for module in root.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            setattr(module, name, real.get(old, old))
+    return set(real.values())
+
+
+def _detach_buffers(root: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
+    """`to_empty` would wipe them, and would move those of an offloaded layer to the host."""
+    buffers = [(module, *named) for module in root.modules() for named in module.named_buffers(recurse=False)]
+    for module, name, _ in buffers:
+        setattr(module, name, None)
+    return buffers

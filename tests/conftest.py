@@ -1,0 +1,67 @@
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import fsdpqlora
+from tests import oracle, toys
+from tests.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return toys.write_model(tmp_path_factory.mktemp("llama"), shard_size="200KB", rope_parameters=toys.LLAMA_3_ROPE)
+
+
+@pytest.fixture(scope="session")
+def adapter(tmp_path_factory, llama):
+    return oracle.write_random_adapter(tmp_path_factory.mktemp("adapter"), llama)
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return toys.token_rows(toys.UNEVEN_LENGTHS)
+
+
+@pytest.fixture(scope="session")
+def rows_file(tmp_path_factory, rows):
+    return toys.write_jsonl(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@dataclass
+class Run:
+    folder: Path
+    record: dict
+    output: str
+
+    @property
+    def steps(self):
+        return [line for line in toys.read_jsonl(self.folder / "metrics.jsonl") if "loss" in line]
+
+    @property
+    def evaluations(self):
+        return [line["eval_loss"] for line in toys.read_jsonl(self.folder / "metrics.jsonl") if "eval_loss" in line]
+
+
+@pytest.fixture
+def train(ranks, llama, rows_file, tmp_path):
+    """Trains the toy Llama on the uneven rows, in file order, in fp32 and without dropout, unless told otherwise."""
+    numbers = count()
+
+    def run(world_size=1, **flags):
+        defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
+        defaults |= {"precision": "fp32", "shuffle": False, "lora_dropout": 0}
+        config = fsdpqlora.Config(**defaults | flags)
+        records = ranks.call(world_size, fsdpqlora.train, config)
+        assert all(record == records[0] for record in records)
+        return Run(Path(config.output_dir), records[0], ranks.output)
+
+    return run

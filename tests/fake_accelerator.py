@@ -1,0 +1,113 @@
+"""Builds, loads and steps a model on fake tensors of a made-up accelerator, as rank 0 of two.
+
+Fake tensors refuse to mix devices and to be read back, as a GPU's would refuse or wait. A program of its own,
+because a process can register only one such device. Takes a JSON list of settings and prints a JSON list of findings.
+"""
+
+import json
+import sys
+import traceback
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import bitsandbytes
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from fsdpqlora import Config
+from fsdpqlora.devices import choose_precision
+from fsdpqlora.loop import Trainer
+from fsdpqlora.model import load
+from fsdpqlora.model.build import assemble, materialize
+from fsdpqlora.model.shards import local
+from fsdpqlora.prepare import prepare
+from fsdpqlora.world import World
+
+
+class Accelerator(_DummyBackendModule):
+    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    current_stream, stream = staticmethod(torch.cpu.current_stream), staticmethod(torch.cpu.stream)
+
+    def is_bf16_supported(self, including_emulation):
+        return True
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    def set_device(self, device):
+        pass
+
+    def device(self, device):
+        return torch.cpu.stream(None)
+
+    def get_rng_state(self, device=None):
+        return torch.zeros(1, dtype=torch.uint8)
+
+    def set_rng_state(self, state, device=None):
+        pass
+
+
+@dataclass(frozen=True)
+class LoneWorld(World):
+    """The fake process group moves no data, so this rank hears only itself."""
+
+    def gather(self, value):
+        return [value]
+
+    def from_main(self, work):
+        return work()
+
+
+def step(flags, world):
+    planted = flags.pop("plant_a_mistake", False)
+    config = Config(kernels="torch", **flags)
+    precision, job = choose_precision(config.precision, world.device), prepare(config, world)
+    mode, read_ahead = FakeTensorMode(allow_non_fake_inputs=True), load._read_ahead
+
+    def read_as_fake(*arguments, **keywords):  # the reading threads are outside the mode
+        return map(mode.from_tensor, read_ahead(*arguments, **keywords))
+
+    bitsandbytes.functional.name2qmap["dynamic"] = mode.from_tensor(torch.zeros(256))  # computing it reads tensors back
+    with mode, patch.object(load, "_read_ahead", read_as_fake):
+        batch = next(job.training.endless(seed=0, shuffle=False))
+        model = assemble(config, job.pretrained, precision, world)
+        materialize(model, config, world)
+        if planted:
+            norm = model.loss.model.model.norm
+            norm.weight = torch.nn.Parameter(norm.weight.cpu(), requires_grad=False)
+        trainer = Trainer(model.loss, config, 1, precision, world)
+        figures = trainer.accumulate_gradients(1, batch)
+        trainer.update(lr=1e-3, gradient_factor=0.5)
+    parameters = dict(model.loss.named_parameters())
+    groups = {
+        "figures": [figures],
+        "trainable": [p for p in parameters.values() if p.requires_grad],
+        "gradients": [p.grad for p in parameters.values() if p.requires_grad],
+        "frozen layers": [p for name, p in parameters.items() if ".layers." in name and not p.requires_grad],
+        "frozen rest": [p for name, p in parameters.items() if ".layers." not in name and not p.requires_grad],
+        "buffers": list(model.loss.buffers()),
+    }
+    return {name: sorted({local(tensor).device.type for tensor in group}) for name, group in groups.items()}
+
+
+def main():
+    torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
+    torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=...)` would allocate for real
+    _setup_privateuseone_for_python_backend("fakegpu", Accelerator())
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    world = LoneWorld(0, 2, 0, torch.device("fakegpu", 0), init_device_mesh("fakegpu", (2,)), dist.group.WORLD)
+    findings = []
+    for flags in json.loads(sys.argv[1]):
+        try:
+            findings.append(step(flags, world))
+        except Exception:
+            findings.append({"error": traceback.format_exc()})
+    print(json.dumps(findings))
+
+
+if __name__ == "__main__":
+    main()

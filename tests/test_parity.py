@@ -1,0 +1,158 @@
+"""Training against plain transformers + PEFT on the dequantized weights."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+from tests import oracle, toys
+
+SGD = {"optimizer": "sgd", "lr": 1}
+
+
+def assert_matches(run, start, model, history, tolerance=1e-4):
+    assert oracle.update_error(start, run.folder, model) < tolerance
+    for ours, expected in zip(run.steps, history, strict=True):
+        assert {name: ours[name] for name in expected} == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"gradient_accumulation_steps": 2},
+        {"use_gradient_checkpointing": False},
+        {"reentrant_checkpointing": True},
+        {"use_cpu_offload": True, "gradient_accumulation_steps": 2},
+        {"use_cpu_offload": True, "gradient_accumulation_steps": 2, "reentrant_checkpointing": True},
+        {"double_quant": False, "low_memory": False, "loading_workers": 3},
+        {"kernels": "triton"},
+        {"kernels": "torch"},
+    ],
+    ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()) or "defaults",
+)
+def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
+    batch_size = len(rows) // world_size // flags.get("gradient_accumulation_steps", 1)
+    run = train(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
+    model = oracle.with_adapter(oracle.dequantized_model(llama, flags.get("double_quant", True)), adapter)
+    assert_matches(run, adapter, model, oracle.train(model, [rows], oracle.sgd))
+    assert run.record["kernels"] == flags.get("kernels", "torch" if toys.DEVICE == "cpu" else "triton")
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("count", [1, 7])
+def test_partial_step(train, llama, adapter, rows, world_size, reentrant, count):
+    """Seven rows are a whole step and then one row, which leaves every other rank without any."""
+    shape = {"gradient_accumulation_steps": 6 // world_size, "reentrant_checkpointing": reentrant}
+    run = train(world_size, init_adapter=adapter, dataset_samples=count, **shape, **SGD)
+    model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
+    steps = [rows[:6], rows[6:7]] if count == 7 else [rows[:1]]
+    assert_matches(run, adapter, model, oracle.train(model, steps, oracle.sgd))
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("bf16", 5e-2), ("bf16_autocast", 5e-2), ("bf16_buffers_autocast", 5e-2), ("fp16_autocast", 1e-2)],
+)
+def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tolerance):
+    if toys.DEVICE == "cuda" and "bf16" in precision and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+    run = train(world_size, init_adapter=adapter, batch_size=12 // world_size, precision=precision, **SGD)
+    model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
+    assert_matches(run, adapter, model, oracle.train(model, [rows], oracle.sgd), tolerance)
+    assert oracle.update_error(adapter, run.folder, model) > 1e-4, "it was computed in fp32"
+    assert {tensor.dtype for tensor in oracle.read_adapter(run.folder).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
+        {"hidden_size": 40, "intermediate_size": 67, "dtype": torch.float16},
+    ],
+    ids=["tied", "biases", "odd widths"],
+)
+def test_kinds_of_llama(train, rows, tmp_path, settings):
+    base = toys.write_model(tmp_path / "base", **settings)
+    start = oracle.write_random_adapter(tmp_path / "start", base)
+    run = train(3, model_name=base, init_adapter=start, batch_size=4, **SGD)
+    model = oracle.with_adapter(oracle.dequantized_model(base), start)
+    assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_modules": ["v_proj"], "layers_to_transform": [1], "r": 1}, {"use_rslora": True}],
+    ids=["one layer of rank 1", "rslora"],
+)
+def test_kinds_of_starting_adapter(train, llama, rows, tmp_path, settings):
+    start = oracle.write_random_adapter(tmp_path / "start", llama, **settings)
+    run = train(2, init_adapter=start, batch_size=3, **SGD)
+    model = oracle.with_adapter(oracle.dequantized_model(llama), start)
+    assert_matches(run, start, model, oracle.train(model, [rows[:6], rows[6:]], oracle.sgd))
+    reloaded = oracle.with_adapter(oracle.dequantized_model(llama), run.folder)
+    assert oracle.mean_loss(reloaded, rows).item() == pytest.approx(oracle.mean_loss(model, rows).item(), rel=1e-5)
+
+
+ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_decay=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "optimizer", "schedule", "clip_at"),
+    [
+        ({}, ADAMW, None, None),
+        (
+            {"optimizer": "fused_adamw", "adam_beta1": 0.5, "adam_beta2": 0.7, "adam_epsilon": 1e-3, "wd": 2},
+            partial(ADAMW, betas=(0.5, 0.7), eps=1e-3, weight_decay=2),
+            None,
+            None,
+        ),
+        ({"optimizer": "adam", "adam_epsilon": 1e-5}, partial(torch.optim.Adam, lr=0.01, eps=1e-5), None, None),
+        ({"optimizer": "adadelta", "lr": 1}, torch.optim.Adadelta, None, None),
+        (SGD | {"grad_norm": 0.05}, oracle.sgd, None, 0.05),
+        (SGD | {"apply_gradient_clipping": True}, oracle.sgd, None, 0.3),
+        (SGD | {"grad_norm": 0.05, "apply_gradient_clipping": False}, oracle.sgd, None, None),
+        (
+            {"lr_scheduler": "linear", "lr_warmup_steps": 1},
+            ADAMW,
+            partial(transformers.get_linear_schedule_with_warmup, num_warmup_steps=1, num_training_steps=3),
+            None,
+        ),
+    ],
+    ids=["adamw", "adam flags", "adam", "adadelta", "clip", "default clip", "clip off", "schedule"],
+)
+def test_three_steps(train, llama, adapter, rows, flags, optimizer, schedule, clip_at):
+    run = train(2, init_adapter=adapter, batch_size=2, **{"lr": 0.01} | flags)
+    model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
+    history = oracle.train(model, [rows[:4], rows[4:8], rows[8:]], optimizer, schedule, clip_at or float("inf"))
+    assert_matches(run, adapter, model, history)
+
+
+def test_evaluation_is_what_peft_computes_from_the_saved_adapter(train, llama, rows, rows_file):
+    run = train(2, eval_dataset=rows_file, eval_samples=5, lr=0.01, lora_rank=4, lora_alpha=12, lora_dropout=0.3)
+    before = oracle.mean_loss(oracle.dequantized_model(llama), rows[:5]).item()
+    after = oracle.mean_loss(oracle.with_adapter(oracle.dequantized_model(llama), run.folder), rows[:5]).item()
+    assert run.evaluations == pytest.approx([before, after], rel=1e-5)
+    assert after < before - 0.1
+
+
+def test_a_fresh_run_does_not_depend_on_the_number_of_ranks(train):
+    flags = {"shuffle": True, "num_epochs": 2, "lora_rank": 4} | SGD
+    one, three = train(1, batch_size=6, **flags), train(3, gradient_accumulation_steps=2, **flags)
+    torch.testing.assert_close(oracle.read_adapter(one.folder), oracle.read_adapter(three.folder), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_repeats_the_dropout(train, adapter, reentrant):
+    flags = {"init_adapter": adapter, "max_steps": 1, "batch_size": 4} | SGD
+    plain = train(**flags)
+    kept = train(lora_dropout=0.5, use_gradient_checkpointing=False, **flags)
+    recomputed = train(lora_dropout=0.5, reentrant_checkpointing=reentrant, **flags)
+    start, plain, kept, recomputed = map(oracle.read_adapter, (adapter, plain.folder, kept.folder, recomputed.folder))
+    assert oracle.relative_distance(start, recomputed, kept) < 1e-4
+    assert oracle.relative_distance(start, plain, kept) > 0.1
