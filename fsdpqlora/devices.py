@@ -102,7 +102,7 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
         torch.ones(1, device=device).add(1).item()  # a build without code for this card fails only when it computes
     except RuntimeError as error:
         raise UserError(
-            f"torch {torch.__version__} cannot compute on GPU {local_rank} ({first_line(error)}). Check with nvidia-smi "
-            "that the GPU is free, and install a build of torch that supports it."
+            f"torch {torch.__version__} cannot compute on GPU {local_rank} ({first_line(error)}). Check with "
+            "nvidia-smi that the GPU is free, and install a build of torch that supports it."
         ) from None
     return device

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-
 import sys
 import tempfile
 import time
@@ -65,7 +64,7 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
         status = "failed"
         try:
             for rank, report in enumerate(reports):
-                command = [sys.executable, "-P", "-m", "fsdpqlora.rank", scratch / "config.json", report]
+                command = [sys.executable, "-P", "-m", "fsdpqlora.rank", str(scratch / "config.json"), str(report)]
                 place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 ranks.append(stack.enter_context(Popen(command, env=environment | place, stdin=PIPE)))
             return _wait(ranks, reports)

@@ -16,6 +16,7 @@ import psutil
 from random_model import write_random_llama
 
 TRAIN = Path(__file__).parent.parent / "train.py"
+FLAGS = "--device cpu --world_size 2 --dataset dummy --context_length 16 --max_steps 1 --lora_rank 8"
 LIMIT, MIB = 1.5, 2**20
 
 
@@ -35,13 +36,12 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--layers", type=int, nargs=2, default=[2, 26])
     arguments, extra = parser.parse_known_args()
-    flags = "--device cpu --world_size 2 --dataset dummy --context_length 16 --max_steps 1 --lora_rank 8".split()
     sizes, peaks = [], []
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as scratch:
             sizes.append(write_random_llama(Path(scratch), layers, arguments.width) // 2)
             places = ["--model_name", scratch, "--output_dir", f"{scratch}/run"]
-            peaks.append(peak_resident_bytes([sys.executable, str(TRAIN), *places, *flags, *extra]))
+            peaks.append(peak_resident_bytes([sys.executable, str(TRAIN), *places, *FLAGS.split(), *extra]))
         print(f"{layers} layers: {sizes[-1] / MIB:,.0f} MiB in 4 bits, peak resident {peaks[-1] / MIB:,.0f} MiB")
     ratio = (peaks[1] - peaks[0]) / (sizes[1] - sizes[0])
     print(f"Resident memory grew by {ratio:.2f} times the added 4-bit bytes (limit {LIMIT})")

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import bitsandbytes
 import torch
 import torch.distributed as dist
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -24,6 +24,7 @@ from fsdpqlora.loop import Trainer
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, materialize
 from fsdpqlora.model.shards import local
+from fsdpqlora.model.weights import StoredTensor
 from fsdpqlora.prepare import prepare
 from fsdpqlora.world import World
 
@@ -68,11 +69,13 @@ def step(flags, world):
     precision, job = choose_precision(config.precision, world.device), prepare(config, world)
     mode, read_ahead = FakeTensorMode(allow_non_fake_inputs=True), load._read_ahead
 
+    read = unset_fake_temporarily()(StoredTensor.read)
+
     def read_as_fake(*arguments, **keywords):  # the reading threads are outside the mode
         return map(mode.from_tensor, read_ahead(*arguments, **keywords))
 
     bitsandbytes.functional.name2qmap["dynamic"] = mode.from_tensor(torch.zeros(256))  # computing it reads tensors back
-    with mode, patch.object(load, "_read_ahead", read_as_fake):
+    with mode, patch.object(load, "_read_ahead", read_as_fake), patch.object(StoredTensor, "read", read):
         batch = next(job.training.endless(seed=0, shuffle=False))
         model = assemble(config, job.pretrained, precision, world)
         materialize(model, config, world)
@@ -98,6 +101,8 @@ def main():
     torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=...)` would allocate for real
     _setup_privateuseone_for_python_backend("fakegpu", Accelerator())
+    autocast = torch.library.Library("_", "IMPL")
+    autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     world = LoneWorld(0, 2, 0, torch.device("fakegpu", 0), init_device_mesh("fakegpu", (2,)), dist.group.WORLD)
     findings = []

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
-from os.path import commonprefix
+from itertools import islice, takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ def _encode_texts(texts: list[Text], tokenizer: Any, start: list[int]) -> Iterat
     prompts, wholes = encode([text.prompt for text in texts]), encode([text.prompt + text.completion for text in texts])
     for text, prompt, whole in zip(texts, prompts, wholes, strict=True):
         # The two are tokenized as one, as they are at inference. A token that spans the join is a target.
-        context = len(commonprefix([prompt, whole]))
+        context = sum(1 for _ in takewhile(bool, map(eq, prompt, whole)))
         head = [] if whole[: len(start)] == start else start
         completion = whole[context:] + ([] if whole[context:][-1:] == [end] else [end])
         yield Tokens(text.format, head + whole[:context] + completion, [IGNORED] * (len(head) + context) + completion)

@@ -30,6 +30,7 @@ def document_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width], as transformers expects."""
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))

@@ -17,7 +17,7 @@ def build_skeleton(architecture: Any, dtype: torch.dtype, trust_remote_code: boo
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(torch.empty_like(parameter, device="meta"))
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(architecture),
             dtype=dtype,

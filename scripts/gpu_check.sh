@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# Checks fsdpqlora on this machine's GPUs and writes one report to paste into a bug report.
+#
+#   scripts/gpu_check.sh [--toy] [REPORT]
+#
+# Needs no network, and ends within ten minutes: the steps' time limits add up to less. Run `make setup` first.
+# --toy runs every step at a small size, on the CPU if there is no GPU. PYTHON names another interpreter.
+set -uo pipefail
+
+toy=false
+if [[ ${1:-} == --toy ]]; then
+  toy=true
+  shift
+fi
+if [[ $# -gt 1 || ${1:-} == -* ]]; then
+  echo "usage: $0 [--toy] [REPORT]" >&2
+  exit 2
+fi
+report=${1:-gpu_check_report.txt}
+[[ $report == /* ]] || report=$PWD/$report
+cd "$(dirname "$0")/.." || exit 2
+python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
+export HF_HUB_OFFLINE=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+
+if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["torch", "pytest", "peft"])))'; then
+  echo "error: $python lacks torch, pytest or peft. Run \`make setup\` first." >&2
+  exit 2
+fi
+if ! $toy && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+  echo "error: torch can use no GPU here. Check nvidia-smi, or give --toy to try this script on the CPU." >&2
+  exit 2
+fi
+
+summary=()
+failed=0
+step() { # name, seconds, command...
+  local name=$1 limit=$2 started=$SECONDS verdict=ok
+  shift 2
+  echo "== $name" | tee -a "$report"
+  timeout --kill-after 3 "$limit" "$@" </dev/null 2>&1 | tail -n 80 | sed "s|$HOME|~|g" | tee -a "$report"
+  case ${PIPESTATUS[0]} in
+  0) ;;
+  124 | 137) verdict="TIMED OUT" failed=1 ;;
+  *) verdict=FAILED failed=1 ;;
+  esac
+  summary+=("$name: $verdict ($((SECONDS - started)) s)")
+}
+
+pytest=("$python" -m pytest -q --tb=short -rfEs -p no:cacheprovider)
+if $toy; then
+  kernels=(-k "exact or no_dense")
+  parity=(tests/test_parity.py -k "defaults-1 or bf16-0.05-1")
+  size=(--width 128 --layers 1 --tokens 8 --steps 2 --kernels triton)
+else
+  kernels=()
+  parity=(tests/test_parity.py tests/model/test_loading.py -k "one_sgd or mixed_prec or three_steps or codes")
+  size=()
+fi
+
+echo "fsdpqlora GPU check, $(date -u +%F), commit $(git rev-parse --short HEAD 2>/dev/null || echo unknown)" >"$report" || exit 2
+step machine 30 "$python" scripts/describe_machine.py
+step kernels 150 "${pytest[@]}" tests/kernels/test_kernels.py "${kernels[@]}"
+step "parity in fp32 and bf16" 220 "${pytest[@]}" "${parity[@]}"
+step "timed run" 160 "$python" scripts/bench_throughput.py "${size[@]}"
+printf '%s\n' "== summary" "${summary[@]}" | tee -a "$report"
+echo "The report is in $report"
+exit $failed

@@ -1,0 +1,140 @@
+"""Real processes, started as a user starts them."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests import commands, hub, oracle, toys
+from tests.commands import TRAIN, as_flags, assert_refused
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+
+
+@pytest.fixture
+def flags(llama, rows_file, tmp_path):
+    return as_flags(model_name=llama, dataset=rows_file, output_dir=tmp_path / "out", device="cpu")
+
+
+@pytest.fixture
+def local_hub(llama, tmp_path):
+    shutil.copytree(llama, tmp_path / "served")
+    (tmp_path / "served/pytorch_model.bin").write_bytes(b"a second copy of the weights")
+    with hub.serve(tmp_path / "served") as (address, downloaded):
+        yield {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}, downloaded
+
+
+@pytest.mark.parametrize("launcher", ["own", "torchrun"])
+def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_path, local_hub, launcher):
+    environment, downloaded = local_hub
+    command = [*TRAIN, "--world_size=2"] if launcher == "own" else [*TORCHRUN, "-m", "fsdpqlora", "train"]
+    step = as_flags(model_name="org/toy", init_adapter=adapter, batch_size=6, optimizer="sgd", lr=1, lora_dropout=0)
+    result = commands.run([*command, *flags, *step], **environment)
+    assert result.returncode == 0, result.stderr
+    model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
+    oracle.train(model, [rows], oracle.sgd)
+    assert oracle.update_error(adapter, tmp_path / "out", model) < 1e-4
+    assert result.stdout.count("step 1/1") == 1
+    weights = sorted(name for name in downloaded if name.endswith((".safetensors", ".bin")))
+    assert weights == sorted(path.name for path in llama.glob("*.safetensors"))
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"] == "org/toy"
+
+
+def test_from_a_script_without_a_main_guard(llama, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import fsdpqlora\n"
+        f"config = fsdpqlora.Config(model_name={str(llama)!r}, dataset='dummy', max_steps=1, kernels='triton',\n"
+        "    context_length=8)\n"
+        "print(fsdpqlora.train(config)['kernels'])\n"
+    )
+    result = commands.run([sys.executable, "script.py"], cwd=tmp_path, PYTHONPATH=str(commands.ROOT))
+    assert (result.returncode, result.stdout.splitlines()[-1], result.stderr) == (0, "triton", "")
+    assert list(tmp_path.glob(f"output/{llama.name}-*/adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("--dataset=nowhere.jsonl", ["nowhere.jsonl does not exist"]),
+        ("--eval_dataset=alpacca", ["Did you mean alpaca"]),
+        ("--lora_rnak=3", ["Did you mean --lora_rank"]),
+        ("--lr=-1", ["--lr"]),
+        ("--model_name=org/gated", ["org/gated is gated", "hf auth login"]),
+        ("--model_name=org/none", ["org/none is neither a folder"]),
+        ("--model_name=./none", ["./none is not a folder"]),
+        ("--context_length=1", ["--context_length", "Raise it"]),
+    ],
+)
+def test_mistakes(flags, tmp_path, local_hub, mistake, words):
+    assert_refused(commands.run([*TRAIN, *flags, "--world_size=2", mistake], **local_hub[0]), *words)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_weight_file(flags, llama, tmp_path):
+    lost = sorted(shutil.copytree(llama, tmp_path / "model").glob("*.safetensors"))[1]
+    lost.unlink()
+    assert_refused(commands.run([*TRAIN, *flags, f"--model_name={lost.parent}"]), lost.name)
+
+
+def test_a_mistake_under_torchrun_is_told_once(flags):
+    result = commands.run([*TORCHRUN, TRAIN[1], *flags, "--lora_rnak=3"])
+    assert result.returncode != 0
+    assert result.stderr.count("is not a flag") == 1
+
+
+def test_a_port_that_is_taken(flags):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = commands.run([*TRAIN, *flags, "--master_addr=127.0.0.1", f"--master_port={port}"])
+    assert_refused(result, f"127.0.0.1:{port}", "in use")
+
+
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="torch can use this GPU")
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over(flags, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 4090'\n")
+    program.chmod(0o755)
+    result = commands.run([*TRAIN, *flags, "--device=auto"], PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert_refused(result, "GPU that torch cannot use", "--device cpu")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    import torch\n"
+        "    torch.Tensor.backward = lambda self: 1 / 0\n"
+    )
+    result = commands.run([*TRAIN, *flags, "--world_size=2"], PYTHONPATH=str(tmp_path))
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: rank 1 failed")
+    assert result.stderr.rstrip().endswith("ZeroDivisionError: division by zero")
+    assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_a_kill_ends_every_process(flags, tmp_path, victim):
+    command, metrics = [*TRAIN, *flags, "--world_size=2", "--max_steps=100000"], tmp_path / "out/metrics.jsonl"
+    launcher = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    try:
+        while not (metrics.exists() and metrics.read_text()):
+            assert launcher.poll() is None, launcher.stderr.read()
+            time.sleep(0.1)
+        ranks = [psutil.Process(rank["pid"]) for rank in json.loads((tmp_path / "out/run.json").read_text())["ranks"]]
+        os.kill(ranks[1].pid if victim == "rank" else launcher.pid, signal.SIGKILL)
+        _, errors = launcher.communicate(timeout=60)  # ends only when the ranks have closed the pipe too
+    finally:
+        launcher.kill()
+    _, alive = psutil.wait_procs(ranks, timeout=2)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    if victim == "rank":
+        assert (launcher.returncode, errors.split(".")[0]) == (1, "error: rank 1 was killed by SIGKILL")
+        assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"

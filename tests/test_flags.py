@@ -1,0 +1,83 @@
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from fsdpqlora import Config, UserError
+from fsdpqlora.flags import FLAGS, parse_config
+from tests import commands
+
+
+def parse(line):
+    return parse_config(line.split())
+
+
+def test_spellings():
+    line = "--lora-rank 8 --lr=2e-4 --shuffle FALSE --verbose --use-cpu_offload=True --max_steps -1 --name a-b=c"
+    assert parse(line) == Config(lora_rank=8, lr=2e-4, shuffle=False, verbose=True, use_cpu_offload=True, name="a-b=c")
+    assert parse("--lora_target_modules a b,c") == Config(lora_target_modules=["a", "b", "c"])
+    assert Config(dataset=Path("a/b")).dataset == "a/b"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--lora_rnak 8", "--lora_rnak is not a flag. Did you mean --lora_rank"),
+        ("--model x", "--model is not a flag"),
+        ("--lr", "--lr: expected one argument"),
+        ("--lr fast", "--lr cannot be 'fast'. It takes a number from 0"),
+        ("--lr nan", "--lr cannot be"),
+        ("--batch_size 0", "a whole number from 1"),
+        ("--batch_size 1.5", "a whole number from 1"),
+        ("--world_size 0", "a whole number from 1 or -1"),
+        ("--lora_dropout 1", "below 1"),
+        ("--shuffle maybe", "true or false"),
+        ("--optimizer lion", "adamw, adam, sgd"),
+        ("--optimizer sgd --adam_beta1 0.5", "--adam_beta1 needs --optimizer adamw"),
+        ("--min_lr_ratio 0.5", "needs --lr_scheduler"),
+        ("--warmup_ratio 0.5 --lr_warmup_steps 2", "the same thing"),
+        ("--eval_samples 2", "needs --eval_dataset"),
+        ("--config nowhere.yaml", "nowhere.yaml cannot be read"),
+    ],
+)
+def test_mistakes(line, message):
+    with pytest.raises(UserError, match=message):
+        parse(line)
+
+
+@pytest.mark.parametrize("flags", [{"lora_rank": True}, {"model_name": None}, {"dataset": ["a"]}, {"seed": -1}])
+def test_python_values_are_checked_too(flags):
+    with pytest.raises(UserError, match=f"--{next(iter(flags))} cannot be"):
+        Config(**flags)
+
+
+def test_the_command_line_wins_over_a_file(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("lr: 1e-3\nlora-rank: 4\nshuffle: no\nlora_target_modules: [a, b]\n")
+    assert parse(f"--lora_rank 9 --config {path}") == Config(
+        lr=1e-3, lora_rank=9, shuffle=False, lora_target_modules="a,b"
+    )
+
+
+def test_a_run_json_gives_its_settings_back(tmp_path):
+    config = Config(lr=1e-5, use_cpu_offload=True, max_steps=3)
+    (path := tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "config": asdict(config)}))
+    assert parse(f"--config {path}") == config
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("lora_rnk: 4", "mean lora_rank"), ("- a", "no flags"), ("a: [", "valid")]
+)
+def test_a_bad_file(tmp_path, text, message):
+    (path := tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse(f"--config {path}")
+
+
+def test_help_describes_every_flag_without_importing_torch():
+    result = commands.run([sys.executable, "-X", "importtime", "-m", "fsdpqlora", "train", "--help"])
+    assert result.returncode == 0
+    assert all(f"--{flag} " in result.stdout for flag in FLAGS)
+    assert "None" not in result.stdout
+    assert " torch\n" not in result.stderr

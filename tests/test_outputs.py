@@ -1,0 +1,97 @@
+import json
+import os
+
+import pytest
+from transformers import AutoTokenizer
+from wandb.proto.wandb_internal_pb2 import Record
+
+from fsdpqlora import Config, UserError
+from fsdpqlora.run_folder import RunFolder
+from tests import oracle, toys
+
+
+def test_a_runs_folder(train, rows, rows_file):
+    run = train(2, batch_size=4, num_epochs=2, eval_dataset=rows_file)
+    assert json.loads((run.folder / "run.json").read_text()) == run.record
+    expected = {"format_version": 1, "status": "finished", "device": toys.DEVICE, "world_size": 2, "steps": 4}
+    assert expected.items() <= run.record.items()
+    assert (run.record["config"]["lr"], run.record["config"]["context_length"]) == (1e-4, 128)
+    assert len({rank["pid"] for rank in run.record["ranks"]}) == 2
+    assert min(run.record["load_seconds"], run.record["tokens_per_second"]) > 0
+    assert [line["step"] for line in toys.read_jsonl(run.folder / "metrics.jsonl")] == [0, 1, 2, 3, 4, 4]
+    assert [step["tokens"] for step in run.steps] == [sum(toys.UNEVEN_LENGTHS[:8]), sum(toys.UNEVEN_LENGTHS[8:])] * 2
+    assert run.steps[0]["target_tokens"] == sum(label != -100 for row in rows[:8] for label in row["labels"])
+    assert run.steps[0]["peak_memory_gib"] > 0
+    assert (run.folder / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert AutoTokenizer.from_pretrained(run.folder).eos_token == "</s>"
+    assert run.output.count("step 3/4  loss") == 1
+
+
+def test_max_steps_goes_on_over_epochs_and_logging_steps_thins_the_screen(train):
+    run = train(batch_size=8, max_steps=5, logging_steps=2, save_model=False)
+    assert [step["step"] for step in run.steps] == [1, 2, 3, 4, 5]
+    assert [line.split()[1] for line in run.output.splitlines() if "left" in line] == ["2/5", "4/5", "5/5"]
+    assert {path.name for path in run.folder.iterdir()} == {"run.json", "metrics.jsonl", "loss.png"}
+
+
+def test_verbose_shows_the_model(train):
+    assert "QuantizedLinear" in train(max_steps=1, verbose=True).output
+    assert "QuantizedLinear" not in train(max_steps=1).output
+
+
+def test_a_context_beyond_the_models_is_lowered(train):
+    run = train(dataset="dummy", context_length=500, max_steps=1)
+    assert "lowered to 128" in run.output
+    assert run.steps[0]["tokens"] == 128
+
+
+def test_a_result_is_replaced_only_when_asked(train):
+    first = train(max_steps=1)
+    saved = oracle.read_adapter(first.folder)
+    with pytest.raises(UserError, match="--overwrite"):
+        train(max_steps=2, output_dir=first.folder)
+    with pytest.raises(UserError, match="--init_adapter reads"):
+        train(output_dir=first.folder, init_adapter=first.folder, overwrite=True)
+    with pytest.raises(UserError, match="is not a folder"):
+        train(output_dir=first.folder / "run.json/run")
+    assert all(tensor.equal(saved[key]) for key, tensor in oracle.read_adapter(first.folder).items())
+    assert len(train(max_steps=2, output_dir=first.folder, overwrite=True).steps) == 2
+
+
+def test_the_default_folder_follows_the_settings_that_change_the_result():
+    def folder(**flags):
+        return RunFolder(Config(model_name="org/model", **flags)).path
+
+    assert str(folder()).startswith("output/model-")
+    assert folder() == folder(max_steps=9, world_size=2, batch_size=2, use_cpu_offload=True, log_to="stdout")
+    assert len({folder(), folder(lr=1), folder(dataset="dummy"), folder(seed=1), folder(lora_rank=2)}) == 5
+
+
+def wandb_records(path):
+    """A small .wandb file is a 7-byte header, then records that each follow a checksum, a length and a type."""
+    data, position = path.read_bytes(), 7
+    while position < len(data):
+        length = int.from_bytes(data[position + 4 : position + 6], "little")
+        yield Record.FromString(data[position + 7 : position + 7 + length])
+        position += 7 + length
+
+
+def test_wandb_offline(train, rows_file, monkeypatch):
+    for variable in [variable for variable in os.environ if variable.startswith("WANDB_")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_PROJECT", "from-variable")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    run = train(2, log_to="wandb", name="n", group="g", entity="e", max_steps=2, eval_dataset=rows_file)
+    (path,) = run.folder.glob("wandb/offline-run-*/*.wandb")
+    records = list(wandb_records(path))
+    started = next(record.run for record in records if record.HasField("run"))
+    assert (started.project, started.display_name, started.run_group, started.entity) == (
+        "from-variable",
+        "n",
+        "g",
+        "e",
+    )
+    logged = [(item.key or item.nested_key[0], item.value_json) for record in records for item in record.history.item]
+    assert [json.loads(value) for key, value in logged if key == "loss"] == [step["loss"] for step in run.steps]
+    assert [json.loads(value) for key, value in logged if key == "eval_loss"] == run.evaluations
