@@ -7,6 +7,7 @@ from .console import log
 from .data.encode import load_documents
 from .data.loader import Loader
 from .data.sources import check_sources
+from .heap import keep_heap_compact
 from .model.pretrained import Pretrained
 from .optim import peak_learning_rate
 from .world import World
@@ -31,6 +32,8 @@ def prepare(config: Config, world: World) -> Job:
         if not is_given(config, flag):
             log.info(f"Using the default --{flag}, {getattr(config, flag)}")
     pretrained = world.leaders_first(lambda: Pretrained.open(config))
+    if world.device.type == "cpu":
+        keep_heap_compact(pretrained.width)
     length = _context_length(config.context_length, pretrained.position_limit)
 
     def loader(name: str, samples: int | None) -> Loader:

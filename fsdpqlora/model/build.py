@@ -6,7 +6,6 @@ from typing import Any
 from ..config import Config, is_given
 from ..console import log
 from ..devices import Precision
-from ..heap import keep_heap_compact
 from ..kernels.dispatch import Kernels
 from ..world import World
 from .adapters import AdapterSettings, Lora, adapt, initialize_adapters
@@ -19,7 +18,7 @@ from .pretrained import Pretrained
 from .quantized import quantize
 from .recompute import recompute
 from .shard import shard
-from .skeleton import build_skeleton, find_layers
+from .skeleton import build_skeleton
 from .weights import StoredTensor, list_tensors
 
 
@@ -31,7 +30,6 @@ class Model:
     kernels: Kernels
     weights: list[tuple[Slot, StoredTensor]]
     start: SavedAdapter | None
-    largest_layer: int  # in weights
 
 
 def assemble(config: Config, pretrained: Pretrained, precision: Precision, world: World) -> Model:
@@ -40,7 +38,6 @@ def assemble(config: Config, pretrained: Pretrained, precision: Precision, world
     settings = _adapter_settings(config, start)
     model = build_skeleton(pretrained.architecture, precision.frozen, config.trust_remote_code)
     module_names = [name for name, _ in model.named_modules()]
-    largest_layer = max(sum(weight.numel() for weight in layer.parameters()) for layer in find_layers(model)[1])
     kernels = choose_kernels(config.kernels, model, precision.compute, world)
     quantize(model, config.double_quant, precision.compute, kernels)
     slots = list_slots(model)
@@ -52,12 +49,10 @@ def assemble(config: Config, pretrained: Pretrained, precision: Precision, world
     stored = world.leaders_first(lambda: list_tensors(pretrained.files.fetch_weights()))
     weights = match(slots, stored, pretrained.files.name)
     adapter_config = peft_config(settings, list(adapters), module_names, pretrained.files.name)
-    return Model(NextTokenLoss(model), adapters, adapter_config, kernels, weights, start, largest_layer)
+    return Model(NextTokenLoss(model), adapters, adapter_config, kernels, weights, start)
 
 
 def materialize(model: Model, config: Config, world: World) -> None:
-    if world.device.type == "cpu":
-        keep_heap_compact(model.largest_layer)
     shard(model.loss, model.adapters, world.mesh, world.device, offload=config.use_cpu_offload is True)
     load(model.weights, world.device, 2 if config.loading_workers == -1 else config.loading_workers, config.low_memory)
     if model.start:

@@ -35,6 +35,10 @@ class Pretrained:
         return self.architecture.get_text_config().vocab_size
 
     @property
+    def width(self) -> int:
+        return getattr(self.architecture.get_text_config(), "hidden_size", 0)
+
+    @property
     def position_limit(self) -> int | None:
         return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
 
