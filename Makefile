@@ -5,13 +5,14 @@ BIN := .venv/bin
 
 setup: .venv/installed
 
+# DISABLE_CUDA keeps hqq from building an extension that we do not use.
 .venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e '.[dev]'
+	DISABLE_CUDA=1 $(BIN)/python -m pip install -e '.[dev]'
 	touch $@
 
 demo: setup
-	$(BIN)/python train.py --config examples/demo.yaml
+	$(BIN)/python train.py --config examples/demo.yaml $(FLAGS)
 
 test: setup
 	$(BIN)/python -m pytest -q

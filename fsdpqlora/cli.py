@@ -1,6 +1,7 @@
 """The commands, and the exit status of each way they end."""
 
 import os
+import signal
 import sys
 import time
 
@@ -20,6 +21,8 @@ def main(arguments: list[str] | None = None) -> int:
         if command in ("-h", "--help"):
             print(USAGE, end="")
         elif command == "train":
+            if "RANK" not in os.environ:  # a rank that waits in a collective would never run the handler
+                signal.signal(signal.SIGTERM, _stop)
             train(parse_config(rest))
         else:
             raise UserError(f"{command} is not a command.{suggestion(command, ['train']) or ' See --help.'}")
@@ -32,7 +35,11 @@ def main(arguments: list[str] | None = None) -> int:
     except RankError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        print("Stopped.", file=sys.stderr)
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     return 0
+
+
+def _stop(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)

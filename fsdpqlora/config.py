@@ -1,12 +1,35 @@
 """Every flag, declared once. The comment above a field is its help. Nothing here imports torch."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .errors import UserError
-from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Port, Positive, convert, describe
+from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Port, Positive, Share, convert, describe
 
 DEFAULT_CONTEXT_LENGTH = 2048
+
+
+class Recipe(NamedTuple):
+    quantizer: Literal["bnb", "hqq"] | None
+    method: Literal["full", "lora", "dora", "llama_pro"]
+
+    @property
+    def uses_adapters(self) -> bool:
+        return self.method in ("lora", "dora")
+
+
+RECIPES = {
+    "full": Recipe(None, "full"),
+    "lora": Recipe(None, "lora"),
+    "qlora": Recipe("bnb", "lora"),
+    "custom_lora": Recipe(None, "lora"),
+    "custom_qlora": Recipe("bnb", "lora"),
+    "hqq_lora": Recipe("hqq", "lora"),
+    "hqq_dora": Recipe("hqq", "dora"),
+    "bnb_dora": Recipe("bnb", "dora"),
+    "bnb_llama_pro": Recipe("bnb", "llama_pro"),
+    "hqq_llama_pro": Recipe("hqq", "llama_pro"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +38,32 @@ class ModelFlags:
 
     # A Hugging Face hub id, or a folder
     model_name: str = "meta-llama/Llama-2-7b-hf"
-    # How to train. custom_qlora is a synonym of qlora
-    train_type: Literal["qlora", "custom_qlora"] = "qlora"
-    # Quantize the 4-bit blocks' scales too, which saves 0.37 bits a weight
+    # A branch, tag or commit of the model on the hub
+    revision: str | None = None
+    # A hub id or folder to take the tokenizer from. Unset: the model's
+    tokenizer_name: str | None = None
+    # Tokens to add to the tokenizer. Their rows of the embedding and the head are trained
+    add_tokens: Names | None = None
+    # How the frozen weights are stored, and what is trained. The custom_ names are synonyms
+    train_type: Literal[
+        "full",
+        "lora",
+        "qlora",
+        "custom_lora",
+        "custom_qlora",
+        "hqq_lora",
+        "hqq_dora",
+        "bnb_dora",
+        "bnb_llama_pro",
+        "hqq_llama_pro",
+    ] = "qlora"
+    # HQQ's bits a weight
+    n_bits: Literal[2, 3, 4, 8] = 4
+    # LLaMA-Pro: new layers as a share of the model's, at least one
+    expansion_rate: Share = 0.1
+    # LLaMA-Pro: a folder from scripts/block_expansion.py, to train in place of expanding while loading
+    llama_pro_path: str | None = None
+    # bitsandbytes: quantize the blocks' scales too, which saves 0.37 bits a weight
     double_quant: bool = True
     # auto is bf16 on a GPU that has it, else fp16_autocast, and fp32 on a CPU
     precision: Literal["auto", "fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"] = "auto"
@@ -81,7 +127,7 @@ class OptimizerFlags:
 
     # The fused_ names are synonyms: a GPU always gets the fused form
     optimizer: Literal["adamw", "adam", "sgd", "adadelta", "fused_adam", "fused_adamw"] = "adamw"
-    # Peak learning rate. Unset: 1e-4
+    # Peak learning rate. Unset: 1e-4 for adapters, else 1e-5
     lr: NonNegative | None = None
     # Weight decay. Unset: 0.1 for adamw, else 0
     wd: NonNegative | None = None
@@ -113,8 +159,16 @@ class MemoryFlags:
     use_gradient_checkpointing: Literal["auto"] | bool = "auto"
     # Use torch's reentrant checkpointing, which recomputes one more matmul a layer
     reentrant_checkpointing: bool = False
-    # Keep the frozen layers in host memory. auto is false
+    # Keep the frozen layers in host memory; with full, every weight and its optimizer state. auto is false
     use_cpu_offload: Literal["auto"] | bool = "auto"
+    # Keep what the layers save for the backward pass in host memory. auto is false
+    use_activation_cpu_offload: Literal["auto"] | bool = "auto"
+    # shard_grad_op keeps layers gathered between the passes, ddp shards nothing, hybrid_ shards within a machine
+    sharding_strategy: Literal["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"] = (
+        "full_shard"
+    )
+    # Reduce gradients only on a step's last micro-step, and hold them unsharded until then
+    no_sync: bool = False
     # false lets the loading threads read further ahead
     low_memory: bool = True
     # Threads per rank that read weights. -1: two
@@ -184,8 +238,18 @@ def is_given(config: Config, flag: str) -> bool:
     return getattr(config, flag) != getattr(Config, flag)
 
 
+def recipe_of(config: Config) -> Recipe:
+    return RECIPES[config.train_type]
+
+
 def _refuse_flags_without_effect(config: Config) -> None:
+    recipe, not_here = recipe_of(config), f"has no meaning with --train_type {config.train_type}"
     requirements = [
+        (tuple(field.name for field in fields(AdapterFlags)), recipe.uses_adapters, not_here),
+        (("n_bits",), recipe.quantizer == "hqq", not_here),
+        (("double_quant",), recipe.quantizer == "bnb", not_here),
+        (("expansion_rate", "llama_pro_path"), recipe.method == "llama_pro", not_here),
+        (("expansion_rate", "revision"), config.llama_pro_path is None, "was settled when --llama_pro_path was made"),
         (("adam_beta1", "adam_beta2", "adam_epsilon"), "adam" in config.optimizer, "needs --optimizer adamw or adam"),
         (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),
         (("warmup_ratio",), config.lr_warmup_steps is None, "says the same thing as --lr_warmup_steps"),

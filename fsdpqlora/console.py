@@ -23,7 +23,7 @@ class _Handler(logging.Handler):
 def console(speaks: bool, verbose: bool) -> Iterator[None]:
     import transformers
 
-    transformers.logging.set_verbosity(logging.INFO if speaks and verbose else logging.ERROR)
+    transformers.logging.set_verbosity(logging.WARNING if speaks and verbose else logging.ERROR)
     handler = _Handler()
     log.setLevel(logging.ERROR if not speaks else logging.DEBUG if verbose else logging.INFO)
     log.propagate = False

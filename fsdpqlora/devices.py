@@ -57,11 +57,10 @@ def choose_device_type(requested: str) -> str:
     found = (
         "This machine has a GPU that torch cannot use" if requested == "auto" else f"torch has no {requested} device"
     )
-    built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    cause = first_line(Warning(complaints[0].message)) if complaints else f"torch {torch.__version__} has {built_for}"
+    cause = first_line(Warning(complaints[0].message)) if complaints else f"this is torch {torch.__version__}"
     raise UserError(
-        f"{found} ({cause}). Install a build of torch for the CUDA version that nvidia-smi shows, or a newer driver. "
-        "To train on the CPU, give --device cpu."
+        f"{found} ({cause}). Install the build of torch that suits the GPU and its driver (for NVIDIA, "
+        "nvidia-smi shows the newest CUDA that it runs). To train on the CPU, give --device cpu."
     )
 
 

@@ -2,17 +2,19 @@
 
 import os
 import time
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
 from .config import Config
 from .console import log
 from .devices import choose_precision
-from .export import describe_run, save_result
+from .export import save_result
 from .loop import Trainer
 from .metrics import Metrics
 from .model.build import assemble, materialize
 from .prepare import Job, prepare
+from .record import announcement, describe_run
 from .run_folder import RunFolder
 from .world import World
 
@@ -23,19 +25,18 @@ def run(config: Config, world: World) -> dict[str, Any]:
     world.from_main(lambda: folder.check_usable(config))
     precision = choose_precision(config.precision, world.device)
     job = prepare(config, world)
-    model = assemble(config, job.pretrained, precision, world)
+    model = assemble(config, job.pretrained, job.layout, precision, world)
 
     # All that the user can have got wrong has been checked, and only now is anything written.
     facts = describe_run(job, model, precision, world)
-    world.from_main(lambda: folder.start(facts))
-    log.info(
-        f"Training {config.model_name} on {world.size} x {world.device_name()} in {precision.name} with "
-        f"{model.kernels.name} kernels: {job.steps:,} steps of {job.training.rows_per_step} rows"
-    )
-    try:
+    with ExitStack() as resources:
+        world.from_main(lambda: folder.start(facts, resources))
+        resources.callback(folder.end_if_running, "failed", {os.getpid()})
+        log.info(announcement(facts, job.steps))
         started = time.perf_counter()
-        materialize(model, config, world)
+        materialize(model, config, precision, world)
         world.from_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
+
         trainer = Trainer(model.loss, config, job.steps, precision, world)
         with Metrics(job.config, job.steps, folder.path if world.is_main else None) as metrics:
             _evaluate(0, job, trainer, metrics)
@@ -43,13 +44,10 @@ def run(config: Config, world: World) -> dict[str, Any]:
                 metrics.record_step(trainer.step(number, step))
             trainer.guard.check_something_was_learned()
             if config.save_model:  # before the evaluation, which can still fail
-                save_result(model, job.pretrained.tokenizer, folder.path, world)
+                save_result(model, config, job.pretrained, folder.path, world)
             _evaluate(job.steps, job, trainer, metrics)
-    except BaseException:
-        folder.end_if_running("failed", {os.getpid()})
-        raise
-    speed = metrics.tokens_per_second()
-    record = world.from_main(lambda: folder.update(status="finished", steps=job.steps, tokens_per_second=speed))
+        speed = metrics.tokens_per_second()
+        record = world.from_main(lambda: folder.update(status="finished", steps=job.steps, tokens_per_second=speed))
     log.info(f"Finished at {speed:,.0f} tokens/s. The run is in {folder.path}")
     return record
 

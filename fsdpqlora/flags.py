@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
             shape: dict[str, Any] = {}
             if bool in alternatives(field.type):
                 shape = {"nargs": "?", "const": True}
-            elif field.type == Names:
+            elif Names in alternatives(field.type):
                 shape = {"nargs": "+"}
             takes = describe(field.type) + ("" if field.default is None else f"; default {field.default}")
             text = f"{comments[field.name]} ({takes})".replace("%", "%%")

@@ -1,11 +1,14 @@
 """One optimizer step, and one evaluation."""
 
+import math
 import time
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import get_total_norm
 
 from .config import Config
@@ -13,7 +16,7 @@ from .console import Progress
 from .data.loader import Loader, MicroBatch, Step
 from .devices import Precision
 from .guard import NonFiniteGuard
-from .model.shards import local, whole
+from .model.shards import local
 from .optim import Schedule, clipping_norm, make_optimizer
 from .world import World
 
@@ -31,20 +34,22 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, config: Config, steps: int, precision: Precision, world: World) -> None:
+    def __init__(self, model: Any, config: Config, steps: int, precision: Precision, world: World) -> None:
         self._model, self._seed, self._precision, self._world = model, config.seed, precision, world
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = make_optimizer(config, self._parameters)
         self._schedule, self._clip_at = Schedule.from_config(config, steps), clipping_norm(config)
+        self._sync_always = not config.no_sync
         self.guard = NonFiniteGuard(scales_loss=precision.compute == torch.float16)
 
     def step(self, number: int, step: Step) -> StepResult:
         started = time.perf_counter()
         scale = self.guard.loss_scale
         # The step's only wait for the device.
-        loss_sum, scaled_norm = self.accumulate_gradients(number, step).tolist()
-        sums, peaks = zip(*self._world.gather((loss_sum, self._world.peak_memory_gib())), strict=True)
-        loss, norm, lr = sum(sums) / step.target_tokens, scaled_norm / scale, self._schedule.rate(number - 1)
+        own = self.accumulate_gradients(number, step).tolist()
+        sums, norms, peaks = zip(*self._world.gather((*own, self._world.peak_memory_gib())), strict=True)
+        loss, lr = sum(sums) / step.target_tokens, self._schedule.rate(number - 1)
+        norm = math.hypot(*norms) / math.sqrt(self._world.replicas) / scale
         if self.guard.admits(number, loss, norm):
             clipping = min(1.0, self._clip_at / (norm + 1e-6)) if self._clip_at else 1.0
             self.update(lr, clipping / scale)
@@ -53,7 +58,7 @@ class Trainer:
         return StepResult(number, loss, lr, norm, step.tokens, step.target_tokens, speed, max(peaks))
 
     def accumulate_gradients(self, number: int, step: Step) -> Tensor:
-        """Returns this rank's sum of losses and the whole gradient's norm, still on the device."""
+        """Returns this rank's sum of losses and the norm of its shard of the gradient, still on the device."""
         self._model.train()
         # FSDP averages over ranks, and we want their sum over the step's count of targets.
         weight = self.guard.loss_scale * self._world.size / step.target_tokens
@@ -61,14 +66,15 @@ class Trainer:
         for index, batch in enumerate(step.micro_batches):
             # With dropout fixed by these four, there is no random state to save and any step can be redone.
             torch.manual_seed(zlib.crc32(f"{self._seed} {number} {index} {self._world.rank}".encode()))
+            self._model.set_requires_gradient_sync(self._sync_always or index == len(step.micro_batches) - 1)
             loss = self._loss(batch)
             (loss * weight).backward()
             losses.append(loss.detach())
-        return torch.stack([torch.stack(losses).sum(), whole(get_total_norm(self._gradients()))])
+        return torch.stack([torch.stack(losses).sum(), get_total_norm(self._gradients()).to(self._world.device)])
 
     def update(self, lr: float, gradient_factor: float) -> None:
         if gradient_factor != 1:
-            torch._foreach_mul_([local(gradient) for gradient in self._gradients()], gradient_factor)
+            torch._foreach_mul_(self._gradients(), gradient_factor)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
@@ -83,7 +89,14 @@ class Trainer:
                 total += sum(self._loss(batch).item() for batch in step.micro_batches)
                 targets += step.target_tokens
                 progress.advance()
+        self._reshard()
         return sum(self._world.gather(total)) / targets
+
+    def _reshard(self) -> None:
+        """Groups that stay gathered for a backward pass have none after an evaluation, and would go stale."""
+        for module in self._model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def _loss(self, batch: MicroBatch) -> Tensor:
         device = self._world.device
@@ -95,4 +108,4 @@ class Trainer:
             return self._model(input_ids, position_ids, batch.lengths, predictors, targets)
 
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        return [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]

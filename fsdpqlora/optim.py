@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from .config import Config
+from .config import Config, recipe_of
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ def _or(given: T | None, default: T) -> T:
 
 
 def peak_learning_rate(config: Config) -> float:
-    return _or(config.lr, 1e-4)
+    return _or(config.lr, 1e-4 if recipe_of(config).uses_adapters else 1e-5)
 
 
 def clipping_norm(config: Config) -> float | None:
@@ -36,7 +36,7 @@ def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> torch.opti
         betas=(_or(config.adam_beta1, 0.9), _or(config.adam_beta2, beta2)),
         eps=_or(config.adam_epsilon, epsilon),
         weight_decay=decay,
-        fused=parameters[0].device.type != "cpu",  # the other form makes a temporary copy of its state
+        fused=True,  # the other form makes a temporary copy of its state
     )
 
 

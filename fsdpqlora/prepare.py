@@ -1,14 +1,16 @@
 """The checks and the work that come before any weight is touched: the model's description, then the data."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .config import DEFAULT_CONTEXT_LENGTH, Config, is_given
 from .console import log
-from .data.encode import load_documents
+from .data.encode import Documents, load_documents
 from .data.loader import Loader
 from .data.sources import check_sources
 from .heap import keep_heap_compact
 from .model.pretrained import Pretrained
+from .model.probe import Layout, find_layout
 from .optim import peak_learning_rate
 from .world import World
 
@@ -17,6 +19,7 @@ from .world import World
 class Job:
     config: Config  # with the learning rate and the context length settled
     pretrained: Pretrained
+    layout: Layout
     training: Loader
     evaluation: Loader | None
 
@@ -29,23 +32,31 @@ class Job:
 def prepare(config: Config, world: World) -> Job:
     world.from_main(lambda: check_sources(config))
     for flag in ("model_name", "dataset"):
-        if not is_given(config, flag):
+        if not is_given(config, flag) and not (flag == "model_name" and config.llama_pro_path):
             log.info(f"Using the default --{flag}, {getattr(config, flag)}")
     pretrained = world.leaders_first(lambda: Pretrained.open(config))
     if world.device.type == "cpu":
         keep_heap_compact(pretrained.width)
     length = _context_length(config.context_length, pretrained.position_limit)
 
-    def loader(name: str, samples: int | None) -> Loader:
+    def read(name: str, samples: int | None) -> Documents:
         tokenizer, vocabulary = pretrained.tokenizer, pretrained.vocabulary
-        documents = world.from_main(lambda: load_documents(name, samples, tokenizer, length, vocabulary))
-        return Loader(documents, config.batch_size, config.gradient_accumulation_steps, world.rank, world.size)
+        return world.from_main(lambda: load_documents(name, samples, tokenizer, length, vocabulary))
 
+    training = read(config.dataset, config.dataset_samples)
+    evaluation = read(config.eval_dataset, config.eval_samples) if config.eval_dataset else None
+    layout = world.from_main(lambda: find_layout(pretrained.architecture, config))
+    batch_size = config.batch_size if layout.flat else 1
+    if batch_size < config.batch_size:
+        log.info("This model cannot keep the rows of a flat batch apart, so each gets a micro-step of its own")
+    accumulation = config.batch_size * config.gradient_accumulation_steps // batch_size
+    loader = partial(Loader, batch_size=batch_size, accumulation=accumulation, rank=world.rank, ranks=world.size)
     return Job(
         replace(config, context_length=length, lr=peak_learning_rate(config)),
         pretrained,
-        training=loader(config.dataset, config.dataset_samples),
-        evaluation=loader(config.eval_dataset, config.eval_samples) if config.eval_dataset else None,
+        layout,
+        loader(training),
+        loader(evaluation) if evaluation else None,
     )
 
 

@@ -19,12 +19,20 @@ from .errors import UserError
 
 def run_rank(config: Config) -> dict[str, Any]:
     _set_torch_defaults()
-    from .world import join_world  # torch reads its environment on import
+    import torch  # which reads its environment on import
+
+    from .world import join_world
 
     with join_world(config) as world, console(speaks=world.is_main, verbose=config.verbose):
         from .engine import run
 
-        return run(config, world)
+        try:
+            return run(config, world)
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"The GPU of rank {world.rank} ran out of memory. Lower --batch_size, --context_length or --lora_rank, "
+                "or give --use_cpu_offload or --use_activation_cpu_offload."
+            ) from None
 
 
 def _set_torch_defaults() -> None:

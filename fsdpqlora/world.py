@@ -34,6 +34,11 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def replicas(self) -> int:
+        """How many ranks hold each shard."""
+        return self.size // self.mesh.size(-1)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [None] * self.size
@@ -100,11 +105,22 @@ def join_world(config: Config) -> Iterator[World]:
         dist.init_process_group("gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}")
     host_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     assert isinstance(host_group, dist.ProcessGroup)
-    world = World(rank, size, local_rank, device, init_device_mesh(device.type, (size,)), host_group)
+    world = World(rank, size, local_rank, device, _mesh(config.sharding_strategy, size, device), host_group)
     yield world
     # Not after a failure: closing a group waits for collectives that may never end.
     world.gather(None)
     dist.destroy_process_group(None if ours else host_group)
+
+
+def _mesh(strategy: str, size: int, device: torch.device) -> DeviceMesh:
+    """Weights are sharded along its last dimension, and replicated along the first if there are two."""
+    on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    shards = 1 if strategy == "ddp" else on_this_machine if strategy.startswith("hybrid") else size
+    if size % shards:
+        raise UserError(f"--sharding_strategy {strategy} needs equally many ranks on each machine. Use full_shard.")
+    if shards == size:
+        return init_device_mesh(device.type, (size,))
+    return init_device_mesh(device.type, (size // shards, shards), mesh_dim_names=("replicate", "shard"))
 
 
 def _settle_meeting_place(config: Config) -> None:

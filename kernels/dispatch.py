@@ -46,7 +46,7 @@ def triton_kernels(device: torch.device) -> Kernels:
     return Kernels("triton", dequantize, matmul)
 
 
-def random_weight(shape: tuple[int, int], generator: torch.Generator) -> QuantizedWeight:
+def _random_weight(shape: tuple[int, int], bits: int, affine: bool, generator: torch.Generator) -> QuantizedWeight:
     blocks = -(-shape[0] * shape[1] // BLOCK)
 
     def floats(count: int) -> Tensor:
@@ -55,15 +55,19 @@ def random_weight(shape: tuple[int, int], generator: torch.Generator) -> Quantiz
     def codes(*size: int) -> Tensor:
         return torch.randint(256, size, dtype=torch.uint8, generator=generator, device=generator.device)
 
+    if affine:
+        return QuantizedWeight(shape, codes(blocks, BLOCK * bits // 8), floats(blocks) / 2**bits, floats(blocks), True)
     scales = NestedScales(codes(blocks), floats(256), floats(-(-blocks // NESTED_BLOCK)) / 16, floats(1) / 16)
     return QuantizedWeight(shape, codes(blocks, BLOCK // 2), scales, floats(16) * 2 - 1)
 
 
-def verify(kernels: Kernels, shapes: Iterable[tuple[int, int]], dtype: torch.dtype, device: torch.device) -> None:
-    """Raise unless `kernels` agree with the reference on every path that weights of these shapes can take."""
+def verify(
+    kernels: Kernels, kinds: Iterable[tuple[tuple[int, int], int, bool]], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise unless `kernels` agree with the reference on every path that weights of each (shape, bits, affine) take."""
     generator = torch.Generator(device).manual_seed(0)
-    for shape in shapes:
-        weight = random_weight(shape, generator)
+    for shape, bits, affine in kinds:
+        weight = _random_weight(shape, bits, affine, generator)
         dense = reference.dequantize(weight, dtype)
         _compare(f"dequantizing {shape}", kernels.dequantize(weight, dtype), dense)
         for tokens in (17, 300):  # one for each size of tile

@@ -37,7 +37,7 @@ def choose_tiles(tokens: int, dtype: torch.dtype) -> Tiles:
 def _weight_tile(
     codes: tl.tensor,
     scales: tl.tensor,
-    table: tl.tensor,
+    levels: tl.tensor,
     first_row: tl.tensor,
     first_column: tl.tensor,
     ROWS: tl.constexpr,
@@ -45,6 +45,8 @@ def _weight_tile(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    BITS: tl.constexpr,
+    AFFINE: tl.constexpr,
 ) -> tl.tensor:
     """A HEIGHT x WIDTH tile of the weight. Past the edge it repeats real values, which the caller masks out."""
     RUN: tl.constexpr = WIDTH if WIDTH < BLOCK else BLOCK
@@ -54,7 +56,7 @@ def _weight_tile(
     run = first_column // RUN + tl.arange(0, WIDTH // RUN)
     if COLUMNS % WIDTH != 0:
         run = tl.minimum(run, COLUMNS // RUN - 1)
-    values = decode(codes, scales, table, row[:, None] * (COLUMNS // RUN) + run[None, :], RUN, BLOCK)
+    values = decode(codes, scales, levels, row[:, None] * (COLUMNS // RUN) + run[None, :], RUN, BLOCK, BITS, AFFINE)
     return tl.reshape(values, (HEIGHT, WIDTH))
 
 
@@ -70,7 +72,7 @@ def matmul_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    table: tl.tensor,
+    levels: tl.tensor,
     out: tl.tensor,
     tokens: int,
     INPUTS: tl.constexpr,
@@ -81,6 +83,8 @@ def matmul_kernel(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BITS: tl.constexpr,
+    AFFINE: tl.constexpr,
 ) -> None:
     # Neighbouring programs share a strip of the weight, so that it is read from memory about once.
     token = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
@@ -95,11 +99,33 @@ def matmul_kernel(
             x_tile = tl.load(x_rows + column, mask=column < INPUTS, other=0.0)
         if BACKWARD:
             w_tile = _weight_tile(
-                codes, scales, table, first, first_output, INPUTS, OUTPUTS, TILE_INPUTS, TILE_OUTPUTS, BLOCK
+                codes,
+                scales,
+                levels,
+                first,
+                first_output,
+                INPUTS,
+                OUTPUTS,
+                TILE_INPUTS,
+                TILE_OUTPUTS,
+                BLOCK,
+                BITS,
+                AFFINE,
             )
         else:
             w_tile = _weight_tile(
-                codes, scales, table, first_output, first, OUTPUTS, INPUTS, TILE_OUTPUTS, TILE_INPUTS, BLOCK
+                codes,
+                scales,
+                levels,
+                first_output,
+                first,
+                OUTPUTS,
+                INPUTS,
+                TILE_OUTPUTS,
+                TILE_INPUTS,
+                BLOCK,
+                BITS,
+                AFFINE,
             )
         w_tile = _round_to_bf16(w_tile) if EMULATE_BF16 else w_tile.to(x.dtype.element_ty)
         # "ieee" keeps fp32 from being computed in TF32; 16-bit inputs use the tensor cores regardless.
@@ -135,11 +161,11 @@ def matmul(x: Tensor, weight: QuantizedWeight, backward: bool) -> Tensor:
     tiles = choose_tiles(tokens, dtype)
     emulate_bf16 = needs_bf16_emulation(dtype, x.device)
     x = (x.float() if emulate_bf16 else x).contiguous()
-    fixed = constants(weight.shape, backward, tiles, emulate_bf16)
+    fixed = constants(weight.shape, backward, tiles, emulate_bf16) | {"BITS": weight.bits, "AFFINE": weight.affine}
     out = x.new_empty(tokens, fixed["OUTPUTS"])
     grid = (triton.cdiv(tokens, tiles.tokens), triton.cdiv(fixed["OUTPUTS"], tiles.outputs))
     scales = block_scales(weight.scales)
     matmul_kernel[grid](
-        x, weight.codes, scales, weight.table, out, tokens, **fixed, num_warps=tiles.warps, num_stages=tiles.stages
+        x, weight.codes, scales, weight.levels, out, tokens, **fixed, num_warps=tiles.warps, num_stages=tiles.stages
     )
     return out.to(dtype)

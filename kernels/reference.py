@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .storage import NESTED_BLOCK, NestedScales, QuantizedWeight
+from .storage import NESTED_BLOCK, NestedScales, QuantizedWeight, unpack
 
 
 def block_scales(scales: Tensor | NestedScales) -> Tensor:
@@ -14,9 +14,12 @@ def block_scales(scales: Tensor | NestedScales) -> Tensor:
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    # One 8-byte look-up a byte yields both of its floats, which is several times faster than unpacking nibbles.
-    pairs = torch.cartesian_prod(weight.table, weight.table).view(torch.int64).flatten()
-    values = pairs.index_select(0, weight.codes.flatten().int()).view(torch.float32).view(len(weight.codes), -1)
+    if weight.affine:
+        values = unpack(weight.codes, weight.bits).float().sub_(weight.levels[:, None])
+    else:
+        # One 8-byte look-up a byte yields both of its floats, which is faster than unpacking nibbles.
+        pairs = torch.cartesian_prod(weight.levels, weight.levels).view(torch.int64).flatten()
+        values = pairs.index_select(0, weight.codes.flatten().int()).view(torch.float32).view(len(weight.codes), -1)
     values *= block_scales(weight.scales)[:, None]
     rows, columns = weight.shape
     return values.flatten()[: rows * columns].view(rows, columns).to(dtype)

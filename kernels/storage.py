@@ -1,11 +1,12 @@
 """A quantized matrix as the kernels see it.
 
 The matrix is flattened row by row and cut into blocks of 64 values. Blocks straddle rows when 64 does not divide
-the width. This is bitsandbytes' own layout, with the last block padded.
+the width. This is bitsandbytes' own layout, with the last block padded, and HQQ's groups are the same blocks.
 """
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 BLOCK = 64
@@ -24,9 +25,35 @@ class NestedScales:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A value is `table[code] * scale`, computed in fp32 and then rounded to the compute dtype."""
+    """A value is `table[code] * scale`, or `(code - zero) * scale`: computed in fp32, and then rounded.
+
+    A block's codes fill its bytes in order, the earlier in the higher bits. Three-bit codes are two such planes: 16
+    bytes of their upper two bits, then 8 bytes of their lowest.
+    """
 
     shape: tuple[int, int]  # outputs, inputs
-    codes: Tensor  # uint8, a row a block; the earlier value of a byte is in its high bits
+    codes: Tensor  # uint8, a row a block
     scales: Tensor | NestedScales
-    table: Tensor  # 16 floats
+    levels: Tensor  # bitsandbytes' table of 16 floats, or HQQ's zero of each block
+    affine: bool = False  # whether `levels` holds zeros
+
+    @property
+    def bits(self) -> int:
+        return self.codes.shape[1] * 8 // BLOCK
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """From one uint8 a value, in rows of a block each."""
+    if bits == 3:
+        return torch.cat([pack(codes >> 1, 2), pack(codes & 1, 1)], dim=1)
+    return (codes.unflatten(1, (-1, 8 // bits)) << _shifts(bits, codes.device)).sum(2, dtype=torch.uint8)
+
+
+def unpack(packed: Tensor, bits: int) -> Tensor:
+    if bits == 3:
+        return unpack(packed[:, : BLOCK // 4], 2) << 1 | unpack(packed[:, BLOCK // 4 :], 1)
+    return (packed[:, :, None] >> _shifts(bits, packed.device) & 2**bits - 1).flatten(1)
+
+
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(8 - bits, -1, -bits, device=device).to(torch.uint8)

@@ -33,16 +33,23 @@ fi
 
 summary=()
 failed=0
+output=$(mktemp)
+trap 'rm -f "$output"' EXIT
+trap 'kill "${running:-}" 2>/dev/null; exit 130' INT TERM # `timeout` has its own process group, which Ctrl-C misses
 step() { # name, seconds, command...
   local name=$1 limit=$2 started=$SECONDS verdict=ok
   shift 2
   echo "== $name" | tee -a "$report"
-  timeout --kill-after 3 "$limit" "$@" </dev/null 2>&1 | tail -n 80 | sed "s|$HOME|~|g" | tee -a "$report"
-  case ${PIPESTATUS[0]} in
+  # An interrupt rather than a kill, so that pytest still prints the failures that it has met.
+  timeout --signal INT --kill-after 5 "$limit" "$@" </dev/null >"$output" 2>&1 &
+  running=$!
+  wait "$running"
+  case $? in
   0) ;;
   124 | 137) verdict="TIMED OUT" failed=1 ;;
   *) verdict=FAILED failed=1 ;;
   esac
+  tail -n 80 "$output" | sed "s|${HOME:-/nowhere}|~|g" | tee -a "$report"
   summary+=("$name: $verdict ($((SECONDS - started)) s)")
 }
 
@@ -53,15 +60,15 @@ if $toy; then
   size=(--width 128 --layers 1 --tokens 8 --steps 2 --kernels triton)
 else
   kernels=()
-  parity=(tests/test_parity.py tests/model/test_loading.py -k "one_sgd or mixed_prec or three_steps or codes")
+  parity=(tests/test_parity.py tests/test_methods.py tests/model/test_loading.py -m gpu_check)
   size=()
 fi
 
 echo "fsdpqlora GPU check, $(date -u +%F), commit $(git rev-parse --short HEAD 2>/dev/null || echo unknown)" >"$report" || exit 2
 step machine 30 "$python" scripts/describe_machine.py
-step kernels 150 "${pytest[@]}" tests/kernels/test_kernels.py "${kernels[@]}"
-step "parity in fp32 and bf16" 220 "${pytest[@]}" "${parity[@]}"
-step "timed run" 160 "$python" scripts/bench_throughput.py "${size[@]}"
+step kernels 140 "${pytest[@]}" tests/kernels/test_kernels.py "${kernels[@]}"
+step "parity in fp32 and bf16" 270 "${pytest[@]}" "${parity[@]}"
+step "timed run" 130 "$python" scripts/bench_throughput.py "${size[@]}"
 printf '%s\n' "== summary" "${summary[@]}" | tee -a "$report"
 echo "The report is in $report"
 exit $failed

@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 
 import fsdpqlora
-from tests import oracle, toys
-from tests.ranks import Ranks
+from fsdpqlora.config import RECIPES
+
+pytest.register_assert_rewrite("tests.oracle", "tests.commands")
+from tests import oracle, toys  # noqa: E402
+from tests.ranks import Ranks  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +61,9 @@ def train(ranks, llama, rows_file, tmp_path):
 
     def run(world_size=1, **flags):
         defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
-        defaults |= {"precision": "fp32", "shuffle": False, "lora_dropout": 0}
+        defaults |= {"device": toys.DEVICE, "precision": "fp32", "shuffle": False}
+        if RECIPES[flags.get("train_type", "qlora")].uses_adapters:
+            defaults["lora_dropout"] = 0
         config = fsdpqlora.Config(**defaults | flags)
         records = ranks.call(world_size, fsdpqlora.train, config)
         assert all(record == records[0] for record in records)

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import bitsandbytes
 import torch
 import torch.distributed as dist
+from hqq.core.quantize import Quantizer
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -24,7 +25,7 @@ from fsdpqlora.loop import Trainer
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, materialize
 from fsdpqlora.model.shards import local
-from fsdpqlora.model.weights import StoredTensor
+from fsdpqlora.model.weights import SafeTensor
 from fsdpqlora.prepare import prepare
 from fsdpqlora.world import World
 
@@ -69,18 +70,18 @@ def step(flags, world):
     precision, job = choose_precision(config.precision, world.device), prepare(config, world)
     mode, read_ahead = FakeTensorMode(allow_non_fake_inputs=True), load._read_ahead
 
-    read = unset_fake_temporarily()(StoredTensor.read)
+    read = unset_fake_temporarily()(SafeTensor.read)
 
     def read_as_fake(*arguments, **keywords):  # the reading threads are outside the mode
         return map(mode.from_tensor, read_ahead(*arguments, **keywords))
 
     bitsandbytes.functional.name2qmap["dynamic"] = mode.from_tensor(torch.zeros(256))  # computing it reads tensors back
-    with mode, patch.object(load, "_read_ahead", read_as_fake), patch.object(StoredTensor, "read", read):
+    with mode, patch.object(load, "_read_ahead", read_as_fake), patch.object(SafeTensor, "read", read):
         batch = next(job.training.endless(seed=0, shuffle=False))
-        model = assemble(config, job.pretrained, precision, world)
-        materialize(model, config, world)
+        model = assemble(config, job.pretrained, job.layout, precision, world)
+        materialize(model, config, precision, world)
         if planted:
-            norm = model.loss.model.model.norm
+            norm = model.loss.decoder.norm
             norm.weight = torch.nn.Parameter(norm.weight.cpu(), requires_grad=False)
         trainer = Trainer(model.loss, config, 1, precision, world)
         figures = trainer.accumulate_gradients(1, batch)
@@ -97,7 +98,13 @@ def step(flags, world):
     return {name: sorted({local(tensor).device.type for tensor in group}) for name, group in groups.items()}
 
 
+def first_guess(tensor, scale, zero, min_max, **_):
+    """In place of HQQ's solver, which reads its error back."""
+    return (tensor * scale + zero).round().clamp(*min_max), scale, zero
+
+
 def main():
+    Quantizer.optimize_weights = first_guess
     torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=...)` would allocate for real
     _setup_privateuseone_for_python_backend("fakegpu", Accelerator())

@@ -1,39 +1,80 @@
-"""What plain transformers, PEFT and bitsandbytes compute, a row at a time. It uses none of our code."""
+"""What plain transformers, PEFT, bitsandbytes and hqq compute, a row at a time. It uses none of our code."""
 
+import re
+from functools import partial
+
+import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from hqq.core.quantize import BaseQuantizeConfig, Quantizer
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from tests.toys import DEVICE
 
+SGD = {"optimizer": "sgd", "lr": 1}  # our flags for what `sgd` does
 
-def through_nf4(weight, double_quant=True):
+
+def through_nf4(weight, double_quant=True, kind="nf4"):
     # As one row: on a CPU, bitsandbytes dequantizes some widths wrongly.
-    codes, state = quantize_4bit(weight.reshape(1, -1), quant_type="nf4", compress_statistics=double_quant)
-    return dequantize_4bit(codes, state).view_as(weight)
+    codes, state = quantize_4bit(weight.reshape(1, -1), quant_type=kind, compress_statistics=double_quant)
+    return dequantize_4bit(codes, state).view(weight.shape)
 
 
-def dequantized_model(folder, double_quant=True):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").to(DEVICE)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings():
-            module.weight.data = through_nf4(module.weight.data, double_quant)
+def through_hqq(weight, bits=4):
+    settings = BaseQuantizeConfig(nbits=bits)["weight_quant_params"]
+    codes, meta = Quantizer.quantize(weight.contiguous(), **settings, bitpack=False, device=DEVICE)
+    return Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32})
+
+
+def plain_model(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.to(DEVICE)
+
+
+def text_linears(model):
+    """Those in the decoder's layers."""
+    inside = set(model.get_decoder().modules())
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module in inside and re.search(r"\.\d+\.", name)
+    }
+
+
+@torch.no_grad()
+def dequantized_model(folder, double_quant=True, through=None, unless=lambda name: False):
+    model, through = plain_model(folder), through or partial(through_nf4, double_quant=double_quant)
+    matrices = [(n, m.weight.T if isinstance(m, Conv1D) else m.weight) for n, m in text_linears(model).items()]
+    for name, weight in model.named_parameters():
+        experts = model.get_submodule(name.rpartition(".")[0])
+        usual = dict(experts.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
+        if usual and not getattr(experts, "is_transposed", True):  # each tensor of the files by itself
+            matrices += [(name, part) for expert in weight for part in expert.chunk(2 if "gate_up" in name else 1)]
+    for name, matrix in matrices:
+        if not unless(name):
+            matrix.copy_(through(matrix))
     return model
 
 
-def write_random_adapter(folder, base, **settings):
+def write_random_adapter(folder, base, unless=lambda name: False, **settings):
     """With B at zero, as a new adapter has it, A would get no gradient."""
     torch.manual_seed(1)
-    config = LoraConfig(
-        **{"r": 5, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
-    )
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), config)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    linears = {name: linear for name, linear in text_linears(model).items() if not unless(name)}
+    defaults = {"r": 5, "lora_alpha": 8, "target_modules": list(linears), "task_type": "CAUSAL_LM"}
+    defaults["fan_in_fan_out"] = all(isinstance(linear, Conv1D) for linear in linears.values())
+    model = get_peft_model(model, LoraConfig(**defaults | settings))
+    # PEFT shortens a long list to names that it would then take for a mixture's experts too.
+    model.peft_config["default"].target_modules = (defaults | settings)["target_modules"]
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(std=0.05)
+            if "magnitude" in name:
+                parameter *= 1 + 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return folder
 
@@ -45,7 +86,7 @@ def with_adapter(model, folder):
 def mean_loss(model, rows):
     total = targets = 0
     for row in rows:
-        logits = model(input_ids=torch.tensor([row["input_ids"]], device=DEVICE)).logits[0, :-1]
+        logits = model(input_ids=torch.tensor([row["input_ids"]], device=DEVICE), use_cache=False).logits[0, :-1]
         labels = torch.tensor(row["labels"][1:], device=DEVICE)
         total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
         targets += int((labels != -100).sum())
@@ -90,3 +131,18 @@ def relative_distance(start, ours, expected):
         return torch.cat([(one[key] - expected[key].cpu()).flatten() for key in expected]).norm().item()
 
     return distance(ours) / distance(start)
+
+
+def assert_matches(run, start, model, history, tolerance=1e-4):
+    assert update_error(start, run.folder, model) < tolerance
+    assert_same_history(run, history, tolerance)
+
+
+def assert_same_history(run, history, tolerance=1e-4):
+    for ours, expected in zip(run.steps, history, strict=True):
+        assert {name: ours[name] for name in expected} == pytest.approx(expected, rel=tolerance)
+
+
+def assert_loss(model, rows, expected):
+    with torch.no_grad():
+        assert mean_loss(model, rows).item() == pytest.approx(expected, rel=1e-5)

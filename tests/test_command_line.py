@@ -32,7 +32,8 @@ def local_hub(llama, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["own", "torchrun"])
-def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_path, local_hub, launcher):
+def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_path, local_hub, launcher, monkeypatch):
+    monkeypatch.setattr(oracle, "DEVICE", "cpu")  # a GPU rounds a few scales to other codes
     environment, downloaded = local_hub
     command = [*TRAIN, "--world_size=2"] if launcher == "own" else [*TORCHRUN, "-m", "fsdpqlora", "train"]
     step = as_flags(model_name="org/toy", init_adapter=adapter, batch_size=6, optimizer="sgd", lr=1, lora_dropout=0)
@@ -51,11 +52,12 @@ def test_from_a_script_without_a_main_guard(llama, tmp_path):
     (tmp_path / "script.py").write_text(
         "import fsdpqlora\n"
         f"config = fsdpqlora.Config(model_name={str(llama)!r}, dataset='dummy', max_steps=1, kernels='triton',\n"
-        "    context_length=8)\n"
+        f"    context_length=8, device={toys.DEVICE!r})\n"
         "print(fsdpqlora.train(config)['kernels'])\n"
     )
     result = commands.run([sys.executable, "script.py"], cwd=tmp_path, PYTHONPATH=str(commands.ROOT))
-    assert (result.returncode, result.stdout.splitlines()[-1], result.stderr) == (0, "triton", "")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "triton"), result.stderr
+    assert not result.stderr or toys.DEVICE != "cpu"
     assert list(tmp_path.glob(f"output/{llama.name}-*/adapter_model.safetensors"))
 
 
@@ -120,8 +122,8 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
 
 
-@pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_a_kill_ends_every_process(flags, tmp_path, victim):
+@pytest.mark.parametrize(("victim", "how"), [("rank", "SIGKILL"), ("launcher", "SIGKILL"), ("launcher", "SIGTERM")])
+def test_a_kill_ends_every_process(flags, tmp_path, victim, how):
     command, metrics = [*TRAIN, *flags, "--world_size=2", "--max_steps=100000"], tmp_path / "out/metrics.jsonl"
     launcher = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     try:
@@ -129,7 +131,7 @@ def test_a_kill_ends_every_process(flags, tmp_path, victim):
             assert launcher.poll() is None, launcher.stderr.read()
             time.sleep(0.1)
         ranks = [psutil.Process(rank["pid"]) for rank in json.loads((tmp_path / "out/run.json").read_text())["ranks"]]
-        os.kill(ranks[1].pid if victim == "rank" else launcher.pid, signal.SIGKILL)
+        os.kill(ranks[1].pid if victim == "rank" else launcher.pid, signal.Signals[how])
         _, errors = launcher.communicate(timeout=60)  # ends only when the ranks have closed the pipe too
     finally:
         launcher.kill()
@@ -138,3 +140,10 @@ def test_a_kill_ends_every_process(flags, tmp_path, victim):
     if victim == "rank":
         assert (launcher.returncode, errors.split(".")[0]) == (1, "error: rank 1 was killed by SIGKILL")
         assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
+    if how == "SIGTERM":
+        record = json.loads((tmp_path / "out/run.json").read_text())
+        assert (launcher.returncode, record["status"], record["steps"]) == (
+            143,
+            "stopped",
+            len(toys.read_jsonl(metrics)),
+        )

@@ -13,6 +13,13 @@ CASES = {
     "plain scales": {"double_quant": False, "use_gradient_checkpointing": False, "optimizer": "sgd"},
     "fp16": {"precision": "fp16_autocast"},
     "offload": {"use_cpu_offload": True, "reentrant_checkpointing": True},
+    "activations": {"use_activation_cpu_offload": True, "sharding_strategy": "shard_grad_op", "no_sync": True},
+    "dora": {"train_type": "bnb_dora", "use_cpu_offload": True, "add_tokens": "<x>,<y>"},
+    "lora": {"train_type": "lora"},
+    "llama_pro": {"train_type": "bnb_llama_pro", "use_cpu_offload": True},
+    "hqq": {"train_type": "hqq_lora", "n_bits": 3},
+    "full": {"train_type": "full"},
+    "full offload": {"train_type": "full", "use_cpu_offload": True},
     "planted": {"plant_a_mistake": True},
 }
 
@@ -25,11 +32,15 @@ def findings(llama, rows_file, adapter):
     return dict(zip(cases, json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1]), strict=True))
 
 
-@pytest.mark.parametrize("case", ["defaults", "plain scales", "fp16", "offload", "from an adapter"])
+@pytest.mark.parametrize("case", [*sorted(CASES.keys() - {"planted"}), "from an adapter"])
 def test_every_tensor_is_where_it_belongs(findings, case):
-    on_device = {key: ["fakegpu"] for key in ("figures", "trainable", "gradients", "frozen rest", "buffers")}
+    flags, gpu = CASES.get(case, {}), ["fakegpu"]
+    home = ["cpu"] if flags.get("use_cpu_offload") else gpu
+    expected = {"trainable": gpu, "gradients": gpu, "frozen layers": home, "frozen rest": gpu}
+    if flags.get("train_type") == "full":
+        expected = {"trainable": home, "gradients": home, "frozen layers": [], "frozen rest": []}
     assert "error" not in findings[case], findings[case]["error"][:4000]
-    assert findings[case] == on_device | {"frozen layers": ["cpu" if case == "offload" else "fakegpu"]}
+    assert findings[case] == expected | {"figures": gpu, "buffers": gpu}
 
 
 def test_a_tensor_left_on_the_cpu_is_caught(findings):

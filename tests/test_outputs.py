@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import ExitStack
 
 import pytest
 from transformers import AutoTokenizer
@@ -35,8 +36,8 @@ def test_max_steps_goes_on_over_epochs_and_logging_steps_thins_the_screen(train)
 
 
 def test_verbose_shows_the_model(train):
-    assert "QuantizedLinear" in train(max_steps=1, verbose=True).output
-    assert "QuantizedLinear" not in train(max_steps=1).output
+    assert "BnbLinear" in train(max_steps=1, verbose=True).output
+    assert "BnbLinear" not in train(max_steps=1).output
 
 
 def test_a_context_beyond_the_models_is_lowered(train):
@@ -56,6 +57,14 @@ def test_a_result_is_replaced_only_when_asked(train):
         train(output_dir=first.folder / "run.json/run")
     assert all(tensor.equal(saved[key]) for key, tensor in oracle.read_adapter(first.folder).items())
     assert len(train(max_steps=2, output_dir=first.folder, overwrite=True).steps) == 2
+
+
+def test_a_folder_that_another_run_holds_is_refused(train, tmp_path):
+    with ExitStack() as other_run:
+        RunFolder(Config(output_dir=tmp_path / "out")).start({}, other_run)
+        with pytest.raises(UserError, match="Another run"):
+            train(output_dir=tmp_path / "out")
+    assert train(output_dir=tmp_path / "out", max_steps=1).record["status"] == "finished"
 
 
 def test_the_default_folder_follows_the_settings_that_change_the_result():

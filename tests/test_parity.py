@@ -7,14 +7,7 @@ import torch
 import transformers
 
 from tests import oracle, toys
-
-SGD = {"optimizer": "sgd", "lr": 1}
-
-
-def assert_matches(run, start, model, history, tolerance=1e-4):
-    assert oracle.update_error(start, run.folder, model) < tolerance
-    for ours, expected in zip(run.steps, history, strict=True):
-        assert {name: ours[name] for name in expected} == pytest.approx(expected, rel=tolerance)
+from tests.oracle import SGD, assert_matches
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
@@ -30,9 +23,11 @@ def assert_matches(run, start, model, history, tolerance=1e-4):
         {"double_quant": False, "low_memory": False, "loading_workers": 3},
         {"kernels": "triton"},
         {"kernels": "torch"},
+        {"use_activation_cpu_offload": True},
     ],
     ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()) or "defaults",
 )
+@pytest.mark.gpu_check
 def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
     batch_size = len(rows) // world_size // flags.get("gradient_accumulation_steps", 1)
     run = train(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
@@ -58,6 +53,7 @@ def test_partial_step(train, llama, adapter, rows, world_size, reentrant, count)
     ("precision", "tolerance"),
     [("bf16", 5e-2), ("bf16_autocast", 5e-2), ("bf16_buffers_autocast", 5e-2), ("fp16_autocast", 1e-2)],
 )
+@pytest.mark.gpu_check
 def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tolerance):
     if toys.DEVICE == "cuda" and "bf16" in precision and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bf16")
@@ -77,10 +73,12 @@ def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tol
     ],
     ids=["tied", "biases", "odd widths"],
 )
-def test_kinds_of_llama(train, rows, tmp_path, settings):
+@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.gpu_check
+def test_kinds_of_llama(train, rows, tmp_path, settings, world_size):
     base = toys.write_model(tmp_path / "base", **settings)
     start = oracle.write_random_adapter(tmp_path / "start", base)
-    run = train(3, model_name=base, init_adapter=start, batch_size=4, **SGD)
+    run = train(world_size, model_name=base, init_adapter=start, batch_size=12 // world_size, **SGD)
     model = oracle.with_adapter(oracle.dequantized_model(base), start)
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 
@@ -92,7 +90,7 @@ def test_kinds_of_llama(train, rows, tmp_path, settings):
 )
 def test_kinds_of_starting_adapter(train, llama, rows, tmp_path, settings):
     start = oracle.write_random_adapter(tmp_path / "start", llama, **settings)
-    run = train(2, init_adapter=start, batch_size=3, **SGD)
+    run = train(toys.TWO, init_adapter=start, batch_size=6 // toys.TWO, **SGD)
     model = oracle.with_adapter(oracle.dequantized_model(llama), start)
     assert_matches(run, start, model, oracle.train(model, [rows[:6], rows[6:]], oracle.sgd))
     reloaded = oracle.with_adapter(oracle.dequantized_model(llama), run.folder)
@@ -126,15 +124,17 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_
     ],
     ids=["adamw", "adam flags", "adam", "adadelta", "clip", "default clip", "clip off", "schedule"],
 )
+@pytest.mark.gpu_check
 def test_three_steps(train, llama, adapter, rows, flags, optimizer, schedule, clip_at):
-    run = train(2, init_adapter=adapter, batch_size=2, **{"lr": 0.01} | flags)
+    run = train(toys.TWO, init_adapter=adapter, batch_size=4 // toys.TWO, **{"lr": 0.01} | flags)
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
     history = oracle.train(model, [rows[:4], rows[4:8], rows[8:]], optimizer, schedule, clip_at or float("inf"))
     assert_matches(run, adapter, model, history)
 
 
+@pytest.mark.gpu_check
 def test_evaluation_is_what_peft_computes_from_the_saved_adapter(train, llama, rows, rows_file):
-    run = train(2, eval_dataset=rows_file, eval_samples=5, lr=0.01, lora_rank=4, lora_alpha=12, lora_dropout=0.3)
+    run = train(toys.TWO, eval_dataset=rows_file, eval_samples=5, lr=0.01, lora_rank=4, lora_alpha=12, lora_dropout=0.3)
     before = oracle.mean_loss(oracle.dequantized_model(llama), rows[:5]).item()
     after = oracle.mean_loss(oracle.with_adapter(oracle.dequantized_model(llama), run.folder), rows[:5]).item()
     assert run.evaluations == pytest.approx([before, after], rel=1e-5)
@@ -148,6 +148,7 @@ def test_a_fresh_run_does_not_depend_on_the_number_of_ranks(train):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.gpu_check
 def test_recomputation_repeats_the_dropout(train, adapter, reentrant):
     flags = {"init_adapter": adapter, "max_steps": 1, "batch_size": 4} | SGD
     plain = train(**flags)

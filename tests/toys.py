@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from scripts.random_model import END, START, VOCABULARY, byte_tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TWO = 1 if torch.cuda.device_count() == 1 else 2  # for tests whose subject is not the number of ranks
 
 # 64 does not divide 176, so blocks straddle down_proj's rows; 3 divides none of the sizes, so shards are uneven.
 SIZES = {
@@ -35,9 +36,10 @@ UNEVEN_LENGTHS = [97, 3, 41, 2, 8, 66, 5, 19, 120, 4, 12, 30]
 
 
 def write_model(folder, model_type="llama", shard_size="1GB", dtype=torch.bfloat16, **settings):
-    """No weight is at its default, so a bias or a norm that fails to load shows."""
+    """No weight is at its default, so a bias or a norm that fails to load shows. `...` removes a setting."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | settings))
+    sizes = {name: value for name, value in (SIZES | settings).items() if value is not ...}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.06)

@@ -8,13 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+FLAT_ATTENTION = "fsdpqlora_documents"
 # All but cuDNN, which builds a new plan for every length that it meets.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
-
-
-def register_document_attention() -> str:
-    AttentionInterface.register("fsdpqlora_documents", document_attention)
-    return "fsdpqlora_documents"
 
 
 def document_attention(
@@ -22,22 +18,43 @@ def document_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     document_lengths: tuple[int, ...],
     scaling: float | None = None,
     dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width], as transformers expects."""
+    if attention_mask is not None:
+        raise NotImplementedError("the model builds an attention mask of its own")
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     documents = zip(*(states.split(list(document_lengths), dim=2) for states in (query, key, value)), strict=True)
     with sdpa_kernel(BACKENDS):
-        outputs = [
-            scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, dropout_p=dropout).transpose(1, 2)
-            for q, k, v in documents
-        ]
+        outputs = [_attend(q, k, v, scale, dropout, sliding_window, softcap).transpose(1, 2) for q, k, v in documents]
     return torch.cat(outputs, dim=1), None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None, cap: float | None
+) -> Tensor:
+    length = q.shape[2]
+    window = min(window or length, length)
+    if window == length and not cap:
+        return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, dropout_p=dropout)
+    visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
+    if not cap:
+        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, dropout_p=dropout)
+    # No fused operator has a soft cap, so a document's scores exist whole.
+    scores = (q * (scale / cap) @ k.mT).tanh() * cap
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
+    return nn.functional.dropout(weights, dropout) @ v
+
+
+AttentionInterface.register(FLAT_ATTENTION, document_attention)

@@ -14,8 +14,8 @@ from huggingface_hub import errors as hub_errors
 from ..config import Config
 from ..errors import UserError, first_line, some
 
-WEIGHTS = "model.safetensors"
-INDEX = f"{WEIGHTS}.index.json"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INSTEAD = "Give the original model, or a bitsandbytes 4-bit copy of it."
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,24 @@ class ModelFiles:
 
     @classmethod
     def locate(cls, config: Config) -> "ModelFiles":
-        """Checks that the files exist, and downloads only two small ones."""
-        name, folder = config.model_name, Path(config.model_name).expanduser().absolute()
+        """Checks that the files exist and are of a kind that trains. Downloads only two small ones."""
+        flag, name = (
+            ("llama_pro_path", config.llama_pro_path) if config.llama_pro_path else ("model_name", config.model_name)
+        )
+        folder = Path(name).expanduser().absolute()
+        _refuse_gguf(name, {name})
         if folder.is_dir():
-            if not (folder / "config.json").is_file():
-                raise UserError(f"{name} has no config.json. Give --model_name the folder of a transformers model.")
+            if config.revision:
+                raise UserError(f"--revision is for models on the hub, and {name} is a folder. Remove it.")
             return cls(str(folder), None, folder, _weight_files(name, _files_in(folder), folder.joinpath))
-        if folder.exists() or name.startswith(("/", ".", "~")):
-            raise UserError(
-                f"--model_name {name} is not a folder. Give the folder that holds config.json, or a hub id."
-            )
+        if folder.exists() or name.startswith(("/", ".", "~")) or config.llama_pro_path:
+            raise UserError(f"--{flag} {name} is not a folder. Give the folder that holds the model's config.json.")
         with _explaining_hub_errors(name):
-            folder = Path(hub.hf_hub_download(name, "config.json")).parent
+            try:
+                folder = Path(hub.hf_hub_download(name, "config.json", revision=config.revision)).parent
+            except hub_errors.RemoteEntryNotFoundError:
+                _refuse_gguf(name, set(hub.list_repo_files(name, revision=config.revision)))
+                raise
             commit = folder.name
             try:
                 available = set(hub.list_repo_files(name, revision=commit))
@@ -72,14 +78,40 @@ def _files_in(folder: Path) -> set[str]:
 
 
 def _weight_files(name: str, available: set[str], fetch: Callable[[str], Path]) -> list[str]:
-    if WEIGHTS in available:
-        return [WEIGHTS]
-    if INDEX not in available:
-        raise UserError(f"{name} has no weights: neither {WEIGHTS} nor {INDEX}. Download or copy the model again.")
-    listed = set(read_json(fetch(INDEX)).get("weight_map", {}).values())
-    if missing := listed - available:
-        raise UserError(f"{name} lacks {some(missing)}, which {INDEX} lists. Download or copy the model again.")
-    return sorted(listed)
+    if "config.json" not in available:
+        _refuse_gguf(name, available)
+        if "adapter_config.json" in available:
+            raise UserError(f"{name} is an adapter. Give it as --init_adapter, and its base model as --model_name.")
+        raise UserError(f"{name} has no config.json. Give the folder of a transformers model.")
+    _refuse_other_quantizations(name, read_json(fetch("config.json")).get("quantization_config"))
+    for single in WEIGHTS:
+        if single in available:
+            return [single]
+        if (index := f"{single}.index.json") in available:
+            listed = set(read_json(fetch(index)).get("weight_map", {}).values())
+            if missing := listed - available:
+                raise UserError(f"{name} lacks {some(missing)}, which {index} lists. Download or copy the model again.")
+            return sorted(listed)
+    _refuse_gguf(name, available)
+    raise UserError(f"{name} has no weights: no {' or '.join(WEIGHTS)}, nor an index. Download or copy it again.")
+
+
+def _refuse_gguf(name: str, files: set[str]) -> None:
+    if any(file.lower().endswith(".gguf") for file in files):
+        raise UserError(f"{name} is in GGUF format, which cannot be trained. {INSTEAD}")
+
+
+def _refuse_other_quantizations(name: str, quantization: dict[str, Any] | None) -> None:
+    if not quantization:
+        return
+    method = str(
+        quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "its own method")
+    )
+    if method != "bitsandbytes":
+        floats = method == "compressed-tensors" and "float" in str(quantization.get("format"))
+        raise UserError(f"{name} is quantized by {'FP8 ' * floats}{method.upper()}, which cannot be trained. {INSTEAD}")
+    if not (quantization.get("load_in_4bit") or quantization.get("_load_in_4bit")):
+        raise UserError(f"{name} is quantized to 8 bits by bitsandbytes, which cannot be trained. {INSTEAD}")
 
 
 @contextmanager
@@ -96,6 +128,8 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
             f"--model_name {name} is neither a folder in {os.getcwd()} nor a model on the Hugging Face hub. "
             f"Check the spelling; for a private model, {sign_in}."
         ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no such --revision. Give one of its branches, tags or commits.") from None
     except hub_errors.RemoteEntryNotFoundError:
         raise UserError(f"{name} on the hub has no config.json. Give --model_name a transformers model.") from None
     except Exception as error:  # the hub's client passes on the errors of its HTTP and file layers

@@ -1,50 +1,89 @@
-"""Pairs each weight that the model needs with a tensor in its files, and refuses any that is left over."""
+"""Finds each of a model's weights among the tensors in its files, and refuses any that is missing or left over."""
 
-from dataclasses import dataclass
+import re
+from collections import defaultdict
 from typing import Any
 
-from torch import nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..errors import UserError, some
-from .quantized import QuantizedLinear
-from .weights import StoredTensor
+from .packed import Packed
+from .skeleton import is_transposed
+from .sources import Joined, Source, Sources, Transposed, pieces, size
+
+FIX = "Check that config.json and the weights belong to the same model."
+# Constants that older files hold and models now compute.
+COMPUTED = (r"\.inv_freq$", r"\.masked_bias$", r"\.position_ids$")
 
 
-@dataclass(frozen=True)
-class Slot:
-    """Where a stored tensor goes. FSDP replaces parameters, so this holds their module instead."""
+def match(model: Any, stored: Sources, origin: str) -> Sources:
+    """A source for every name in the model's state, tied ones included."""
+    state = model.state_dict(keep_vars=True)
+    found = _by_model_names(model, state, stored)
+    if unexpected := [name for name in found if name not in state and not _may_be_passed_over(model, name)]:
+        raise UserError(f"The weights of {origin} hold {some(unexpected)}, for which the model has no place. {FIX}")
+    aliases = defaultdict(list)
+    for name, tensor in state.items():
+        aliases[id(tensor)].append(name)
+    if missing := [names[0] for names in aliases.values() if not any(name in found for name in names)]:
+        raise UserError(f"The weights of {origin} lack {some(missing)}. {FIX}")
+    sources: Sources = {}
+    for names in aliases.values():
+        name, *others = [name for name in names if name in found]
+        source, shape = found[name], tuple(state[name].shape)
+        if isinstance(source, Packed) and is_transposed(model.get_submodule(name.rpartition(".")[0])):
+            source = Transposed(source)  # bitsandbytes stores outputs by inputs
+        if source.shape != shape:
+            raise UserError(f"{name} in {origin} has the shape {source.shape}, not {shape}. {FIX}")
+        if differing := [other for other in others if not _are_equal(source, found[other])]:
+            raise UserError(
+                f"config.json ties {differing[0]} to {name}, but they differ in {origin}. "
+                "Set tie_word_embeddings to false."
+            )
+        sources |= dict.fromkeys(names, source)
+    return sources
 
-    names: tuple[str, ...]  # several if weights are tied
-    shape: tuple[int, ...]
-    module: nn.Module
-    attribute: str
+
+def _by_model_names(model: Any, state: dict[str, Any], stored: Sources) -> Sources:
+    """transformers knows how files name each family's weights. We read the ones that need only joining."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    found: Sources = {}
+    parts: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if pattern is None or name not in state:
+            found[name] = stored[key]
+        else:
+            parts[name][pattern].append(stored[key])
+    for name, by_pattern in parts.items():
+        converter = next(rule for rule in converters if by_pattern.keys() <= set(rule.source_patterns))
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        stack = ("MergeModulelist", 0)
+        if steps not in ([stack], [stack, ("Concatenate", 1)], [("Concatenate", 0)]):
+            raise UserError(f"The model_type {model.config.model_type} is not supported: its files rearrange {name}.")
+        # Stacking each pattern's experts and then concatenating lays them out expert by expert.
+        ordered = [
+            part
+            for expert in zip(*map(by_pattern.__getitem__, converter.source_patterns), strict=False)
+            for part in expert
+        ]
+        if sum(map(size, ordered)) != state[name].numel() or len(ordered) != sum(map(len, by_pattern.values())):
+            raise UserError(f"The weights lack a part of {name}, or hold one too many. {FIX}")
+        found[name] = Joined(tuple(ordered), tuple(state[name].shape))
+    return found
 
 
-def list_slots(model: Any) -> list[Slot]:
-    """Under the names that transformers gives them, so call it before adapters and sharding wrap the modules."""
-    slots: dict[int, Slot] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        owner, _, attribute = name.rpartition(".")
-        module, shape = model.get_submodule(owner), tuple(tensor.shape)
-        if isinstance(module, QuantizedLinear) and attribute != "bias":
-            tensor, name, attribute = module, f"{owner}.weight", "weight"
-            shape = (module.out_features, module.in_features)
-        earlier = slots[id(tensor)].names if id(tensor) in slots else ()
-        slots[id(tensor)] = Slot(tuple(dict.fromkeys((*earlier, name))), shape, module, attribute)
-    return list(slots.values())
+def _may_be_passed_over(model: Any, name: str) -> bool:
+    if any(re.search(pattern, name) for pattern in (*COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ()))):
+        return True
+    return any(buffer == name or buffer.endswith(f".{name}") for buffer, _ in model.named_buffers())
 
 
-def match(slots: list[Slot], stored: dict[str, StoredTensor], source: str) -> list[tuple[Slot, StoredTensor]]:
-    fix = "Check that config.json and the weights belong to the same model."
-    found = {slot: next((stored[name] for name in slot.names if name in stored), None) for slot in slots}
-    if missing := [slot.names[0] for slot, tensor in found.items() if tensor is None]:
-        raise UserError(f"The weights of {source} lack {some(missing)}. {fix}")
-    needed = {name for slot in slots for name in slot.names}
-    # Older files, Llama 2's among them, hold the rotary frequencies that the model now computes.
-    if unexpected := [name for name in stored if name not in needed and not name.endswith("rotary_emb.inv_freq")]:
-        raise UserError(f"The weights of {source} hold {some(unexpected)}, for which the model has no place. {fix}")
-    pairs = [(slot, tensor) for slot, tensor in found.items() if tensor is not None]
-    for slot, tensor in pairs:
-        if tensor.shape != slot.shape:
-            raise UserError(f"{tensor.key} in {source} has the shape {tensor.shape}, not {slot.shape}. {fix}")
-    return pairs
+def _are_equal(one: Source, other: Source) -> bool:
+    spans = pieces(range(size(one)))
+    return one.shape == other.shape and all(one.read(span).float().equal(other.read(span).float()) for span in spans)

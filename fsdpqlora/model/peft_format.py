@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,46 +12,61 @@ from torch import Tensor
 
 from ..atomic import replacing
 from ..errors import UserError, some
-from .adapters import AdapterSettings, Lora, is_named_by
+from .adapters import AdapterSettings, Lora
 from .files import read_json
 from .shards import fill_from_whole
-from .weights import StoredTensor, list_tensors
+from .skeleton import is_transposed
+from .sources import Sources, read_whole
+from .targets import is_named_by
+from .tokens import TokenRows
+from .weights import list_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
-SUFFIXES = {"a": ".lora_A.weight", "b": ".lora_B.weight"}
+SUFFIXES = {
+    "a": ".lora_A.weight",
+    "b": ".lora_B.weight",
+    "magnitude": ".lora_magnitude_vector",
+    "rows": ".token_adapter.trainable_tokens_delta",
+}
 # These change what the same tensors compute. Options that add tensors are refused by the tensors' names.
-UNSUPPORTED_OPTIONS = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens", "use_qalora")
+UNSUPPORTED_OPTIONS = ("layer_replication", "alora_invocation_tokens", "use_qalora")
+CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def peft_tensors(adapters: dict[str, Lora]) -> dict[str, Tensor]:
+def peft_tensors(parts: dict[str, Lora | TokenRows]) -> dict[str, Tensor]:
     return {
         PREFIX + name + SUFFIXES[attribute]: parameter
-        for name, adapter in adapters.items()
-        for attribute, parameter in adapter.named_parameters()
+        for name, part in parts.items()
+        for attribute, parameter in part.named_parameters()
     }
 
 
-def peft_config(settings: AdapterSettings, adapted: list[str], all_modules: list[str], base: str) -> dict[str, Any]:
-    short = sorted({name.rpartition(".")[2] for name in adapted})
-    selected_by_short = {name for name in all_modules if any(is_named_by(name, target) for target in short)}
+def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> dict[str, Any]:
+    """Takes the model as transformers built it."""
+    short = sorted({name.rpartition(".")[2] for name in targets})
+    # Weights count too: PEFT takes a short name such as `down_proj` to mean a mixture's fused experts as well.
+    names = [*dict(model.named_modules()), *dict(model.named_parameters())]
+    selected_by_short = {name for name in names if any(is_named_by(name, target) for target in short)}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
-        "target_modules": short if selected_by_short == set(adapted) else adapted,
+        "use_dora": settings.dora,
+        "target_modules": short if selected_by_short == set(targets) else targets,
+        "fan_in_fan_out": all(is_transposed(model.get_submodule(name)) for name in targets),
         "bias": "none",
         "inference_mode": True,
     }
 
 
-def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    with replacing(folder / WEIGHTS_FILE) as file:
+def write_folder(folder: Path, files: tuple[str, str], config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    config_file, weights_file = files
+    with replacing(folder / weights_file) as file:
         save_file(tensors, file, metadata={"format": "pt"})
-    with replacing(folder / CONFIG_FILE) as file:
+    with replacing(folder / config_file) as file:
         file.write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -58,7 +74,8 @@ def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tenso
 class SavedAdapter:
     folder: Path
     settings: AdapterSettings
-    tensors: dict[str, StoredTensor]
+    token_ids: list[int]
+    tensors: Sources
 
     @classmethod
     def open(cls, name: str, dropout: float) -> "SavedAdapter":
@@ -70,24 +87,36 @@ class SavedAdapter:
         rank, alpha = config.get("r"), config.get("lora_alpha")
         if config.get("peft_type") != "LORA" or not isinstance(rank, int) or not isinstance(alpha, int | float):
             raise UserError(f"--init_adapter {name} is not a LoRA adapter with r and lora_alpha. Give one that is.")
-        if used := [option for option in UNSUPPORTED_OPTIONS if config.get(option)]:
-            raise UserError(f"--init_adapter {name} uses {some(used)}, which is not supported. Give a plain adapter.")
-        if config.get("use_rslora"):
-            alpha *= math.sqrt(rank)  # the same scale, in plain LoRA's terms
         suffix = SUFFIXES["a"]
         targets = tuple(key.removeprefix(PREFIX).removesuffix(suffix) for key in tensors if key.endswith(suffix))
-        return cls(folder, AdapterSettings(rank, alpha, dropout, targets), tensors)
+        used = [option for option in UNSUPPORTED_OPTIONS if config.get(option)]
+        for option in ("rank_pattern", "alpha_pattern"):  # for a mixture, PEFT writes ones that match nothing
+            if any(re.fullmatch(rf"(.*\.)?({key})", name) for key in config.get(option) or () for name in targets):
+                used.append(option)
+        if used:
+            raise UserError(f"--init_adapter {name} uses {some(used)}, which is not supported. Give a plain adapter.")
+        if (start := str(config.get("init_lora_weights"))).lower().startswith(CHANGE_THE_BASE):
+            raise UserError(
+                f"--init_adapter {name} began with {start}, which changes the base model. Convert it to LoRA."
+            )
+        if config.get("use_rslora"):
+            alpha *= math.sqrt(rank)  # the same scale, in plain LoRA's terms
+        ids = config.get("trainable_token_indices") or []
+        settings = AdapterSettings(rank, alpha, dropout, targets, bool(config.get("use_dora")))
+        return cls(folder, settings, next(iter(ids.values())) if isinstance(ids, dict) else ids, tensors)
 
     def check_fits(self, wanted: dict[str, Tensor]) -> None:
-        if odd := wanted.keys() ^ self.tensors.keys():
-            raise UserError(f"--init_adapter {self.folder} is no plain LoRA adapter: {some(odd)} has no counterpart.")
-        for key, parameter in wanted.items():
-            if self.tensors[key].shape != parameter.shape:
+        """Token rows that it lacks start afresh."""
+        needed = {key for key in wanted if self.token_ids or not key.endswith(SUFFIXES["rows"])}
+        if odd := needed ^ self.tensors.keys():
+            raise UserError(f"--init_adapter {self.folder} is no plain adapter: {some(odd)} has no counterpart.")
+        for key, source in self.tensors.items():
+            if source.shape != wanted[key].shape:
                 raise UserError(
-                    f"{key} in --init_adapter {self.folder} has the shape {self.tensors[key].shape}, "
-                    f"not {tuple(parameter.shape)}. Give an adapter that was trained on this model."
+                    f"{key} in --init_adapter {self.folder} has the shape {source.shape}, "
+                    f"not {tuple(wanted[key].shape)}. Give an adapter that was trained on this model."
                 )
 
     def fill(self, wanted: dict[str, Tensor]) -> None:
-        for key, parameter in wanted.items():
-            fill_from_whole(parameter, self.tensors[key].read(range(parameter.numel())).view(parameter.shape))
+        for key, source in self.tensors.items():
+            fill_from_whole(wanted[key], read_whole(source))

@@ -1,11 +1,13 @@
 """A model's description and tokenizer, as transformers reads them."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AddedToken, AutoConfig, AutoTokenizer
 
-from ..config import Config
+from ..config import Config, is_given, recipe_of
+from ..console import log
 from ..errors import UserError, first_line
 from .files import ModelFiles, read_json
 
@@ -14,25 +16,31 @@ from .files import ModelFiles, read_json
 class Pretrained:
     files: ModelFiles
     architecture: Any  # transformers' config
-    tokenizer: Any
+    tokenizer: Any  # with the added tokens
+    added_ids: list[int]
 
     @classmethod
     def open(cls, config: Config) -> "Pretrained":
         files = ModelFiles.locate(config)
         described = read_json(files.folder / "config.json")
-        if "quantization_config" in described:
-            raise UserError(f"{files.name} is already quantized. Give the model that it was made from.")
-        architecture = _load(AutoConfig, "config.json", files, config)
-        if architecture.model_type != "llama":
-            raise UserError(f"The model_type {architecture.model_type} is not supported. Give a Llama model.")
-        tokenizer = _load(AutoTokenizer, "tokenizer", files, config)
-        if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # what transformers builds from no files
-            raise UserError(f"{files.name} has no tokenizer files. Copy tokenizer.json and its config there.")
-        return cls(files, architecture, tokenizer)
+        if described.get("quantization_config"):
+            _check_flags_suit_4_bit_files(config, files.name)
+        what = f"config.json (model_type {described.get('model_type')})"
+        architecture = _load(AutoConfig, what, files.name, files.commit, config)
+        vars(architecture).pop("quantization_config", None)  # the tensors themselves say which are quantized
+        source = (
+            (os.path.expanduser(config.tokenizer_name), None) if config.tokenizer_name else (files.name, files.commit)
+        )
+        tokenizer = _load(AutoTokenizer, "tokenizer", *source, config)
+        if not set(tokenizer("a", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
+            # That is what transformers builds from no files at all.
+            raise UserError(f"{source[0]} has no tokenizer files. Give --tokenizer_name a model that has them.")
+        return cls(files, architecture, tokenizer, _add_tokens(tokenizer, config))
 
     @property
     def vocabulary(self) -> int:
-        return self.architecture.get_text_config().vocab_size
+        """With room for the added tokens."""
+        return max(self.architecture.get_text_config().vocab_size, max(self.added_ids, default=0) + 1)
 
     @property
     def width(self) -> int:
@@ -40,16 +48,35 @@ class Pretrained:
 
     @property
     def position_limit(self) -> int | None:
-        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        limit = getattr(self.architecture.get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
 
 
-def _load(auto_class: Any, what: str, files: ModelFiles, config: Config) -> Any:
+def _check_flags_suit_4_bit_files(config: Config, name: str) -> None:
+    if recipe_of(config).quantizer != "bnb":
+        raise UserError(
+            f"{name} is already quantized by bitsandbytes, so --train_type {config.train_type} cannot use it. "
+            "Give the original model, or train it by qlora, bnb_dora or bnb_llama_pro."
+        )
+    if is_given(config, "double_quant"):
+        log.warning(f"--double_quant does not apply: {name} is already quantized, and is loaded as it is.")
+
+
+def _add_tokens(tokenizer: Any, config: Config) -> list[int]:
+    """A token that the tokenizer already has, such as a reserved one, keeps its id."""
+    tokens = list(dict.fromkeys(str(config.add_tokens).split(","))) if config.add_tokens else []
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+    return sorted(tokenizer.convert_tokens_to_ids(tokens))
+
+
+def _load(auto_class: Any, what: str, name: str, revision: str | None, config: Config) -> Any:
     try:
-        return auto_class.from_pretrained(files.name, revision=files.commit, trust_remote_code=config.trust_remote_code)
+        return auto_class.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code)
     except Exception as error:  # transformers has no error type of its own
         if "trust_remote_code" in str(error):
-            raise UserError(f"{files.name} runs code of its own. Read it, then give --trust_remote_code.") from None
+            raise UserError(f"{name} runs code of its own. Read it, then give --trust_remote_code.") from None
         raise UserError(
-            f"The {what} of {files.name} cannot be loaded ({first_line(error)}). "
-            "Check that its files are whole, and that this version of transformers knows the model."
+            f"The {what} of {name} cannot be loaded ({first_line(error)}). "
+            "Check that its files are there and whole, and that this version of transformers knows the model."
         ) from None

@@ -1,64 +1,74 @@
-"""A frozen linear layer whose weight stays quantized, in parameters that FSDP can shard."""
+"""Frozen linear layers whose weights stay quantized, in parameters that FSDP can shard."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..kernels.dispatch import Kernels
-from ..kernels.storage import BLOCK, NESTED_BLOCK, NestedScales, QuantizedWeight
-from .skeleton import modules_of_layers
+from ..kernels.dispatch import TORCH_KERNELS
+from ..kernels.storage import BLOCK, QuantizedWeight
+from .skeleton import linear_shape
+from .sources import Source
 
 # Bytes are stored four to a float, since FSDP in torch 2.11 cannot shard integers. Nothing may cast these.
 WORD = torch.float32
 
 
-def quantize(model: Any, double_quant: bool, dtype: torch.dtype, kernels: Kernels) -> None:
-    """The pass: every linear layer inside a decoder layer becomes a `QuantizedLinear`."""
-    for name, linear in modules_of_layers(model, nn.Linear).items():
-        model.set_submodule(name, QuantizedLinear(linear, double_quant, dtype, kernels))
+class Filler(Protocol):
+    """Takes one weight from its source into this rank's shard."""
+
+    span: range  # the values of the flattened tensor that this rank needs
+
+    def write(self, offset: int, values: Tensor) -> None:
+        """Takes the values from `offset` within the span. Pieces arrive in order."""
+
+    def finish(self) -> None:
+        """Called on every rank, even one whose span is empty."""
 
 
 class QuantizedLinear(nn.Module):
-    """`codes` has a row for each block of 64 values, so ranks hold whole blocks whatever the layer's width."""
+    """`codes` has a row for each block of 64 values, so ranks hold whole blocks whatever the layer's width.
 
-    table: Tensor
-    nested_table: Tensor
-    nested_scales: Tensor
-    nested_offset: Tensor
+    A quantizer is a subclass that adds its scales, and says how they are read and filled.
+    """
 
-    def __init__(self, linear: nn.Linear, double_quant: bool, dtype: torch.dtype, kernels: Kernels) -> None:
+    affine: bool
+
+    def __init__(self, linear: nn.Module, bits: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.out_features, self.in_features = linear.weight.shape
-        self.double_quant, self.compute_dtype, self.kernels = double_quant, dtype, kernels
-        self.bias = linear.bias
-        blocks = -(-linear.weight.numel() // BLOCK)
-        self.codes = _frozen(blocks, BLOCK // 2 // WORD.itemsize)
-        self.scales = _frozen(-(-blocks // WORD.itemsize) if double_quant else blocks)
-        # These are tiny, so every rank keeps them whole.
-        nested = {"nested_table": 256, "nested_scales": -(-blocks // NESTED_BLOCK), "nested_offset": 1}
-        for name, size in ({"table": 16} | (nested if double_quant else {})).items():
-            self.register_buffer(name, torch.empty(size, dtype=torch.float32), persistent=False)
+        self.out_features, self.in_features = self.shape = linear_shape(linear)
+        self.bits, self.compute_dtype, self.kernels = bits, dtype, TORCH_KERNELS
+        self.blocks = -(-self.out_features * self.in_features // BLOCK)
+        self.bias: Any = linear.bias
+        self.codes = frozen_parameter(self.blocks, BLOCK * bits // 8 // WORD.itemsize)
 
     def quantized_weight(self) -> QuantizedWeight:
         """Valid only while FSDP has this layer gathered."""
-        scales: Tensor | NestedScales = self.scales
-        if self.double_quant:
-            scale_codes = self.scales.view(torch.uint8)[: len(self.codes)]
-            scales = NestedScales(scale_codes, self.nested_table, self.nested_scales, self.nested_offset)
-        return QuantizedWeight((self.out_features, self.in_features), self.codes.view(torch.uint8), scales, self.table)
+        raise NotImplementedError
+
+    def filler(self, source: Source, device: torch.device, turn: int) -> Filler:
+        """`turn` counts the weights that are loaded, for sharing out work that one rank does for all."""
+        raise NotImplementedError
+
+    @property
+    def weight(self) -> Tensor:
+        """A passing dense copy, outputs by inputs. Some models multiply by a layer's weight without calling it."""
+        return self.kernels.dequantize(self.quantized_weight(), self.compute_dtype)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        flat = x.to(self.compute_dtype).reshape(-1, self.in_features)
+        return _QuantizedMatmul.apply(flat, self).view(*x.shape[:-1], self.out_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = x.to(self.compute_dtype).reshape(-1, self.in_features)
-        out = _QuantizedMatmul.apply(flat, self).view(*x.shape[:-1], self.out_features)
+        out = self.multiply(x)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, double_quant={self.double_quant}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, bits={self.bits}"
 
 
-def _frozen(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=WORD, device="meta"), requires_grad=False)
+def frozen_parameter(*shape: int, dtype: torch.dtype = WORD) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
 
 class _QuantizedMatmul(torch.autograd.Function):

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 
 import torch
 import triton
@@ -17,7 +18,8 @@ from triton.compiler import ASTSource
 from fsdpqlora.kernels import dequantize, matmul, scales
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-WEIGHT = {"codes": "*u8", "scales": "*fp32", "table": "*fp32"}
+WEIGHT = {"codes": "*u8", "scales": "*fp32", "levels": "*fp32"}
+FORMATS = [(4, False), (2, True), (3, True), (4, True), (8, True)]
 LLAMA_70B_UP_PROJ = (28672, 8192)
 RAGGED = (200, 192)  # takes the masked branches
 
@@ -25,19 +27,19 @@ RAGGED = (200, 192)  # takes the masked branches
 def configurations():
     pointers = {"codes": "*u8"} | dict.fromkeys(("table", "outer_scales", "offset", "out"), "*fp32")
     yield "scales", scales.scales_kernel, pointers, scales.CONSTANTS, {"enable_fp_fusion": False}
-    for name, dtype in DTYPES.items():
-        pointers = WEIGHT | {"x": f"*{name}", "out": f"*{name}"}
-        yield f"dequantize {name}", dequantize.dequantize_kernel, pointers, dequantize.CONSTANTS, {}
-        for tiles in {matmul.choose_tiles(tokens, dtype) for tokens in range(1, 4096)}:
-            for shape in [LLAMA_70B_UP_PROJ] + [RAGGED] * (name == "bf16"):
-                for backward in (False, True):
-                    yield (
-                        f"matmul {name} {tiles} {shape} backward={backward}",
-                        matmul.matmul_kernel,
-                        pointers,
-                        matmul.constants(shape, backward, tiles),
-                        {"num_warps": tiles.warps, "num_stages": tiles.stages},
-                    )
+    for (name, dtype), (bits, affine) in product(DTYPES.items(), FORMATS):
+        pointers, form = WEIGHT | {"x": f"*{name}", "out": f"*{name}"}, {"BITS": bits, "AFFINE": affine}
+        yield f"dequantize {name} {form}", dequantize.dequantize_kernel, pointers, dequantize.CONSTANTS | form, {}
+        shapes = [LLAMA_70B_UP_PROJ] + [RAGGED] * (name == "bf16" and not affine)
+        all_tiles = {matmul.choose_tiles(tokens, dtype) for tokens in range(1, 4096)}
+        for tiles, shape, backward in product(all_tiles, shapes, (False, True)):
+            yield (
+                f"matmul {name} {form} {tiles} {shape} backward={backward}",
+                matmul.matmul_kernel,
+                pointers,
+                matmul.constants(shape, backward, tiles) | form,
+                {"num_warps": tiles.warps, "num_stages": tiles.stages},
+            )
 
 
 def compile_for(architecture, kernel, pointers, constants, options):

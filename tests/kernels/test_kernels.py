@@ -1,13 +1,14 @@
-"""Both sets of kernels against bitsandbytes: compiled on a GPU, interpreted on a CPU."""
+"""Both sets of kernels against bitsandbytes and hqq: compiled on a GPU, interpreted on a CPU."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from hqq.core.quantize import Quantizer
 
 from fsdpqlora.kernels import dispatch
-from fsdpqlora.kernels.storage import NestedScales, QuantizedWeight
+from fsdpqlora.kernels.storage import NestedScales, QuantizedWeight, pack
 from tests.toys import DEVICE
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -54,6 +55,23 @@ def test_matmul(kernels, tokens, shape, backward, dtype):
     assert (actual - expected).double().norm() / expected.double().norm() < limit * (1 if DEVICE == "cpu" else 4)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("shape", [(72, 192), (32, 70)], ids=str)
+def test_hqq(kernels, shape, bits):
+    torch.manual_seed(0)
+    codes, meta = Quantizer.quantize(torch.randn(shape, device=DEVICE), bits, axis=1, bitpack=False, device=DEVICE)
+    dense = Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32})
+    packed = pack(codes.to(torch.uint8), bits)
+    weight = QuantizedWeight(shape, packed, meta["scale"].float().flatten(), meta["zero"].float().flatten(), True)
+    assert packed.nbytes * 8 == dense.numel() * bits
+    assert torch.equal(kernels.dequantize(weight, torch.float32), dense)
+    for backward, matrix in ((False, dense.T), (True, dense)):
+        for dtype, tolerance in ((torch.float32, 1e-4), (torch.float16, 0.05)):  # tiles of half a block, and of one
+            x = torch.randn(20, len(matrix), device=DEVICE, dtype=dtype)
+            expected = x.float() @ matrix.to(dtype).float()
+            torch.testing.assert_close(kernels.matmul(x, weight, backward).float(), expected, rtol=0, atol=tolerance)
+
+
 def test_the_fused_kernel_builds_no_dense_weight(monkeypatch):
     dispatch.triton_kernels(torch.device(DEVICE))
     monkeypatch.setattr("fsdpqlora.kernels.dequantize.dequantize", None)
@@ -92,6 +110,6 @@ def test_the_start_up_check_tells_right_from_wrong(fault):
     kernels = replace(good, matmul=matmul, dequantize=dequantize)
     if fault:
         with pytest.raises(ArithmeticError, match="differs from the reference"):
-            dispatch.verify(kernels, [(64, 64)], torch.float32, device)
+            dispatch.verify(kernels, [((64, 64), 4, False)], torch.float32, device)
     else:
-        assert dispatch.verify(kernels, [(64, 64), (9, 70)], torch.float32, device) is None
+        assert dispatch.verify(kernels, [((64, 64), 3, True), ((9, 70), 4, False)], torch.float32, device) is None

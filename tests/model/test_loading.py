@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from fsdpqlora import Config, UserError
 from fsdpqlora.devices import choose_precision
-from fsdpqlora.model import load
+from fsdpqlora.model import sources
 from fsdpqlora.model.build import assemble, materialize
-from fsdpqlora.model.pretrained import Pretrained
 from fsdpqlora.model.shards import local, whole
-from fsdpqlora.model.weights import StoredTensor
+from fsdpqlora.model.weights import SafeTensor
+from fsdpqlora.prepare import prepare
 from fsdpqlora.world import join_world
 from tests import oracle, toys
 
@@ -33,21 +33,24 @@ def load_in_small_pieces(config):
     """One layer's stored bytes, how many of its values this rank read, and how many words it holds."""
     with (
         join_world(config) as world,
-        patch.object(load, "PIECE", 640),
-        patch.object(StoredTensor, "read", autospec=True, side_effect=StoredTensor.read) as read,
+        patch.object(sources, "PIECE", 640),
+        patch.object(SafeTensor, "read", autospec=True, side_effect=SafeTensor.read) as read,
     ):
-        model = assemble(config, Pretrained.open(config), choose_precision(config.precision, world.device), world)
-        materialize(model, config, world)
-        slot, tensor = next(pair for pair in model.weights if pair[1].key == "model.layers.1.mlp.down_proj.weight")
+        precision, job = choose_precision(config.precision, world.device), prepare(config, world)
+        model = assemble(config, job.pretrained, job.layout, precision, world)
+        materialize(model, config, precision, world)
+        slot = next(slot for slot in model.slots if slot.name == "model.layers.1.mlp.down_proj.codes")
         stored = [whole(part).view(torch.uint8).flatten().tolist() for part in (slot.module.codes, slot.module.scales)]
-        values_read = sum(len(call.args[1]) for call in read.call_args_list if call.args[0] == tensor)
+        values_read = sum(len(call.args[1]) for call in read.call_args_list if call.args[0] == slot.source)
         return *stored, values_read, local(slot.module.codes).numel()
 
 
 @pytest.mark.parametrize("double_quant", [False, True])
 @pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.gpu_check
 def test_each_rank_reads_its_part_and_the_codes_are_those_of_the_whole(ranks, model, world_size, double_quant):
-    results = ranks.call(world_size, load_in_small_pieces, Config(model_name=model, double_quant=double_quant))
+    config = Config(model_name=model, dataset="dummy", device=toys.DEVICE, double_quant=double_quant)
+    results = ranks.call(world_size, load_in_small_pieces, config)
     weight = load_file(model / "model.safetensors")["model.layers.1.mlp.down_proj.weight"].to(toys.DEVICE)
     expected, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=double_quant)
     for codes, scales, values_read, words_held in results:
@@ -57,6 +60,7 @@ def test_each_rank_reads_its_part_and_the_codes_are_those_of_the_whole(ranks, mo
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16_buffers_autocast"])
+@pytest.mark.gpu_check
 def test_codes_that_spell_a_nan_survive_fsdp(train, model, rows, rows_file, precision):
     def fill(tensors):
         # Every code is 15 but each word's first, which varies the NaN's payload.
@@ -67,7 +71,9 @@ def test_codes_that_spell_a_nan_survive_fsdp(train, model, rows, rows_file, prec
     if toys.DEVICE == "cuda" and precision != "fp32" and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bf16")
     edit_weights(model, fill)
-    run = train(2, model_name=model, eval_dataset=rows_file, max_steps=1, precision=precision, use_cpu_offload=True)
+    run = train(
+        toys.TWO, model_name=model, eval_dataset=rows_file, max_steps=1, precision=precision, use_cpu_offload=True
+    )
     expected = oracle.mean_loss(oracle.dequantized_model(model), rows).item()
     assert run.evaluations[0] == pytest.approx(expected, rel=1e-5 if precision == "fp32" else 5e-3)
 
@@ -101,6 +107,13 @@ def test_a_tied_weight_under_either_name_and_old_rotary_tensors(train, tmp_path,
     assert train(model_name=model, eval_dataset=rows_file, max_steps=1).evaluations[0] == pytest.approx(expected)
 
 
+def test_tied_weights_that_differ_in_the_file(train, tmp_path):
+    model = toys.write_model(tmp_path / "tied", tie_word_embeddings=True)
+    edit_weights(model, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] * 2}))
+    with pytest.raises(UserError, match="Set tie_word_embeddings to false"):
+        train(model_name=model)
+
+
 def test_a_cut_off_weight_file(train, model):
     path = model / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -131,7 +144,12 @@ def test_code_in_the_model_folder_runs_only_when_trusted(train, model, tmp_path,
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"modules_to_save": ["lm_head"]}, "lm_head"), ({"alpha_pattern": {"q_proj": 3}}, "alpha_pattern")],
+    [
+        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+        ({"alpha_pattern": {"q_proj": 3}}, "alpha_pattern"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"use_dora": True}, "is a DoRA adapter"),
+    ],
 )
 def test_a_starting_adapter_that_is_not_plain_lora(train, llama, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):

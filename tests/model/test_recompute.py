@@ -7,6 +7,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
 import fsdpqlora
 from fsdpqlora.kernels import reference
 from fsdpqlora.model import kernel_choice
+from tests.toys import DEVICE
 
 LAYERS = 2
 
@@ -28,6 +29,6 @@ def count_work(config):
 )
 def test_matmuls_and_gathers_of_a_micro_step(ranks, llama, rows_file, tmp_path, flags, recomputed):
     config = fsdpqlora.Config(
-        model_name=llama, dataset=rows_file, output_dir=tmp_path, max_steps=1, kernels="torch", **flags
+        model_name=llama, dataset=rows_file, output_dir=tmp_path, max_steps=1, kernels="torch", device=DEVICE, **flags
     )
     assert ranks.call(2, count_work, config) == [((7 + recomputed) * LAYERS, 2 * LAYERS)] * 2

@@ -1,0 +1,45 @@
+"""Settles the adapters' shape and places from the flags or from `--init_adapter`, before any weight is fetched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..config import Config, is_given, recipe_of
+from ..console import log
+from ..errors import UserError
+from .adapters import AdapterSettings
+from .peft_format import SavedAdapter, peft_config
+from .skeleton import linear_layers
+from .targets import select_targets
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    settings: AdapterSettings
+    targets: list[str]
+    peft_config: dict[str, Any]
+    start: SavedAdapter | None
+
+
+def plan_adapters(model: Any, config: Config, unfit: frozenset[str], added_ids: list[int]) -> AdapterPlan:
+    names, dora = tuple(str(config.lora_target_modules).split(",")), recipe_of(config).method == "dora"
+    settings, start = AdapterSettings(config.lora_rank, config.lora_alpha, config.lora_dropout, names, dora), None
+    if config.init_adapter:
+        start = SavedAdapter.open(config.init_adapter, config.lora_dropout)
+        _check_against_flags(start, settings, config, added_ids)
+        settings = start.settings
+    model_type = model.config.get_text_config().model_type
+    if not (targets := select_targets(list(linear_layers(model, unfit)), settings.targets, model_type)):
+        raise UserError(f"An adapter would have no linear layer to train in the model_type {model_type}.")
+    return AdapterPlan(settings, targets, peft_config(model, settings, targets), start)
+
+
+def _check_against_flags(start: SavedAdapter, asked: AdapterSettings, config: Config, added_ids: list[int]) -> None:
+    saved, name = start.settings, f"--init_adapter {config.init_adapter}"
+    if saved.dora != asked.dora:
+        kind, example = ("DoRA", "bnb_dora") if saved.dora else ("LoRA", "qlora")
+        raise UserError(f"{name} is a {kind} adapter. Give a --train_type such as {example}.")
+    if start.token_ids and start.token_ids != added_ids:
+        raise UserError(f"{name} has trained the tokens {start.token_ids}. Give the same --add_tokens as its run did.")
+    for flag, value in {"lora_rank": saved.rank, "lora_alpha": saved.alpha, "lora_target_modules": None}.items():
+        if is_given(config, flag) and getattr(config, flag) != value:
+            log.warning(f"--{flag} does not apply: --init_adapter sets the rank, alpha and targets.")

@@ -1,0 +1,37 @@
+"""The pass that puts each decoder layer in a block beside its adapters."""
+
+from typing import Any
+
+from torch import nn
+
+from .adapters import Adapted
+from .skeleton import find_layers
+
+
+class Block(nn.Module):
+    """Two nested FSDP groups: the layer, which may live on the host, and its adapters, which never do."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.adapters = nn.ModuleList(module.adapter for module in layer.modules() if isinstance(module, Adapted))
+        self.layer: Any = layer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.layer(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Some decoders ask their layers what kind they are."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "layer" not in self._modules:
+                raise
+            return getattr(self.layer, name)
+
+
+def make_blocks(model: Any) -> list[Block]:
+    layers = find_layers(model)[1]
+    blocks = [Block(layer) for layer in layers]
+    for index, block in enumerate(blocks):
+        layers[index] = block
+    return blocks

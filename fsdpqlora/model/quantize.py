@@ -1,0 +1,52 @@
+"""The pass that replaces the frozen linear layers by quantized ones."""
+
+from typing import Any
+
+import torch
+
+from ..config import Config, recipe_of
+from ..console import log
+from ..errors import some
+from .bnb import BnbLinear
+from .hqq import HqqLinear
+from .packed import Packed
+from .quantized import QuantizedLinear
+from .skeleton import find_layers, is_transposed, linear_layers, within_layer
+from .sources import Sources, transposed
+
+LARGE = 2**22  # weights: more than any norm or router has
+
+
+def quantize(model: Any, sources: Sources, config: Config, dtype: torch.dtype, odd: frozenset[str]) -> None:
+    linears = linear_layers(model, odd)
+    weights = {name: sources[f"{name}.weight"] for name in linears}
+    weights = {name: transposed(source) if is_transposed(linears[name]) else source for name, source in weights.items()}
+    already = any(isinstance(source, Packed) for source in weights.values())
+    for name, linear in linears.items():
+        source = weights[name]
+        # What the maker of a quantized checkpoint left in 16 bits, they left on purpose.
+        if linear.weight.requires_grad or (already and not isinstance(source, Packed)):
+            continue
+        layer: QuantizedLinear
+        if isinstance(source, Packed):
+            layer = BnbLinear(linear, source.nested is not None, dtype)
+        elif recipe_of(config).quantizer == "bnb":
+            layer = BnbLinear(linear, config.double_quant, dtype)
+        else:
+            layer = HqqLinear(linear, config.n_bits, dtype)
+        model.set_submodule(name, layer)
+        sources[f"{name}.codes"] = source
+    if not already:
+        _warn_of_dense_weights(model)
+
+
+def _warn_of_dense_weights(model: Any) -> None:
+    prefix, layers = find_layers(model)
+    dense = {
+        within_layer(f"{name}.{attribute}", prefix)
+        for name, module in layers.named_modules(prefix=prefix)
+        for attribute, weight in module.named_parameters(recurse=False)
+        if weight.numel() > LARGE and not weight.requires_grad and not isinstance(module, QuantizedLinear)
+    }
+    if dense:
+        log.warning(f"The model does not use {some(dense)} as plain linear layers, so they are not quantized.")

@@ -1,0 +1,46 @@
+"""Shrinks any architecture to one that runs in a moment on a CPU, and keeps its layers and all that they do."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+VOCABULARY, WINDOW = 96, 4
+
+# Each rule is a pattern of settings' names, and what becomes of a whole number of such a name.
+ALWAYS = {
+    r"^vocab_size": lambda size: min(size, VOCABULARY),
+    r"^(pad|bos|eos)_token_id$|^pad_index$": lambda token: min(token, 1),
+    r"(window|window_size|chunk_size|^floor_scale)$": lambda size: size and WINDOW,
+}
+FEED_FORWARD = {r"intermediate_size|ffn_dim$|ffn_hidden_size$|^(n_inner|d_ff|dff)$": lambda size: min(size, 48)}
+# Every token goes to both experts, so that rounding cannot change a choice.
+EXPERTS = {
+    r"num_(local_)?experts|^(n_routed_experts|moe_k|moe_topk|top_k_experts)$": lambda count: min(count, 2),
+    r"^(n_group|topk_group)$": lambda count: min(count, 1),
+}
+HEADS = r"heads$|^n_head$|n_groups$"
+WIDTHS = r"^(hidden_size|n_embd|d_model|lru_width|mamba_d_ssm|word_embed_proj_dim|embedding_size)$"
+
+
+def tiny_architectures(architecture: Any) -> Iterator[Any]:
+    """The smallest first. A family may tie its sizes together in ways that the smaller ones break."""
+    settings = vars(architecture.get_text_config())
+    counts = (settings.get(name) for name in ("num_attention_heads", "n_head", "n_heads", "num_heads"))
+    heads = next((count for count in counts if type(count) is int), max(1, settings.get("hidden_size", 1) // 64))
+    factor = heads // 2 if heads % 2 == 0 else heads  # heads keep their width, and two are left if that divides
+    narrow = {f"{HEADS}|{WIDTHS}": lambda size: size and max(1, size // factor)}
+    for rules in (narrow | FEED_FORWARD | EXPERTS, narrow | FEED_FORWARD, FEED_FORWARD | EXPERTS, {}):
+        yield _changed(architecture, ALWAYS | rules)
+
+
+def _changed(architecture: Any, rules: dict[str, Any]) -> Any:
+    tiny = copy.deepcopy(architecture)
+    settings = vars(tiny.get_text_config())
+    for name, value in settings.items():
+        rule = next((rule for pattern, rule in rules.items() if re.search(pattern, name)), None)
+        if rule and type(value) is int:
+            settings[name] = rule(value)
+        elif rule and isinstance(value, list) and all(type(item) is int for item in value):
+            settings[name] = [rule(item) for item in value]
+    return tiny

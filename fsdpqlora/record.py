@@ -1,0 +1,51 @@
+"""The facts that `run.json` holds from the start of a run."""
+
+import os
+import platform
+import socket
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from .devices import Precision
+from .model.build import Model
+from .prepare import Job
+from .world import World
+
+PACKAGES = ("fsdpqlora", "torch", "transformers", "bitsandbytes", "hqq", "triton")
+
+
+def describe_run(job: Job, model: Model, precision: Precision, world: World) -> dict[str, Any]:
+    adapter = {"lora_rank": model.plan.settings.rank, "lora_alpha": model.plan.settings.alpha} if model.plan else {}
+    return {
+        "config": asdict(job.config) | adapter,
+        "versions": {"python": platform.python_version()} | {package: _version(package) for package in PACKAGES},
+        "device": world.device.type,
+        "device_name": world.device_name(),
+        "world_size": world.size,
+        "ranks": world.gather({"host": socket.gethostname(), "pid": os.getpid()}),
+        "kernels": model.kernels,
+        "precision": precision.name,
+        "model_commit": job.pretrained.files.commit,
+        "prompt_formats": job.training.documents.formats,
+        "rows_per_step": job.training.rows_per_step,
+        "steps": 0,
+        "load_seconds": None,
+        "tokens_per_second": None,
+    }
+
+
+def announcement(facts: dict[str, Any], steps: int) -> str:
+    config = facts["config"]
+    return (
+        f"Training {config['llama_pro_path'] or config['model_name']} by {config['train_type']} on "
+        f"{facts['world_size']} x {facts['device_name']}, in {facts['precision']} with {facts['kernels']} kernels: "
+        f"{steps:,} steps of {facts['rows_per_step']} rows"
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

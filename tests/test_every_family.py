@@ -1,0 +1,75 @@
+"""Every decoder that transformers has either takes the oracle's step or is refused by name.
+
+Slow, and so not among the default tests: `pytest -m every_family -rs` runs it and lists the refusals.
+"""
+
+import re
+from contextlib import suppress
+from copy import deepcopy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from fsdpqlora import Config, UserError
+from fsdpqlora.model.probe import find_layout
+from fsdpqlora.model.skeleton import build_skeleton
+from fsdpqlora.model.tiny import VOCABULARY, tiny_architectures
+from scripts.random_model import byte_tokenizer
+from tests import oracle, toys
+
+LAYERS = 6
+
+
+def small_architectures(family):
+    for tiny in tiny_architectures(AutoConfig.for_model(family)):
+        text = tiny.get_text_config()
+        for name, value in vars(text).items():
+            if re.search("drop|jitter", name) and type(value) is float:
+                vars(text)[name] = 0.0
+        shallow, depth = deepcopy(tiny), text.num_hidden_layers
+        settings = vars(shallow.get_text_config())
+        settings |= {name: v[:LAYERS] for name, v in settings.items() if isinstance(v, list) and len(v) == depth}
+        with suppress(Exception):
+            shallow.get_text_config().num_hidden_layers = min(depth, LAYERS)
+            yield shallow
+        yield tiny
+
+
+def write_small_model(family, folder):
+    """From the family's default config, which for some families is incomplete or has a large vision tower."""
+    with suppress(Exception):
+        for architecture in small_architectures(family):
+            with suppress(Exception):
+                skeleton = build_skeleton(architecture, torch.float32, "eager", False)
+                assert sum(weight.numel() for weight in skeleton.parameters()) < 5e7
+                torch.manual_seed(0)
+                AutoModelForCausalLM.from_config(architecture).save_pretrained(folder)
+                model = oracle.plain_model(folder)
+                assert oracle.mean_loss(model, [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}]).isfinite()
+                byte_tokenizer().save_pretrained(folder)
+                return model
+    pytest.skip("no small model could be made")
+
+
+@pytest.mark.every_family
+@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_family(train, tmp_path, family):
+    base = tmp_path / "base"
+    plain = write_small_model(family, base)
+    rows = [
+        {"input_ids": ids, "labels": ids} for ids in (torch.randint(2, VOCABULARY, (n,)).tolist() for n in (21, 3, 9))
+    ]
+    flags = {"model_name": base, "dataset": toys.write_jsonl(tmp_path / "rows.jsonl", rows)}
+    flags |= oracle.SGD | {"batch_size": 4 // toys.TWO}
+    try:
+        run = train(toys.TWO, lora_rank=4, lora_alpha=4, **flags | {"lr": 0.1})
+    except UserError as refusal:
+        assert f"model_type {plain.config.model_type}" in str(refusal)
+        pytest.skip(str(refusal))
+    second = train(toys.TWO, init_adapter=run.folder, eval_dataset=flags["dataset"], **flags)
+    odd = tuple(find_layout(plain.config, Config()).odd)
+    model = oracle.with_adapter(oracle.dequantized_model(base, unless=lambda name: name.endswith(odd)), run.folder)
+    oracle.assert_matches(second, run.folder, model, oracle.train(model, [rows], oracle.sgd))
+    assert second.evaluations[0] == pytest.approx(second.steps[0]["loss"], rel=1e-4)
