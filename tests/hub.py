@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-COMMIT = "c" * 40
+REVISIONS = {"main": "c" * 40, "v2": "d" * 40}
 
 
 @contextmanager
@@ -21,7 +22,11 @@ def serve(folder):
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         if "/org/toy" not in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        if "/tree/" in path and name in ("main", COMMIT):
+        asked = re.search("/(?:resolve|tree|revision)/([^/]+)", path)
+        revision = asked[1] if asked else "main"
+        if (commit := REVISIONS.get(revision, revision)) not in REVISIONS.values():
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if path.endswith(f"/tree/{revision}"):
             tree = [
                 {"type": "file", "path": file, "size": len(data), "oid": etag(file)} for file, data in files.items()
             ]
@@ -30,12 +35,12 @@ def serve(folder):
             return (
                 200,
                 {},
-                json.dumps({"id": "org/toy", "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}).encode(),
+                json.dumps({"id": "org/toy", "sha": commit, "siblings": [{"rfilename": f} for f in files]}).encode(),
             )
         if name not in files:
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         downloaded.extend([name] * (method == "GET"))
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(name)}"'}, files[name]
+        return 200, {"X-Repo-Commit": commit, "ETag": f'"{etag(name)}"'}, files[name]
 
     def etag(name):
         return hashlib.sha1(files[name]).hexdigest()

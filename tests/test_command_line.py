@@ -79,6 +79,16 @@ def test_mistakes(flags, tmp_path, local_hub, mistake, words):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_revision(flags, tmp_path, local_hub):
+    command, environment = [*TRAIN, *flags, "--model_name=org/toy", "--max_steps=1"], local_hub[0]
+    assert_refused(commands.run([*command, "--revision=v3"], **environment), "no such --revision")
+    assert_refused(commands.run([*TRAIN, *flags, "--revision=v2"]), "--revision is for models on the hub")
+    result = commands.run([*command, "--revision=v2"], **environment)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "out/run.json").read_text())["model_commit"] == hub.REVISIONS["v2"]
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["revision"] == "v2"
+
+
 def test_a_missing_weight_file(flags, llama, tmp_path):
     lost = sorted(shutil.copytree(llama, tmp_path / "model").glob("*.safetensors"))[1]
     lost.unlink()

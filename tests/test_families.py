@@ -52,6 +52,7 @@ FLAT = {
 ALONE = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4, "intermediate_size": ...},
+    "openai-gpt": NO_GQA | {"num_hidden_layers": 12, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "bloom": NO_GQA,
     "falcon": NO_GQA,
 }

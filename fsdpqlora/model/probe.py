@@ -85,7 +85,9 @@ class _Probe:
         model = self._model = self._skeleton(self._tiny, "eager")
         if sum(weight.numel() for weight in text_modules(model).parameters()) > MAX_WEIGHTS:
             raise ValueError("it is still too large")
-        self._weights: Sources = {name: HeldTensor(_random(tensor)) for name, tensor in _text_state(model).items()}
+        self._weights: Sources = {
+            name: HeldTensor(_random(name, tensor)) for name, tensor in _text_state(model).items()
+        }
         _fill(model, self._weights)
         self._odd_linears: set[str] = set()
         prefix = find_layers(model)[0]
@@ -177,12 +179,14 @@ def _text_state(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in used}
 
 
-def _random(like: Tensor) -> Tensor:
+def _random(name: str, like: Tensor) -> Tensor:
     if not like.is_meta:
         return like  # a buffer
     # Large enough for attention to be far from uniform and for soft caps to bend, or a mistake in them would not show.
     noise = torch.randn(like.shape)
-    return 1 + 0.2 * noise if like.ndim < 2 else noise * min(like.shape[-2:]) ** -0.5
+    return (
+        ("bias" not in name) + 0.2 * noise if like.ndim < 2 or "bias" in name else noise * min(like.shape[-2:]) ** -0.5
+    )
 
 
 def _fill(model: Any, weights: Sources) -> None:
@@ -211,4 +215,6 @@ def _measure(model: Any, logits_of: Callable[[Any], Tensor], calls: list[Any]) -
 
 
 def _differ(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    return actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * expected.norm()
+    """Measured against what varies from token to token: a deep random model adds much that does not."""
+    varying = expected - expected.mean(-2, keepdim=True) if expected.shape[-2] > 1 else expected
+    return actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * varying.norm()

@@ -1,0 +1,83 @@
+"""Trains a real model briefly by every train type and in every precision, and prints a table of the losses.
+
+Uses the demo's rows. Each adapter is also loaded by PEFT, on a base that the quantizer's own library made, and a full
+fine-tune by transformers. Exits 1 if a loss does not fall or is not reproduced.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from compare_learning import mean_loss, quantized_model
+from hqq.core.quantize import BaseQuantizeConfig, Quantizer
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fsdpqlora
+from fsdpqlora.config import RECIPES
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+PRECISIONS = ("bf16", "bf16_autocast", "bf16_buffers_autocast", "fp16_autocast")
+EVAL_ROWS = 6
+
+
+def plain_model(name: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@cache
+def hqq_weights(name: str) -> dict[str, torch.Tensor]:
+    settings, weights = BaseQuantizeConfig(nbits=4)["weight_quant_params"], plain_model(name).state_dict()
+    for key in [key for key in weights if key.endswith("_proj.weight")]:
+        codes, meta = Quantizer.quantize(weights[key], **settings, bitpack=False, device="cpu")
+        weights[key] = Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32})
+    return weights
+
+
+def reload(name: str, train_type: str, folder: str) -> Any:
+    quantizer, method = RECIPES[train_type]
+    if method == "full":
+        return plain_model(folder)
+    model = quantized_model(name) if quantizer == "bnb" else plain_model(name)
+    if quantizer == "hqq":
+        model.load_state_dict(hqq_weights(name))
+    return PeftModel.from_pretrained(model, folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M")
+    name = parser.parse_args().model_name
+    held_out = [json.loads(line) for line in (EXAMPLES / "calendar_eval.jsonl").read_text().splitlines()[:EVAL_ROWS]]
+    table, sound = [], True
+    for train_type, precision in [*((kind, "fp32") for kind in RECIPES), *(("qlora", kind) for kind in PRECISIONS)]:
+        recipe = RECIPES[train_type]
+        flags: dict[str, Any] = {"train_type": train_type, "precision": precision, "lr": 1e-4}
+        if recipe.uses_adapters:
+            flags |= {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0, "lr": 5e-4}
+        with tempfile.TemporaryDirectory() as folder:
+            data = {"dataset": EXAMPLES / "calendar_train.jsonl", "eval_dataset": EXAMPLES / "calendar_eval.jsonl"}
+            flags |= data | {"eval_samples": EVAL_ROWS, "output_dir": folder, "device": "cpu"}
+            fsdpqlora.train(fsdpqlora.Config(model_name=name, world_size=2, max_steps=4, **flags))
+            lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+            before, after = (line["eval_loss"] for line in lines if "eval_loss" in line)
+            gap = None
+            if recipe.method != "llama_pro":
+                tokenizer = AutoTokenizer.from_pretrained(folder)
+                gap = abs(mean_loss(reload(name, train_type, folder), tokenizer, held_out) - after)
+        sound &= after < before and (gap or 0) < (1e-4 if precision == "fp32" else 2e-2)
+        table.append(
+            f"| `{train_type}` | `{precision}` | {before:.3f} | {after:.3f} | {'' if gap is None else f'{gap:.0e}'} |"
+        )
+        print(table[-1], flush=True)
+    print("| Train type | Precision | Before | After | Reloaded, off by |", "|-|-|-|-|-|", *table, sep="\n")
+    sys.exit(not sound)
+
+
+if __name__ == "__main__":
+    main()
