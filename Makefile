@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/python train.py --config examples/demo.yaml $(FLAGS)
 
 test: setup
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

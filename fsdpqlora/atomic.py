@@ -1,5 +1,6 @@
 """Writes a file so that a reader, or a crash, finds the old one or the new one and never a part."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,3 +18,8 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    with replacing(path) as file:
+        file.write_text(json.dumps(content, indent=2) + "\n")

@@ -22,7 +22,8 @@ class Precision:
     autocast: bool
 
     def casting(self, device: torch.device) -> AbstractContextManager[object]:
-        return torch.autocast(device.type, self.compute) if self.autocast else nullcontext()
+        # The cache would keep a 16-bit copy of every trainable layer, unsharded, until the forward pass ends.
+        return torch.autocast(device.type, self.compute, cache_enabled=False) if self.autocast else nullcontext()
 
 
 PRECISIONS = (

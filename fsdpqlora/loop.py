@@ -12,9 +12,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import get_total_norm
 
 from .config import Config
-from .console import Progress
+from .console import Progress, log
 from .data.loader import Loader, MicroBatch, Step
 from .devices import Precision
+from .errors import some
 from .guard import NonFiniteGuard
 from .model.shards import local
 from .optim import Schedule, clipping_norm, make_optimizer
@@ -36,8 +37,8 @@ class StepResult:
 class Trainer:
     def __init__(self, model: Any, config: Config, steps: int, precision: Precision, world: World) -> None:
         self._model, self._seed, self._precision, self._world = model, config.seed, precision, world
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = make_optimizer(config, self._parameters)
+        self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._optimizer = make_optimizer(config, list(self._parameters.values()))
         self._schedule, self._clip_at = Schedule.from_config(config, steps), clipping_norm(config)
         self._sync_always = not config.no_sync
         self.guard = NonFiniteGuard(scales_loss=precision.compute == torch.float16)
@@ -50,6 +51,8 @@ class Trainer:
         sums, norms, peaks = zip(*self._world.gather((*own, self._world.peak_memory_gib())), strict=True)
         loss, lr = sum(sums) / step.target_tokens, self._schedule.rate(number - 1)
         norm = math.hypot(*norms) / math.sqrt(self._world.replicas) / scale
+        if number == 1 and (idle := [name for name, weight in self._parameters.items() if weight.grad is None]):
+            log.warning(f"The model does not use these trainable weights, so they will not change: {some(idle)}.")
         if self.guard.admits(number, loss, norm):
             clipping = min(1.0, self._clip_at / (norm + 1e-6)) if self._clip_at else 1.0
             self.update(lr, clipping / scale)
@@ -108,4 +111,4 @@ class Trainer:
             return self._model(input_ids, position_ids, batch.lengths, predictors, targets)
 
     def _gradients(self) -> list[Tensor]:
-        return [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
+        return [local(parameter.grad) for parameter in self._parameters.values() if parameter.grad is not None]

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .atomic import replacing
+from .atomic import write_json
 from .config import Config
 from .console import console
 from .errors import UserError
@@ -59,8 +59,7 @@ def _main(config_file: Path, report: Path) -> NoReturn:
         mendable = isinstance(error, UserError)
         message = str(error) if mendable else traceback.format_exc().rstrip()
         outcome = {"error": message, "mendable": mendable, "time": time.monotonic()}
-    with replacing(report) as file:
-        file.write_text(json.dumps(outcome))
+    write_json(report, outcome)
     sys.stdout.flush()
     # An orderly exit could wait for a collective that the other ranks will never join.
     os._exit("error" in outcome)

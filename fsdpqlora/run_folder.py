@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .atomic import replacing
+from .atomic import write_json
 from .config import Config, result_settings
 from .errors import UserError
 
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 RESULT_FILES = (
     "adapter_model.safetensors",
     "adapter_config.json",
-    "llama_pro_blocks.safetensors",
+    "llama_pro_blocks*.safetensors*",
     "llama_pro_config.json",
     "model.safetensors",
     "model.safetensors.index.json",
@@ -83,5 +83,4 @@ class RunFolder:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def _write(self, record: dict[str, Any]) -> None:
-        with replacing(self.path / "run.json") as file:
-            file.write_text(json.dumps(record, indent=2) + "\n")
+        write_json(self.path / "run.json", record)

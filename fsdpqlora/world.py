@@ -45,6 +45,9 @@ class World:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Waits for all ranks at the end of the block. A `UserError` on any of them is raised on all."""
@@ -108,7 +111,7 @@ def join_world(config: Config) -> Iterator[World]:
     world = World(rank, size, local_rank, device, _mesh(config.sharding_strategy, size, device), host_group)
     yield world
     # Not after a failure: closing a group waits for collectives that may never end.
-    world.gather(None)
+    world.wait_for_all()
     dist.destroy_process_group(None if ours else host_group)
 
 

@@ -20,7 +20,7 @@ def expand(config: Config, folder: Path) -> list[int]:
     from fsdpqlora.model.model_format import write_model
     from fsdpqlora.model.pretrained import Pretrained
     from fsdpqlora.model.probe import find_layout
-    from fsdpqlora.model.skeleton import build_skeleton, find_layers
+    from fsdpqlora.model.skeleton import build_skeleton
     from fsdpqlora.model.sources import read_whole
     from fsdpqlora.model.weights import list_tensors
 
@@ -36,12 +36,10 @@ def expand(config: Config, folder: Path) -> list[int]:
         build_skeleton(architecture, original.dtype, "eager", config.trust_remote_code)
         for architecture in (original, expansion.architecture(original))
     )
-    sources = expansion.sources(match(before, list_tensors(files.fetch_weights()), files.name), find_layers(before)[0])
-    # By identity, so that a tied weight is written once.
-    names = {id(tensor): name for name, tensor in reversed(after.state_dict(keep_vars=True).items())}.values()
+    sources = expansion.sources(match(before, list_tensors(files.fetch_weights()), files.name), before)
     folder.mkdir(parents=True, exist_ok=True)
     pretrained.tokenizer.save_pretrained(folder)
-    write_model(folder, after, ((name, read_whole(sources[name])) for name in reversed(names)), files)
+    write_model(folder, after, lambda name: read_whole(sources[name]), files)
     return expansion.new_layers
 
 

@@ -19,7 +19,7 @@ from fsdpqlora.model.tiny import VOCABULARY, tiny_architectures
 from scripts.random_model import byte_tokenizer
 from tests import oracle, toys
 
-LAYERS = 6
+LAYERS = 4
 
 
 def small_architectures(family):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, Llama4Config
 
 from fsdpqlora import UserError
 from tests import oracle, toys
@@ -16,6 +18,18 @@ VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "image_size": 28,
+}
+GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+}
+GEMMA_4 |= {
+    "layer_types": GEMMA_3["layer_types"] * 2,
+    "vocab_size_per_layer_input": 258,
+    "hidden_size_per_layer_input": 8,
 }
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 
@@ -45,6 +59,7 @@ FLAT = {
     },
     "cohere": {"logit_scale": 0.25},
     "olmo2": {},
+    "gemma4_text": GEMMA_4,
     "gpt_neox": NO_GQA,
     "qwen2_moe": MOE | {"shared_expert_intermediate_size": 48, "num_hidden_layers": 3},
 }
@@ -53,6 +68,8 @@ ALONE = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4, "intermediate_size": ...},
     "openai-gpt": NO_GQA | {"num_hidden_layers": 12, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     "bloom": NO_GQA,
     "falcon": NO_GQA,
 }
@@ -98,11 +115,37 @@ def test_a_new_adapter_loads_in_peft(train, rows, rows_file, tmp_path, family, t
     assert_loss(oracle.with_adapter(model, run.folder), rows, run.evaluations[1])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2", "mixtral"])
 def test_llama_pro_starts_at_the_base_models_loss(train, rows, rows_file, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
     run = train(TWO, model_name=base, train_type="bnb_llama_pro", eval_dataset=rows_file, batch_size=6)
     assert_loss(oracle.dequantized_model(base), rows, run.evaluations[0])
+    assert 0 < run.steps[0]["grad_norm"] < 20  # a zeroed projection before a norm would give thousands
+
+
+def test_added_tokens_where_there_is_a_second_table(train, tmp_path):
+    base = toys.write_model(tmp_path / "base", "gemma4_text", **GEMMA_4)
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "<x>", "completion": "<x>"}])
+    before, after = train(model_name=base, add_tokens="<x>", dataset=data, eval_dataset=data).evaluations
+    assert after < before
+
+
+def test_the_text_half_of_a_model_whose_vision_tower_is_not_built(train, rows, rows_file, tmp_path):
+    sizes = {"num_local_experts": 2, "intermediate_size_mlp": 64, "head_dim": 32, "moe_layers": []}
+    base = toys.write_model(tmp_path / "base", "llama4_text", **sizes)
+    expected = oracle.mean_loss(oracle.plain_model(base), rows).item()
+    tensors = {f"language_model.{key}": tensor for key, tensor in load_file(base / "model.safetensors").items()}
+    save_file(tensors | {"vision_model.class_embedding": torch.ones(4)}, base / "model.safetensors")
+    Llama4Config(text_config=AutoConfig.from_pretrained(base).to_dict()).save_pretrained(base)
+    run = train(model_name=base, train_type="lora", eval_dataset=rows_file, max_steps=1)
+    assert run.evaluations[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_layerdrop_cannot_part_the_ranks(train, tmp_path):
+    base = toys.write_model(tmp_path / "base", "opt", **NO_GQA, ffn_dim=64, word_embed_proj_dim=128, layerdrop=0.5)
+    run = train(2, model_name=base)
+    assert "layerdrop is turned off" in run.output
+    assert len(run.steps) == 6
 
 
 @pytest.mark.parametrize(("family", "targets"), [("gpt2", {"c_attn"}), ("phi3", {"qkv_proj"})])

@@ -30,6 +30,8 @@ def plan_adapters(model: Any, config: Config, unfit: frozenset[str], added_ids: 
     model_type = model.config.get_text_config().model_type
     if not (targets := select_targets(list(linear_layers(model, unfit)), settings.targets, model_type)):
         raise UserError(f"An adapter would have no linear layer to train in the model_type {model_type}.")
+    if any(weight.ndim == 3 and ".experts." in name for name, weight in model.named_parameters()):
+        log.info("The experts stay frozen, without adapters")
     return AdapterPlan(settings, targets, peft_config(model, settings, targets), start)
 
 

@@ -12,6 +12,8 @@ from .quantized import QuantizedLinear
 from .shards import fill_from_whole, local
 from .skeleton import is_transposed, linear_shape
 
+LINEAR_ATTRIBUTES = ("weight", "bias", "in_features", "out_features")
+
 
 @dataclass(frozen=True)
 class AdapterSettings:
@@ -104,10 +106,9 @@ class Adapted(nn.Module):
     def adapter(self) -> Lora:
         return self._adapter[0]
 
-    @property
-    def weight(self) -> Tensor:
-        """Models look at it for its dtype or device."""
-        return self.base.weight
+    def __getattr__(self, name: str) -> Any:
+        """Models look at their layers' weights, biases and sizes."""
+        return getattr(self.base, name) if name in LINEAR_ATTRIBUTES else super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.adapter(x, self.base)

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 FLAT_ATTENTION = "fsdpqlora_documents"
+HARMLESS = ("position_ids", "cache_position")
 # All but cuDNN, which builds a new plan for every length that it meets.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
@@ -25,11 +26,12 @@ def document_attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width], as transformers expects."""
-    if attention_mask is not None:
-        raise NotImplementedError("the model builds an attention mask of its own")
+    others["attention_mask"] = attention_mask
+    if unknown := [name for name, other in others.items() if isinstance(other, Tensor) and name not in HARMLESS]:
+        raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as sinks, or a bias
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:

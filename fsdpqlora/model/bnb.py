@@ -99,7 +99,6 @@ class _Copier:
 
 
 def check_bitsandbytes(device: torch.device) -> None:
-    """Its compiled library is first needed for a weight, which would be after the download."""
     try:
         _bitsandbytes().quantize_4bit(torch.ones(BLOCK, device=device), blocksize=BLOCK, quant_type="nf4")
     except (RuntimeError, ImportError, OSError) as error:

@@ -12,7 +12,6 @@ from .activations import offload_activations, recompute
 from .adapter_plan import AdapterPlan, plan_adapters
 from .adapters import Adapted, Lora, adapt, initialize_adapters
 from .blocks import Block, make_blocks
-from .bnb import check_bitsandbytes
 from .expand import MARK, Expansion
 from .experts import split_experts
 from .kernel_choice import install_kernels
@@ -23,7 +22,7 @@ from .packed import gather_packed
 from .peft_format import peft_tensors
 from .pretrained import Pretrained
 from .probe import Layout
-from .quantize import quantize
+from .quantize import check_quantizer, quantize
 from .shard import shard
 from .skeleton import build_skeleton, find_layers, text_modules, unfreeze
 from .sources import Sources
@@ -63,15 +62,14 @@ def assemble(config: Config, pretrained: Pretrained, layout: Layout, precision: 
     )
     if config.llama_pro_path and not hasattr(architecture, MARK):
         raise UserError(f"{config.llama_pro_path} has no new layers. Make it with scripts/block_expansion.py.")
-    if recipe.quantizer == "bnb":
-        with world.together():
-            check_bitsandbytes(world.device)
+    with world.together():
+        check_quantizer(config, world.device)
     stored = world.leaders_first(lambda: gather_packed(list_tensors(pretrained.files.fetch_weights())))
     sources = match(model, stored, pretrained.files.name)
 
     if recipe.method == "llama_pro" and not config.llama_pro_path:
         expansion = Expansion.plan(architecture, config.expansion_rate)
-        architecture, sources = expansion.architecture(architecture), expansion.sources(sources, find_layers(model)[0])
+        architecture, sources = expansion.architecture(architecture), expansion.sources(sources, model)
     if pretrained.added_ids:
         architecture = with_vocabulary(architecture, pretrained.vocabulary)
     if architecture is not pretrained.architecture:
@@ -106,6 +104,7 @@ def materialize(model: Model, config: Config, precision: Precision, world: World
     shard(model.loss, model.blocks, config, precision, world)
     workers = 2 if config.loading_workers == -1 else config.loading_workers
     load(model.slots, world.device, world.mesh.size(-1), workers, config.low_memory)
+    world.wait_for_all()  # for a rank with a slower disk
     if model.plan and model.plan.settings.dora:
         _measure_frozen_weights(model.blocks)
     initialize_adapters(model.adapters, config.seed)

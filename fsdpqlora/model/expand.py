@@ -5,12 +5,20 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .sources import Sources, Zeros
+import torch
+from torch import nn
+
+from .skeleton import find_layers
+from .sources import Constant, Sources
 
 MARK = "llama_pro_layers"  # in an expanded model's config: the indices of the new layers
 # What writes into the residual stream, by its names in the families that we know.
 OUTPUTS = re.compile(
     r"(^|\.)(o_proj|down_proj|c_proj|out_proj|dense|dense_4h_to_h|fc2|fc_out|w2)(\.weight|\.bias|_bias)?$"
+)
+OUTPUT_NORMS = (
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+    ("post_self_attn_layernorm", "post_mlp_layernorm"),
 )
 
 
@@ -39,12 +47,28 @@ class Expansion:
         setattr(expanded, MARK, self.new_layers)
         return expanded
 
-    def sources(self, original: Sources, prefix: str) -> Sources:
-        """`prefix` is the name of the list of layers."""
+    def sources(self, original: Sources, model: Any) -> Sources:
+        """Takes the sources and the skeleton of the model before it is expanded."""
+        prefix, layers = find_layers(model)
         expanded = {name: source for name, source in original.items() if not name.startswith(f"{prefix}.")}
         for index, origin in enumerate(self.origins):
-            for name, source in original.items():
-                if (within := name.removeprefix(f"{prefix}.{origin}.")) != name:
-                    zeroed = index in self.new_layers and OUTPUTS.search(within)
-                    expanded[f"{prefix}.{index}.{within}"] = Zeros(source) if zeroed else source
+            silenced = _silencing_values(layers[origin]) if index in self.new_layers else {}
+            for name in layers[origin].state_dict():
+                source = original[f"{prefix}.{origin}.{name}"]
+                expanded[f"{prefix}.{index}.{name}"] = Constant(source, silenced[name]) if name in silenced else source
         return expanded
+
+
+def _silencing_values(layer: nn.Module) -> dict[str, float]:
+    """The weights to overwrite so that the layer adds nothing to the residual stream."""
+    for norms in OUTPUT_NORMS:
+        if all(hasattr(layer, norm) for norm in norms):
+            # A norm would blow a zeroed projection's first small update up to full size, so its gain is zeroed instead.
+            return {f"{norm}.weight": _weight_of_zero_gain(layer.get_submodule(norm)) for norm in norms}
+    return {name: 0.0 for name in layer.state_dict() if OUTPUTS.search(name)}
+
+
+def _weight_of_zero_gain(norm: Any) -> float:
+    """Gemma's norms multiply by 1 + weight."""
+    zeros = torch.zeros(norm.weight.shape)
+    return -1.0 if torch.func.functional_call(norm, {"weight": zeros}, (zeros + 1,)).any() else 0.0

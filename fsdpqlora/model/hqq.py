@@ -1,14 +1,21 @@
 """HQQ weights of 2, 3, 4 or 8 bits, quantized by the hqq library and packed to their true size."""
 
+import importlib
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ..errors import UserError, first_line
 from ..kernels.storage import BLOCK, QuantizedWeight, pack
 from .quantized import WORD, Filler, QuantizedLinear, frozen_parameter
 from .shards import fill_from_whole
 from .sources import Source
+
+# The solver needs about 24 bytes a weight beside shards that nearly fill the GPU. An 8B model's tensors fit in one go.
+SOLVED_AT_ONCE = 2**26
 
 
 class HqqLinear(QuantizedLinear):
@@ -38,31 +45,36 @@ class _Quantizer:
         self._owner = turn % self._group.size()
         self.span = range(layer.out_features * layer.in_features if self._owner == self._group.rank() else 0)
         self._pieces: list[Tensor] = []
-        self._solved: list[Tensor] = []
+        self._solved: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def write(self, offset: int, values: Tensor) -> None:
         self._pieces.append(values.to(self._device))
-        if offset + len(values) == len(self.span):
-            self._solved = self._solve()
+        if (end := offset + len(values)) == len(self.span) or end % SOLVED_AT_ONCE == 0:
+            self._solved.append(self._solve())
 
-    def _solve(self) -> list[Tensor]:
-        from hqq.core.quantize import BaseQuantizeConfig, Quantizer
-
+    def _solve(self) -> tuple[Tensor, Tensor, Tensor]:
+        hqq, last = import_hqq(), self._pieces[-1]
         # Repeating the last value fills the last group without widening its range.
-        values = torch.cat([*self._pieces, self._pieces[-1][-1:].expand(-len(self.span) % BLOCK)])
+        values = torch.cat([*self._pieces, last[-1:].expand(-len(last) % BLOCK)]).view(-1, BLOCK)
         self._pieces.clear()
-        settings = BaseQuantizeConfig(nbits=self._layer.bits, group_size=BLOCK, axis=1)["weight_quant_params"]
-        codes, meta = Quantizer.quantize(values.view(-1, BLOCK), **settings, bitpack=False, device=str(self._device))
-        return [
-            pack(codes.to(torch.uint8), self._layer.bits).view(WORD),
-            meta["scale"].flatten(),
-            meta["zero"].flatten(),
-        ]
+        settings = hqq.BaseQuantizeConfig(nbits=self._layer.bits, group_size=BLOCK, axis=1)["weight_quant_params"]
+        codes, meta = hqq.Quantizer.quantize(values, **settings, bitpack=False, device=str(self._device))
+        packed = pack(codes.to(torch.uint8), self._layer.bits).view(WORD)
+        return packed, meta["scale"].flatten(), meta["zero"].flatten()
 
     def finish(self) -> None:
-        for parameter in (self._layer.codes, self._layer.scales, self._layer.zeros):
+        for kind, parameter in enumerate((self._layer.codes, self._layer.scales, self._layer.zeros)):
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device)
             if self._solved:
-                whole.copy_(self._solved.pop(0))
+                whole.copy_(torch.cat([parts[kind] for parts in self._solved]))
             dist.broadcast(whole, group=self._group, group_src=self._owner)
             fill_from_whole(parameter, whole)
+        self._solved.clear()
+
+
+def import_hqq() -> Any:
+    """Late, as it takes seconds."""
+    try:
+        return importlib.import_module("hqq.core.quantize")
+    except ImportError as error:
+        raise UserError(f"hqq cannot be imported ({first_line(error)}). Run DISABLE_CUDA=1 pip install hqq.") from None

@@ -79,6 +79,8 @@ def _by_model_names(model: Any, state: dict[str, Any], stored: Sources) -> Sourc
 
 
 def _may_be_passed_over(model: Any, name: str) -> bool:
+    if "_text" in model.config.model_type and re.match(r"(model\.)?(vision|visual|audio|multi_modal)", name):
+        return True  # of some vision-language models, transformers builds only the text half for us
     if any(re.search(pattern, name) for pattern in (*COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ()))):
         return True
     return any(buffer == name or buffer.endswith(f".{name}") for buffer, _ in model.named_buffers())

@@ -1,6 +1,5 @@
 """Reads and writes adapters as PEFT's folders."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..atomic import replacing
+from ..atomic import replacing, write_json
 from ..errors import UserError, some
 from .adapters import AdapterSettings, Lora
 from .files import read_json
@@ -62,12 +61,10 @@ def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> di
     }
 
 
-def write_folder(folder: Path, files: tuple[str, str], config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    config_file, weights_file = files
-    with replacing(folder / weights_file) as file:
+def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    with replacing(folder / WEIGHTS_FILE) as file:
         save_file(tensors, file, metadata={"format": "pt"})
-    with replacing(folder / config_file) as file:
-        file.write_text(json.dumps(config, indent=2) + "\n")
+    write_json(folder / CONFIG_FILE, config)
 
 
 @dataclass(frozen=True)

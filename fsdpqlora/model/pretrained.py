@@ -28,6 +28,7 @@ class Pretrained:
         what = f"config.json (model_type {described.get('model_type')})"
         architecture = _load(AutoConfig, what, files.name, files.commit, config)
         vars(architecture).pop("quantization_config", None)  # the tensors themselves say which are quantized
+        _turn_layerdrop_off(architecture)
         source = (
             (os.path.expanduser(config.tokenizer_name), None) if config.tokenizer_name else (files.name, files.commit)
         )
@@ -60,6 +61,13 @@ def _check_flags_suit_4_bit_files(config: Config, name: str) -> None:
         )
     if is_given(config, "double_quant"):
         log.warning(f"--double_quant does not apply: {name} is already quantized, and is loaded as it is.")
+
+
+def _turn_layerdrop_off(architecture: Any) -> None:
+    settings = vars(architecture.get_text_config())
+    for name in [name for name, value in settings.items() if name.endswith("layerdrop") and value]:
+        log.warning(f"The model's {name} is turned off: ranks that skipped different layers would wait for each other.")
+        settings[name] = 0.0
 
 
 def _add_tokens(tokenizer: Any, config: Config) -> list[int]:

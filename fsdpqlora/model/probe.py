@@ -65,9 +65,8 @@ def find_layout(architecture: Any, config: Config) -> Layout:
 class _Probe:
     def __init__(self, architecture: Any, config: Config) -> None:
         self._config = config
-        self._documents = [
-            torch.randint(2, min(VOCABULARY, architecture.get_text_config().vocab_size), (n,)) for n in LENGTHS
-        ]
+        vocabulary = min(VOCABULARY, architecture.get_text_config().vocab_size)
+        self._documents = [torch.randint(2, vocabulary, (length,)) for length in LENGTHS]
         if architecture.is_encoder_decoder:
             raise ValueError("it is not a decoder alone")
         errors = []
@@ -77,9 +76,7 @@ class _Probe:
                 return
             except Exception as error:
                 errors.append(error)
-        raise ValueError(f"a tiny copy of it, to check us against, does not run ({first_line(errors[0])})") from errors[
-            0
-        ]
+        raise ValueError(f"a tiny copy to check against does not run ({first_line(errors[0])})") from errors[0]
 
     def _run_reference(self) -> None:
         model = self._model = self._skeleton(self._tiny, "eager")
@@ -102,14 +99,12 @@ class _Probe:
 
     def find_layout(self) -> Layout:
         self._check_structure()
-        for attention in (FLAT_ATTENTION, "sdpa", "eager"):
+        for attention in (FLAT_ATTENTION, "sdpa"):
             try:
                 return self._try(attention)
             except Exception as error:
                 log.debug(f"With {attention} attention: {first_line(error)}")
-                if attention == "eager":
-                    raise
-        raise AssertionError
+        return self._try("eager")
 
     def _check_structure(self) -> None:
         model, ids = self._model, self._documents[0]
@@ -128,7 +123,7 @@ class _Probe:
         expands = recipe_of(config).method == "llama_pro" and not config.llama_pro_path
         if expands:
             expansion = Expansion.plan(tiny, config.expansion_rate)
-            tiny, weights = expansion.architecture(tiny), expansion.sources(weights, find_layers(self._model)[0])
+            tiny, weights = expansion.architecture(tiny), expansion.sources(weights, self._model)
         model = self._skeleton(tiny, attention)
         split_experts(model, weights)
         _fill(model, weights)
@@ -153,6 +148,11 @@ class _Probe:
             raise ValueError("our gradients differ from its own; --use_gradient_checkpointing false may help")
         if any(stand_in.weight._version for stand_in in stand_ins.values()):
             raise ValueError("it changes its own weights as it runs")
+        for stand_in in stand_ins.values():
+            stand_in.called = False
+        with torch.no_grad():
+            ours.train()  # which can take another path
+            logits(calls[0])
         names = {name: within_layer(name, prefix) for name in stand_ins}
         called = {names[name] for name, stand_in in stand_ins.items() if stand_in.called}
         return Layout(attention, odd, frozenset(names.values()) - called)
@@ -167,6 +167,7 @@ class _StandIn(nn.Module):
     def __init__(self, linear: Any) -> None:
         super().__init__()
         self.weight = (linear.weight.T if is_transposed(linear) else linear.weight).detach().clone()
+        self.out_features, self.in_features = self.weight.shape
         self.bias, self.called = linear.bias, False
 
     def forward(self, x: Tensor) -> Tensor:

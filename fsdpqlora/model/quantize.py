@@ -7,8 +7,9 @@ import torch
 from ..config import Config, recipe_of
 from ..console import log
 from ..errors import some
-from .bnb import BnbLinear
-from .hqq import HqqLinear
+from .bnb import BnbLinear, check_bitsandbytes
+from .experts import Experts
+from .hqq import HqqLinear, import_hqq
 from .packed import Packed
 from .quantized import QuantizedLinear
 from .skeleton import find_layers, is_transposed, linear_layers, within_layer
@@ -17,15 +18,26 @@ from .sources import Sources, transposed
 LARGE = 2**22  # weights: more than any norm or router has
 
 
+def check_quantizer(config: Config, device: torch.device) -> None:
+    """Its library would otherwise first be needed after the download."""
+    if recipe_of(config).quantizer == "bnb":
+        check_bitsandbytes(device)
+    elif recipe_of(config).quantizer == "hqq":
+        import_hqq()
+
+
 def quantize(model: Any, sources: Sources, config: Config, dtype: torch.dtype, odd: frozenset[str]) -> None:
     linears = linear_layers(model, odd)
     weights = {name: sources[f"{name}.weight"] for name in linears}
     weights = {name: transposed(source) if is_transposed(linears[name]) else source for name, source in weights.items()}
-    already = any(isinstance(source, Packed) for source in weights.values())
+    packed = {name for name, source in weights.items() if isinstance(source, Packed)}
+    # What the maker of a quantized checkpoint left in 16 bits, they left on purpose. Not so a mixture's experts,
+    # which transformers cannot quantize at all.
+    experts = {name for name in linears if isinstance(model.get_submodule(name.rsplit(".", 2)[0]), Experts)}
+    wanted = linears.keys() if not packed else packed if packed & experts else packed | experts
     for name, linear in linears.items():
         source = weights[name]
-        # What the maker of a quantized checkpoint left in 16 bits, they left on purpose.
-        if linear.weight.requires_grad or (already and not isinstance(source, Packed)):
+        if linear.weight.requires_grad or name not in wanted:
             continue
         layer: QuantizedLinear
         if isinstance(source, Packed):
@@ -36,8 +48,7 @@ def quantize(model: Any, sources: Sources, config: Config, dtype: torch.dtype, o
             layer = HqqLinear(linear, config.n_bits, dtype)
         model.set_submodule(name, layer)
         sources[f"{name}.codes"] = source
-    if not already:
-        _warn_of_dense_weights(model)
+    _warn_of_dense_weights(model)
 
 
 def _warn_of_dense_weights(model: Any) -> None:
@@ -49,4 +60,4 @@ def _warn_of_dense_weights(model: Any) -> None:
         if weight.numel() > LARGE and not weight.requires_grad and not isinstance(module, QuantizedLinear)
     }
     if dense:
-        log.warning(f"The model does not use {some(dense)} as plain linear layers, so they are not quantized.")
+        log.warning(f"Not quantized, and so taking their full size in memory: {some(dense)}.")

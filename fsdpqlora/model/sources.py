@@ -41,15 +41,16 @@ def rows_holding(span: range, width: int) -> tuple[slice, slice]:
 
 
 @dataclass(frozen=True)
-class Zeros:
-    like: Source
+class Constant:
+    like: Source  # in shape and dtype
+    value: float
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.like.shape
 
     def read(self, span: range) -> Tensor:
-        return self.like.read(range(1)).new_zeros(len(span))
+        return self.like.read(range(1)).new_full((len(span),), self.value)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,11 @@ from .sources import Joined, MeanRows, Source, Sources
 
 def with_vocabulary(architecture: Any, vocabulary: int) -> Any:
     grown = copy.deepcopy(architecture)
-    grown.get_text_config().vocab_size = vocabulary
+    text = grown.get_text_config()
+    # Some families have a second table of tokens, such as Gemma 4's `vocab_size_per_layer_input`.
+    tables = [name for name, size in vars(text).items() if name.startswith("vocab_size") and size == text.vocab_size]
+    for name in ("vocab_size", *tables):
+        setattr(text, name, vocabulary)
     return grown
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+import fsdpqlora
 from fsdpqlora import UserError
+from fsdpqlora.model import hqq, model_format, sources
 from tests import oracle, toys
 from tests.oracle import SGD, assert_loss, assert_matches
 from tests.test_families import FLAT
@@ -36,6 +39,7 @@ def save_in_4_bits(base, folder, **settings):
         ("llama", "nf4", True, "bfloat16", ()),
         ("llama", "fp4", False, "uint8", ()),
         ("llama", "nf4", False, "float32", ("model.layers.1.mlp",)),
+        ("qwen3_moe", "nf4", True, "uint8", ()),  # whose experts transformers leaves in 16 bits
         ("gpt2", "fp4", True, "float16", ()),
     ],
 )
@@ -139,3 +143,35 @@ def test_a_tokenizer_from_elsewhere(train, llama, tmp_path):
         path.unlink()
     run = train(model_name=base, tokenizer_name=llama, max_steps=1)
     assert AutoTokenizer.from_pretrained(run.folder).eos_token == "</s>"
+
+
+def train_in_small_parts(config):
+    with (
+        patch.object(model_format, "FILE_BYTES", 200_000),
+        patch.object(hqq, "SOLVED_AT_ONCE", 2**13),
+        patch.object(sources, "PIECE", 2**12),
+    ):
+        return fsdpqlora.train(config)
+
+
+def test_a_large_model_is_saved_in_several_files(ranks, llama, rows_file, tmp_path):
+    flags = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path, "device": toys.DEVICE}
+    ranks.call(toys.TWO, train_in_small_parts, fsdpqlora.Config(train_type="full", lr=0, max_steps=1, **flags))
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
+    assert (tmp_path / "generation_config.json").exists()
+    torch.testing.assert_close(oracle.plain_model(tmp_path).state_dict(), oracle.plain_model(llama).state_dict())
+
+
+def test_hqq_solves_a_large_tensor_in_parts(ranks, llama, rows, rows_file, tmp_path):
+    flags = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path, "device": toys.DEVICE}
+    config = fsdpqlora.Config(train_type="hqq_lora", precision="fp32", eval_dataset=rows_file, max_steps=1, **flags)
+    ranks.call(toys.TWO, train_in_small_parts, config)
+
+    def in_parts(weight):
+        return torch.cat([oracle.through_hqq(part) for part in weight.view(-1, 64).split(2**7)]).view_as(weight)
+
+    assert_loss(
+        oracle.dequantized_model(llama, through=in_parts),
+        rows,
+        toys.read_jsonl(tmp_path / "metrics.jsonl")[0]["eval_loss"],
+    )
