@@ -31,9 +31,7 @@ class Job:
 
 def prepare(config: Config, world: World) -> Job:
     world.from_main(lambda: check_sources(config))
-    for flag in ("model_name", "dataset"):
-        if not is_given(config, flag) and not (flag == "model_name" and config.llama_pro_path):
-            log.info(f"Using the default --{flag}, {getattr(config, flag)}")
+    _comment_on_flags(config)
     pretrained = world.leaders_first(lambda: Pretrained.open(config))
     if world.device.type == "cpu":
         keep_heap_compact(pretrained.width)
@@ -58,6 +56,19 @@ def prepare(config: Config, world: World) -> Job:
         loader(training),
         loader(evaluation) if evaluation else None,
     )
+
+
+def _comment_on_flags(config: Config) -> None:
+    for flag in ("dataset",) if config.llama_pro_path else ("model_name", "dataset"):
+        if not is_given(config, flag):
+            log.info(f"Using the default --{flag}, {getattr(config, flag)}")
+    # Not refused: people switch the one flag on and off, and leave the others in their scripts.
+    idle = dict.fromkeys(("project_name", "name", "group", "entity") * (config.log_to != "wandb"), "--log_to wandb")
+    if config.use_gradient_checkpointing is False:
+        idle["reentrant_checkpointing"] = "--use_gradient_checkpointing"
+    for flag, needed in idle.items():
+        if is_given(config, flag):
+            log.warning(f"--{flag} has no effect without {needed}.")
 
 
 def _context_length(asked: int | None, limit: int | None) -> int:

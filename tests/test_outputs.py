@@ -40,6 +40,12 @@ def test_verbose_shows_the_model(train):
     assert "BnbLinear" not in train(max_steps=1).output
 
 
+def test_flags_that_wait_for_another_are_named(train):
+    output = train(max_steps=1, name="n", use_gradient_checkpointing=False, reentrant_checkpointing=True).output
+    assert "--name has no effect without --log_to wandb" in output
+    assert "--reentrant_checkpointing has no effect" in output
+
+
 def test_a_context_beyond_the_models_is_lowered(train):
     run = train(dataset="dummy", context_length=500, max_steps=1)
     assert "lowered to 128" in run.output
