@@ -52,10 +52,14 @@ def reload(name: str, train_type: str, folder: str) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M")
-    name = parser.parse_args().model_name
+    parser.add_argument("--train_types", nargs="*", default=RECIPES, help="to run in fp32")
+    parser.add_argument("--precisions", nargs="*", default=PRECISIONS, help="to run qlora in")
+    arguments = parser.parse_args()
+    name = arguments.model_name
+    runs = [(kind, "fp32") for kind in arguments.train_types] + [("qlora", kind) for kind in arguments.precisions]
     held_out = [json.loads(line) for line in (EXAMPLES / "calendar_eval.jsonl").read_text().splitlines()[:EVAL_ROWS]]
     table, sound = [], True
-    for train_type, precision in [*((kind, "fp32") for kind in RECIPES), *(("qlora", kind) for kind in PRECISIONS)]:
+    for train_type, precision in runs:
         recipe = RECIPES[train_type]
         flags: dict[str, Any] = {"train_type": train_type, "precision": precision, "lr": 1e-4}
         if recipe.uses_adapters:
@@ -69,7 +73,12 @@ def main() -> None:
             gap = None
             if recipe.method != "llama_pro":
                 tokenizer = AutoTokenizer.from_pretrained(folder)
-                gap = abs(mean_loss(reload(name, train_type, folder), tokenizer, held_out) - after)
+                model = reload(name, train_type, folder)
+                # In the run's precision: bf16 by itself moves this loss by 0.03.
+                with torch.autocast(
+                    "cpu", torch.float16 if "fp16" in precision else torch.bfloat16, precision != "fp32"
+                ):
+                    gap = abs(mean_loss(model, tokenizer, held_out) - after)
         sound &= after < before and (gap or 0) < (1e-4 if precision == "fp32" else 2e-2)
         table.append(
             f"| `{train_type}` | `{precision}` | {before:.3f} | {after:.3f} | {'' if gap is None else f'{gap:.0e}'} |"
