@@ -39,11 +39,13 @@ def hqq_weights(name: str) -> dict[str, torch.Tensor]:
     return weights
 
 
-def reload(name: str, train_type: str, folder: str) -> Any:
+def reload(name: str, train_type: str, precision: str, folder: str) -> Any:
     quantizer, method = RECIPES[train_type]
     if method == "full":
         return plain_model(folder)
     model = quantized_model(name) if quantizer == "bnb" else plain_model(name)
+    if precision != "fp32":
+        model = model.dequantize()  # bitsandbytes' own matmul would stay in fp32 under autocast
     if quantizer == "hqq":
         model.load_state_dict(hqq_weights(name))
     return PeftModel.from_pretrained(model, folder)
@@ -73,7 +75,7 @@ def main() -> None:
             gap = None
             if recipe.method != "llama_pro":
                 tokenizer = AutoTokenizer.from_pretrained(folder)
-                model = reload(name, train_type, folder)
+                model = reload(name, train_type, precision, folder)
                 # In the run's precision: bf16 by itself moves this loss by 0.03.
                 with torch.autocast(
                     "cpu", torch.float16 if "fp16" in precision else torch.bfloat16, precision != "fp32"
