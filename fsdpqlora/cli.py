@@ -6,26 +6,44 @@ import sys
 import time
 
 from .errors import RankError, UserError, suggestion
-from .flags import parse_config
+from .flags import Option, parse_config, parse_options
 from .launch import train
+from .values import Positive
 
-USAGE = """usage: fsdpqlora COMMAND [--flag value ...]
-
-  train    Fine-tune a model. `fsdpqlora train --help` lists the flags
-"""
+COMMANDS = {
+    "train": "Fine-tune a model",
+    "plan": "Say whether a run fits, and with which settings. Takes the flags of train, and needs only config.json",
+    "doctor": "Check this machine's GPUs, memory, disk, compiler and network",
+}
+PLAN_OPTIONS = {"json": Option(bool, False, "Print one JSON object, and nothing else, on standard output")}
+DOCTOR_OPTIONS = PLAN_OPTIONS | {
+    "collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")
+}
+DOCTOR_FLAGS = ("model_name", "revision", "world_size", "device", "output_dir")
 
 
 def main(arguments: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command in ("-h", "--help"):
-            print(USAGE, end="")
+            print("usage: fsdpqlora COMMAND [--flag value ...], or: fsdpqlora COMMAND --help\n")
+            print(*(f"  {name:<8} {purpose}" for name, purpose in COMMANDS.items()), sep="\n")
         elif command == "train":
             if "RANK" not in os.environ:  # a rank that waits in a collective would never run the handler
                 signal.signal(signal.SIGTERM, _stop)
             train(parse_config(rest))
+        elif command == "plan":
+            config, options = parse_options(rest, command, COMMANDS[command], PLAN_OPTIONS)
+            from .commands import plan  # only now, so that a mistake or --help waits for no import
+
+            plan.main(config, options["json"])
+        elif command == "doctor":
+            config, options = parse_options(rest, command, COMMANDS[command], DOCTOR_OPTIONS, DOCTOR_FLAGS)
+            from .commands import doctor
+
+            doctor.main(config, options["json"], options["collective_seconds"])
         else:
-            raise UserError(f"{command} is not a command.{suggestion(command, ['train']) or ' See --help.'}")
+            raise UserError(f"{command} is not a command.{suggestion(command, COMMANDS) or ' See --help.'}")
     except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # torchrun ends this rank as soon as the first has said the same thing and exited.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 from .errors import UserError
-from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Port, Positive, Share, convert, describe
+from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Port, Positive, Share, convert_flag
 
 DEFAULT_CONTEXT_LENGTH = 2048
 
@@ -69,6 +69,8 @@ class ModelFlags:
     precision: Literal["auto", "fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"] = "auto"
     # Run Python code that comes with the model
     trust_remote_code: bool = False
+    # Make the weights up, to try a run's speed and memory without a download. Needs only config.json
+    random_weights: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +111,12 @@ class DataFlags:
 class StepFlags:
     """Steps"""
 
-    # Rows per device and micro-step
-    batch_size: Count = 1
+    # Rows per device and micro-step. auto splits rows_per_step in the fastest way that fits
+    batch_size: Count | Literal["auto"] = 1
     # Micro-steps per optimizer step
     gradient_accumulation_steps: Count = 1
+    # Rows per optimizer step, over all devices. Unset: what the two flags above imply, or 16 with batch_size auto
+    rows_per_step: Count | None = None
     # Passes over the data
     num_epochs: Count = 1
     # Optimizer steps in the whole run, over as many epochs as they take. -1: num_epochs decides
@@ -155,13 +159,15 @@ class OptimizerFlags:
 class MemoryFlags:
     """Memory"""
 
-    # Recompute each layer in the backward pass instead of keeping its activations. auto is true
+    # Recompute layers in the backward pass instead of keeping their activations. auto: as few as memory allows
     use_gradient_checkpointing: Literal["auto"] | bool = "auto"
     # Use torch's reentrant checkpointing, which recomputes one more matmul a layer
     reentrant_checkpointing: bool = False
-    # Keep the frozen layers in host memory; with full, every weight and its optimizer state. auto is false
+    # Keep the frozen layers in host memory; with full, every weight and its optimizer state. auto: as few as needed
     use_cpu_offload: Literal["auto"] | bool = "auto"
-    # Keep what the layers save for the backward pass in host memory. auto is false
+    # Offload exactly this many layers, evenly spread. Unset: use_cpu_offload decides
+    offload_layers: Natural | None = None
+    # Keep what the layers save for the backward pass in host memory. auto: as few layers as needed
     use_activation_cpu_offload: Literal["auto"] | bool = "auto"
     # shard_grad_op keeps layers gathered between the passes, ddp shards nothing, hybrid_ shards within a machine
     sharding_strategy: Literal["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"] = (
@@ -185,6 +191,12 @@ class MachineFlags:
     device: Literal["auto", "cuda", "xpu", "cpu"] = "auto"
     # auto is triton on a GPU and torch on a CPU. triton never falls back, and uses its interpreter on a CPU
     kernels: Literal["auto", "triton", "torch"] = "auto"
+    # GiB of each GPU to plan for and to stay within. Unset: what is free
+    gpu_memory: Positive | None = None
+    # GiB of RAM on each machine to plan for. Unset: what is free, within the container's limit
+    host_memory: Positive | None = None
+    # A card to plan for, such as 4090, 3090, A100 or H100. It sets gpu_memory, and the projected speed
+    gpu: str | None = None
     # Where the ranks meet. Unset: localhost
     master_addr: str | None = None
     # Unset: a free port
@@ -217,20 +229,49 @@ class OutputFlags:
     verbose: bool = False
 
 
-GROUPS = (ModelFlags, AdapterFlags, DataFlags, StepFlags, OptimizerFlags, MemoryFlags, MachineFlags, OutputFlags)
+@dataclass(frozen=True, kw_only=True)
+class ProfileFlags:
+    """Profiling"""
+
+    # Record some steps with torch.profiler, and write a table of where their time went
+    profile: bool = False
+    # The folder for that
+    profiling_output: str = "profiles"
+    # Write a trace too, for ui.perfetto.dev
+    export_trace: bool = True
+    # Record allocations
+    profile_memory: bool = False
+    # Record Python's stack for each operator
+    with_stack: bool = False
+    # Record the shapes of each operator's inputs
+    with_shapes: bool = False
+    # Plot memory over time. Turns on the three flags above
+    export_memory_timeline: bool = False
+    # Steps before the first cycle
+    wait_steps: Natural = 0
+    # Steps of each cycle that warm the profiler up. For the learning rate, see warmup_ratio
+    warmup_steps: Natural = 1
+    # Steps of each cycle that are recorded
+    active_steps: Count = 2
+    # Cycles. 0: until the run ends
+    repeat: Natural = 0
+    # Steps from one cycle's start to the next. 0: wait_steps lie between them
+    profiling_frequency: Natural = 10
+
+
+RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, StepFlags, OptimizerFlags)
+GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(OutputFlags, MachineFlags, MemoryFlags, OptimizerFlags, StepFlags, DataFlags, AdapterFlags, ModelFlags):
+class Config(
+    ProfileFlags, OutputFlags, MachineFlags, MemoryFlags, OptimizerFlags, StepFlags, DataFlags, AdapterFlags, ModelFlags
+):
     """A run's settings, with the flags' names as keywords. A bad value raises `UserError`."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            try:
-                object.__setattr__(self, field.name, convert(value, field.type))
-            except ValueError:
-                raise UserError(f"--{field.name} cannot be {value!r}. It takes {describe(field.type)}.") from None
+            object.__setattr__(self, field.name, convert_flag(field.name, getattr(self, field.name), field.type))
         _refuse_flags_without_effect(self)
 
 
@@ -254,6 +295,16 @@ def _refuse_flags_without_effect(config: Config) -> None:
         (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),
         (("warmup_ratio",), config.lr_warmup_steps is None, "says the same thing as --lr_warmup_steps"),
         (("eval_samples",), config.eval_dataset is not None, "needs --eval_dataset"),
+        (
+            ("offload_layers",),
+            config.use_cpu_offload in ("auto", bool(config.offload_layers)),
+            "contradicts --use_cpu_offload",
+        ),
+        (
+            ("warmup_steps",),
+            config.profile,
+            "is the profiler's, and needs --profile; the learning rate has --warmup_ratio",
+        ),
     ]
     for flags, met, requirement in requirements:
         for flag in flags:
@@ -263,8 +314,8 @@ def _refuse_flags_without_effect(config: Config) -> None:
 
 def result_settings(config: Config) -> dict[str, Any]:
     """The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed."""
-    free = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "eval_dataset", "eval_samples"}
-    groups = (ModelFlags, AdapterFlags, DataFlags, StepFlags, OptimizerFlags)
-    names = [field.name for group in groups for field in fields(group)]
+    free = {"max_steps", "num_epochs", "eval_dataset", "eval_samples"}
+    free |= {"batch_size", "gradient_accumulation_steps", "rows_per_step"}
+    names = [field.name for group in RESULT_GROUPS for field in fields(group)]
     # Leaving out the defaults keeps a run's identity when a later release adds a flag.
     return {name: getattr(config, name) for name in names if name not in free and is_given(config, name)}

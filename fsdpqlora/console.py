@@ -9,22 +9,33 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 log = logging.getLogger("fsdpqlora")
+ONCE = {"once": True}  # as a note's `extra`
 
 
 class _Handler(logging.Handler):
+    """A model is built more than once, for its plan and its trial, so no warning is repeated."""
+
+    def __init__(self, keep_stdout_clean: bool) -> None:
+        super().__init__()
+        self._clean, self._said = keep_stdout_clean, set[str]()
+
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if is_warning else sys.stdout
-        tqdm.write("warning: " * is_warning + record.getMessage(), file=stream)
+        is_warning, message = record.levelno >= logging.WARNING, self.format(record)
+        if message in self._said:
+            return
+        if is_warning or getattr(record, "once", False):
+            self._said.add(message)
+        stream = sys.stderr if is_warning or self._clean else sys.stdout
+        tqdm.write("warning: " * is_warning + message, file=stream)
         stream.flush()
 
 
 @contextmanager
-def console(speaks: bool, verbose: bool) -> Iterator[None]:
+def console(speaks: bool, verbose: bool, keep_stdout_clean: bool = False) -> Iterator[None]:
     import transformers
 
     transformers.logging.set_verbosity(logging.WARNING if speaks and verbose else logging.ERROR)
-    handler = _Handler()
+    handler = _Handler(keep_stdout_clean)
     log.setLevel(logging.ERROR if not speaks else logging.DEBUG if verbose else logging.INFO)
     log.propagate = False
     log.addHandler(handler)

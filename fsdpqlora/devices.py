@@ -35,11 +35,15 @@ PRECISIONS = (
 )
 
 
+def precision_named(name: str) -> Precision:
+    return next(precision for precision in PRECISIONS if precision.name == name)
+
+
 def choose_precision(name: str, device: torch.device) -> Precision:
     has_bf16 = device.type == "cpu" or torch.get_device_module(device).is_bf16_supported(including_emulation=False)
     if name == "auto":
         name = "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16_autocast"
-    precision = next(precision for precision in PRECISIONS if precision.name == name)
+    precision = precision_named(name)
     if precision.compute == torch.bfloat16 and not has_bf16:
         raise UserError(f"This GPU has no bf16, which --precision {name} needs. Use --precision fp16_autocast.")
     return precision

@@ -8,12 +8,15 @@ from typing import Any
 
 from .config import Config
 from .console import log
-from .devices import choose_precision
+from .data.loader import Loader, one_ahead
 from .export import save_result
+from .fit import fit
 from .loop import Trainer
 from .metrics import Metrics
-from .model.build import assemble, materialize
-from .prepare import Job, prepare
+from .model.build import assemble_from_files, place
+from .planning.machine import agree_on_machine, staying_within
+from .prepare import prepare
+from .profiling import profiling
 from .record import announcement, describe_run
 from .run_folder import RunFolder
 from .world import World
@@ -23,35 +26,42 @@ def run(config: Config, world: World) -> dict[str, Any]:
     log.debug(config)
     folder = RunFolder(config)
     world.from_main(lambda: folder.check_usable(config))
-    precision = choose_precision(config.precision, world.device)
     job = prepare(config, world)
-    model = assemble(config, job.pretrained, job.layout, precision, world)
-
-    # All that the user can have got wrong has been checked, and only now is anything written.
-    facts = describe_run(job, model, precision, world)
+    machine = agree_on_machine(config, world)
     with ExitStack() as resources:
+        resources.enter_context(staying_within(machine, config, world.device))
+        plan, kernels = fit(job, machine, world)
+        model = assemble_from_files(job.blueprint, kernels, world)
+
+        # All that the user can have got wrong has been checked, and only now is anything written.
+        facts = describe_run(job, model, plan, kernels, world)
         world.from_main(lambda: folder.start(facts, resources))
         resources.callback(folder.end_if_running, "failed", {os.getpid()})
         log.info(announcement(facts, job.steps))
         started = time.perf_counter()
-        materialize(model, config, precision, world)
+        place(model, job.blueprint, plan.placement, world)
         world.from_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
 
-        trainer = Trainer(model.loss, config, job.steps, precision, world)
-        with Metrics(job.config, job.steps, folder.path if world.is_main else None) as metrics:
-            _evaluate(0, job, trainer, metrics)
-            for number, step in enumerate(islice(job.training.endless(config.seed, config.shuffle), job.steps), 1):
-                metrics.record_step(trainer.step(number, step))
+        training, evaluation = job.loaders(plan.batch_size, world)
+        trainer = Trainer(model.loss, config, job.steps, job.blueprint.precision, world)
+        with Metrics(job.settled, job.steps, folder.path if world.is_main else None) as metrics:
+            _evaluate(0, evaluation, trainer, metrics)
+            with profiling(config, world) as after_step:
+                for number, step in enumerate(
+                    one_ahead(islice(training.endless(config.seed, config.shuffle), job.steps)), 1
+                ):
+                    metrics.record_step(trainer.step(number, step))
+                    after_step()
             trainer.guard.check_something_was_learned()
             if config.save_model:  # before the evaluation, which can still fail
-                save_result(model, config, job.pretrained, folder.path, world)
-            _evaluate(job.steps, job, trainer, metrics)
+                save_result(model, config, job.blueprint.pretrained, folder.path, world)
+            _evaluate(job.steps, evaluation, trainer, metrics)
         speed = metrics.tokens_per_second()
         record = world.from_main(lambda: folder.update(status="finished", steps=job.steps, tokens_per_second=speed))
     log.info(f"Finished at {speed:,.0f} tokens/s. The run is in {folder.path}")
     return record
 
 
-def _evaluate(step: int, job: Job, trainer: Trainer, metrics: Metrics) -> None:
-    if job.evaluation:
-        metrics.record_evaluation(step, trainer.evaluate(job.evaluation))
+def _evaluate(step: int, evaluation: Loader | None, trainer: Trainer, metrics: Metrics) -> None:
+    if evaluation:
+        metrics.record_evaluation(step, trainer.evaluate(evaluation))

@@ -48,4 +48,5 @@ def _write(model: Model, trained: dict[str, Tensor], config: Config, pretrained:
     else:
         skeleton = build_skeleton(model.architecture, torch.float32, "eager", config.trust_remote_code)
         write_model(folder, skeleton, read, pretrained.files)
-    pretrained.tokenizer.save_pretrained(folder)
+    if pretrained.tokenizer is not None:
+        pretrained.tokenizer.save_pretrained(folder)

@@ -2,16 +2,17 @@
 
 import argparse
 import json
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 from fastcore.docments import docments
 
 from .config import GROUPS, Config
 from .errors import UserError, suggestion
-from .values import Names, alternatives, describe
+from .values import Names, alternatives, convert_flag, describe
 
 FLAGS = [field.name for field in fields(Config)]
 
@@ -21,15 +22,31 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
 
+class Option(NamedTuple):
+    """A flag of one command's own, which is no setting of a run."""
+
+    type: Any
+    default: Any
+    help: str
+
+
 def parse_config(arguments: list[str]) -> Config:
-    given, unknown = _parser().parse_known_args([_with_underscores(argument) for argument in arguments])
+    return parse_options(arguments, "train", "Fine-tune a language model with FSDP and QLoRA", {})[0]
+
+
+def parse_options(
+    arguments: list[str], command: str, purpose: str, options: dict[str, Option], flags: Collection[str] = FLAGS
+) -> tuple[Config, dict[str, Any]]:
+    parser = _parser(command, purpose, options, flags)
+    given, unknown = parser.parse_known_args([_with_underscores(argument) for argument in arguments])
     if unknown:
         typed = unknown[0].split("=")[0]
-        hint = suggestion(typed, [f"--{flag}" for flag in [*FLAGS, "config"]])
+        hint = suggestion(typed, [f"--{flag}" for flag in [*flags, *options, "config"]])
         raise UserError(f"{typed} is not a flag.{hint or ' See --help.'}")
     values = vars(given)
+    own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
     from_file = _read_file(Path(values.pop("config"))) if "config" in values else {}
-    return Config(**from_file | values)
+    return Config(**from_file | values), own
 
 
 def _with_underscores(argument: str) -> str:
@@ -37,26 +54,32 @@ def _with_underscores(argument: str) -> str:
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else argument
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: str, purpose: str, options: dict[str, Option], flags: Collection[str]) -> argparse.ArgumentParser:
     parser = _Parser(
-        usage="python train.py [--flag value ...], or: fsdpqlora train [--flag value ...]",
-        description="Fine-tune a language model with FSDP and QLoRA. A true/false flag without a value is true.",
+        usage="python train.py [--flag value ...], or: " * (command == "train")
+        + f"fsdpqlora {command} [--flag value ...]",
+        description=f"{purpose}. A true/false flag without a value is true.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--config", metavar="FILE", help="Read flags from YAML or a run.json. The command line wins")
-    for flags in GROUPS:
-        section, comments = parser.add_argument_group(flags.__doc__), docments(flags)
-        for field in fields(flags):
-            shape: dict[str, Any] = {}
-            if bool in alternatives(field.type):
-                shape = {"nargs": "?", "const": True}
-            elif Names in alternatives(field.type):
-                shape = {"nargs": "+"}
-            takes = describe(field.type) + ("" if field.default is None else f"; default {field.default}")
-            text = f"{comments[field.name]} ({takes})".replace("%", "%%")
-            section.add_argument(f"--{field.name}", metavar="X", help=text, **shape)
+    for name, option in options.items():
+        _add(parser, name, option)
+    for group in GROUPS:
+        section, comments = parser.add_argument_group(group.__doc__), docments(group)
+        for field in (field for field in fields(group) if field.name in flags):
+            _add(section, field.name, Option(field.type, field.default, comments[field.name]))
     return parser
+
+
+def _add(section: Any, name: str, option: Option) -> None:
+    shape: dict[str, Any] = {}
+    if bool in alternatives(option.type):
+        shape = {"nargs": "?", "const": True}
+    elif Names in alternatives(option.type):
+        shape = {"nargs": "+"}
+    takes = describe(option.type) + ("" if option.default is None else f"; default {option.default}")
+    section.add_argument(f"--{name}", metavar="X", help=f"{option.help} ({takes})".replace("%", "%%"), **shape)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any
 
 from .config import Config
 from .errors import RankError, UserError
+from .limits import usable_cores
 from .run_folder import RunFolder
 
 
@@ -44,8 +45,8 @@ def _is_a_rank() -> bool:
     return in_group or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def _run_ranks(config: Config, count: int) -> dict[str, Any]:
-    """Each rank is a fresh interpreter: CUDA does not survive a fork, and `spawn` would rerun the caller's script."""
+def rank_environment(config: Config, count: int) -> dict[str, str]:
+    """All but each rank's own number."""
     environment = os.environ | {
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
@@ -53,9 +54,14 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
         "MASTER_PORT": str(_claim_port(config.master_addr or "localhost", config.master_port)),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
     }
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if count > 1:
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // count)))
+    if count > 1 or usable_cores() < (os.cpu_count() or 1):  # by itself, torch counts the host's cores
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
+    return environment
+
+
+def _run_ranks(config: Config, count: int) -> dict[str, Any]:
+    """Each rank is a fresh interpreter: CUDA does not survive a fork, and `spawn` would rerun the caller's script."""
+    environment = rank_environment(config, count)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fsdpqlora-")))
         (scratch / "config.json").write_text(json.dumps(asdict(config)))

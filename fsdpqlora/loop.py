@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import get_total_norm
+from torch.profiler import record_function
 
 from .config import Config
 from .console import Progress, log
@@ -18,6 +19,7 @@ from .devices import Precision
 from .errors import some
 from .guard import NonFiniteGuard
 from .model.shards import local
+from .model.transfer import HostMemory
 from .optim import Schedule, clipping_norm, make_optimizer
 from .world import World
 
@@ -40,7 +42,7 @@ class Trainer:
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._optimizer = make_optimizer(config, list(self._parameters.values()))
         self._schedule, self._clip_at = Schedule.from_config(config, steps), clipping_norm(config)
-        self._sync_always = not config.no_sync
+        self._sync_always, self._host = not config.no_sync, HostMemory(world.device)
         self.guard = NonFiniteGuard(scales_loss=precision.compute == torch.float16)
 
     def step(self, number: int, step: Step) -> StepResult:
@@ -67,11 +69,14 @@ class Trainer:
         weight = self.guard.loss_scale * self._world.size / step.target_tokens
         losses = []
         for index, batch in enumerate(step.micro_batches):
-            # With dropout fixed by these four, there is no random state to save and any step can be redone.
+            # With the model's own dropout fixed by these four, there is no random state to save and any step can be redone.
             torch.manual_seed(zlib.crc32(f"{self._seed} {number} {index} {self._world.rank}".encode()))
-            self._model.set_requires_gradient_sync(self._sync_always or index == len(step.micro_batches) - 1)
-            loss = self._loss(batch)
-            (loss * weight).backward()
+            if isinstance(self._model, FSDPModule):
+                self._model.set_requires_gradient_sync(self._sync_always or index == len(step.micro_batches) - 1)
+            with record_function("forward"):
+                loss = self._loss(batch)
+            with record_function("backward"):
+                (loss * weight).backward()
             losses.append(loss.detach())
         return torch.stack([torch.stack(losses).sum(), get_total_norm(self._gradients()).to(self._world.device)])
 
@@ -80,7 +85,16 @@ class Trainer:
             torch._foreach_mul_(self._gradients(), gradient_factor)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._optimizer.step()
+        with record_function("optimizer"):
+            self._optimizer.step()
+
+    def rehearse(self, smallest: MicroBatch, largest: MicroBatch, accumulates: bool) -> None:
+        """Takes the memory that the largest micro-batch will, beside the optimizer's state. Spoils the weights."""
+        self.accumulate_gradients(0, Step([smallest], 1, 1))
+        self.update(lr=0, gradient_factor=1)
+        self._optimizer.zero_grad()
+        self.accumulate_gradients(0, Step([smallest] * accumulates + [largest], 1, 1))
+        self.update(lr=0, gradient_factor=1)
 
     @torch.no_grad()
     def evaluate(self, loader: Loader) -> float:
@@ -103,12 +117,11 @@ class Trainer:
 
     def _loss(self, batch: MicroBatch) -> Tensor:
         device = self._world.device
-        input_ids, position_ids, predictors, targets = (
-            tensor.to(device, non_blocking=True)
-            for tensor in (batch.input_ids, batch.position_ids, batch.predictors, batch.targets)
-        )
+        # From pinned memory, a copy does not wait for the micro-step before it.
+        staged = (self._host.empty(tensor.shape, tensor.dtype).copy_(tensor) for tensor in batch.tensors())
+        tensors = [tensor.to(device, non_blocking=True) for tensor in staged]
         with self._precision.casting(device):
-            return self._model(input_ids, position_ids, batch.lengths, predictors, targets)
+            return self._model(batch.lengths, *tensors)
 
     def _gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self._parameters.values() if parameter.grad is not None]

@@ -19,19 +19,20 @@ from .errors import UserError
 
 def run_rank(config: Config) -> dict[str, Any]:
     _set_torch_defaults()
-    import torch  # which reads its environment on import
-
-    from .world import join_world
+    from .world import join_world  # late, as torch reads its environment on import
 
     with join_world(config) as world, console(speaks=world.is_main, verbose=config.verbose):
         from .engine import run
+        from .fit import flags_to_change, is_out_of_memory
 
         try:
             return run(config, world)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise UserError(
-                f"The GPU of rank {world.rank} ran out of memory. Lower --batch_size, --context_length or --lora_rank, "
-                "or give --use_cpu_offload or --use_activation_cpu_offload."
+                f"The GPU of rank {world.rank} ran out of memory. Check that nothing else uses it, or give a "
+                f"--gpu_memory below the plan's, or {flags_to_change(config)}."
             ) from None
 
 

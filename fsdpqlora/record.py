@@ -7,28 +7,33 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
-from .devices import Precision
+from .kernels.dispatch import Kernels
+from .kernels.tuning import onednn_matmul
 from .model.build import Model
+from .planning.planner import Plan
+from .planning.report import as_json
 from .prepare import Job
 from .world import World
 
 PACKAGES = ("fsdpqlora", "torch", "transformers", "bitsandbytes", "hqq", "triton")
 
 
-def describe_run(job: Job, model: Model, precision: Precision, world: World) -> dict[str, Any]:
+def describe_run(job: Job, model: Model, plan: Plan, kernels: Kernels, world: World) -> dict[str, Any]:
     adapter = {"lora_rank": model.plan.settings.rank, "lora_alpha": model.plan.settings.alpha} if model.plan else {}
     return {
-        "config": asdict(job.config) | adapter,
+        "config": asdict(job.settled) | adapter,
         "versions": {"python": platform.python_version()} | {package: _version(package) for package in PACKAGES},
         "device": world.device.type,
         "device_name": world.device_name(),
         "world_size": world.size,
         "ranks": world.gather({"host": socket.gethostname(), "pid": os.getpid()}),
-        "kernels": model.kernels,
-        "precision": precision.name,
-        "model_commit": job.pretrained.files.commit,
-        "prompt_formats": job.training.documents.formats,
-        "rows_per_step": job.training.rows_per_step,
+        "kernels": kernels.name,
+        "matmuls": dict(kernels.choices) | ({"dense": "oneDNN"} if kernels.dense_matmul is onednn_matmul else {}),
+        "precision": job.blueprint.precision.name,
+        "model_commit": job.blueprint.pretrained.files.commit,
+        "prompt_formats": job.training.formats,
+        "rows_per_step": plan.rows_per_step,
+        "plan": as_json(plan),
         "steps": 0,
         "load_seconds": None,
         "tokens_per_second": None,

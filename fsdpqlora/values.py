@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from fastcore.script import bool_arg
 
+from .errors import UserError
+
 
 @dataclass(frozen=True)
 class Range:
@@ -44,14 +46,14 @@ def describe(hint: Any) -> str:
     return {bool: "true or false", str: "text"}[hint]
 
 
-def convert(value: Any, hint: Any) -> Any:
-    """`value` as the first of the type's alternatives that takes it. Raises ValueError if none does."""
+def convert_flag(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the first of the type's alternatives that takes it."""
     for option in alternatives(hint):
         try:
             return _convert_to(value, option)
         except (ValueError, TypeError):
             continue
-    raise ValueError(value)
+    raise UserError(f"--{name} cannot be {value!r}. It takes {describe(hint)}.")
 
 
 def _convert_to(value: Any, hint: Any) -> Any:

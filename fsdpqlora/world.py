@@ -5,7 +5,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .config import Config
 from .devices import claim_device
 from .errors import UserError
+from .remedy import apply_remedy
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class World:
     rank: int
     size: int
     local_rank: int
+    local_size: int  # the ranks on this machine
     device: torch.device
     mesh: DeviceMesh
     # Gloo with a long timeout, for agreeing and waiting: NCCL gives up sooner than a 70B download ends.
@@ -81,9 +83,25 @@ class World:
 
     def forget_memory_use(self) -> None:
         """Hands a GPU's cached memory back, and starts its peak anew."""
-        module = torch.get_device_module(self.device)
-        module.empty_cache()
-        module.reset_peak_memory_stats(self.device)
+        if self.device.type != "cpu":
+            module = torch.get_device_module(self.device)
+            module.empty_cache()
+            module.reset_peak_memory_stats(self.device)
+
+    def connect(self) -> None:
+        """Has the GPUs' collectives take their buffers now, so that free memory is what the run will find."""
+        for group in self.mesh.get_all_groups() if self.device.type != "cpu" else ():
+            if group.size() > 1:
+                dist.all_reduce(torch.ones(2**20, device=self.device), group=group)
+
+    def muted(self) -> "World":
+        """With a mesh whose collectives move nothing, so that no rank waits for one that has failed."""
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
+
+        shape, names = tuple(self.mesh.shape), self.mesh.mesh_dim_names
+        backends: Any = dict.fromkeys(range(len(shape)), "fake")
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names, backend_override=backends)
+        return replace(self, mesh=mesh)
 
     def peak_memory_gib(self) -> float:
         """This rank's peak so far: allocated on its GPU, or resident on a CPU."""
@@ -102,25 +120,31 @@ def join_world(config: Config) -> Iterator[World]:
         raise UserError(f"--world_size is {config.world_size}, but the launcher started {size} ranks. Leave it out.")
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     device = claim_device(config.device, local_rank)
+    apply_remedy(device)
     if ours:
         _settle_meeting_place(config)
         backend = dist.get_default_backend_for_device(device)
         dist.init_process_group("gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}")
     host_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     assert isinstance(host_group, dist.ProcessGroup)
-    world = World(rank, size, local_rank, device, _mesh(config.sharding_strategy, size, device), host_group)
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    mesh = _mesh(count_shards(config.sharding_strategy, size, local_size), size, device)
+    world = World(rank, size, local_rank, local_size, device, mesh, host_group)
     yield world
     # Not after a failure: closing a group waits for collectives that may never end.
     world.wait_for_all()
     dist.destroy_process_group(None if ours else host_group)
 
 
-def _mesh(strategy: str, size: int, device: torch.device) -> DeviceMesh:
-    """Weights are sharded along its last dimension, and replicated along the first if there are two."""
-    on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    shards = 1 if strategy == "ddp" else on_this_machine if strategy.startswith("hybrid") else size
+def count_shards(strategy: str, size: int, local_size: int) -> int:
+    shards = 1 if strategy == "ddp" else local_size if strategy.startswith("hybrid") else size
     if size % shards:
         raise UserError(f"--sharding_strategy {strategy} needs equally many ranks on each machine. Use full_shard.")
+    return shards
+
+
+def _mesh(shards: int, size: int, device: torch.device) -> DeviceMesh:
+    """Weights are sharded along its last dimension, and replicated along the first if there are two."""
     if shards == size:
         return init_device_mesh(device.type, (size,))
     return init_device_mesh(device.type, (size // shards, shards), mesh_dim_names=("replicate", "shard"))

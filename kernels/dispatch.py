@@ -1,83 +1,74 @@
-"""Chooses between the Triton kernels and their PyTorch references, and checks the one against the other."""
+"""A set of kernels: the PyTorch references, or the Triton ones."""
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import reference
-from .storage import BLOCK, NESTED_BLOCK, NestedScales, QuantizedWeight
+from .storage import QuantizedWeight
 
-# Past this, dequantizing is too small a part of the work for fusion to beat the vendor's matmul.
-FUSED_MAX_TOKENS = 1024
-# Relative error: a few roundings of the result, as the order of the sum differs.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+FusedMatmul = Callable[[Tensor, QuantizedWeight, bool, Tensor | None], Tensor]
+BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)  # of token counts, by their upper ends. The last has none
+
+
+def bucket_of(tokens: int) -> int:
+    return BUCKETS[min(bisect_left(BUCKETS, tokens), len(BUCKETS) - 1)]
+
+
+def case_name(weight: QuantizedWeight, backward: bool, tokens: int) -> str:
+    return f"{weight.shape[0]}x{weight.shape[1]} {'backward' if backward else 'forward'} {bucket_of(tokens)}"
 
 
 @dataclass(frozen=True)
 class Kernels:
-    name: str
-    dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor]
-    matmul: Callable[[Tensor, QuantizedWeight, bool], Tensor]
+    """`reference` says what each one computes."""
+
+    name: str = "torch"
+    dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor] = reference.dequantize
+    dense_matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor] = reference.dense_matmul
+    swiglu: Callable[[Tensor, Tensor], Tensor] = reference.swiglu
+    swiglu_backward: Callable[[Tensor, Tensor, Tensor], None] = reference.swiglu_backward
+    rope: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = reference.rope
+    dropout: Callable[[Tensor, reference.Mask, Tensor], Tensor] = reference.dropout
+    cross_entropy: Callable[[Tensor, Tensor, float, float | None], Tensor] = reference.cross_entropy
+    rms_norm: Callable[..., Tensor] = torch.nn.functional.rms_norm
+    flash_attention: bool = False
+    fused_matmuls: Mapping[str, FusedMatmul] = field(default_factory=dict)
+    # By `case_name`, which of `fused_matmuls` to use. Any other case is dequantized first.
+    choices: Mapping[str, str] = field(default_factory=dict)
+
+    def matmul(self, x: Tensor, weight: QuantizedWeight, backward: bool, into: Tensor | None = None) -> Tensor:
+        """`x @ W.T`, or `x @ W` in the backward pass. If there is an `into`, the product is added to it."""
+        if len(x) and (choice := self.choices.get(case_name(weight, backward, len(x)))):
+            return self.fused_matmuls[choice](x, weight, backward, into)
+        dense = self.dequantize(weight, x.dtype)
+        return self.dense_matmul(x, dense if backward else dense.T, into)
 
 
-TORCH_KERNELS = Kernels("torch", reference.dequantize, reference.matmul)
+TORCH_KERNELS = Kernels()
 
 
 def triton_kernels(device: torch.device) -> Kernels:
+    """With no fused matmul chosen yet: `tuning` does that."""
     if device.type == "cpu":
         # Read when a kernel is defined, hence the late imports. The kernels call only Triton's builtins, not its
         # library functions such as `tl.zeros`, which stay compiled if Triton was imported earlier.
         os.environ["TRITON_INTERPRET"] = "1"
-    from . import matmul as fused
-    from .dequantize import dequantize
+    from . import cross_entropy, dequantize, dropout, matmul, rope, swiglu
 
-    # Before sm_80, Triton's dot gets no tensor cores.
-    may_fuse = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
-
-    def matmul(x: Tensor, weight: QuantizedWeight, backward: bool) -> Tensor:
-        if may_fuse and 0 < len(x) <= FUSED_MAX_TOKENS and fused.can_fuse(weight):
-            return fused.matmul(x, weight, backward)
-        dense = dequantize(weight, x.dtype)
-        return x @ (dense if backward else dense.T)
-
-    return Kernels("triton", dequantize, matmul)
-
-
-def _random_weight(shape: tuple[int, int], bits: int, affine: bool, generator: torch.Generator) -> QuantizedWeight:
-    blocks = -(-shape[0] * shape[1] // BLOCK)
-
-    def floats(count: int) -> Tensor:
-        return torch.rand(count, generator=generator, device=generator.device)
-
-    def codes(*size: int) -> Tensor:
-        return torch.randint(256, size, dtype=torch.uint8, generator=generator, device=generator.device)
-
-    if affine:
-        return QuantizedWeight(shape, codes(blocks, BLOCK * bits // 8), floats(blocks) / 2**bits, floats(blocks), True)
-    scales = NestedScales(codes(blocks), floats(256), floats(-(-blocks // NESTED_BLOCK)) / 16, floats(1) / 16)
-    return QuantizedWeight(shape, codes(blocks, BLOCK // 2), scales, floats(16) * 2 - 1)
-
-
-def verify(
-    kernels: Kernels, kinds: Iterable[tuple[tuple[int, int], int, bool]], dtype: torch.dtype, device: torch.device
-) -> None:
-    """Raise unless `kernels` agree with the reference on every path that weights of each (shape, bits, affine) take."""
-    generator = torch.Generator(device).manual_seed(0)
-    for shape, bits, affine in kinds:
-        weight = _random_weight(shape, bits, affine, generator)
-        dense = reference.dequantize(weight, dtype)
-        _compare(f"dequantizing {shape}", kernels.dequantize(weight, dtype), dense)
-        for tokens in (17, 300):  # one for each size of tile
-            for backward, matrix in ((False, dense.T), (True, dense)):
-                x = torch.randn(tokens, len(matrix), dtype=dtype, generator=generator, device=device)
-                _compare(f"multiplying {tokens} tokens by {shape}", kernels.matmul(x, weight, backward), x @ matrix)
-
-
-def _compare(operation: str, actual: Tensor, expected: Tensor) -> None:
-    size = torch.linalg.vector_norm(expected, dtype=torch.float32)
-    error = float(torch.linalg.vector_norm(actual - expected, dtype=torch.float32) / size)
-    if not error <= TOLERANCE[expected.dtype]:
-        raise ArithmeticError(f"{operation} differs from the reference by {error:.1e}")
+    return replace(
+        TORCH_KERNELS,
+        name="triton",
+        dequantize=dequantize.dequantize,
+        swiglu=swiglu.swiglu,
+        swiglu_backward=swiglu.swiglu_backward,
+        rope=rope.rope,
+        dropout=dropout.dropout,
+        cross_entropy=cross_entropy.cross_entropy,
+        fused_matmuls={name: partial(matmul.matmul, tiles) for name, tiles in matmul.tiles_for(device).items()},
+    )

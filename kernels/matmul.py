@@ -19,18 +19,26 @@ class Tiles:
     inputs: int
     warps: int
     stages: int
+    # Computes the transpose. Hopper's tensor cores take only their first operand from registers.
+    weight_first: bool = False
 
 
-SMALL_BATCH = Tiles(tokens=64, outputs=64, inputs=64, warps=4, stages=3)
-LARGE_BATCH = Tiles(tokens=256, outputs=128, inputs=32, warps=8, stages=3)
-FULL_PRECISION = Tiles(tokens=64, outputs=64, inputs=32, warps=8, stages=2)
-SMALL_BATCH_TOKENS = 128
+AMPERE = {"small": Tiles(64, 64, 64, 4, 3), "large": Tiles(256, 128, 32, 8, 3)}
+HOPPER = {"small": Tiles(64, 64, 64, 4, 3, True), "large": Tiles(256, 128, 64, 8, 3, True)}
+CDNA = {"small": Tiles(64, 64, 64, 4, 2), "large": Tiles(256, 128, 32, 8, 2)}
+TILES = {"sm_80": AMPERE, "sm_86": AMPERE, "sm_89": AMPERE, "sm_90": HOPPER, "sm_120": AMPERE}
+TILES |= {"gfx90a": CDNA, "gfx942": CDNA}
 
 
-def choose_tiles(tokens: int, dtype: torch.dtype) -> Tiles:
-    if dtype == torch.float32:
-        return FULL_PRECISION
-    return SMALL_BATCH if tokens <= SMALL_BATCH_TOKENS else LARGE_BATCH
+def tiles_for(device: torch.device) -> dict[str, Tiles]:
+    """The candidates to time."""
+    if device.type != "cuda":
+        return AMPERE
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return CDNA
+    # Before sm_80, Triton's dot gets no tensor cores.
+    return TILES.get(f"sm_{card.major}{card.minor}", AMPERE) if card.major >= 8 else {}
 
 
 @triton.jit
@@ -67,7 +75,7 @@ def _round_to_bf16(values: tl.tensor) -> tl.tensor:
 
 
 # The number of tokens changes at every step, and must not cause a recompilation.
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "adds"])
 def matmul_kernel(
     x: tl.tensor,
     codes: tl.tensor,
@@ -75,6 +83,7 @@ def matmul_kernel(
     levels: tl.tensor,
     out: tl.tensor,
     tokens: int,
+    adds: int,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -82,6 +91,7 @@ def matmul_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    WEIGHT_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
     AFFINE: tl.constexpr,
@@ -90,7 +100,10 @@ def matmul_kernel(
     token = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     first_output = tl.program_id(1) * TILE_OUTPUTS
     x_rows = x + tl.minimum(token, tokens - 1)[:, None] * INPUTS
-    total = tl.full((TILE_TOKENS, TILE_OUTPUTS), 0.0, tl.float32)
+    if WEIGHT_FIRST:
+        total = tl.full((TILE_OUTPUTS, TILE_TOKENS), 0.0, tl.float32)
+    else:
+        total = tl.full((TILE_TOKENS, TILE_OUTPUTS), 0.0, tl.float32)
     for first in range(0, INPUTS, TILE_INPUTS):
         column = (first + tl.arange(0, TILE_INPUTS))[None, :]
         if INPUTS % TILE_INPUTS == 0:
@@ -128,11 +141,17 @@ def matmul_kernel(
                 AFFINE,
             )
         w_tile = _round_to_bf16(w_tile) if EMULATE_BF16 else w_tile.to(x.dtype.element_ty)
-        # "ieee" keeps fp32 from being computed in TF32; 16-bit inputs use the tensor cores regardless.
-        total = tl.dot(x_tile, w_tile if BACKWARD else tl.trans(w_tile), total, input_precision="ieee")
+        if WEIGHT_FIRST:
+            total = tl.dot(tl.trans(w_tile) if BACKWARD else w_tile, tl.trans(x_tile), total)
+        else:
+            total = tl.dot(x_tile, w_tile if BACKWARD else tl.trans(w_tile), total)
+    result = (tl.trans(total) if WEIGHT_FIRST else total).to(out.dtype.element_ty)
     output = (first_output + tl.arange(0, TILE_OUTPUTS))[None, :]
     inside = (token[:, None] < tokens) & (output < OUTPUTS)
-    tl.store(out + token[:, None] * OUTPUTS + output, total.to(out.dtype.element_ty), mask=inside)
+    place = out + token[:, None] * OUTPUTS + output
+    if adds:
+        result += tl.load(place, mask=inside, other=0.0)
+    tl.store(place, result, mask=inside)
 
 
 def constants(shape: tuple[int, int], backward: bool, tiles: Tiles, emulate_bf16: bool = False) -> dict[str, int]:
@@ -145,27 +164,19 @@ def constants(shape: tuple[int, int], backward: bool, tiles: Tiles, emulate_bf16
         "TILE_TOKENS": tiles.tokens,
         "TILE_OUTPUTS": tiles.outputs,
         "TILE_INPUTS": tiles.inputs,
+        "WEIGHT_FIRST": tiles.weight_first,
         "BLOCK": BLOCK,
     }
 
 
-def can_fuse(weight: QuantizedWeight) -> bool:
-    """A tile needs whole blocks in each row, and the kernel counts a weight's values in 32 bits."""
-    rows, columns = weight.shape
-    return columns % BLOCK == 0 and rows * columns < 2**31
-
-
-def matmul(x: Tensor, weight: QuantizedWeight, backward: bool) -> Tensor:
-    """`x @ W.T`, or `x @ W` in the backward pass, for a 2-D `x` and a weight that `can_fuse`."""
+def matmul(tiles: Tiles, x: Tensor, weight: QuantizedWeight, backward: bool, into: Tensor | None) -> Tensor:
+    """As `Kernels.matmul`, for a weight that `can_fuse`. On a GPU, `x` has 16 bits: fp32 would be computed in TF32."""
     tokens, dtype = len(x), x.dtype
-    tiles = choose_tiles(tokens, dtype)
     emulate_bf16 = needs_bf16_emulation(dtype, x.device)
     x = (x.float() if emulate_bf16 else x).contiguous()
     fixed = constants(weight.shape, backward, tiles, emulate_bf16) | {"BITS": weight.bits, "AFFINE": weight.affine}
-    out = x.new_empty(tokens, fixed["OUTPUTS"])
+    out = x.new_empty(tokens, fixed["OUTPUTS"]) if into is None else into.to(x.dtype)
     grid = (triton.cdiv(tokens, tiles.tokens), triton.cdiv(fixed["OUTPUTS"], tiles.outputs))
-    scales = block_scales(weight.scales)
-    matmul_kernel[grid](
-        x, weight.codes, scales, weight.levels, out, tokens, **fixed, num_warps=tiles.warps, num_stages=tiles.stages
-    )
-    return out.to(dtype)
+    tensors, adds = (x, weight.codes, block_scales(weight.scales), weight.levels, out), int(into is not None)
+    matmul_kernel[grid](*tensors, tokens, adds, **fixed, num_warps=tiles.warps, num_stages=tiles.stages)
+    return into.copy_(out) if into is not None and emulate_bf16 else out.to(dtype)

@@ -1,7 +1,10 @@
 """Each kernel in plain PyTorch: what the Triton ones are held against, and what runs without them."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from .storage import NESTED_BLOCK, NestedScales, QuantizedWeight, unpack
 
@@ -25,7 +28,63 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return values.flatten()[: rows * columns].view(rows, columns).to(dtype)
 
 
-def matmul(x: Tensor, weight: QuantizedWeight, backward: bool) -> Tensor:
-    """`x @ W.T`, or `x @ W` in the backward pass."""
-    dense = dequantize(weight, x.dtype)
-    return x @ (dense if backward else dense.T)
+def dense_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
+    return x @ matrix if into is None else into.addmm_(x, matrix)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate).mul_(up)
+
+
+def swiglu_backward(gate: Tensor, up: Tensor, gradient: Tensor) -> None:
+    """Overwrites `gate` and `up` with their gradients."""
+    by_activation = gradient * up
+    torch.mul(gradient, silu(gate), out=up)
+    gate.copy_(torch.ops.aten.silu_backward(by_activation, gate))
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    """Rotates [tokens, heads, width] by [tokens, width], pairing each value with the one half a head further."""
+    (low, high), (sin_low, sin_high) = x.chunk(2, -1), sin[:, None].chunk(2, -1)
+    if backward:
+        sin_low, sin_high = -sin_high, -sin_low
+    out = x * cos[:, None]
+    out_low, out_high = out.chunk(2, -1)
+    out_low.addcmul_(high, sin_low, value=-1)
+    out_high.addcmul_(low, sin_high)
+    return out.to(x.dtype)
+
+
+class Mask(NamedTuple):
+    """Keeps value (i, j) by the top bits of `rows[i] * salt * columns[j]`, which are random odd 32-bit integers.
+
+    That is multiply-shift hashing: a mask costs one multiplication a value to make again, and is never stored.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    salt: int
+    rate: float
+
+    @property
+    def threshold(self) -> int:
+        return int(self.rate * 2**32) - 2**31
+
+
+def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:
+    """Zeroes values, and leaves it to the caller to scale the others. `out` may be `x`."""
+    hashes = (mask.rows * mask.salt)[:, None] * mask.columns[: x.shape[1]]
+    return torch.mul(x, hashes >= mask.threshold, out=out)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> Tensor:
+    """Each row's loss on `cap * tanh(scale * logits / cap)`. Overwrites `logits` with the gradient of their sum."""
+    values, targets = logits.float(), targets[:, None]
+    slope = values.mul_(scale / cap).tanh_().square().neg_().add_(1) if cap else None
+    if (cap or scale) != 1:
+        values *= cap or scale
+    chosen = values.sub_(values.amax(1, keepdim=True)).gather(1, targets)
+    total = values.exp_().sum(1, keepdim=True)
+    values.mul_(scale / total).scatter_add_(1, targets, torch.full_like(total, -scale))
+    logits.copy_(values if slope is None else values.mul_(slope))
+    return (total.log() - chosen)[:, 0]

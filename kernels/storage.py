@@ -42,6 +42,12 @@ class QuantizedWeight:
         return self.codes.shape[1] * 8 // BLOCK
 
 
+def can_fuse(weight: QuantizedWeight) -> bool:
+    """The fused matmul needs whole blocks in each row, and counts a weight's values in 32 bits."""
+    rows, columns = weight.shape
+    return columns % BLOCK == 0 and rows * columns < 2**31
+
+
 def pack(codes: Tensor, bits: int) -> Tensor:
     """From one uint8 a value, in rows of a block each."""
     if bits == 3:

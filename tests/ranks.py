@@ -23,7 +23,8 @@ class Ranks:
 
     def call(self, size, function, *arguments):
         """Runs the function on `size` ranks of one process group, and returns each rank's result."""
-        if DEVICE == "cuda" and size > torch.cuda.device_count():
+        sharing = DEVICE == "cuda" and size > torch.cuda.device_count()
+        if sharing and not os.environ.get("SHARE_GPU"):
             pytest.skip(f"needs {size} GPUs")
         while len(self._workers) < size:
             ours, theirs = multiprocessing.Pipe()
@@ -34,7 +35,8 @@ class Ranks:
         pipes = [pipe for _, pipe in self._workers[:size]]
         with tempfile.TemporaryDirectory() as meeting:
             for rank, pipe in enumerate(pipes):
-                pipe.send((rank, size, meeting, os.getcwd(), dict(os.environ), function, arguments))
+                environment = os.environ | (as_own_machine(rank) if sharing else {})
+                pipe.send((rank, size, meeting, os.getcwd(), environment, function, arguments))
             replies = self._collect(pipes)
         results = [replies[pipe][0] for pipe in pipes]
         self.output = "".join(replies[pipe][1] for pipe in pipes)
@@ -61,6 +63,11 @@ class Ranks:
             process.kill()
             process.join()
         self._workers = []
+
+
+def as_own_machine(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two machines and connects them by sockets."""
+    return {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def _serve(pipe):

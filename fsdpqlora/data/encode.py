@@ -90,10 +90,9 @@ def _check_vocabulary(tokens: Tokens, vocabulary: int, place: str) -> None:
 
 
 def _tokenize(examples: Iterator[tuple[str, Example]], tokenizer: Any) -> Iterator[tuple[str, Tokens]]:
-    start = _start_tokens(tokenizer)
     while batch := list(islice(examples, 1024)):
         texts = [example for _, example in batch if isinstance(example, Text)]
-        encoded = iter(_encode_texts(texts, tokenizer, start) if texts else [])
+        encoded = iter(_encode_texts(texts, tokenizer) if texts else [])
         for place, example in batch:
             yield place, next(encoded) if isinstance(example, Text) else example
 
@@ -105,8 +104,10 @@ def _start_tokens(tokenizer: Any) -> list[int]:
     return marked["input_ids"][: added.index(0)] if 0 in added else []
 
 
-def _encode_texts(texts: list[Text], tokenizer: Any, start: list[int]) -> Iterator[Tokens]:
-    end = tokenizer.eos_token_id
+def _encode_texts(texts: list[Text], tokenizer: Any) -> Iterator[Tokens]:
+    if tokenizer is None:
+        raise UserError("The model has no tokenizer to read text with. Give --dataset dummy, or a --tokenizer_name.")
+    start, end = _start_tokens(tokenizer), tokenizer.eos_token_id
     if end is None:
         raise UserError("The tokenizer has no end token. Set eos_token in the model's tokenizer_config.json.")
 

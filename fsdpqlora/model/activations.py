@@ -1,6 +1,7 @@
 """The passes that decide what a decoder layer keeps for the backward pass, and where."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,19 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .skeleton import find_layers
+from .blocks import Block
+from .transfer import CopyLane, HostMemory, before_backward
 
 
-def recompute(model: Any, reentrant: bool) -> None:
+def recompute(blocks: Iterable[Block], reentrant: bool) -> None:
     # Inside `forward`, and so inside FSDP's hooks: recomputing then uses the backward pass's gather.
-    for layer in find_layers(model)[1]:
-        layer.forward = partial(_checkpointed, layer.forward, reentrant)
-
-
-def offload_activations(model: Any) -> None:
-    """After `recompute`, all that a layer keeps is its input."""
-    for layer in find_layers(model)[1]:
-        layer.forward = partial(_offloading, layer.forward)
+    for block in blocks:
+        block.layer.forward = partial(_checkpointed, block.layer.forward, reentrant)
 
 
 def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kwargs: Any) -> Any:
@@ -32,19 +28,68 @@ def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kw
     return checkpoint(lambda hidden: forward(hidden, *rest, **kwargs), hidden, use_reentrant=reentrant)
 
 
-def _offloading(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host):
-        return forward(*args, **kwargs)
+def offload_activations(blocks: list[Block], chosen: Iterable[int], host: HostMemory, device: torch.device) -> None:
+    """After `recompute`, all that a layer keeps is its input. It comes back during the next layer's backward pass."""
+    lane = CopyLane(device)
+    for index in chosen:
+        layer, store = blocks[index].layer, _Store(lane, host, device)
+        layer.forward = partial(store.run, layer.forward)
+        if index + 1 < len(blocks):
+            before_backward(blocks[index + 1], store.fetch)
 
 
-def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    """Unlike torch's `save_on_cpu`, this leaves weights to FSDP."""
-    if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
-        return tensor, tensor.device
-    # Both copies run on the compute stream, which orders them. A copy to the host that does not block is pinned.
-    return tensor.detach().to("cpu", non_blocking=True, copy=True), tensor.device
+@dataclass
+class _Stored:
+    """One storage, however many views of it were saved."""
+
+    host: Tensor
+    returned: Tensor | None = None
+    arrival: Any = None
 
 
-def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
-    tensor, device = saved
-    return tensor.to(device, non_blocking=True)
+class _Store:
+    def __init__(self, lane: CopyLane, host: HostMemory, device: torch.device) -> None:
+        self._lane, self._host, self._device = lane, host, device
+        # Reused by every micro-step. The allocator's own cache would keep a set for each size of batch.
+        self._buffers: dict[int, Tensor] = {}
+        self._leaving: dict[tuple[Any, torch.dtype], _Stored] = {}
+        self._away: list[_Stored] = []
+        self._departure: Any = None
+
+    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            outputs = forward(*args, **kwargs)
+        if self._leaving:
+            self._lane.wait(self._departure)  # behind the layer's compute, which has hidden the copies
+        self._away, self._leaving = list(self._leaving.values()), {}
+        return outputs
+
+    def fetch(self) -> None:
+        for stored in reversed(self._away):
+            stored.returned = torch.empty_like(stored.host, device=self._device)
+            stored.arrival = self._lane.start([(stored.returned, stored.host)])
+        self._away = []
+
+    def _pack(self, tensor: Tensor) -> Any:
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        if is_weight or tensor.device != self._device or not tensor.numel():
+            return tensor.detach()
+        storage = tensor.untyped_storage()  # as a key, it also keeps the memory until the copy is done
+        if (key := (storage, tensor.dtype)) not in self._leaving:
+            whole = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+            self._leaving[key] = _Stored(self._buffer(len(self._leaving), whole.nbytes).view(tensor.dtype))
+            self._departure = self._lane.start([(self._leaving[key].host, whole)])
+        return self._leaving[key], (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        self.fetch()
+        stored, view = packed
+        self._lane.wait(stored.arrival)
+        return stored.returned.as_strided(*view)
+
+    def _buffer(self, number: int, size: int) -> Tensor:
+        if number not in self._buffers or len(self._buffers[number]) < size:
+            self._buffers[number] = self._host.empty([size], torch.uint8)
+        return self._buffers[number][:size]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config import Config, is_given, recipe_of
-from ..console import log
+from ..console import ONCE, log
 from ..errors import UserError
 from .adapters import AdapterSettings
 from .peft_format import SavedAdapter, peft_config
@@ -31,7 +31,7 @@ def plan_adapters(model: Any, config: Config, unfit: frozenset[str], added_ids: 
     if not (targets := select_targets(list(linear_layers(model, unfit)), settings.targets, model_type)):
         raise UserError(f"An adapter would have no linear layer to train in the model_type {model_type}.")
     if any(weight.ndim == 3 and ".experts." in name for name, weight in model.named_parameters()):
-        log.info("The experts stay frozen, without adapters")
+        log.info("The experts stay frozen, without adapters", extra=ONCE)
     return AdapterPlan(settings, targets, peft_config(model, settings, targets), start)
 
 

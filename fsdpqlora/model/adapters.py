@@ -2,12 +2,15 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
 
+from ..kernels.dispatch import TORCH_KERNELS
+from ..kernels.reference import Mask
+from .dropout import DropoutKeys
 from .quantized import QuantizedLinear
 from .shards import fill_from_whole, local
 from .skeleton import is_transposed, linear_shape
@@ -27,9 +30,10 @@ class AdapterSettings:
 class Lora(nn.Module):
     """The weights are fp32 and are cast for each use: in bf16, most small updates would round to nothing."""
 
-    def __init__(self, base: nn.Module, settings: AdapterSettings, dtype: torch.dtype) -> None:
+    def __init__(self, name: str, base: nn.Module, settings: AdapterSettings, keys: DropoutKeys, dtype: torch.dtype):
         super().__init__()
         self.scale, self.dropout, self.compute_dtype = settings.alpha / settings.rank, settings.dropout, dtype
+        self.kernels, self._mask = TORCH_KERNELS, partial(keys.mask, salt=zlib.crc32(name.encode()) >> 1 | 1)
         outputs, inputs = linear_shape(base)
         self.a = nn.Parameter(torch.empty(settings.rank, inputs, device="meta"))
         self.b = nn.Parameter(torch.empty(outputs, settings.rank, device="meta"))
@@ -43,14 +47,54 @@ class Lora(nn.Module):
         fill_from_whole(self.a, torch.empty(self.a.shape).uniform_(-bound, bound, generator=generator))
         local(self.b).zero_()
 
-    def update(self, x: Tensor) -> Tensor:
-        narrow = linear(dropout(x, self.dropout, self.training), self.a.to(x.dtype)) * self.scale
-        return linear(narrow, self.b.to(x.dtype))
+    def forward(self, x: Tensor, base: Any) -> Tensor:
+        rows = x.to(self.compute_dtype).reshape(-1, x.shape[-1])
+        mask = self._mask(rows, rate=self.dropout) if self.dropout and self.training else None
+        out = _AdaptedMatmul.apply(rows, self.a, self.b, self, base, mask)
+        # After the function has saved its tensors, which is where recomputation stops: a layer's last matmul is skipped.
+        self.multiply_frozen(rows.detach(), base, into=out.detach())
+        out = self._rescale(out, base)
+        return (out if base.bias is None else out + base.bias.to(out.dtype)).view(*x.shape[:-1], out.shape[1])
 
-    def forward(self, x: Tensor, base: nn.Module) -> Tensor:
-        x = x.to(self.compute_dtype)
-        # The frozen matmul saves no tensor. Running it last lets recomputation stop before a layer's final one.
-        return self.update(x) + base(x)
+    def multiply_frozen(self, x: Tensor, base: Any, backward: bool = False, into: Tensor | None = None) -> Tensor:
+        """The frozen layer without its bias."""
+        if isinstance(base, QuantizedLinear):
+            return self.kernels.matmul(x, base.quantized_weight(), backward, into)
+        weight = _dense_weight(base).to(x.dtype)
+        return self.kernels.dense_matmul(x, weight if backward else weight.T, into)
+
+    def _rescale(self, out: Tensor, base: Any) -> Tensor:
+        return out
+
+
+class _AdaptedMatmul(torch.autograd.Function):
+    """Returns the adapter's part, to which the caller adds the frozen layer's. The gradient is that of their sum.
+
+    The frozen matmuls add to what is there, so no second tensor of the output's or the input's size exists.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, adapter: Lora, base: Any, mask: Mask | None) -> Tensor:
+        ctx.adapter, ctx.base, ctx.mask = adapter, base, mask
+        ctx.scale = adapter.scale / (1 - mask.rate if mask else 1)
+        a, b = a.to(x.dtype), b.to(x.dtype)
+        narrow = (_dropped(ctx, x) @ a.T).mul_(ctx.scale)
+        ctx.save_for_backward(x, narrow, a, b)
+        return narrow @ b.T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, narrow, a, b = ctx.saved_tensors
+        by_narrow = (gradient @ b).mul_(ctx.scale)
+        by_a, by_b, by_x = by_narrow.T @ _dropped(ctx, x), gradient.T @ narrow, None
+        if ctx.needs_input_grad[0]:
+            by_x = _dropped(ctx, by_narrow @ a, in_place=True)
+            ctx.adapter.multiply_frozen(gradient, ctx.base, backward=True, into=by_x)
+        return by_x, by_a, by_b, None, None, None
+
+
+def _dropped(ctx: Any, x: Tensor, in_place: bool = False) -> Tensor:
+    return ctx.adapter.kernels.dropout(x, ctx.mask, x if in_place else x.new_empty(x.shape)) if ctx.mask else x
 
 
 class Dora(Lora):
@@ -58,8 +102,8 @@ class Dora(Lora):
 
     frozen_squares: Tensor
 
-    def __init__(self, base: nn.Module, settings: AdapterSettings, dtype: torch.dtype) -> None:
-        super().__init__(base, settings, dtype)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.magnitude = nn.Parameter(torch.empty(len(self.b), device="meta"))
         self.register_buffer("frozen_squares", torch.empty(len(self.b)), persistent=False)
 
@@ -70,29 +114,21 @@ class Dora(Lora):
         super().initialize(generator)
         fill_from_whole(self.magnitude, self.frozen_squares.sqrt())
 
-    def forward(self, x: Tensor, base: Any) -> Tensor:
-        x = x.to(self.compute_dtype)
-        direction = self.update(x) + _multiply(x, base)
+    def _rescale(self, out: Tensor, base: Any) -> Tensor:
         # Added as a correction: near 1, a 16-bit factor could not follow the magnitude's small changes.
-        out = torch.addcmul(direction, direction, (self.magnitude / self._row_norms(base) - 1).to(x.dtype))
-        return out if base.bias is None else out + base.bias.to(out.dtype)
+        return torch.addcmul(out, out, (self.magnitude / self._row_norms(base) - 1).to(out.dtype))
 
     @torch.no_grad()  # as the DoRA paper and PEFT have it
     def _row_norms(self, base: nn.Module) -> Tensor:
         """|w + bA|² = |w|² + b·(2Aw + AAᵀb) for each row, which takes only matmuls of the adapter's rank."""
         b = self.b * self.scale
-        cross = _multiply(self.a.to(self.compute_dtype), base).T.float()
+        cross = self.multiply_frozen(self.a.to(self.compute_dtype), base).T.float()
         squares = self.frozen_squares + (b * (2 * cross + b @ (self.a @ self.a.T))).sum(1)
         return squares.clamp_min(1e-24).sqrt()
 
 
 def _dense_weight(base: Any) -> Tensor:
     return base.weight.T if is_transposed(base) else base.weight
-
-
-def _multiply(x: Tensor, base: nn.Module) -> Tensor:
-    """The frozen layer without its bias."""
-    return base.multiply(x) if isinstance(base, QuantizedLinear) else linear(x, _dense_weight(base).to(x.dtype))
 
 
 class Adapted(nn.Module):
@@ -114,14 +150,16 @@ class Adapted(nn.Module):
         return self.adapter(x, self.base)
 
 
-def adapt(model: nn.Module, names: list[str], settings: AdapterSettings, dtype: torch.dtype) -> dict[str, Lora]:
+def adapt(
+    model: nn.Module, names: list[str], settings: AdapterSettings, dtype: torch.dtype
+) -> tuple[dict[str, Lora], DropoutKeys]:
     """The pass. Returns the adapters by the names of their linear layers."""
-    adapters = {}
-    for name in names:
-        base = model.get_submodule(name)
-        adapters[name] = (Dora if settings.dora else Lora)(base, settings, dtype)
+    bases = {name: model.get_submodule(name) for name in names}
+    keys, adapters = DropoutKeys(max(linear_shape(base)[1] for base in bases.values())), {}
+    for name, base in bases.items():
+        adapters[name] = (Dora if settings.dora else Lora)(name, base, settings, keys, dtype)
         model.set_submodule(name, Adapted(base, adapters[name]))
-    return adapters
+    return adapters, keys
 
 
 def initialize_adapters(adapters: dict[str, Lora], seed: int) -> None:

@@ -1,5 +1,6 @@
 """Causal attention over a flat row of documents, none of which sees another. No mask of the whole row is built."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,10 +9,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ..kernels.attention import attend, can_attend
+
 FLAT_ATTENTION = "fsdpqlora_documents"
 HARMLESS = ("position_ids", "cache_position")
 # All but cuDNN, which builds a new plan for every length that it meets.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+
+
+@dataclass(frozen=True)
+class Rows:
+    lengths: tuple[int, ...]
+    offsets: Tensor | None = None  # where each starts and the last ends, if FlashAttention may take all at once
 
 
 def document_attention(
@@ -21,7 +30,7 @@ def document_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    document_lengths: tuple[int, ...],
+    rows: Rows,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -33,11 +42,14 @@ def document_attention(
     if unknown := [name for name, other in others.items() if isinstance(other, Tensor) and name not in HARMLESS]:
         raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as sinks, or a bias
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if rows.offsets is not None and can_attend(query, value) and not (softcap or dropout):
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        return attend(query, key, value, rows.offsets, max(rows.lengths), scale, sliding_window)[None], None
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    documents = zip(*(states.split(list(document_lengths), dim=2) for states in (query, key, value)), strict=True)
+    documents = zip(*(states.split(list(rows.lengths), dim=2) for states in (query, key, value)), strict=True)
     with sdpa_kernel(BACKENDS):
         outputs = [_attend(q, k, v, scale, dropout, sliding_window, softcap).transpose(1, 2) for q, k, v in documents]
     return torch.cat(outputs, dim=1), None

@@ -15,6 +15,7 @@ class Block(nn.Module):
         super().__init__()
         self.adapters = nn.ModuleList(module.adapter for module in layer.modules() if isinstance(module, Adapted))
         self.layer: Any = layer
+        self.trains = any(weight.requires_grad for weight in layer.parameters())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)
@@ -27,6 +28,11 @@ class Block(nn.Module):
             if name.startswith("_") or "layer" not in self._modules:
                 raise
             return getattr(self.layer, name)
+
+
+def movable_layers(trains: list[bool]) -> list[int]:
+    """Those that may be offloaded: the frozen ones, or all if all train, whose optimizer then runs on the host."""
+    return [index for index, layer_trains in enumerate(trains) if all(trains) or not layer_trains]
 
 
 def make_blocks(model: Any) -> list[Block]:

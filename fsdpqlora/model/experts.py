@@ -49,13 +49,14 @@ class Experts(nn.ModuleList):
         self._gate = gate
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        choices = top_k_index.flatten()
-        order = choices.argsort(stable=True)
-        counts = torch.bincount(choices, minlength=len(self)).tolist()  # waits for the device, once a layer
+        order, counts = top_k_index.flatten().argsort(stable=True), self.count_tokens(top_k_index)
         inputs = hidden_states.index_select(0, order // top_k_index.shape[1]).split(counts)
         outputs = torch.cat([self._run(expert, x) for expert, x in zip(self, inputs, strict=True) if len(x)])
         by_token = outputs.index_select(0, order.argsort()).view(*top_k_index.shape, -1)
         return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def count_tokens(self, chosen: Tensor) -> list[int]:
+        return torch.bincount(chosen.flatten(), minlength=len(self)).tolist()  # waits for the device, once a layer
 
     def _run(self, expert: Any, x: Tensor) -> Tensor:
         return expert.down(self._gate(torch.cat([expert.gate(x), expert.up(x)], dim=-1)))

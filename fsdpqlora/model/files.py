@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 
 from ..config import Config
 from ..errors import UserError, first_line, some
+from .download import check_room, download
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INSTEAD = "Give the original model, or a bitsandbytes 4-bit copy of it."
@@ -23,20 +25,21 @@ class ModelFiles:
     name: str  # what `from_pretrained` takes: a hub id or an absolute path
     commit: str | None  # None for a folder
     folder: Path
-    weights: list[str]
+    weights: list[str]  # none if only the description was asked for
 
     @classmethod
-    def locate(cls, config: Config) -> "ModelFiles":
+    def locate(cls, config: Config, description_only: bool = False) -> "ModelFiles":
         """Checks that the files exist and are of a kind that trains. Downloads only two small ones."""
         flag, name = (
             ("llama_pro_path", config.llama_pro_path) if config.llama_pro_path else ("model_name", config.model_name)
         )
         folder = Path(name).expanduser().absolute()
         _refuse_gguf(name, {name})
+        check = partial(_weight_files, name, wanted=not (description_only or config.random_weights))
         if folder.is_dir():
             if config.revision:
                 raise UserError(f"--revision is for models on the hub, and {name} is a folder. Remove it.")
-            return cls(str(folder), None, folder, _weight_files(name, _files_in(folder), folder.joinpath))
+            return cls(str(folder), None, folder, check(_files_in(folder), folder.joinpath))
         if folder.exists() or name.startswith(("/", ".", "~")) or config.llama_pro_path:
             raise UserError(f"--{flag} {name} is not a folder. Give the folder that holds the model's config.json.")
         with _explaining_hub_errors(name):
@@ -50,17 +53,23 @@ class ModelFiles:
                 available = set(hub.list_repo_files(name, revision=commit))
             except Exception:  # without the hub, the cache may still hold the whole model
                 available = _files_in(folder)
-            weights = _weight_files(
-                name, available, lambda file: Path(hub.hf_hub_download(name, file, revision=commit))
-            )
+            weights = check(available, lambda file: Path(hub.hf_hub_download(name, file, revision=commit)))
         return cls(name, commit, folder, weights)
 
-    def fetch_weights(self) -> list[Path]:
-        paths = [self.folder / file for file in self.weights]
-        if self.commit and not all(path.exists() for path in paths):
+    def check_room(self) -> None:
+        """Refuses a download that the disk cannot hold."""
+        if self._missing():
             with _explaining_hub_errors(self.name):
-                hub.snapshot_download(self.name, revision=self.commit, allow_patterns=self.weights)
-        return paths
+                check_room(self.name, self.folder, self._missing())
+
+    def fetch_weights(self) -> list[Path]:
+        if self._missing():
+            with _explaining_hub_errors(self.name):
+                download(self.name, self.folder, self._missing())
+        return [self.folder / file for file in self.weights]
+
+    def _missing(self) -> list[str]:
+        return [file for file in self.weights if self.commit and not (self.folder / file).exists()]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -77,13 +86,15 @@ def _files_in(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir() if path.is_file()}
 
 
-def _weight_files(name: str, available: set[str], fetch: Callable[[str], Path]) -> list[str]:
+def _weight_files(name: str, available: set[str], fetch: Callable[[str], Path], wanted: bool) -> list[str]:
     if "config.json" not in available:
         _refuse_gguf(name, available)
         if "adapter_config.json" in available:
             raise UserError(f"{name} is an adapter. Give it as --init_adapter, and its base model as --model_name.")
         raise UserError(f"{name} has no config.json. Give the folder of a transformers model.")
     _refuse_other_quantizations(name, read_json(fetch("config.json")).get("quantization_config"))
+    if not wanted:
+        return []
     for single in WEIGHTS:
         if single in available:
             return [single]

@@ -39,11 +39,11 @@ class _Quantizer:
     """The solver stops on the error of the whole tensor, so one rank solves each tensor and sends the others it."""
 
     def __init__(self, layer: HqqLinear, device: torch.device, turn: int) -> None:
-        assert isinstance(layer.codes, DTensor)
-        mesh = layer.codes.device_mesh
-        self._layer, self._device, self._group = layer, device, mesh.get_group(mesh.ndim - 1)
-        self._owner = turn % self._group.size()
-        self.span = range(layer.out_features * layer.in_features if self._owner == self._group.rank() else 0)
+        mesh = layer.codes.device_mesh if isinstance(layer.codes, DTensor) else None
+        self._layer, self._device, self._group = layer, device, mesh.get_group(mesh.ndim - 1) if mesh else None
+        rank, ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
+        self._owner = turn % ranks
+        self.span = range(layer.out_features * layer.in_features if self._owner == rank else 0)
         self._pieces: list[Tensor] = []
         self._solved: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -67,7 +67,8 @@ class _Quantizer:
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device)
             if self._solved:
                 whole.copy_(torch.cat([parts[kind] for parts in self._solved]))
-            dist.broadcast(whole, group=self._group, group_src=self._owner)
+            if self._group:
+                dist.broadcast(whole, group=self._group, group_src=self._owner)
             fill_from_whole(parameter, whole)
         self._solved.clear()
 

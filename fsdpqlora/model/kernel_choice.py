@@ -1,49 +1,71 @@
-"""The pass that settles which kernels a run uses, after trying them on the GPU at the model's own shapes."""
+"""Settles which kernels a run uses, after trying and timing them on its device at the model's own shapes."""
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
-from torch import nn
 
 from ..console import log
 from ..errors import UserError
-from ..kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels, verify
+from ..kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
+from ..kernels.samples import Samples, WeightKind
+from ..kernels.tuning import choose_fused_matmuls, with_fastest_cpu_matmul
+from ..kernels.verify import verify, verify_flash_attention
 from ..world import World
-from .quantized import QuantizedLinear
+
+WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
 
 
-def install_kernels(model: nn.Module, requested: str, dtype: torch.dtype, world: World) -> str:
-    """Returns the name of the choice."""
-    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
-    if requested == "triton" and not layers:
-        log.warning("--kernels triton does not apply: the kernels are for quantized layers, and this run has none.")
-    kernels = _choose(requested if layers else "torch", layers, dtype, world)
-    for layer in layers:
-        layer.kernels = kernels
-    return kernels.name
+def choose_kernels(
+    requested: str, kinds: list[WeightKind], width: int, most_tokens: int, dtype: torch.dtype, world: World
+) -> Kernels:
+    """Every rank ends with the same ones."""
+    if world.device.type == "cpu" and requested != "triton":
+        worth_it = width >= WORTH_TIMING and dtype == torch.float32
+        fastest = with_fastest_cpu_matmul(TORCH_KERNELS) if worth_it else TORCH_KERNELS
+        return fastest if all(world.gather(fastest is not TORCH_KERNELS)) else TORCH_KERNELS
+    samples = Samples(dtype, world.device)
+    kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, most_tokens, samples, world)
+    if world.device.type == "cpu":
+        return kernels
+    flash = all(world.gather(flash_attention_works(samples)))
+    world.forget_memory_use()
+    return replace(kernels, flash_attention=flash)
 
 
-def _choose(requested: str, layers: list[QuantizedLinear], dtype: torch.dtype, world: World) -> Kernels:
-    on_gpu = world.device.type != "cpu"
-    if requested == "torch" or (requested == "auto" and not on_gpu):
-        return TORCH_KERNELS
-    problem = None
+def flash_attention_works(samples: Samples) -> bool:
+    try:
+        verify_flash_attention(samples)
+    except Exception:  # fp32, a card before sm_80, a build without it: attention is then computed document by document
+        log.debug("FlashAttention is passed over", exc_info=True)
+        return False
+    return True
+
+
+def explain_triton_error(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]  # a compiler's message has its cause at the end
+    problem = f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1]}"
+    if re.search("C compiler|gcc|clang|Python.h", str(error)):
+        problem += " Triton needs a C compiler and Python's headers: apt install gcc python3-dev"
+    return problem
+
+
+def _try_triton(requested: str, kinds: list[WeightKind], most_tokens: int, samples: Samples, world: World) -> Kernels:
+    problem, choices = None, {}
     try:
         kernels = triton_kernels(world.device)
-        if on_gpu:
-            log.info("Compiling and checking the kernels")
-            verify(kernels, sorted({(layer.shape, layer.bits, layer.affine) for layer in layers}), dtype, world.device)
+        if world.device.type != "cpu":
+            log.info("Compiling, checking and timing the kernels")
+            verify(kernels, kinds, samples)
+        choices = choose_fused_matmuls(kernels, kinds, most_tokens, samples) if world.is_main else {}
     except Exception as error:  # a missing C compiler, a driver's refusal, a wrong result: the remedy is the same
-        lines = str(error).strip().splitlines() or [""]  # a compiler's message has its cause at the end
-        problem = f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1]}"
-        if re.search("C compiler|gcc|clang|Python.h", str(error)):
-            problem += " Triton needs a C compiler and Python's headers: apt install gcc python3-dev"
-    if on_gpu:
-        with suppress(RuntimeError):  # a fault of the GPU's comes again here, and must not hide the message
-            world.forget_memory_use()
+        problem = explain_triton_error(error)
+    with suppress(RuntimeError):  # a fault of the GPU's comes again here, and must not hide the message
+        world.forget_memory_use()
     if (problem := next(filter(None, world.gather(problem)), None)) is None:
-        return kernels
+        chosen = world.gather(choices)[0].items()
+        return replace(kernels, choices={case: name for case, name in chosen if name in kernels.fused_matmuls})
     message = f"The Triton kernels do not work here ({problem})."
     if requested == "triton":
         raise UserError(f"{message} Give --kernels torch to do without them.")

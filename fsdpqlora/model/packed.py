@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,21 @@ from ..kernels.storage import BLOCK, NESTED_BLOCK, NestedScales, QuantizedWeight
 from .sources import Source, Sources, read_whole, rows_holding, size
 
 STATE = ".quant_state.bitsandbytes__"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a quantized checkpoint's config.json says of it."""
+
+    double_quant: bool
+    skipped: tuple[str, ...]
+
+    @classmethod
+    def read(cls, settings: dict[str, Any]) -> "Packing":
+        return cls(bool(settings.get("bnb_4bit_use_double_quant")), tuple(settings.get("llm_int8_skip_modules") or ()))
+
+    def covers(self, linear: str) -> bool:
+        return not any(f".{skipped}." in f".{linear}." for skipped in self.skipped)
 
 
 @dataclass(frozen=True)

@@ -10,33 +10,38 @@ from ..config import Config, is_given, recipe_of
 from ..console import log
 from ..errors import UserError, first_line
 from .files import ModelFiles, read_json
+from .packed import Packing
 
 
 @dataclass(frozen=True)
 class Pretrained:
     files: ModelFiles
     architecture: Any  # transformers' config
-    tokenizer: Any  # with the added tokens
+    tokenizer: Any  # with the added tokens. None if the model has none and can do without
     added_ids: list[int]
+    packing: Packing | None
 
     @classmethod
-    def open(cls, config: Config) -> "Pretrained":
-        files = ModelFiles.locate(config)
+    def open(cls, config: Config, description_only: bool = False) -> "Pretrained":
+        """For a plan or for random weights, config.json is enough."""
+        description_only |= config.random_weights
+        files = ModelFiles.locate(config, description_only)
         described = read_json(files.folder / "config.json")
-        if described.get("quantization_config"):
+        if quantization := described.get("quantization_config"):
             _check_flags_suit_4_bit_files(config, files.name)
         what = f"config.json (model_type {described.get('model_type')})"
         architecture = _load(AutoConfig, what, files.name, files.commit, config)
         vars(architecture).pop("quantization_config", None)  # the tensors themselves say which are quantized
         _turn_layerdrop_off(architecture)
-        source = (
-            (os.path.expanduser(config.tokenizer_name), None) if config.tokenizer_name else (files.name, files.commit)
-        )
-        tokenizer = _load(AutoTokenizer, "tokenizer", *source, config)
-        if not set(tokenizer("a", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
-            # That is what transformers builds from no files at all.
-            raise UserError(f"{source[0]} has no tokenizer files. Give --tokenizer_name a model that has them.")
-        return cls(files, architecture, tokenizer, _add_tokens(tokenizer, config))
+        packing = Packing.read(quantization) if quantization else None
+        try:
+            tokenizer = _load_tokenizer(files, config)
+        except UserError:
+            if config.tokenizer_name or not description_only:
+                raise
+            first = architecture.get_text_config().vocab_size
+            return cls(files, architecture, None, list(range(first, first + len(_new_tokens(config)))), packing)
+        return cls(files, architecture, tokenizer, _add_tokens(tokenizer, config), packing)
 
     @property
     def vocabulary(self) -> int:
@@ -70,10 +75,22 @@ def _turn_layerdrop_off(architecture: Any) -> None:
         settings[name] = 0.0
 
 
+def _load_tokenizer(files: ModelFiles, config: Config) -> Any:
+    source = (os.path.expanduser(config.tokenizer_name), None) if config.tokenizer_name else (files.name, files.commit)
+    tokenizer = _load(AutoTokenizer, "tokenizer", *source, config)
+    if not set(tokenizer("a", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
+        # That is what transformers builds from no files at all.
+        raise UserError(f"{source[0]} has no tokenizer files. Give --tokenizer_name a model that has them.")
+    return tokenizer
+
+
+def _new_tokens(config: Config) -> list[str]:
+    return list(dict.fromkeys(str(config.add_tokens).split(","))) if config.add_tokens else []
+
+
 def _add_tokens(tokenizer: Any, config: Config) -> list[int]:
     """A token that the tokenizer already has, such as a reserved one, keeps its id."""
-    tokens = list(dict.fromkeys(str(config.add_tokens).split(","))) if config.add_tokens else []
-    known = tokenizer.get_added_vocab()
+    tokens, known = _new_tokens(config), tokenizer.get_added_vocab()
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
     return sorted(tokenizer.convert_tokens_to_ids(tokens))
 

@@ -16,10 +16,11 @@ from ..config import Config, recipe_of
 from ..console import log
 from ..errors import UserError, first_line
 from .activations import recompute
-from .attention import FLAT_ATTENTION
+from .attention import FLAT_ATTENTION, Rows
 from .blocks import make_blocks
 from .expand import Expansion
 from .experts import split_experts
+from .fuse import fuse
 from .loss import NextTokenLoss
 from .skeleton import (
     build_skeleton,
@@ -131,14 +132,14 @@ class _Probe:
         stand_ins = {name: _StandIn(linear) for name, linear in linear_layers(model, odd).items()}
         for name, stand_in in stand_ins.items():
             model.set_submodule(name, stand_in)
-        if config.use_gradient_checkpointing is not False:
-            recompute(model, config.reentrant_checkpointing)
-        make_blocks(model)
-        ours = NextTokenLoss(model)
+        fuse(model)
+        blocks = make_blocks(model)
+        recompute(blocks if config.use_gradient_checkpointing is not False else [], config.reentrant_checkpointing)
+        ours = NextTokenLoss(model, torch.float32)
 
         def logits(documents: list[Tensor]) -> Tensor:
             positions = torch.cat([torch.arange(len(ids)) for ids in documents])
-            return ours.head(ours.hidden_states(torch.cat(documents), positions, tuple(map(len, documents))))
+            return ours.head(ours.hidden_states(torch.cat(documents), positions, Rows(tuple(map(len, documents)))))
 
         calls = [self._documents] if attention == FLAT_ATTENTION else [[ids] for ids in self._documents]
         actual = _measure(model, logits, calls)

@@ -10,7 +10,7 @@ from ..errors import some
 from .bnb import BnbLinear, check_bitsandbytes
 from .experts import Experts
 from .hqq import HqqLinear, import_hqq
-from .packed import Packed
+from .packed import Packed, Packing
 from .quantized import QuantizedLinear
 from .skeleton import find_layers, is_transposed, linear_layers, within_layer
 from .sources import Sources, transposed
@@ -26,28 +26,30 @@ def check_quantizer(config: Config, device: torch.device) -> None:
         import_hqq()
 
 
-def quantize(model: Any, sources: Sources, config: Config, dtype: torch.dtype, odd: frozenset[str]) -> None:
+def quantize(
+    model: Any, sources: Sources, config: Config, dtype: torch.dtype, odd: frozenset[str], packing: Packing | None
+) -> None:
     linears = linear_layers(model, odd)
     weights = {name: sources[f"{name}.weight"] for name in linears}
     weights = {name: transposed(source) if is_transposed(linears[name]) else source for name, source in weights.items()}
-    packed = {name for name, source in weights.items() if isinstance(source, Packed)}
+    nests = {name: source.nested is not None for name, source in weights.items() if isinstance(source, Packed)}
+    if packing and not nests:  # before the download, config.json tells what the files will hold
+        nests = {name: packing.double_quant for name in linears if packing.covers(name)}
     # What the maker of a quantized checkpoint left in 16 bits, they left on purpose. Not so a mixture's experts,
     # which transformers cannot quantize at all.
     experts = {name for name in linears if isinstance(model.get_submodule(name.rsplit(".", 2)[0]), Experts)}
+    packed = set(nests)
     wanted = linears.keys() if not packed else packed if packed & experts else packed | experts
     for name, linear in linears.items():
-        source = weights[name]
         if linear.weight.requires_grad or name not in wanted:
             continue
         layer: QuantizedLinear
-        if isinstance(source, Packed):
-            layer = BnbLinear(linear, source.nested is not None, dtype)
-        elif recipe_of(config).quantizer == "bnb":
-            layer = BnbLinear(linear, config.double_quant, dtype)
+        if recipe_of(config).quantizer == "bnb":
+            layer = BnbLinear(linear, nests.get(name, config.double_quant), dtype)
         else:
             layer = HqqLinear(linear, config.n_bits, dtype)
         model.set_submodule(name, layer)
-        sources[f"{name}.codes"] = source
+        sources[f"{name}.codes"] = weights[name]
     _warn_of_dense_weights(model)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.dispatch import TORCH_KERNELS
+from ..kernels.samples import WeightKind
 from ..kernels.storage import BLOCK, QuantizedWeight
 from .skeleton import linear_shape
 from .sources import Source
@@ -55,12 +56,13 @@ class QuantizedLinear(nn.Module):
         """A passing dense copy, outputs by inputs. Some models multiply by a layer's weight without calling it."""
         return self.kernels.dequantize(self.quantized_weight(), self.compute_dtype)
 
-    def multiply(self, x: Tensor) -> Tensor:
-        flat = x.to(self.compute_dtype).reshape(-1, self.in_features)
-        return _QuantizedMatmul.apply(flat, self).view(*x.shape[:-1], self.out_features)
+    @property
+    def kind(self) -> WeightKind:
+        return WeightKind(self.shape, self.bits, self.affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.multiply(x)
+        flat = x.to(self.compute_dtype).reshape(-1, self.in_features)
+        out = _QuantizedMatmul.apply(flat, self).view(*x.shape[:-1], self.out_features)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:

@@ -1,0 +1,91 @@
+"""`doctor`'s check of the traffic between ranks, and the program that each of those ranks runs."""
+
+import faulthandler
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ..config import Config
+from ..launch import rank_environment
+from ..remedy import WITHOUT_PEER_TO_PEER, remedy_file
+from ..world import join_world
+from .finding import Finding
+
+START_SECONDS = 180  # for imports from a slow disk, which the limit on the collective does not count
+SLOW_GBPS = 3
+
+
+def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
+    """Also leaves, or removes, the note by which `train` knows to do without peer-to-peer."""
+    notes = [remedy_file(torch.device(kind, index)) for index in range(ranks)]
+    between = f"{ranks} {'CPU processes' if kind == 'cpu' else 'GPUs'}"
+    outcome = _run_ranks(kind, ranks, seconds, {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "0")})
+    if isinstance(outcome, float):
+        for note in notes if "NCCL_P2P_DISABLE" not in os.environ else ():
+            note.unlink(missing_ok=True)
+        detail = f"{between} gather at {outcome:.1f} GB/s"
+        if kind == "cpu" or outcome >= SLOW_GBPS:
+            return Finding("collective", "ok", detail)
+        return Finding("collective", "warning", detail, "Use large micro-batches, or cards with more PCIe lanes.")
+    if not isinstance(second := _run_ranks(kind, ranks, seconds, WITHOUT_PEER_TO_PEER), float):
+        fix = "Give the container --shm-size=1g, update the driver, or use --world_size 1. NCCL_DEBUG=INFO says more."
+        return Finding("collective", "problem", f"between {between} {outcome}; without peer-to-peer {second}", fix)
+    detail = f"between {between} {outcome}, but without peer-to-peer they gather at {second:.1f} GB/s"
+    try:
+        for note in notes:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+    except OSError:
+        return Finding("collective", "problem", detail, "Set NCCL_P2P_DISABLE=1 before you train.")
+    return Finding("collective", "warning", detail, "None is needed: `train` now sets NCCL_P2P_DISABLE=1 here.")
+
+
+def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str]) -> float | str:
+    """GB/s, or what went wrong."""
+    environment, deadline = rank_environment(Config(), count) | variables, time.monotonic() + START_SECONDS + seconds
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        errors, ranks = stack.enter_context((scratch / "errors").open("a+")), []
+        for rank in range(count):
+            command = [sys.executable, "-P", "-m", __name__, kind, str(seconds), str(scratch / "speed")]
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            ranks.append(
+                stack.enter_context(subprocess.Popen(command, env=environment | place, stdout=errors, stderr=errors))
+            )
+            stack.callback(ranks[-1].kill)
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if all(code == 0 for code in codes):
+            return float((scratch / "speed").read_text())
+        said = (scratch / "errors").read_text(errors="replace").strip()
+        if "Timeout (" in said or not any(codes):
+            return f"it hangs for over {seconds:g} s"
+        return f"it fails ({said.splitlines()[-1][:200] if said else 'without a message'})"
+
+
+def _rank(kind: str, seconds: float, result: Path) -> None:
+    with join_world(Config(device=kind)) as world:  # type: ignore[arg-type]
+        world.wait_for_all()
+        faulthandler.dump_traceback_later(seconds, exit=True)  # fires even in a rank that is stuck in the driver
+        own = torch.full((2**20 if kind == "cpu" else 2**24,), float(world.rank), device=world.device)
+        everyones, times = [torch.empty_like(own) for _ in range(world.size)], []
+        for _ in range(3):
+            started = time.perf_counter()
+            dist.all_gather(everyones, own)
+            torch.get_device_module(world.device).synchronize()
+            times.append(time.perf_counter() - started)
+        if any((part != rank).any() for rank, part in enumerate(everyones)):
+            raise ValueError("the values arrive changed")
+        if world.is_main:
+            result.write_text(str(own.nbytes * (world.size - 1) / min(times) / 1e9))
+
+
+if __name__ == "__main__":
+    _rank(sys.argv[1], float(sys.argv[2]), Path(sys.argv[3]))

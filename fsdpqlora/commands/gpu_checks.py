@@ -1,0 +1,96 @@
+"""`doctor`'s checks of the driver, each GPU and the kernels."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+import torch
+
+from ..devices import choose_device_type, choose_precision, claim_device
+from ..errors import UserError
+from ..kernels.dispatch import triton_kernels
+from ..kernels.samples import Samples, WeightKind
+from ..kernels.tuning import seconds
+from ..kernels.verify import verify
+from ..model.bnb import check_bitsandbytes
+from ..model.kernel_choice import explain_triton_error, flash_attention_works
+from ..model.transfer import HostMemory
+from .finding import Finding
+
+GIB = 2**30
+OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+SLOW_GBPS = 5
+
+
+def check_driver(requested: str) -> tuple[Finding, str]:
+    """And the kind of device that there is to check."""
+    cuda, driver = torch.version.cuda, _nvidia_driver()
+    detail = f"torch {torch.__version__}" + f" for CUDA {cuda}" * bool(cuda) + f", driver {driver}" * bool(driver)
+    needed = OLDEST_DRIVER.get(int(cuda.split(".")[0]), 0) if cuda else 0
+    if requested != "cpu" and driver and int(driver.split(".")[0]) < needed and not torch.cuda.is_available():
+        older = f"pip install torch=={torch.__version__.split('+')[0]}+cu126 --index-url https://download.pytorch.org/whl/cu126"
+        fix = f"Update the driver, or with one from 525 on and no RTX 50 card: {older}"
+        return Finding("driver", "problem", f"{detail}, but that build needs driver {needed} or newer", fix), "cpu"
+    try:
+        return Finding("driver", "ok", detail), choose_device_type(requested)
+    except UserError as error:
+        return _problem("driver", error), "cpu"
+
+
+def _nvidia_driver() -> str | None:
+    if not shutil.which("nvidia-smi"):
+        return None
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        version = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout.split("\n")[0].strip()
+    except subprocess.TimeoutExpired:
+        return None
+    return version if version.split(".")[0].isdigit() else None
+
+
+def check_gpu(kind: str, index: int) -> Iterator[Finding]:
+    try:
+        device, module = claim_device(kind, index), torch.get_device_module(kind)
+    except UserError as error:
+        yield _problem("gpu", error)
+        return
+    free, total = module.mem_get_info(device)
+    detail = f"{index}: {module.get_device_name(device)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
+    busy = total - free > 1.5 * GIB
+    yield Finding(
+        "gpu", "warning" if busy else "ok", detail, "Stop the programs that nvidia-smi lists." if busy else None
+    )
+    if free < GIB:
+        return
+    host = HostMemory(device)
+    source = host.empty([2**27], torch.uint8)
+    target = torch.empty_like(source, device=device)
+    speed = source.nbytes / seconds(lambda: target.copy_(source, non_blocking=True), device) / 1e9
+    detail = f"{index}: {speed:.1f} GB/s from {'pinned' if host.pins else 'unpinned'} host memory"
+    slow, fix = (
+        speed < SLOW_GBPS or not host.pins,
+        "Offload will be slow. Avoid it, or use a slot with more PCIe lanes.",
+    )
+    yield Finding("bandwidth", "warning" if slow else "ok", detail, fix if slow else None)
+
+
+def check_kernels(device: torch.device) -> Finding:
+    try:
+        check_bitsandbytes(device)
+    except UserError as error:
+        return _problem("kernels", error)
+    if device.type == "cpu":
+        return Finding("kernels", "ok", "bitsandbytes works; a CPU runs the PyTorch kernels")
+    samples = Samples(choose_precision("auto", device).compute, device)
+    try:
+        verify(triton_kernels(device), [WeightKind((1024, 1024), 4, affine) for affine in (False, True)], samples)
+    except Exception as error:  # as when training
+        fix = "Install the Triton that came with this torch, and a C compiler. Until then, slower kernels are used."
+        return Finding("kernels", "warning", f"the Triton kernels do not work ({explain_triton_error(error)})", fix)
+    flash = "FlashAttention too" if flash_attention_works(samples) else "attention runs document by document"
+    return Finding("kernels", "ok", f"bitsandbytes works, the Triton kernels match their references; {flash}")
+
+
+def _problem(check: str, error: UserError) -> Finding:
+    detail, _, fix = str(error).partition("). ")
+    return Finding(check, "problem", detail + ")" * bool(fix), fix or str(error))

@@ -1,0 +1,94 @@
+"""`doctor`'s checks of all but the GPUs."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub as hub
+import psutil
+
+from ..config import Config, is_given
+from ..errors import UserError, first_line
+from ..limits import free_memory, usable_cores
+from ..model.files import ModelFiles
+from .finding import Finding
+
+GIB = 2**30
+SHARED_MEMORY = Path("/dev/shm")
+WEIGHTS_OF_70B = 140 * GIB
+
+
+def check_memory(gpus: int) -> Iterator[Finding]:
+    free, wanted = free_memory(), 4 * GIB * (gpus + 1)
+    detail = (
+        f"{free / GIB:.1f} GiB are free for this container, of the host's {psutil.virtual_memory().total / GIB:.1f}"
+    )
+    fix = "Stop other programs or rent more. `fsdpqlora plan` says what a run needs."
+    yield _warn_if(free < wanted, "ram", f"{detail}; {usable_cores()} cores", fix)
+    if SHARED_MEMORY.is_dir():
+        shared = shutil.disk_usage(SHARED_MEMORY).free
+        fix = "NCCL needs it between GPUs: start the container with --shm-size=1g."
+        yield _warn_if(gpus > 1 and shared < GIB // 2, "shared_memory", f"{shared / GIB:.2f} GiB are free", fix)
+
+
+def check_disks(config: Config) -> Iterator[Finding]:
+    places = (
+        ("model_disk", hub.constants.HF_HUB_CACHE, WEIGHTS_OF_70B, "A 70B model takes 140 GiB", "set HF_HOME to"),
+        ("output_disk", config.output_dir or "output", 4 * GIB, "Its adapter takes 3 GiB", "give --output_dir"),
+    )
+    for check, name, wanted, reason, way in places:
+        path = Path(name).expanduser().absolute()
+        existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            yield Finding(check, "problem", f"{existing} cannot be written to", f"{way.capitalize()} another folder.")
+            continue
+        free = shutil.disk_usage(existing).free
+        yield _warn_if(
+            free < wanted,
+            check,
+            f"{free / GIB:,.0f} GiB are free at {path}",
+            f"{reason}: for that, {way} a larger disk.",
+        )
+
+
+def check_compiler() -> Finding:
+    """As Triton looks for it, and with the header that it includes."""
+    fix = "Triton needs one, or a GPU runs slower kernels: apt install gcc python3-dev"
+    if not (compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return Finding("compiler", "warning", "there is no gcc or clang, and CC is not set", fix)
+    command = [compiler, "-fsyntax-only", f"-I{sysconfig.get_paths()['include']}", "-x", "c", "-"]
+    try:
+        tried = subprocess.run(command, input="#include <Python.h>\n", capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Finding("compiler", "warning", f"{compiler} does not run ({first_line(error)})", fix)
+    verdict = "cannot compile" if tried.returncode else "compiles"
+    return _warn_if(tried.returncode != 0, "compiler", f"{compiler} {verdict} against Python.h", fix)
+
+
+def check_hub(config: Config) -> Finding:
+    if is_given(config, "model_name"):
+        try:
+            files = ModelFiles.locate(config)
+            files.check_room()
+        except UserError as error:
+            detail, _, fix = str(error).partition(". ")
+            return Finding("hub", "problem", detail, fix or None)
+        return Finding("hub", "ok", f"the files of {files.name} can be had")
+    endpoint = hub.constants.ENDPOINT
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url("openai-community/gpt2", "config.json"), timeout=10)
+    except hub.errors.RepositoryNotFoundError:
+        pass  # a mirror that lacks it has still answered
+    except Exception as error:  # the hub's client passes on the errors of its HTTP layer
+        fix = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or train from folders."
+        return Finding("hub", "warning", f"{endpoint} does not answer ({first_line(error)})", fix)
+    fix = "Gated models such as Llama need one: run `hf auth login` or set HF_TOKEN."
+    token = "a token is set" if hub.get_token() else "no token is set"
+    return _warn_if(not hub.get_token(), "hub", f"{endpoint} answers, and {token}", fix)
+
+
+def _warn_if(condition: bool, check: str, detail: str, fix: str) -> Finding:
+    return Finding(check, "warning", detail, fix) if condition else Finding(check, "ok", detail)

@@ -1,0 +1,110 @@
+"""`fsdpqlora plan`: whether a run fits, and with which settings."""
+
+import json
+import os
+from typing import Any
+
+import torch
+
+from ..config import Config
+from ..console import console
+from ..data.sources import check_sources
+from ..devices import choose_device_type, choose_precision, count_ranks, precision_named
+from ..errors import UserError
+from ..limits import own_memory
+from ..model.build import Blueprint
+from ..model.pretrained import Pretrained
+from ..model.probe import find_layout
+from ..planning import report
+from ..planning.advice import changes_that_fit, faster_strategy
+from ..planning.machine import describes_a_gpu, find_machine
+from ..planning.planner import Plan, Planner
+from ..planning.speed import assumptions
+from ..planning.workload import Workload, count_rows_per_step, count_steps
+from ..prepare import comment_on_flags, context_length, read_documents
+
+
+def main(config: Config, as_json: bool) -> None:
+    with console(speaks=True, verbose=config.verbose, keep_stdout_clean=as_json):
+        plan, found = make_plan(config)
+    print(json.dumps(report.as_json(plan) | found) if as_json else _in_words(config, plan, found))
+
+
+def make_plan(config: Config) -> tuple[Plan, dict[str, Any]]:
+    if describes_a_gpu(config):
+        if config.device == "cpu" and config.precision == "auto":
+            precision = precision_named("fp32")  # as `train` would have it
+        else:
+            precision = precision_named("bf16" if config.precision == "auto" else config.precision)
+        device = torch.device("cpu")
+        ranks = config.world_size if config.world_size > 0 else max(1, torch.accelerator.device_count())
+    else:
+        device, ranks = torch.device(choose_device_type(config.device)), count_ranks(config)
+        precision = choose_precision(config.precision, device)
+    machine = find_machine(config, device, ranks, ranks, own_memory())
+    check_sources(config)
+    comment_on_flags(config, defaults=("model_name",))
+    pretrained = Pretrained.open(config, description_only=True)
+    workload, rows, from_data = _workload(config, pretrained, count_rows_per_step(config, ranks))
+    planner = Planner(Blueprint(config, pretrained, find_layout(pretrained.architecture, config), precision))
+    plan = planner.plan(config, workload, machine)
+    return plan, {
+        "precision": precision.name,
+        "lengths": "data" if from_data else "context_length",
+        "changes_that_fit": [] if plan.fits else changes_that_fit(planner, config, workload, plan),
+        "faster": faster_strategy(planner, config, workload, plan) if plan.fits else None,
+        "projection": _projection(config, workload, rows, plan),
+    }
+
+
+def _workload(config: Config, pretrained: Pretrained, rows_per_step: int) -> tuple[Workload, int | None, bool]:
+    """Files on this machine are read. Nothing is downloaded, and rows that are not at hand fill the context."""
+    length = context_length(config.context_length, pretrained.position_limit)
+    if all(os.path.isfile(os.path.expanduser(name)) for name in (config.dataset, config.eval_dataset) if name):
+        try:
+            training, evaluation = read_documents(config, pretrained, length)
+            return Workload.of(training, evaluation, config, rows_per_step), len(training), True
+        except UserError:
+            if pretrained.tokenizer is not None:
+                raise
+    return Workload.of_full_rows(length, rows_per_step), config.dataset_samples, False
+
+
+def _projection(config: Config, workload: Workload, rows: int | None, plan: Plan) -> dict[str, Any] | None:
+    if not (plan.fits and (card := plan.machine.card)):
+        return None
+    speed = workload.mean_length * workload.rows_in_a_full_step / plan.step_seconds
+    steps = count_steps(config, rows or 0, workload.rows_per_step)
+    return {
+        "gpu": card.name,
+        "tokens_per_second": round(speed, 1),
+        "hours": round(steps * plan.step_seconds / 3600, 3) if steps else None,
+        "hours_per_million_tokens": round(1e6 / speed / 3600, 4),
+        "assumptions": assumptions(card),
+    }
+
+
+def _in_words(config: Config, plan: Plan, found: dict[str, Any]) -> str:
+    lines = [
+        f"{config.llama_pro_path or config.model_name} by {config.train_type} in {found['precision']} on "
+        f"{plan.machine.ranks} x {'GPU' if plan.machine.gpu else 'CPU'} "
+        f"{'fits' if plan.fits else 'DOES NOT FIT'}: {report.sizes(plan)}.",
+        f"{'Settings' if plan.fits else 'The closest settings'}: {report.settings(plan)}.",
+        "",
+        report.tables(plan),
+        "",
+        "These are estimates, for "
+        + ("the data's own lengths." if found["lengths"] == "data" else "rows that all fill the context."),
+    ]
+    if not plan.machine.gpu and config.device == "auto":
+        lines.append("This machine has no GPU. To plan for one that has, give --gpu or --gpu_memory, and --world_size.")
+    if found["changes_that_fit"]:
+        lines += ["It would fit with any one of:", *(f"  {change}" for change in found["changes_that_fit"])]
+    if projection := found["projection"]:
+        hours = f"{projection['hours']:,.1f} hours in all" if projection["hours"] is not None else None
+        lines.append(
+            f"Projection for the {projection['gpu']}, not a measurement: {projection['tokens_per_second']:,.0f} tokens/s, "
+            f"{hours or format(projection['hours_per_million_tokens'], ',.2f') + ' hours a million tokens'}. "
+            f"It assumes {projection['assumptions']}."
+        )
+    return "\n".join(lines + [found["faster"]] * bool(found["faster"]))

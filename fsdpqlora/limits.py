@@ -1,0 +1,57 @@
+"""The RAM and the cores that this process may use. In a container, the system's own figures are the host's."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that can still be taken. Cached files do not count as used."""
+    free = [psutil.virtual_memory().available]
+    for group in _control_groups("memory", root):
+        if limit := _number(group / "memory.max") or _number(group / "memory.limit_in_bytes"):
+            used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+            stat = dict(zip((words := _words(group / "memory.stat"))[::2], words[1::2], strict=False))
+            cached = sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in ("active_file", "inactive_file"))
+            free.append(max(0, limit - max(0, used - cached)))
+    return min(free)
+
+
+def own_memory() -> int:
+    """What this process holds beyond the files that it has mapped."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    cores = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _control_groups("cpu", root):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            cores.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(cores)
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's and those above it, in either version's layout. A container sees its own as the topmost."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = (*line.split(":", 2), "", "")[:3]
+        if not controllers or controller in controllers.split(","):
+            mount, inner = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+            yield from (mount / group for group in (inner, *inner.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except (OSError, UnicodeError):
+        return []
+
+
+def _number(path: Path) -> int | None:
+    return next((int(word) for word in _words(path)[:1] if word.isdigit()), None)

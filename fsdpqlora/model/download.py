@@ -1,0 +1,42 @@
+"""Fetches weight files into a snapshot folder of the hub's cache. Nothing here imports torch."""
+
+import fcntl
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from ..console import log
+from ..errors import UserError
+
+SPARE_BYTES = 2**28
+# A file that a stopped run had not finished starts again, so few are begun at once. Each uses many connections.
+FILES_AT_ONCE = 2
+
+
+def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
+    repository = snapshot.parent.parent
+    _remove_abandoned_parts(repository)
+    entries = hub.list_repo_tree(name, revision=snapshot.name, recursive=True)
+    needed = sum(getattr(entry, "size", 0) for entry in entries if entry.path in missing)
+    if needed + SPARE_BYTES > (free := shutil.disk_usage(repository).free):
+        raise UserError(
+            f"The weights of {name} need {(needed + SPARE_BYTES) / 2**30:,.1f} GiB more on the disk of "
+            f"{repository.parent}, which has {free / 2**30:,.1f} GiB free. Make room, or set HF_HOME to a folder on a "
+            "larger disk."
+        )
+
+
+def download(name: str, snapshot: Path, missing: list[str]) -> None:
+    log.info(f"Downloading {len(missing)} weight file{'s' * (len(missing) > 1)} of {name}")
+    hub.snapshot_download(name, revision=snapshot.name, allow_patterns=missing, max_workers=FILES_AT_ONCE)
+
+
+def _remove_abandoned_parts(repository: Path) -> None:
+    """A killed download leaves a part of a file that the hub's client never uses again. A live one holds its lock."""
+    for part in repository.glob("blobs/*.*.incomplete"):
+        lock = repository.parent / ".locks" / repository.name / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), lock.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            part.unlink()

@@ -1,0 +1,1 @@
+"""Says what a run will need before it starts, and chooses the fastest settings that fit."""

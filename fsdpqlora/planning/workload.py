@@ -1,0 +1,75 @@
+"""The rows that a plan is for, and the ways in which a step of them may be split."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..config import Config, is_given
+from ..data.encode import Documents
+from ..data.loader import epoch_order, most_tokens
+from ..errors import UserError
+
+AUTO_ROWS_PER_STEP = 16
+EPOCHS_LOOKED_AT = 8  # a longer run is planned for its longest rows meeting
+
+
+def count_rows_per_step(config: Config, ranks: int) -> int:
+    if config.batch_size == "auto":
+        return config.rows_per_step or AUTO_ROWS_PER_STEP
+    implied = config.batch_size * config.gradient_accumulation_steps * ranks
+    if is_given(config, "gradient_accumulation_steps") and config.rows_per_step not in (None, implied):
+        raise UserError(
+            f"--rows_per_step is {config.rows_per_step}, but --batch_size and --gradient_accumulation_steps make "
+            f"{implied} on {ranks} rank(s). Leave out --gradient_accumulation_steps."
+        )
+    return config.rows_per_step or implied
+
+
+def count_steps(config: Config, rows: int, rows_per_step: int) -> int:
+    return config.num_epochs * -(-rows // rows_per_step) if config.max_steps == -1 else config.max_steps
+
+
+def batch_sizes(config: Config, rows_per_step: int, ranks: int) -> list[int]:
+    """Those to choose among, the largest first."""
+    each = -(-rows_per_step // ranks)
+    if config.batch_size != "auto":
+        return [min(config.batch_size, each)]
+    if is_given(config, "gradient_accumulation_steps"):
+        return [-(-each // config.gradient_accumulation_steps)]
+    return [-(-each // 2**halvings) for halvings in range((each - 1).bit_length() + 1)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows_per_step: int
+    passes: list[np.ndarray]  # the rows' lengths in their order, for each epoch and then for the evaluation
+    mean_length: float
+
+    @classmethod
+    def of_full_rows(cls, length: int, rows_per_step: int) -> "Workload":
+        return cls(rows_per_step, [np.full(rows_per_step, length)], length)
+
+    @classmethod
+    def of(cls, training: Documents, evaluation: Documents | None, config: Config, rows_per_step: int) -> "Workload":
+        lengths, steps_per_epoch = np.diff(training.starts), -(-len(training) // rows_per_step)
+        epochs = -(-count_steps(config, len(lengths), rows_per_step) // steps_per_epoch)
+        if epochs > EPOCHS_LOOKED_AT:
+            passes = [np.full(min(rows_per_step, len(lengths)), lengths.max())]
+        else:
+            passes = [lengths[epoch_order(len(lengths), config.seed, epoch, config.shuffle)] for epoch in range(epochs)]
+        return cls(rows_per_step, passes + ([np.diff(evaluation.starts)] if evaluation else []), float(lengths.mean()))
+
+    @property
+    def longest(self) -> int:
+        return max(2, *(int(lengths.max()) for lengths in self.passes))
+
+    @property
+    def rows_in_a_full_step(self) -> int:
+        return min(self.rows_per_step, len(self.passes[0]))
+
+    def most_tokens(self, batch_size: int, ranks: int) -> int:
+        return max(most_tokens(lengths, batch_size, self.rows_per_step, ranks) for lengths in self.passes)
+
+    def cut_to(self, length: int) -> "Workload":
+        passes = [np.minimum(lengths, length) for lengths in self.passes]
+        return Workload(self.rows_per_step, passes, float(passes[0].mean()))

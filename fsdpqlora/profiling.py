@@ -1,0 +1,70 @@
+"""`--profile`: records cycles of steps, and writes a folder for each."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from torch import profiler
+
+from .config import Config
+from .console import log
+from .errors import UserError
+from .world import World
+
+
+def check_profiling(config: Config, steps: int) -> None:
+    if not config.profile:
+        return
+    cycle = config.warmup_steps + config.active_steps
+    if 0 < config.profiling_frequency < cycle:
+        raise UserError(f"--profiling_frequency must be 0, or at least the {cycle} warm-up and active steps.")
+    if steps <= config.wait_steps + config.warmup_steps:
+        raise UserError(f"This run's {steps} steps end before --profile records. Lower --wait_steps or --warmup_steps.")
+    try:
+        Path(config.profiling_output).expanduser().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--profiling_output {config.profiling_output} cannot be made: {error.strerror}.") from None
+
+
+@contextmanager
+def profiling(config: Config, world: World) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step."""
+    if not config.profile:
+        yield lambda: None
+        return
+    warmup, active, everything = config.warmup_steps, config.active_steps, config.export_memory_timeline
+    between = config.profiling_frequency - warmup - active if config.profiling_frequency else config.wait_steps
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*(Profiler|export_memory_timeline)")
+        schedule = profiler.schedule(
+            skip_first=config.wait_steps,
+            skip_first_wait=1,
+            wait=between,
+            warmup=warmup,
+            active=active,
+            repeat=config.repeat,
+        )
+        with profiler.profile(
+            activities={profiler.ProfilerActivity.CPU, getattr(profiler.ProfilerActivity, world.device.type.upper())},
+            schedule=schedule,
+            on_trace_ready=partial(_write, config, world),
+            profile_memory=config.profile_memory or everything,
+            with_stack=config.with_stack or everything,
+            record_shapes=config.with_shapes or everything,
+        ) as recorder:
+            yield recorder.step
+
+
+def _write(config: Config, world: World, recorder: profiler.profile) -> None:
+    folder = Path(config.profiling_output).expanduser() / f"step-{recorder.step_num}"
+    folder.mkdir(parents=True, exist_ok=True)
+    stem, clock = f"{folder}/rank-{world.rank}", "cpu" if world.device.type == "cpu" else "device"
+    if config.export_trace:
+        recorder.export_chrome_trace(f"{stem}.trace.json.gz")
+    if config.export_memory_timeline:
+        recorder.export_memory_timeline(f"{stem}.memory.html", str(world.device))
+    averages = recorder.key_averages(group_by_input_shape=config.with_shapes)
+    Path(f"{stem}.txt").write_text(averages.table(sort_by=f"self_{clock}_time_total", row_limit=50))
+    log.info(f"A profile is in {folder}")
