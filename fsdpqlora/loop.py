@@ -69,7 +69,7 @@ class Trainer:
         weight = self.guard.loss_scale * self._world.size / step.target_tokens
         losses = []
         for index, batch in enumerate(step.micro_batches):
-            # With the model's own dropout fixed by these four, there is no random state to save and any step can be redone.
+            # With a model's own dropout fixed by these four, no random state needs saving and any step can be redone.
             torch.manual_seed(zlib.crc32(f"{self._seed} {number} {index} {self._world.rank}".encode()))
             if isinstance(self._model, FSDPModule):
                 self._model.set_requires_gradient_sync(self._sync_always or index == len(step.micro_batches) - 1)

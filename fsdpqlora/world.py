@@ -98,7 +98,8 @@ class World:
         """With a mesh whose collectives move nothing, so that no rank waits for one that has failed."""
         import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
 
-        shape, names = tuple(self.mesh.shape), self.mesh.mesh_dim_names
+        # Meshes that differ only in their groups are equal, and DTensor's cache would hand this one to the real run.
+        shape, names = tuple(self.mesh.shape), tuple(f"muted {dimension}" for dimension in range(self.mesh.ndim))
         backends: Any = dict.fromkeys(range(len(shape)), "fake")
         mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names, backend_override=backends)
         return replace(self, mesh=mesh)

@@ -53,9 +53,13 @@ class Kernels:
 TORCH_KERNELS = Kernels()
 
 
+def is_interpreted(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def triton_kernels(device: torch.device) -> Kernels:
     """With no fused matmul chosen yet: `tuning` does that."""
-    if device.type == "cpu":
+    if is_interpreted(device):
         # Read when a kernel is defined, hence the late imports. The kernels call only Triton's builtins, not its
         # library functions such as `tl.zeros`, which stay compiled if Triton was imported earlier.
         os.environ["TRITON_INTERPRET"] = "1"

@@ -14,7 +14,8 @@ def swiglu_kernel(
 ) -> None:
     """`other` takes the result, or holds its gradient."""
     position = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside, stored = position < size, gate.dtype.element_ty
+    inside = position < size
+    stored: tl.constexpr = gate.dtype.element_ty
     g = tl.load(gate + position, mask=inside, other=0.0).to(tl.float32)
     u = tl.load(up + position, mask=inside, other=0.0).to(tl.float32)
     sigmoid = 1 / (1 + tl.exp(-g))

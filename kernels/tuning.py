@@ -11,7 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .dispatch import BUCKETS, Kernels, bucket_of, case_name
+from .dispatch import BUCKETS, Kernels, bucket_of, case_name, is_interpreted
 from .samples import Samples, WeightKind
 from .storage import QuantizedWeight, can_fuse
 from .verify import compare
@@ -47,7 +47,7 @@ def choose_fused_matmuls(kernels: Kernels, kinds: Iterable[WeightKind], most: in
 
 
 def _fastest(kernels: Kernels, x: Tensor, weight: QuantizedWeight, backward: bool) -> str | None:
-    if x.device.type == "cpu":  # the interpreter is for trying the kernels, so it uses all that it can
+    if is_interpreted(x.device):  # that is for trying the kernels, so it uses all that it can
         return next(iter(kernels.fused_matmuls))
     plain = partial(kernels.matmul, x, weight, backward)
     times: dict[str | None, float] = {None: MARGIN * seconds(plain, x.device)}

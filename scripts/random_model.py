@@ -35,12 +35,23 @@ def write_random_llama(folder: Path, layers: int, width: int) -> int:
         bos_token_id=START,
         eos_token_id=END,
     )
+    return _write_weights(folder, config)
+
+
+def write_random_model(folder: Path, shape: Path, layers: int | None) -> None:
+    """Likewise, for the Llama that the config.json in `shape` describes."""
+    depth = {"num_hidden_layers": layers} if layers else {}
+    _write_weights(folder, LlamaConfig.from_pretrained(shape, bos_token_id=START, eos_token_id=END, **depth))
+
+
+def _write_weights(folder: Path, config: Any) -> int:
     config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in AutoModelForCausalLM.from_config(config).state_dict().items()}
     # Layers share their values, which makes writing a large model as quick as the disk.
-    values = (torch.randn(max(shape.numel() for shape in shapes.values())) * width**-0.5).bfloat16()
+    values = torch.randn(max(shape.numel() for shape in shapes.values()), dtype=torch.bfloat16)
+    values *= config.hidden_size**-0.5
     files = {
         name: f"layer-{name.split('.')[2]}.safetensors" if ".layers." in name else "rest.safetensors" for name in shapes
     }

@@ -1,5 +1,6 @@
 """Runs the real command line. Each call that reaches training costs seconds of imports, so these are few."""
 
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,14 @@ def as_flags(**flags):
 
 def run(command, cwd=ROOT, **environment):
     return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+
+
+def on_the_fake_accelerator(cases):
+    """Each case's findings, by its name."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.fake_accelerator", json.dumps(list(cases.values()))]
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment | {"CUDA_VISIBLE_DEVICES": ""})
+    return dict(zip(cases, json.loads(printed.splitlines()[-1]), strict=True))
 
 
 def assert_refused(result, *words):

@@ -1,4 +1,4 @@
-"""Builds, loads and steps a model on fake tensors of a made-up accelerator, as rank 0 of two.
+"""Builds, loads and steps a model on fake tensors of a made-up accelerator, as rank 0 of several.
 
 Fake tensors refuse to mix devices and to be read back, as a GPU's would refuse or wait. A program of its own,
 because a process can register only one such device. Takes a JSON list of settings and prints a JSON list of findings.
@@ -15,19 +15,22 @@ import torch
 import torch.distributed as dist
 from hqq.core.quantize import Quantizer
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from fsdpqlora import Config
-from fsdpqlora.devices import choose_precision
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.loop import Trainer
 from fsdpqlora.model import load
-from fsdpqlora.model.build import assemble, materialize
+from fsdpqlora.model.build import assemble_from_files, place
 from fsdpqlora.model.shards import local
+from fsdpqlora.model.transfer import HostMemory
 from fsdpqlora.model.weights import SafeTensor
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.planner import Planner
 from fsdpqlora.prepare import prepare
-from fsdpqlora.world import World
+from fsdpqlora.world import World, _mesh, count_shards
+from tests.fake_step import watch_steps
 
 
 class Accelerator(_DummyBackendModule):
@@ -64,10 +67,10 @@ class LoneWorld(World):
         return work()
 
 
-def step(flags, world):
-    planted = flags.pop("plant_a_mistake", False)
-    config = Config(kernels="torch", **flags)
-    precision, job = choose_precision(config.precision, world.device), prepare(config, world)
+def load_and_step(config, world, planted):
+    job = prepare(config, world)
+    blueprint, machine = job.blueprint, Machine(world.size, world.size, 2**50, 2**50)
+    plan = Planner(blueprint).plan(config, job.workload, machine)
     mode, read_ahead = FakeTensorMode(allow_non_fake_inputs=True), load._read_ahead
 
     read = unset_fake_temporarily()(SafeTensor.read)
@@ -77,13 +80,13 @@ def step(flags, world):
 
     bitsandbytes.functional.name2qmap["dynamic"] = mode.from_tensor(torch.zeros(256))  # computing it reads tensors back
     with mode, patch.object(load, "_read_ahead", read_as_fake), patch.object(SafeTensor, "read", read):
-        batch = next(job.training.endless(seed=0, shuffle=False))
-        model = assemble(config, job.pretrained, job.layout, precision, world)
-        materialize(model, config, precision, world)
+        batch = next(job.loaders(plan.batch_size, world)[0].endless(seed=0, shuffle=False))
+        model = assemble_from_files(blueprint, TORCH_KERNELS, world)
+        place(model, blueprint, plan.placement, world)
         if planted:
             norm = model.loss.decoder.norm
             norm.weight = torch.nn.Parameter(norm.weight.cpu(), requires_grad=False)
-        trainer = Trainer(model.loss, config, 1, precision, world)
+        trainer = Trainer(model.loss, config, 1, blueprint.precision, world)
         figures = trainer.accumulate_gradients(1, batch)
         trainer.update(lr=1e-3, gradient_factor=0.5)
     parameters = dict(model.loss.named_parameters())
@@ -106,18 +109,25 @@ def first_guess(tensor, scale, zero, min_max, **_):
 def main():
     Quantizer.optimize_weights = first_guess
     torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
+    HostMemory.empty = lambda self, shape, dtype: torch.empty(tuple(shape), dtype=dtype)
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=...)` would allocate for real
     _setup_privateuseone_for_python_backend("fakegpu", Accelerator())
     autocast = torch.library.Library("_", "IMPL")
     autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    world = LoneWorld(0, 2, 0, torch.device("fakegpu", 0), init_device_mesh("fakegpu", (2,)), dist.group.WORLD)
-    findings = []
+    findings, device = [], torch.device("fakegpu", 0)
     for flags in json.loads(sys.argv[1]):
+        planted, size = flags.pop("plant_a_mistake", False), flags.setdefault("world_size", 2)
+        config = Config(**flags)
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+        mesh = _mesh(count_shards(config.sharding_strategy, size, size), size, device)
+        world = LoneWorld(0, size, 0, size, device, mesh, dist.group.WORLD)
         try:
-            findings.append(step(flags, world))
+            findings.append(
+                watch_steps(config, world) if config.random_weights else load_and_step(config, world, planted)
+            )
         except Exception:
             findings.append({"error": traceback.format_exc()})
+        dist.destroy_process_group()
     print(json.dumps(findings))
 
 

@@ -1,18 +1,14 @@
 """A whole step on a device that is not the CPU, with no tensor on the wrong one and none read back."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
-from tests.commands import ROOT
+from tests.commands import on_the_fake_accelerator
 
 CASES = {
     "defaults": {},
-    "plain scales": {"double_quant": False, "use_gradient_checkpointing": False, "optimizer": "sgd"},
+    "plain scales": {"double_quant": False, "use_gradient_checkpointing": True, "optimizer": "sgd"},
     "fp16": {"precision": "fp16_autocast"},
-    "offload": {"use_cpu_offload": True, "reentrant_checkpointing": True},
+    "offload": {"use_cpu_offload": True, "use_gradient_checkpointing": True, "reentrant_checkpointing": True},
     "activations": {"use_activation_cpu_offload": True, "sharding_strategy": "shard_grad_op", "no_sync": True},
     "dora": {"train_type": "bnb_dora", "use_cpu_offload": True, "add_tokens": "<x>,<y>"},
     "lora": {"train_type": "lora"},
@@ -28,8 +24,7 @@ CASES = {
 def findings(llama, rows_file, adapter):
     shared = {"model_name": str(llama), "dataset": str(rows_file), "batch_size": 2, "gradient_accumulation_steps": 2}
     cases = CASES | {"from an adapter": {"init_adapter": str(adapter)}}
-    command = [sys.executable, "-m", "tests.fake_accelerator", json.dumps([shared | case for case in cases.values()])]
-    return dict(zip(cases, json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1]), strict=True))
+    return on_the_fake_accelerator({name: shared | case for name, case in cases.items()})
 
 
 @pytest.mark.parametrize("case", [*sorted(CASES.keys() - {"planted"}), "from an adapter"])

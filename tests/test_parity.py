@@ -9,6 +9,9 @@ import transformers
 from tests import oracle, toys
 from tests.oracle import SGD, assert_matches
 
+KEEP, RECOMPUTE = ({"use_gradient_checkpointing": value} for value in (False, True))
+REENTRANT = RECOMPUTE | {"reentrant_checkpointing": True}
+
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize(
@@ -16,13 +19,13 @@ from tests.oracle import SGD, assert_matches
     [
         {},
         {"gradient_accumulation_steps": 2},
-        {"use_gradient_checkpointing": False},
-        {"reentrant_checkpointing": True},
+        RECOMPUTE,
+        REENTRANT,
         {"use_cpu_offload": True, "gradient_accumulation_steps": 2},
-        {"use_cpu_offload": True, "gradient_accumulation_steps": 2, "reentrant_checkpointing": True},
+        {"use_cpu_offload": True, "gradient_accumulation_steps": 2} | REENTRANT,
         {"double_quant": False, "low_memory": False, "loading_workers": 3},
-        {"kernels": "triton"},
-        {"kernels": "torch"},
+        {"kernels": "triton"} | RECOMPUTE,
+        {"kernels": "torch", "offload_layers": 1, "use_activation_cpu_offload": True} | KEEP,
         {"use_activation_cpu_offload": True},
     ],
     ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()) or "defaults",
@@ -41,7 +44,7 @@ def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
 @pytest.mark.parametrize("count", [1, 7])
 def test_partial_step(train, llama, adapter, rows, world_size, reentrant, count):
     """Seven rows are a whole step and then one row, which leaves every other rank without any."""
-    shape = {"gradient_accumulation_steps": 6 // world_size, "reentrant_checkpointing": reentrant}
+    shape = {"gradient_accumulation_steps": 6 // world_size, "reentrant_checkpointing": reentrant} | RECOMPUTE
     run = train(world_size, init_adapter=adapter, dataset_samples=count, **shape, **SGD)
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
     steps = [rows[:6], rows[6:7]] if count == 7 else [rows[:1]]
@@ -153,7 +156,7 @@ def test_recomputation_repeats_the_dropout(train, adapter, reentrant):
     flags = {"init_adapter": adapter, "max_steps": 1, "batch_size": 4} | SGD
     plain = train(**flags)
     kept = train(lora_dropout=0.5, use_gradient_checkpointing=False, **flags)
-    recomputed = train(lora_dropout=0.5, reentrant_checkpointing=reentrant, **flags)
+    recomputed = train(lora_dropout=0.5, reentrant_checkpointing=reentrant, **RECOMPUTE, **flags)
     start, plain, kept, recomputed = map(oracle.read_adapter, (adapter, plain.folder, kept.folder, recomputed.folder))
     assert oracle.relative_distance(start, recomputed, kept) < 1e-4
     assert oracle.relative_distance(start, plain, kept) > 0.1

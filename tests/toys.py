@@ -2,12 +2,14 @@
 
 import json
 import random
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from scripts.random_model import END, START, VOCABULARY, byte_tokenizer
 
+SHAPES = Path(__file__).parent.parent / "examples/shapes"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TWO = 1 if torch.cuda.device_count() == 1 else 2  # for tests whose subject is not the number of ranks
 
@@ -46,6 +48,13 @@ def write_model(folder, model_type="llama", shard_size="1GB", dtype=torch.bfloat
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def write_shape(folder, name, **settings):
+    """The config.json of a large model, and no other file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(json.loads((SHAPES / name / "config.json").read_text()) | settings))
+    return str(folder)
 
 
 def token_rows(lengths, seed=0):

@@ -101,10 +101,8 @@ def _in_words(config: Config, plan: Plan, found: dict[str, Any]) -> str:
     if found["changes_that_fit"]:
         lines += ["It would fit with any one of:", *(f"  {change}" for change in found["changes_that_fit"])]
     if projection := found["projection"]:
-        hours = f"{projection['hours']:,.1f} hours in all" if projection["hours"] is not None else None
-        lines.append(
-            f"Projection for the {projection['gpu']}, not a measurement: {projection['tokens_per_second']:,.0f} tokens/s, "
-            f"{hours or format(projection['hours_per_million_tokens'], ',.2f') + ' hours a million tokens'}. "
-            f"It assumes {projection['assumptions']}."
-        )
+        hours = "{hours_per_million_tokens:,.2f} hours a million tokens"
+        hours = hours if projection["hours"] is None else "{hours:,.1f} hours in all"
+        sentence = "Projection for the {gpu}, not a measurement: {tokens_per_second:,.0f} tokens/s, "
+        lines.append(f"{sentence}{hours}. It assumes {{assumptions}}.".format(**projection))
     return "\n".join(lines + [found["faster"]] * bool(found["faster"]))

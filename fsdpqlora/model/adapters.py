@@ -51,7 +51,7 @@ class Lora(nn.Module):
         rows = x.to(self.compute_dtype).reshape(-1, x.shape[-1])
         mask = self._mask(rows, rate=self.dropout) if self.dropout and self.training else None
         out = _AdaptedMatmul.apply(rows, self.a, self.b, self, base, mask)
-        # After the function has saved its tensors, which is where recomputation stops: a layer's last matmul is skipped.
+        # After the function has saved its tensors, where recomputation stops: so a layer's last matmul is skipped.
         self.multiply_frozen(rows.detach(), base, into=out.detach())
         out = self._rescale(out, base)
         return (out if base.bias is None else out + base.bias.to(out.dtype)).view(*x.shape[:-1], out.shape[1])

@@ -1,4 +1,4 @@
-"""Sources for a model that has no files: for `--random_weights`, and for planning and trying a run before its download."""
+"""Sources for a model that has no files: for `--random_weights`, and to plan and try a run before its download."""
 
 import math
 import zlib

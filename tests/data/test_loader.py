@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fsdpqlora.data.encode import Documents
-from fsdpqlora.data.loader import Loader
+from fsdpqlora.data.loader import Loader, epoch_order, most_tokens
 
 
 def numbered_documents(lengths):
@@ -17,7 +17,7 @@ def numbered_documents(lengths):
 
 
 def steps_of_all_ranks(documents, batch_size, accumulation, ranks, count, seed=0):
-    loaders = [Loader(documents, batch_size, accumulation, rank, ranks) for rank in range(ranks)]
+    loaders = [Loader(documents, batch_size, batch_size * accumulation * ranks, rank, ranks) for rank in range(ranks)]
     return list(islice(zip(*(loader.endless(seed, shuffle=True) for loader in loaders), strict=True), count))
 
 
@@ -33,13 +33,15 @@ def test_every_target_counts_once_an_epoch(seed):
     documents, count = numbered_documents(lengths), -(-len(lengths) // (batch_size * accumulation * ranks))
     steps = steps_of_all_ranks(documents, batch_size, accumulation, ranks, count)
     assert sorted(target for step in steps for target in targets_of(step)) == sorted(documents.labels)[len(lengths) :]
+    in_order = np.array(lengths)[epoch_order(len(lengths), 0, 0, True)]
+    bound = most_tokens(in_order, batch_size, batch_size * accumulation * ranks, ranks)
     for step in steps:
         assert len({len(part.micro_batches) for part in step}) == 1
         assert step[0].target_tokens == len(targets_of(step))
         for batch in (batch for part in step for batch in part.micro_batches):
             assert batch.position_ids.tolist() == [position for n in batch.lengths for position in range(n)]
             assert batch.input_ids[batch.predictors].tolist() == batch.targets.tolist()
-            assert len(batch.input_ids) <= batch_size * max(lengths)
+            assert len(batch.input_ids) <= bound <= batch_size * max(lengths)
 
 
 def test_a_steps_rows_depend_on_the_seed_and_epoch_but_not_on_the_split():

@@ -7,16 +7,19 @@ import pytest
 
 from tests.commands import ROOT
 
-SHARED_MEMORY_LIMIT = 99 * 1024  # of sm_86 and sm_89
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx90a": 64, "gfx942": 64}
+KERNELS = {"scales", "dequantize", "matmul", "swiglu", "rope", "dropout", "cross_entropy"}
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 89, 90])
+@pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_every_configuration_compiles_and_fits(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_ahead", str(architecture)]
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", architecture]
     compiled = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    assert {name.split()[0] for name in compiled} == {"scales", "dequantize", "matmul"}
+    assert {name.split()[0] for name in compiled} == KERNELS
     for name, needs in compiled.items():
         assert needs["spilled"] == 0, name
-        assert needs["shared"] <= SHARED_MEMORY_LIMIT, name
-        assert needs["tensor_cores"] == name.startswith(("matmul fp16", "matmul bf16")), name
+        assert needs["shared"] <= SHARED_KIB[architecture] * 1024, name
+        assert needs["tensor_cores"] == name.startswith("matmul"), name
+    if architecture in ("sm_80", "sm_86", "sm_89"):  # later tensor cores do more in one instruction
+        assert max(needs["ratio"] for needs in compiled.values() if "ratio" in needs) <= 3

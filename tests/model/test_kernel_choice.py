@@ -5,39 +5,53 @@ import torch
 
 from fsdpqlora import UserError
 from fsdpqlora.console import console
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.kernels.samples import WeightKind
 from fsdpqlora.model import kernel_choice
-from fsdpqlora.model.bnb import BnbLinear
+
+KINDS = [WeightKind((8, 64), 4, False)]
 
 
 @pytest.fixture
 def choose(monkeypatch):
     """Chooses as a GPU would whose check fails with `error`, beside a rank that reports `elsewhere`."""
-    checked, shapes = [], [(64, 8), (64, 8), (8, 64)]
+    checked = []
 
     def run(requested, error=None, elsewhere=None):
-        def verify(kernels, kinds, dtype, device):
+        def verify(kernels, kinds, samples):
             checked.extend(kinds)
             if error:
                 raise error
 
-        monkeypatch.setattr(kernel_choice, "triton_kernels", lambda device: SimpleNamespace(name="triton"))
-        monkeypatch.setattr(kernel_choice, "verify", verify)
-        world = SimpleNamespace(device=torch.device("cuda"), gather=lambda own: [own, elsewhere], forget_memory_use=int)
-        model = torch.nn.Sequential(*(BnbLinear(torch.nn.Linear(*shape), True, torch.bfloat16) for shape in shapes))
+        def gather(own):
+            return [own, elsewhere if own is None else own]
+
+        stand_ins = {
+            "Samples": lambda dtype, device: None,
+            "triton_kernels": lambda device: Kernels("triton", fused_matmuls={"small": None}),
+            "verify": verify,
+            "verify_flash_attention": lambda samples: None,
+            "choose_fused_matmuls": lambda *_: {"8x64 forward 64": "small"},
+        }
+        for name, stand_in in stand_ins.items():
+            monkeypatch.setattr(kernel_choice, name, stand_in)
+        world = SimpleNamespace(device=torch.device("cuda"), is_main=True, gather=gather, forget_memory_use=int)
         with console(speaks=True, verbose=False):
-            return kernel_choice.install_kernels(model, requested, torch.bfloat16, world), checked
+            return kernel_choice.choose_kernels(requested, KINDS, 64, 100, torch.bfloat16, world), checked
 
     return run
 
 
 def test_a_gpu_gets_triton_after_a_check_at_the_models_shapes(choose, capsys):
-    assert choose("auto") == ("triton", [((8, 64), 4, False), ((64, 8), 4, False)])
+    kernels, checked = choose("auto")
+    assert (kernels.name, kernels.choices, kernels.flash_attention) == ("triton", {"8x64 forward 64": "small"}, True)
+    assert checked == KINDS
     assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("trouble", [{"error": RuntimeError("no C compiler")}, {"elsewhere": "no C compiler"}])
 def test_auto_falls_back_with_a_warning(choose, capsys, trouble):
-    assert choose("auto", **trouble)[0] == "torch"
+    assert choose("auto", **trouble)[0].name == "torch"
     assert "no C compiler" in capsys.readouterr().err
 
 

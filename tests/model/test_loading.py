@@ -8,9 +8,10 @@ from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import load_file, save_file
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.devices import choose_precision
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model import sources
-from fsdpqlora.model.build import assemble, materialize
+from fsdpqlora.model.build import assemble_from_files, place
+from fsdpqlora.model.placement import Placement
 from fsdpqlora.model.shards import local, whole
 from fsdpqlora.model.weights import SafeTensor
 from fsdpqlora.prepare import prepare
@@ -36,9 +37,9 @@ def load_in_small_pieces(config):
         patch.object(sources, "PIECE", 640),
         patch.object(SafeTensor, "read", autospec=True, side_effect=SafeTensor.read) as read,
     ):
-        precision, job = choose_precision(config.precision, world.device), prepare(config, world)
-        model = assemble(config, job.pretrained, job.layout, precision, world)
-        materialize(model, config, precision, world)
+        blueprint = prepare(config, world).blueprint
+        model = assemble_from_files(blueprint, TORCH_KERNELS, world)
+        place(model, blueprint, Placement(), world)
         slot = next(slot for slot in model.slots if slot.name == "model.layers.1.mlp.down_proj.codes")
         stored = [whole(part).view(torch.uint8).flatten().tolist() for part in (slot.module.codes, slot.module.scales)]
         values_read = sum(len(call.args[1]) for call in read.call_args_list if call.args[0] == slot.source)

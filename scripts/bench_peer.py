@@ -1,0 +1,223 @@
+"""Runs fsdpqlora and TRL + PEFT + bitsandbytes in turns, on the same model, rows and settings, on one device.
+
+Each run is a process of its own, and one clock times both sides: from the end of one optimizer step to the end of
+the next. Tokens are real ones, without padding. The table has the medians over all timed steps, and over the rounds.
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import os
+import random
+import resource
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from random_model import write_random_model
+
+Rows = list[dict[str, list[int]]]
+LR, DROPOUT, WARM_UP_STEPS = 2e-4, 0.1, 2
+
+
+class Case(NamedTuple):
+    side: str
+    recomputes: bool | None  # None: the side's default
+    one_row_at_a_time: bool = False
+    padding_free: bool = False
+
+
+CASES = {
+    "ours-recompute": Case("ours", True),
+    "peer-default": Case("peer", None),  # which recomputes every layer
+    "ours-default": Case("ours", None),
+    "peer-keep": Case("peer", False),
+    "peer-keep-unpadded": Case("peer", False, padding_free=True),
+    "ours-single": Case("ours", None, one_row_at_a_time=True),
+    "peer-keep-single": Case("peer", False, one_row_at_a_time=True),
+}
+RATIOS = {
+    "both recomputing": ("ours-recompute", ["peer-default"]),
+    "both at their defaults": ("ours-default", ["peer-default"]),
+    "our defaults against the peer's best": ("ours-default", [name for name in CASES if name.startswith("peer")]),
+}
+
+
+def train_ours(case: Case, model: str, rows: Rows, arguments: argparse.Namespace, folder: Path) -> None:
+    import torch.distributed as dist
+
+    import fsdpqlora
+
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    backend = "cpu:gloo,cuda:nccl" if _on_gpu() else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)  # so it trains in this process
+    config = fsdpqlora.Config(
+        model_name=model,
+        dataset=str(folder / "rows.jsonl"),
+        output_dir=str(folder / "run"),
+        shuffle=False,
+        save_model=False,
+        rows_per_step=arguments.rows_per_step,
+        batch_size=1 if case.one_row_at_a_time else arguments.rows_per_step,
+        use_gradient_checkpointing=case.recomputes or "auto",
+        lora_rank=arguments.lora_rank,
+        lora_dropout=DROPOUT,
+        lr=LR,
+        grad_norm=1,
+    )
+    fsdpqlora.train(config)
+    dist.destroy_process_group()
+
+
+def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace, folder: Path) -> None:
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from trl import SFTConfig, SFTTrainer
+
+    dtype = torch.bfloat16 if _on_gpu() else torch.float32
+    batch = 1 if case.one_row_at_a_time else arguments.rows_per_step
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    place = {"": 0 if _on_gpu() else "cpu"}
+    base = AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, dtype=dtype, device_map=place)
+    recomputing: dict[str, Any] = {} if case.recomputes is None else {"gradient_checkpointing": case.recomputes}
+    settings = SFTConfig(
+        output_dir=str(folder),
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=arguments.rows_per_step // batch,
+        train_sampling_strategy="sequential",
+        num_train_epochs=1,
+        max_length=None,
+        padding_free=case.padding_free,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        use_cpu=not _on_gpu(),
+        bf16=_on_gpu(),
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **recomputing,
+    )
+    lora = LoraConfig(
+        r=arguments.lora_rank, lora_alpha=16, lora_dropout=DROPOUT, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    trainer = SFTTrainer(base, settings, train_dataset=Dataset.from_list(rows), peft_config=lora)
+    for parameter in trainer.model.parameters() if not _on_gpu() else ():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()  # TRL casts them to bf16, which most CPUs are slow in
+    trainer.train()
+
+
+def measure(case: Case, model: str, rows: Rows, arguments: argparse.Namespace) -> tuple[list[float], float, str]:
+    """Each timed step's tokens/s, the peak in GiB, and the device's name."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    ends = []
+
+    def note_the_end(*_: object) -> None:
+        if _on_gpu():
+            torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+
+    register_optimizer_step_post_hook(note_the_end)
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        (train_ours if case.side == "ours" else train_peer)(case, model, rows, arguments, Path(folder))
+    size, ends = arguments.rows_per_step, ends[-arguments.steps - 1 :]
+    steps = [rows[first : first + size] for first in range(WARM_UP_STEPS * size, len(rows), size)]
+    tokens = [sum(len(row["input_ids"]) for row in step) for step in steps]
+    speeds = [count / (end - start) for count, start, end in zip(tokens, ends[:-1], ends[1:], strict=True)]
+    if _on_gpu():
+        return speeds, torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
+    return speeds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, f"{torch.get_num_threads()} CPU threads"
+
+
+def _on_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _import_libraries(side: str) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
+    importlib.import_module("fsdpqlora.engine" if side == "ours" else "trl.trainer.sft_trainer")
+
+
+def make_rows(arguments: argparse.Namespace, model: str) -> Rows:
+    count = (WARM_UP_STEPS + arguments.steps) * arguments.rows_per_step
+    if arguments.rows:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        pairs = [
+            (tokenizer.encode(f"Question: {row['question']}\nAnswer:"), tokenizer.encode(f" {row['answer']}"))
+            for row in map(json.loads, arguments.rows.read_text().splitlines()[:count])
+        ]
+        pairs = [(prompt, [*answer, tokenizer.eos_token_id]) for prompt, answer in pairs]
+    else:
+        chance = random.Random(0)
+        texts = [chance.choices(range(2, 258), k=chance.randint(*arguments.lengths)) for _ in range(count)]
+        pairs = [(text[: len(text) // 3], text[len(text) // 3 :]) for text in texts]
+    return [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in pairs]
+
+
+def compare(model: str, arguments: argparse.Namespace) -> None:
+    rows, spawn = make_rows(arguments, model), multiprocessing.get_context("spawn")
+    speeds: dict[str, list[float]] = {}
+    peaks: dict[str, list[float]] = {}
+    for _ in range(arguments.rounds):
+        with ExitStack() as stack:
+            workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in arguments.cases}
+            for started in [worker.submit(_import_libraries, CASES[name].side) for name, worker in workers.items()]:
+                started.result()
+            for name, worker in workers.items():
+                try:
+                    timed, peak, device = worker.submit(measure, CASES[name], model, rows, arguments).result()
+                except RuntimeError as error:
+                    if CASES[name].side == "ours" or "out of memory" not in str(error):
+                        raise
+                    print(f"{name} ran out of memory")
+                else:
+                    speeds.setdefault(name, []).extend(timed)
+                    peaks.setdefault(name, []).append(peak)
+                worker.shutdown()
+    medians = {name: statistics.median(timed) for name, timed in speeds.items()}
+    tokens = sum(len(row["input_ids"]) for row in rows) / len(rows) * arguments.rows_per_step
+    print(f"{device}, {tokens:,.0f} tokens a step\n{'':<20}{'tokens/s':>10}{'peak GiB':>10}")
+    for name, speed in medians.items():
+        print(f"{name:<20}{speed:>10,.1f}{statistics.median(peaks[name]):>10.2f}")
+    for title, (ours, peers) in RATIOS.items():
+        if ours in medians and (best := max((medians.get(peer, 0) for peer in peers), default=0)):
+            print(f"RESULT {title}: {medians[ours] / best:.2f} times the peer")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--shape", type=Path, help="a folder with a config.json, to give random weights in its place")
+    parser.add_argument("--layers", type=int, help="of that shape. Unset: all")
+    parser.add_argument("--rows", type=Path, help="JSONL of `question` and `answer`, as GSM8K. Unset: random tokens")
+    parser.add_argument("--lengths", type=int, nargs=2, default=[512, 512], help="the range of random rows' lengths")
+    parser.add_argument("--rows_per_step", type=int, default=4)
+    parser.add_argument("--lora_rank", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=5, help=f"timed, after {WARM_UP_STEPS} that are not")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.shape:
+            write_random_model(Path(scratch), arguments.shape, arguments.layers)
+        compare(scratch if arguments.shape else arguments.model_name, arguments)
+
+
+if __name__ == "__main__":
+    main()

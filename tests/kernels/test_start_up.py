@@ -1,0 +1,79 @@
+"""The check and the timing that come before a run."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from fsdpqlora.kernels import dispatch, tuning
+from fsdpqlora.kernels.samples import Samples, WeightKind
+from fsdpqlora.kernels.verify import verify
+from tests.toys import DEVICE
+
+KINDS = [WeightKind((64, 64), 3, True), WeightKind((9, 70), 4, False)]
+
+
+def test_the_triton_kernels_pass():
+    samples = Samples(torch.float32, torch.device(DEVICE))
+    assert verify(dispatch.triton_kernels(samples.device), KINDS, samples) is None
+
+
+@pytest.mark.parametrize("factor", [1.001, torch.nan])
+@pytest.mark.parametrize("kernel", ["dequantize", "swiglu", "swiglu_backward", "rope", "dropout", "cross_entropy"])
+def test_a_wrong_kernel_is_caught(kernel, factor):
+    def wrong(*arguments):
+        result = getattr(dispatch.TORCH_KERNELS, kernel)(*arguments)
+        return (arguments[0] if result is None else result).mul_(factor)
+
+    with pytest.raises(ArithmeticError, match="differs from the reference"):
+        verify(replace(dispatch.TORCH_KERNELS, **{kernel: wrong}), KINDS, Samples(torch.float32, torch.device(DEVICE)))
+
+
+def test_the_fastest_right_way_is_kept_for_each_bucket(monkeypatch):
+    """On a made-up clock, by which dequantizing first always takes a second."""
+    costs = {"small": lambda tokens: tokens / 100, "large": lambda tokens: 0.7 + tokens / 1500, "wrong": lambda _: 0}
+
+    def fused(name, x, weight, backward, into):
+        return dispatch.TORCH_KERNELS.matmul(x, weight, backward, into) * (2 if name == "wrong" else 1)
+
+    def seconds(work, device):
+        return costs[work.args[0]](len(work.args[1])) if work.func is fused else 1
+
+    monkeypatch.setattr(tuning, "seconds", seconds)
+    monkeypatch.setattr(tuning, "is_interpreted", lambda device: False)
+    kernels = replace(dispatch.TORCH_KERNELS, fused_matmuls={name: partial(fused, name) for name in costs})
+    choices = tuning.choose_fused_matmuls(kernels, KINDS, 5000, Samples(torch.bfloat16, torch.device(DEVICE)))
+    best = {64: "small", 128: "large", 256: "large"}
+    assert choices == {f"64x64 {way} {size}": name for way in ("forward", "backward") for size, name in best.items()}
+
+
+@pytest.mark.parametrize("speed", [1, 2])
+def test_onednn_is_used_where_it_is_faster(monkeypatch, speed):
+    times = iter([1 / speed, 1])
+    monkeypatch.setattr(tuning, "seconds", lambda *_, **__: next(times))
+    matmul = tuning.with_fastest_cpu_matmul(dispatch.TORCH_KERNELS).dense_matmul
+    assert (matmul is tuning.onednn_matmul) == (speed == 2)
+    x, matrix, total = torch.randn(3, 20, 20)
+    torch.testing.assert_close(matmul(x, matrix.T, total.clone()), total + x @ matrix.T)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")
+def test_other_token_counts_compile_nothing_new(monkeypatch):
+    import triton
+
+    samples, compiled = Samples(torch.float16, torch.device(DEVICE)), []
+    kernels, weight = dispatch.triton_kernels(samples.device), samples.weight(WeightKind((256, 256), 4, False))
+
+    def use_all(tokens):
+        x, (cos, sin) = samples.normal(tokens, 256), (samples.normal(tokens, 64) for _ in range(2))
+        for fused in kernels.fused_matmuls.values():
+            fused(x, weight, False, fused(x, weight, False, None))
+        kernels.swiglu_backward(kernels.swiglu(x, x), kernels.dropout(x, samples.mask(tokens, 256), x.clone()), x)
+        kernels.cross_entropy(kernels.rope(x.view(tokens, 4, 64), cos, sin, False).flatten(1), x[:, 0].long() * 0, 1, 0)
+
+    use_all(7)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for tokens in (1, 16, 33, 1000):
+        use_all(tokens)
+    assert not compiled

@@ -1,0 +1,100 @@
+"""The real engine on fake tensors at 70B and 8B widths: its peak against the plan, and its gathers, matmuls and waits."""
+
+from itertools import product
+
+import pytest
+
+from tests import toys
+from tests.commands import on_the_fake_accelerator
+
+LAYERS = 4
+RECOMPUTE = {"use_gradient_checkpointing": True}
+SETTINGS = {
+    "keep": {"use_gradient_checkpointing": False},
+    "recompute": RECOMPUTE,
+    "reentrant offload": RECOMPUTE | {"reentrant_checkpointing": True, "use_cpu_offload": True},
+    "some offloaded": RECOMPUTE | {"offload_layers": 2, "use_activation_cpu_offload": True},
+    "accumulate": RECOMPUTE | {"gradient_accumulation_steps": 2},
+    "one card": RECOMPUTE | {"world_size": 1},
+    "one card offload": RECOMPUTE | {"world_size": 1, "use_cpu_offload": True},
+    "four cards": RECOMPUTE | {"world_size": 4},
+    "ddp": RECOMPUTE | {"sharding_strategy": "ddp"},
+    "gathered": RECOMPUTE | {"sharding_strategy": "shard_grad_op", "no_sync": True, "gradient_accumulation_steps": 2},
+    "torch kernels": RECOMPUTE | {"kernels": "torch"},
+    "hqq_dora": RECOMPUTE | {"train_type": "hqq_dora"},
+    "lora": RECOMPUTE | {"train_type": "lora"},
+    "llama_pro": RECOMPUTE | {"train_type": "bnb_llama_pro", "lora_rank": 64},
+    "full": RECOMPUTE | {"train_type": "full", "lora_rank": 64},
+}
+GRID = list(product(("llama-2-70b", "llama-3.1-8b"), ((16, 512), (64, 512), (16, 2048), (64, 2048)), SETTINGS))
+QUICK = [
+    ("llama-2-70b", (16, 512), "recompute"),
+    ("llama-2-70b", (64, 2048), "some offloaded"),
+    ("llama-2-70b", (64, 512), "reentrant offload"),
+    ("llama-2-70b", (16, 512), "one card offload"),
+    ("llama-3.1-8b", (16, 2048), "keep"),
+]
+
+
+def trace(folder, cases, layers):
+    def flags(shape, size, setting):
+        model = {
+            "model_name": toys.write_shape(folder / shape, shape, num_hidden_layers=layers),
+            "random_weights": True,
+        }
+        data = {"dataset": "dummy", "dataset_samples": 16, "batch_size": 2, "context_length": size[1]}
+        return model | data | {"lora_rank": size[0]} | SETTINGS[setting]
+
+    findings = on_the_fake_accelerator({case: flags(*case) for case in cases})
+    for found in findings.values():
+        assert "error" not in found, found["error"][-4000:]
+    return findings
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    return trace(tmp_path_factory.mktemp("shapes"), QUICK, LAYERS)
+
+
+def excess(found):
+    return sum(found["planned"].values()) / found["traced"] - 1
+
+
+@pytest.mark.parametrize("case", QUICK, ids=str)
+def test_the_plan_is_never_below_the_peak_and_within_5_percent(quick, case):
+    assert 0 <= excess(quick[case]) <= 0.05
+
+
+@pytest.mark.whole_grid
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_so_it_is_over_the_whole_grid(tmp_path, setting):
+    findings = trace(tmp_path, [case for case in GRID if case[2] == setting], 8)
+    excesses = {case[:2]: round(excess(found), 4) for case, found in findings.items()}
+    print(setting, excesses)
+    assert all(0 <= excess(found) <= 0.05 for found in findings.values()), excesses
+
+
+@pytest.mark.parametrize(("case", "recomputed"), list(zip(QUICK, (6, 6, 7, 6, 0), strict=True)), ids=str)
+def test_each_blocks_matmuls(quick, case, recomputed):
+    events = quick[case]["events"]
+    assert [events.count(["forward", block]) for block in range(LAYERS)] == [7 + recomputed] * LAYERS
+    # Nothing needs the gradient of the first block's input, but reentrant checkpointing takes it.
+    assert [events.count(["backward", block]) for block in range(LAYERS)] == [7 if recomputed == 7 else 4, 7, 7, 7]
+
+
+@pytest.mark.parametrize("case", [case for case in QUICK if "one card" not in case[2]], ids=str)
+def test_a_block_is_gathered_twice_and_before_the_compute_that_hides_it(quick, case):
+    events = quick[case]["events"]
+    turn = [index for index, event in enumerate(events) if event == ["forward", LAYERS - 1]][6] + 1
+    for part, order in ((events[:turn], range(LAYERS)), (events[turn:], range(LAYERS)[::-1])):
+        assert [block for kind, block in part if kind == "gather"] == list(order)
+        for block, following in zip(order, order[1:], strict=False):
+            first_matmul = next(index for index, (kind, at) in enumerate(part) if kind != "gather" and at == block)
+            assert part.index(["gather", following]) < first_matmul
+
+
+@pytest.mark.parametrize("case", QUICK, ids=str)
+def test_the_host_never_waits(quick, case):
+    """Fake tensors refuse to be read, so that only a blocking copy could."""
+    assert quick[case]["waits"] == []

@@ -1,0 +1,135 @@
+"""What `train` does with its plan: the `auto` settings, refusals, and a GPU that holds less than was thought."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import fsdpqlora
+from fsdpqlora import Config, UserError, fit
+from fsdpqlora.loop import Trainer
+from tests import oracle, toys
+from tests.oracle import SGD
+
+on_a_gpu = pytest.mark.skipif(toys.DEVICE == "cpu", reason="needs a GPU")
+KEEP = {"use_gradient_checkpointing": False, "use_cpu_offload": False, "use_activation_cpu_offload": False}
+SMALLEST = {"use_gradient_checkpointing": True, "use_cpu_offload": True, "use_activation_cpu_offload": True}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    model = toys.write_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=6)
+    return {"model_name": model, "init_adapter": oracle.write_random_adapter(tmp_path_factory.mktemp("start"), model)}
+
+
+def counts(plan):
+    return plan["recompute_layers"], plan["activation_offload_layers"], plan["offload_layers"]
+
+
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="a toy model is lost among a real GPU's allowances")
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_auto_turns_each_dial_only_as_far_as_needed_and_keeps_the_result(train, deep, world_size):
+    flags = deep | SGD | {"batch_size": 12 // world_size, "lora_dropout": 0.2}
+    roomy, tight = (train(world_size, gpu_memory=9, **flags, **by_hand) for by_hand in (KEEP, SMALLEST))
+    most, least = (run.record["plan"]["gpu_gib"] for run in (roomy, tight))
+    some, more = (train(world_size, gpu_memory=least + (most - least) * share, **flags) for share in (0.6, 0.01))
+    split = train(world_size, **flags | {"batch_size": "auto", "rows_per_step": 12, "gpu_memory": least})
+    assert 0 < counts(some.record["plan"])[0] < 6
+    assert counts(some.record["plan"])[1:] == (0, 0)
+    assert counts(more.record["plan"])[0] == 6
+    assert counts(more.record["plan"])[1] > 0
+    assert split.record["plan"]["micro_steps"] > 1
+    assert "recomputed" in some.output
+    start, expected = oracle.read_adapter(deep["init_adapter"]), oracle.read_adapter(roomy.folder)
+    for run in (tight, some, more, split):
+        assert oracle.relative_distance(start, oracle.read_adapter(run.folder), expected) < 1e-4
+
+
+def test_rows_per_step_sets_the_step_whatever_the_batch_size(train, rows):
+    run = train(toys.TWO, rows_per_step=5, batch_size=2)
+    tokens = [sum(len(row["input_ids"]) for row in rows[first : first + 5]) for first in (0, 5, 10)]
+    assert [step["tokens"] for step in run.steps] == tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"host_memory": 0.5}, r"does not fit.*--host_memory \d"),
+        ({"gpu_memory": 0.5}, r"does not fit.*--gpu_memory \d"),
+        ({"offload_layers": 3}, "has 2 that can be offloaded"),
+        ({"rows_per_step": 5, "gradient_accumulation_steps": 2}, "make 2"),
+        ({"gpu": "GeForce 2"}, "RTX 4090"),
+    ],
+)
+def test_refusals_leave_nothing_behind(train, tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        train(output_dir=tmp_path / "out", **flags)
+    assert not (tmp_path / "out").exists()
+
+
+def train_where_rank_1_needs_offload(config):
+    rehearse = fit._rehearse
+
+    def failing(job, plan, kernels, world):
+        if world.rank == world.size - 1 and not plan.placement.offloaded:
+            raise torch.OutOfMemoryError("out of memory")
+        rehearse(job, plan, kernels, world)
+
+    with patch.object(fit, "_rehearse", failing):
+        return fsdpqlora.train(config)
+
+
+def test_running_out_in_the_trial_leads_to_safer_settings_or_names_the_flag(ranks, llama, rows_file, tmp_path):
+    flags = {"model_name": llama, "dataset": rows_file, "max_steps": 1, "gpu_memory": 4, "device": toys.DEVICE}
+    record = ranks.call(toys.TWO, train_where_rank_1_needs_offload, Config(output_dir=tmp_path / "a", **flags))[0]
+    assert (record["status"], record["plan"]["offload_layers"]) == ("finished", 2)
+    assert "ran out of GPU memory. Going on with" in ranks.output
+    by_hand = Config(output_dir=tmp_path / "b", use_cpu_offload=False, **flags)
+    with pytest.raises(UserError, match=r"ran out of memory.*leave out --use_cpu_offload"):
+        ranks.call(toys.TWO, train_where_rank_1_needs_offload, by_hand)
+
+
+def train_with_a_plan_that_is_too_hopeful(config):
+    with patch("fsdpqlora.planning.memory.FRAGMENTS", -(2**30)):
+        return fsdpqlora.train(config)
+
+
+@on_a_gpu
+@pytest.mark.gpu_check
+def test_a_real_gpu_that_runs_out_goes_on(ranks, tmp_path):
+    model = toys.write_shape(tmp_path / "model", "llama-3.1-8b", num_hidden_layers=12, vocab_size=1000)
+    flags = {"dataset": "dummy", "max_steps": 2, "lora_rank": 8, "random_weights": True, "kernels": "torch"}
+    config = Config(model_name=model, output_dir=tmp_path / "run", gpu_memory=4.5, **flags)
+    assert ranks.call(1, train_with_a_plan_that_is_too_hopeful, config)[0]["status"] == "finished"
+    assert "ran out of GPU memory. Going on with" in ranks.output
+
+
+def train_forbidding_waits(config):
+    accumulate = Trainer.accumulate_gradients
+
+    def strictly(trainer, number, step):
+        torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
+        try:
+            return accumulate(trainer, number, step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with patch.object(Trainer, "accumulate_gradients", strictly):
+        return fsdpqlora.train(config)
+
+
+@on_a_gpu
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_real_gpu_is_not_waited_for_within_a_step(ranks, llama, rows_file, tmp_path, world_size):
+    config = Config(model_name=llama, dataset=rows_file, output_dir=tmp_path, rows_per_step=4, **SMALLEST)
+    assert ranks.call(world_size, train_forbidding_waits, config)[0]["steps"] == 3
+
+
+def test_random_weights_need_only_the_config_and_are_the_same_on_any_ranks(train, llama, tmp_path):
+    (tmp_path / "config.json").write_text((llama / "config.json").read_text())
+    flags = {"model_name": tmp_path, "random_weights": True, "dataset": "dummy", "context_length": 16, "max_steps": 2}
+    one, two = (train(size, rows_per_step=2, **flags) for size in (1, toys.TWO))
+    assert "weights are random" in one.output
+    assert [step["loss"] for step in one.steps] == pytest.approx([step["loss"] for step in two.steps], rel=1e-5)
+    assert all(4 < step["loss"] < 8 and step["grad_norm"] > 0 for step in one.steps)
