@@ -40,7 +40,7 @@ def swiglu_backward(gate: Tensor, up: Tensor, gradient: Tensor) -> None:
     """Overwrites `gate` and `up` with their gradients."""
     by_activation = gradient * up
     torch.mul(gradient, silu(gate), out=up)
-    gate.copy_(torch.ops.aten.silu_backward(by_activation, gate))
+    torch.ops.aten.silu_backward.grad_input(by_activation, gate, grad_input=gate)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:

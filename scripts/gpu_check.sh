@@ -22,8 +22,8 @@ cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
 export HF_HUB_OFFLINE=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
-if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["torch", "pytest", "peft"])))'; then
-  echo "error: $python lacks torch, pytest or peft. Run \`make setup\` first." >&2
+if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["torch", "xdist", "peft", "trl"])))'; then
+  echo "error: $python lacks torch, pytest-xdist, peft or trl. Run \`make setup\` first." >&2
   exit 2
 fi
 if ! $toy && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
@@ -55,20 +55,28 @@ step() { # name, seconds, command...
 
 pytest=("$python" -m pytest -q --tb=short -rfEs -p no:cacheprovider)
 if $toy; then
-  kernels=(-k "exact or no_dense")
-  parity=(tests/test_parity.py -k "defaults-1 or bf16-0.05-1")
-  size=(--width 128 --layers 1 --tokens 8 --steps 2 --kernels triton)
+  kernels=(tests/kernels/test_kernels.py -k "exact or no_dense")
+  parity=(tests/test_parity.py -k "bf16-0.05-1")
+  shapes=(--shapes toy --tokens 8)
+  peer=(--shape examples/shapes/toy --lengths 8 16 --steps 1 --cases ours-default peer-default)
+  large=(examples/shapes/toy --context_length 8 --kernels triton)
 else
-  kernels=()
-  parity=(tests/test_parity.py tests/test_methods.py tests/model/test_loading.py -m gpu_check)
-  size=()
+  kernels=(-n 4 tests/kernels --ignore tests/kernels/test_compile.py)
+  parity=(-n 3 tests/test_parity.py tests/test_methods.py tests/test_fit.py tests/model/test_loading.py -m gpu_check)
+  shapes=()
+  peer=(--shape examples/shapes/llama-3.1-8b --layers 8 --cases ours-recompute peer-default ours-default peer-keep)
+  large=(examples/shapes/llama-2-70b --context_length 512 --batch_size 2 --lora_rank 16)
+  # A larger card is held to what a 24 GB one has.
+  "$python" -c 'import sys, torch; sys.exit(torch.cuda.mem_get_info()[1] < 25 * 2**30)' && large+=(--gpu_memory 23.5)
 fi
 
 echo "fsdpqlora GPU check, $(date -u +%F), commit $(git rev-parse --short HEAD 2>/dev/null || echo unknown)" >"$report" || exit 2
-step machine 30 "$python" scripts/describe_machine.py
-step kernels 140 "${pytest[@]}" tests/kernels/test_kernels.py "${kernels[@]}"
-step "parity in fp32 and bf16" 270 "${pytest[@]}" "${parity[@]}"
-step "timed run" 130 "$python" scripts/bench_throughput.py "${size[@]}"
+step machine 15 "$python" scripts/describe_machine.py
+step kernels 80 "${pytest[@]}" "${kernels[@]}"
+step "parity in fp32 and bf16" 150 "${pytest[@]}" "${parity[@]}"
+step "kernel timings" 60 "$python" scripts/bench_kernels.py "${shapes[@]}"
+step "beside TRL" 110 "$python" scripts/bench_peer.py --rounds 1 "${peer[@]}"
+step "70B, planned and measured" 170 "$python" scripts/check_plan.py "${large[@]}"
 printf '%s\n' "== summary" "${summary[@]}" | tee -a "$report"
 echo "The report is in $report"
 exit $failed

@@ -33,8 +33,13 @@ from fsdpqlora.world import World, _mesh, count_shards
 from tests.fake_step import watch_steps
 
 
+class Stream(torch.cpu.Stream):
+    def record_event(self):
+        return torch.cpu.Event()
+
+
 class Accelerator(_DummyBackendModule):
-    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    Stream, Event = Stream, torch.cpu.Event
     current_stream, stream = staticmethod(torch.cpu.current_stream), staticmethod(torch.cpu.stream)
 
     def is_bf16_supported(self, including_emulation):
@@ -108,6 +113,7 @@ def first_guess(tensor, scale, zero, min_max, **_):
 
 def main():
     Quantizer.optimize_weights = first_guess
+    torch.accelerator.current_stream = torch.cpu.current_stream
     torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
     HostMemory.empty = lambda self, shape, dtype: torch.empty(tuple(shape), dtype=dtype)
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=...)` would allocate for real

@@ -9,8 +9,9 @@ def test_every_step_runs_at_toy_size(tmp_path):
     result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, PYTHON=sys.executable)
     report = (tmp_path / "gpu_check_report.txt").read_text()
     assert result.returncode == 0, report
-    assert report.count(": ok (") == 4
-    assert "RESULT triton kernels" in report
+    assert report.count(": ok (") == 6
+    assert "RESULT both at their defaults" in report
+    assert "planned  measured" in report
 
 
 def test_a_failing_step_fails_the_check(tmp_path):

@@ -54,6 +54,8 @@ class Layout:
 
 
 def find_layout(architecture: Any, config: Config) -> Layout:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
@@ -61,6 +63,8 @@ def find_layout(architecture: Any, config: Config) -> Layout:
     except Exception as error:  # whatever the model's code raises
         log.debug("The probe failed", exc_info=True)
         raise UserError(f"The model_type {architecture.model_type} cannot be trained: {first_line(error)}.") from None
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Probe:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from ..config import Config, recipe_of
 from ..model.blocks import movable_layers
@@ -17,6 +18,7 @@ from .trace import Trace
 # Python with torch and transformers, and on a GPU the libraries' code. docs/memory.md has their measurements.
 GPU_PROCESS, CPU_PROCESS, LAUNCHER = int(3.0 * GIB), int(0.9 * GIB), int(0.6 * GIB)
 FRAGMENTS = int(0.3 * GIB)  # what the allocator holds between tensors, and the libraries' workspaces
+SMALL_TENSORS = 2**24  # the batch, the optimizer's counters, the gradients' norms
 # Copies of the trainable weights: those that the optimizer keeps, and those that it makes in passing.
 OPTIMIZER_COPIES = {"adamw": (2, 0), "adam": (2, 0), "sgd": (0, 1), "adadelta": (2, 3)}
 ALLOWANCES = ("allocator_pools", "cuda_context")
@@ -28,6 +30,16 @@ class Needs:
 
     gpu: dict[str, int]  # of each, at its peak
     host: dict[str, int]  # of one machine
+
+
+class Moment(NamedTuple):
+    """What comes and goes during a step, at a point where the peak may lie."""
+
+    gradients: int = 0
+    activations: int = 0
+    gathered: int = 0
+    arriving: int = 0  # buffers of gathers, and of reductions
+    working: int = 0
 
 
 def _pinned(size: int) -> int:
@@ -49,6 +61,7 @@ class Group:
         )
         in_fsdp = self.adapters * (ranks > 1)
         self.gradient = (self.trained + in_fsdp) * shards  # in fp32, before FSDP reduces it
+        self.last_gradient = sum(weight.rows * weight.row_values for weight in weights.trained[-1:]) * cast_itemsize
         # The whole copy that FSDP makes to compute with.
         self.gathered = (self.frozen * (shards > 1 and is_layer) + in_fsdp + self.trained * cast_itemsize // 4) * shards
         self.arriving = self.gathered * (shards > 1)  # the buffer into which it is gathered first
@@ -85,14 +98,18 @@ class MemoryModel:
         gradients = [layer.adapters + layer.trained * (index not in away) for index, layer in enumerate(layers)]
         held = self._held(trace, placement)
         moments = self._moments(trace, placement, held, away, gradients, trained, accumulates)
-        moments.append((trained, 0, 0, passing_copies * trained))
-        moments.append((0, 0, 0, self._loading() - steady["optimizer_state"]))
-        peak = dict(zip(("gradients", "activations", "gathered_layers", "working"), max(moments, key=sum), strict=True))
+        moments.append(Moment(trained, working=passing_copies * trained))
+        moments.append(Moment(working=self._loading() - steady["optimizer_state"]))
+        top = max(moments, key=sum)
+        peak = {"gradients": top.gradients, "activations": top.activations}
+        peak |= {"gathered_layers": top.gathered + top.arriving, "working": top.working + SMALL_TENSORS}
 
-        # Each stream has its own pool, which keeps the most that it has ever held.
-        in_side_pools = max(layer.arriving for layer in layers) + max((self._staged(g) for g in moved), default=0)
-        in_side_pools += max(0, trained - peak["gradients"]) * any(layer.gradient for layer in layers)
-        gpu = steady | peak | {"allocator_pools": in_side_pools + FRAGMENTS, "cuda_context": machine.context}
+        # FSDP gathers and reduces on streams of its own. Each stream's pool keeps the most that it has ever held.
+        reduced = trained * any(layer.gradient for layer in layers)
+        aside = reduced + max(each.arriving for each in moments) + max(map(self._staged, moved), default=0)
+        computing = max(sum(each) - each.arriving - each.gradients * bool(reduced) for each in moments)
+        pools = computing + aside - sum(top) + FRAGMENTS
+        gpu = steady | peak | {"allocator_pools": pools, "cuda_context": machine.context}
         offloaded = [held[index] for index in placement.activation_layers(len(layers))]
         if machine.gpu is None:
             return Needs({}, self._all_on_the_host(gpu, moved, sum(offloaded), kept_copies))
@@ -125,8 +142,7 @@ class MemoryModel:
         gradients: list[int],
         all_gradients: int,
         accumulates: bool,
-    ) -> list[tuple[int, int, int, int]]:
-        """The gradients, activations, gathered layers and working memory wherever the peak may lie."""
+    ) -> list[Moment]:
         config, layers, outside, hidden = self._config, self.layers, self.outside, trace.hidden
         leaving = set(placement.activation_layers(len(layers)))
         below = [0, *accumulate(0 if index in leaving else size for index, size in enumerate(held))]
@@ -137,37 +153,43 @@ class MemoryModel:
             all_gradients = sum(gradients) + outside.gradient
         above = [*accumulate(reversed(gradients), initial=0)][::-1]
         earlier = all_gradients if accumulates else 0
+        replicated = self.shards < self._machine.ranks  # FSDP then keeps each all-reduce's result until the pass ends
         streamed = sorted(layers[index].frozen for index in away if self.shards == 1)[-2:]
         always = outside.gathered + sum(streamed)
         base, carried = trace.start.change, hidden + max(0, trace.loss.change)
 
-        moments = [(earlier, 0, always + outside.arriving + outside.trained, trace.start.rise)]
+        moments = [Moment(earlier, 0, always + outside.trained, outside.arriving, trace.start.rise)]
         for index, (layer, kind) in enumerate(zip(layers, self._sample.kinds, strict=True)):
             traced, gathered = trace.layers[kind], always + gathered_below[index] + layer.gathered
             later, before = layers[min(index + 1, len(layers) - 1)], layers[max(index - 1, 0)]
-            buffers = gathered + layer.arriving + later.arriving
             staged = max((self._staged(layers[near]) for near in away & {index - 1, index, index + 1}), default=0)
-            rise = max(traced.forward.rise, staged, layer.trained * (self.shards == 1))
-            moments.append((earlier, base + below[index] + hidden, buffers, rise))
+            keeps = index >= max(placement.recomputed, self.first_with_gradient)
+            rise = max(traced.forward.rise if keeps else traced.passing, staged, layer.trained * (self.shards == 1))
+            arriving = layer.arriving + later.arriving * (index + 1 < len(layers))
+            moments.append(Moment(earlier, base + below[index] + hidden, gathered, arriving, rise))
             if index < self.first_with_gradient:
                 continue
-            grown = max(earlier, above[index + 1])
+            grown = earlier + above[index + 1] if replicated else max(earlier, above[index + 1])
             level = base + below[index] + (held[index - 1] if index - 1 in leaving else 0)
-            buffers = gathered + before.arriving * (not stays_gathered) + later.gradient
+            arriving = before.arriving * (index > 0 and not stays_gathered)
+            reducing = next((each.gradient for each in layers[index + 1 :] if each.gradient), 0)
             working = max(traced.kept + traced.backward.rise, held[index] + staged)
             if index < placement.recomputed:
                 working = max(working + 2 * hidden * config.reentrant_checkpointing, traced.forward.rise + hidden)
-            moments.append((grown, level, buffers, carried + working))
-            # Its gradient, that again in fp32 for the reduction, and this rank's part of the result.
-            reducing = layer.gradient + layer.gradient // self.shards + layer.gradient * (self.shards == 1)
-            own_gradient = max(0, traced.backward.change + traced.kept)
-            moments.append((grown, level, buffers - layer.gathered, carried + own_gradient + reducing))
-        buffers = always + gathered_below[-1] + layers[-1].arriving
-        moments.append((earlier, base + below[-1] + hidden, buffers, trace.loss.rise))
-        reducing = outside.gradient + outside.gradient // self.shards + outside.gradient * (self.shards == 1)
-        ending = carried + max(trace.end.rise + outside.gathered, outside.gathered // 2 + reducing)
-        moments.append((max(earlier, above[0]), base, always + layers[0].gathered + layers[0].gradient, ending))
+            moments.append(Moment(grown, level, gathered, arriving + reducing, carried + working))
+            working = carried + self._reducing(layer, max(0, traced.backward.change + traced.kept))
+            moments.append(Moment(grown, level, gathered - layer.gathered, arriving, working))
+        gathered = always + gathered_below[-1]
+        moments.append(Moment(earlier, base + below[-1] + hidden, gathered, layers[-1].arriving, trace.loss.rise))
+        grown = earlier + above[0] if replicated else max(earlier, above[0])
+        moments.append(Moment(grown, base, always, layers[0].gradient, carried + trace.end.rise))
+        working = self._reducing(outside, outside.gathered)
+        moments.append(Moment(grown, base + hidden, always - outside.gathered, 0, working))
         return moments
+
+    def _reducing(self, group: Group, own_gradient: int) -> int:
+        """The gradients are copied into an fp32 buffer and all but the last freed. Then this rank's part arrives."""
+        return group.gradient + max(own_gradient, group.gradient // self.shards + group.last_gradient)
 
     def _staged(self, group: Group) -> int:
         """An offloaded shard on its way into FSDP's buffer."""

@@ -37,7 +37,8 @@ class Weights:
 
     @classmethod
     def of(cls, modules: list[nn.Module], adapters: list[nn.Parameter]) -> "Weights":
-        weights = {weight for module in modules for weight in module.parameters(recurse=False)} - set(adapters)
+        in_order = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
+        weights = [weight for weight in in_order if weight not in set(adapters)]
         return cls(
             [Weight.of(weight) for weight in weights if not weight.requires_grad],
             [Weight.of(weight) for weight in weights if weight.requires_grad],

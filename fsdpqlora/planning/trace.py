@@ -29,6 +29,7 @@ class LayerTrace:
     forward: Stretch
     backward: Stretch
     kept: int  # from the one pass to the other, with its input
+    passing: int  # the highest that the forward pass rises if it keeps nothing
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Tracer:
         found, layers = meter.stretches, {}
         for kind in self._sample.blocks:
             forward = found["forward", kind]
-            layers[kind] = LayerTrace(forward, found["backward", kind], forward.change - dropped[kind])
+            kept, passing = forward.change - dropped[kind], found["passing", kind].rise
+            layers[kind] = LayerTrace(forward, found["backward", kind], kept, passing)
         hidden = max(size for size, _ in self._inputs.values())
         return Trace(tokens, hidden, found["start"], layers, found["loss"], found["end"])
 
@@ -99,6 +101,9 @@ class Tracer:
             hidden = hidden + hidden.new_zeros((), requires_grad=True)
             hidden.register_hook(lambda gradient: self._meter.begin("end"))
         self._inputs[index] = hidden.nbytes, weakref.ref(hidden.untyped_storage())
+        self._meter.begin(("passing", index))
+        with torch.no_grad():
+            forward(hidden, *rest, **kwargs)
         self._meter.begin(("forward", index))
         self._output = forward(hidden, *rest, **kwargs)
         self._meter.begin("loss" if index == max(self._sample.blocks) else "between")
@@ -120,7 +125,7 @@ def _guess(sample: Sample, tokens: int) -> Trace:
         kept = 2 * tokens * size * sum(map(sum, shapes))
         values = [rows * columns for rows, columns in shapes] or [0]
         work = Stretch(kept + 8 * max(values), kept, flops=2 * tokens * sum(values), traffic=4 * kept, operators=100)
-        layers[kind] = LayerTrace(work, replace(work, rise=kept // 2 + 8 * max(values)), kept)
+        layers[kind] = LayerTrace(work, replace(work, rise=kept // 2 + 8 * max(values)), kept, work.rise)
     hidden = tokens * size * sample.blueprint.pretrained.width
     logits = min(CHUNK_BYTES, tokens * size * sample.blueprint.pretrained.vocabulary)
     return Trace(tokens, hidden, Stretch(hidden, hidden), layers, Stretch(4 * (logits + hidden)), Stretch(hidden))

@@ -22,13 +22,17 @@ LLAMA_70B_UP_PROJ = (28672, 8192)
 RAGGED = (200, 192)  # takes the masked branches
 
 
-def configurations(architecture):
+def configurations(architecture, everything):
+    """Each kernel and each of the architecture's tiles in bf16 and NF4, or with `everything` in every format."""
+    forms = [NF4, *HQQ * everything]
     pointers = {"codes": "*u8"} | dict.fromkeys(("table", "outer_scales", "offset", "out"), "*fp32")
     yield "scales", scales.scales_kernel, pointers, scales.CONSTANTS, {"enable_fp_fusion": False}
-    for dtype in ("fp32", "fp16", "bf16"):
-        yield from elementwise(dtype)
-    for dtype, form, (size, tiles) in product(("fp16", "bf16"), [NF4, *HQQ], matmul.TILES[architecture].items()):
-        shapes = [LLAMA_70B_UP_PROJ] + [RAGGED] * (dtype == "bf16" and form is NF4)
+    for dtype in ("bf16", *("fp16", "fp32") * everything):
+        yield from elementwise(dtype, forms)
+    for dtype, form, (size, tiles) in product(
+        ("bf16", *["fp16"] * everything), forms, matmul.TILES[architecture].items()
+    ):
+        shapes = [LLAMA_70B_UP_PROJ] + [RAGGED] * (everything and dtype == "bf16" and form is NF4)
         for shape, backward in product(shapes, (False, True)):
             yield (
                 f"matmul {size} {dtype} {'NF4' if form is NF4 else form} {shape} backward={backward}",
@@ -39,11 +43,11 @@ def configurations(architecture):
             )
 
 
-def elementwise(dtype):
+def elementwise(dtype, forms):
     types = dict.fromkeys(("x", "out", "gate", "up", "other", "cos", "sin", "logits"), f"*{dtype}") | WEIGHT
     types |= {"row_keys": "*i32", "column_keys": "*i32", "targets": "*i64", "losses": "*fp32"}
     types |= {"scale": "fp32", "cap": "fp32"}
-    for form in (NF4, *HQQ):
+    for form in forms:
         yield f"dequantize {dtype} {form}", dequantize.dequantize_kernel, types, dequantize.CONSTANTS | form, {}
     yield f"dropout {dtype}", dropout.dropout_kernel, types, dropout.CONSTANTS, {}
     for switch in (False, True):
@@ -84,12 +88,15 @@ def instructions_per_matmul(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
+        )
     loops = re.findall(r"(?=^(\.L_x_\d+):(.*?)BRA[^\n]*`\(\1\))", listing, re.DOTALL | re.MULTILINE)
     body = max((body for _, body in loops), key=lambda body: body.count("MMA."))
     return len(re.findall(r"/\*[0-9a-f]{4,}\*/", body)) / body.count("MMA.") - 1
 
 
 if __name__ == "__main__":
-    found = {name: compile_for(sys.argv[1], name, *rest) for name, *rest in configurations(sys.argv[1])}
+    chosen = configurations(sys.argv[1], everything=sys.argv[2:] == ["everything"])
+    found = {name: compile_for(sys.argv[1], name, *rest) for name, *rest in chosen}
     print(json.dumps(found, indent=1))

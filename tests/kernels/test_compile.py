@@ -11,10 +11,11 @@ SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99
 KERNELS = {"scales", "dequantize", "matmul", "swiglu", "rope", "dropout", "cross_entropy"}
 
 
+@pytest.mark.parametrize("formats", ["nf4", pytest.param("everything", marks=pytest.mark.whole_grid)])
 @pytest.mark.parametrize("architecture", SHARED_KIB)
-def test_every_configuration_compiles_and_fits(architecture):
+def test_every_configuration_compiles_and_fits(architecture, formats):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_ahead", architecture]
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", architecture, formats]
     compiled = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
     assert {name.split()[0] for name in compiled} == KERNELS
     for name, needs in compiled.items():

@@ -1,0 +1,57 @@
+import fcntl
+from collections import namedtuple
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from fsdpqlora import Config, UserError
+from fsdpqlora.model import download
+from fsdpqlora.model.files import ModelFiles
+from tests import commands, hub
+
+
+@pytest.fixture
+def downloaded(llama, tmp_path, monkeypatch):
+    with hub.serve(llama) as (address, names):
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        yield names
+
+
+def weights_among(names):
+    return sorted(name for name in names if name.endswith(".safetensors"))
+
+
+def test_a_full_disk_is_refused_before_any_weight_is_fetched(downloaded, monkeypatch):
+    files = ModelFiles.locate(Config(model_name="org/toy"))
+    monkeypatch.setattr(download.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(download.SPARE_BYTES + 9))
+    with pytest.raises(UserError, match="HF_HOME"):
+        files.check_room()
+    assert not weights_among(downloaded)
+
+
+def test_a_stopped_download_goes_on_with_the_missing_files_and_clears_its_parts(downloaded):
+    files = ModelFiles.locate(Config(model_name="org/toy"))
+    last = files.fetch_weights()[-1]
+    content, blob = last.read_bytes(), last.resolve()
+    last.unlink()
+    abandoned, live = blob.rename(f"{blob}.1234.incomplete"), blob.with_name("other.5678.incomplete")
+    live.touch()
+    downloaded.clear()
+    with (blob.parents[2] / ".locks" / blob.parents[1].name / "other.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        files.check_room()
+    assert (abandoned.exists(), live.exists()) == (False, True)
+    assert files.fetch_weights()[-1].read_bytes() == content
+    assert downloaded == [last.name]
+
+
+def test_a_run_that_cannot_fit_is_refused_before_the_download(downloaded, rows_file, tmp_path):
+    flags = commands.as_flags(model_name="org/toy", dataset=rows_file, host_memory=0.5, output_dir=tmp_path / "out")
+    environment = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    commands.assert_refused(commands.run([*commands.TRAIN, *flags], **environment), "does not fit")
+    assert "config.json" in downloaded
+    assert not weights_among(downloaded)
