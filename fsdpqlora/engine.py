@@ -46,10 +46,9 @@ def run(config: Config, world: World) -> dict[str, Any]:
         trainer = Trainer(model.loss, config, job.steps, job.blueprint.precision, world)
         with Metrics(job.settled, job.steps, folder.path if world.is_main else None) as metrics:
             _evaluate(0, evaluation, trainer, metrics)
+            steps = one_ahead(islice(training.endless(config.seed, config.shuffle), job.steps))
             with profiling(config, world) as after_step:
-                for number, step in enumerate(
-                    one_ahead(islice(training.endless(config.seed, config.shuffle), job.steps)), 1
-                ):
+                for number, step in enumerate(steps, 1):
                     metrics.record_step(trainer.step(number, step))
                     after_step()
             trainer.guard.check_something_was_learned()

@@ -45,13 +45,13 @@ def _is_a_rank() -> bool:
     return in_group or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def rank_environment(config: Config, count: int) -> dict[str, str]:
-    """All but each rank's own number."""
+def rank_environment(config: Config, count: int, stack: ExitStack) -> dict[str, str]:
+    """All but each rank's own number. The port stays reserved until the stack closes."""
     environment = os.environ | {
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
         "MASTER_ADDR": config.master_addr or "localhost",
-        "MASTER_PORT": str(_claim_port(config.master_addr or "localhost", config.master_port)),
+        "MASTER_PORT": str(_claim_port(config.master_addr or "localhost", config.master_port, stack)),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
     }
     if count > 1 or usable_cores() < (os.cpu_count() or 1):  # by itself, torch counts the host's cores
@@ -61,8 +61,8 @@ def rank_environment(config: Config, count: int) -> dict[str, str]:
 
 def _run_ranks(config: Config, count: int) -> dict[str, Any]:
     """Each rank is a fresh interpreter: CUDA does not survive a fork, and `spawn` would rerun the caller's script."""
-    environment = rank_environment(config, count)
     with ExitStack() as stack:
+        environment = rank_environment(config, count, stack)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fsdpqlora-")))
         (scratch / "config.json").write_text(json.dumps(asdict(config)))
         reports = [scratch / f"rank-{rank}.json" for rank in range(count)]
@@ -84,13 +84,14 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
             RunFolder(config).end_if_running(status, {process.pid for process in ranks})
 
 
-def _claim_port(address: str, port: int | None) -> int:
+def _claim_port(address: str, port: int | None, stack: ExitStack) -> int:
+    """Bound but not listening: rank 0 can then listen on it, and the system gives it to nobody else meanwhile."""
     try:
         family, *_, place = socket.getaddrinfo(address, port or 0, type=socket.SOCK_STREAM)[-1]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(place)
-            return probe.getsockname()[1]
+        claim = stack.enter_context(socket.socket(family))
+        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        claim.bind(place)
+        return claim.getsockname()[1]
     except OSError as error:
         raise UserError(
             f"The ranks cannot meet at {address}:{port or 'any port'}: {error.strerror}. "

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .config import Config, recipe_of
 
@@ -24,14 +26,20 @@ def clipping_norm(config: Config) -> float | None:
     return _or(config.grad_norm, 0.3) if _or(config.apply_gradient_clipping, config.grad_norm is not None) else None
 
 
+def _is_sharded(parameter: nn.Parameter) -> bool:
+    return isinstance(parameter, DTensor)
+
+
 def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     name, lr = config.optimizer.removeprefix("fused_"), peak_learning_rate(config)
     decay = _or(config.wd, 0.1 if name == "adamw" else 0.0)
+    # One call cannot take both sharded and plain tensors, and a lone rank may have both.
+    groups = [{"params": list(alike)} for _, alike in groupby(sorted(parameters, key=_is_sharded), _is_sharded)]
     if name in ("sgd", "adadelta"):
-        return (torch.optim.SGD if name == "sgd" else torch.optim.Adadelta)(parameters, lr=lr, weight_decay=decay)
+        return (torch.optim.SGD if name == "sgd" else torch.optim.Adadelta)(groups, lr=lr, weight_decay=decay)
     kind, beta2, epsilon = (torch.optim.AdamW, 0.95, 1e-5) if name == "adamw" else (torch.optim.Adam, 0.999, 1e-8)
     return kind(
-        parameters,
+        groups,
         lr=lr,
         betas=(_or(config.adam_beta1, 0.9), _or(config.adam_beta2, beta2)),
         eps=_or(config.adam_epsilon, epsilon),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .reference import Mask
 
-CONSTANTS = {"TILE_ROWS": 8, "TILE_COLUMNS": 512}
+CONSTANTS = {"TILE_ROWS": 16, "TILE_COLUMNS": 256}
 
 
 @triton.jit(do_not_specialize=["tokens", "salt", "threshold"])

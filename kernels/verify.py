@@ -1,6 +1,7 @@
 """Compares a set of kernels with the references, on the device that is to run them."""
 
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -27,9 +28,8 @@ def verify(kernels: Kernels, kinds: Iterable[WeightKind], samples: Samples) -> N
     def check(operation: str, compute: Callable[[Kernels], Tensor]) -> None:
         compare(operation, compute(kernels), compute(TORCH_KERNELS))
 
-    for kind in kinds:
-        weight = samples.weight(kind)
-        check(f"dequantizing {kind.shape}", lambda each, weight=weight: each.dequantize(weight, samples.dtype))  # type: ignore[misc]
+    for weight in map(samples.weight, kinds):
+        check(f"dequantizing {weight.shape}", methodcaller("dequantize", weight, samples.dtype))
     x, y, z = (samples.normal(9, 4608) for _ in range(3))
     heads, (cos, sin) = x.view(9, -1, 128), samples.normal(2, 9, 128)
     mask, targets = samples.mask(*x.shape), samples.whole(x.shape[1], len(x))
@@ -53,17 +53,12 @@ def verify_flash_attention(samples: Samples) -> None:
     """Outputs and gradients, with shared keys, against attention under a plain mask."""
     document = torch.arange(100, device=samples.device) >= 30
     offsets = torch.tensor([0, 30, 100], dtype=torch.int32, device=samples.device)
-    states, gradient = (
-        [samples.normal(100, heads, 64).requires_grad_() for heads in (4, 2, 2)],
-        samples.normal(100, 4, 64),
-    )
+    query, key, value = states = [samples.normal(100, heads, 64).requires_grad_() for heads in (4, 2, 2)]
+    gradient = samples.normal(100, 4, 64)
     for window in (None, 5):
         visible = (document[:, None] == document).tril().triu(1 - (window or 100))
-        by_head = (each.float().transpose(0, 1) for each in states)
-        masked = scaled_dot_product_attention(*by_head, visible, scale=0.2, enable_gqa=True)  # type: ignore[call-overload, misc, arg-type]
-        outputs = (
-            attend(states[0], states[1], states[2], offsets, 70, 0.2, window),
-            masked.transpose(0, 1).to(samples.dtype),
-        )
+        q, k, v = (each.float().transpose(0, 1) for each in states)
+        masked = scaled_dot_product_attention(q, k, v, visible, scale=0.2, enable_gqa=True)
+        outputs = attend(query, key, value, offsets, 70, 0.2, window), masked.transpose(0, 1).to(samples.dtype)
         results = (torch.cat([out.detach(), *torch.autograd.grad(out, states, gradient)], 1) for out in outputs)
         compare("attention", *results)

@@ -15,6 +15,10 @@ import torch.distributed as dist
 from fsdpqlora import UserError
 from tests.toys import DEVICE
 
+# Forked from one process that has done the imports. CUDA would not survive that.
+PROCESSES = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
+multiprocessing.set_forkserver_preload(["fsdpqlora.engine", "bitsandbytes", "matplotlib.figure", "pytest"])
+
 
 class Ranks:
     def __init__(self):
@@ -28,7 +32,7 @@ class Ranks:
             pytest.skip(f"needs {size} GPUs")
         while len(self._workers) < size:
             ours, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,), daemon=True)
+            process = PROCESSES.Process(target=_serve, args=(theirs,), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))

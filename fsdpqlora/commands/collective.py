@@ -49,8 +49,9 @@ def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
 
 def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str]) -> float | str:
     """GB/s, or what went wrong."""
-    environment, deadline = rank_environment(Config(), count) | variables, time.monotonic() + START_SECONDS + seconds
+    deadline = time.monotonic() + START_SECONDS + seconds
     with ExitStack() as stack:
+        environment = rank_environment(Config(), count, stack) | variables
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         errors, ranks = stack.enter_context((scratch / "errors").open("a+")), []
         for rank in range(count):

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..kernels.storage import QuantizedWeight
+
 aten = torch.ops.aten
 MATMULS = (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm)
 NARROW = 256  # a matmul with a side this short waits for memory, not for arithmetic
@@ -38,18 +40,24 @@ class Meter(TorchDispatchMode):
     def __init__(self, longest_document: int) -> None:
         super().__init__()
         self.stretches: dict[Hashable, Stretch] = defaultdict(Stretch)
-        self._longest, self._operators, self._counts_traffic = longest_document, 0, True
+        self._longest, self._operators = longest_document, 0
         self.begin("start")
 
     def begin(self, name: Hashable) -> None:
         self._now = self.stretches[name]
 
-    def without_traffic(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(*arguments: Any) -> Tensor:
-            self._counts_traffic = False
-            result = function(*arguments)
-            self._counts_traffic = True
-            return result
+    def dequantizing(self, dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor]) -> Callable[..., Tensor]:
+        """Its traffic does not grow with the tokens, so it is not counted. Each shape runs once, as that is slow."""
+        rises: dict[Hashable, int] = {}
+
+        def call(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+            now = self._now
+            if (weight.shape, dtype) not in rises:
+                self._now = Stretch()
+                dequantize(weight, dtype)
+                rises[weight.shape, dtype], self._now = self._now.rise, now
+            now.rise, now.operators = max(now.rise, now.change + rises[weight.shape, dtype]), now.operators + 2
+            return weight.codes.new_empty(weight.shape, dtype=dtype)
 
         return call
 
@@ -82,7 +90,7 @@ class Meter(TorchDispatchMode):
         elif "flash_attention" in name:
             # Two causal matmuls forward and five backward, which reach about half the rate of plain ones.
             now.flops += (10 if "backward" in name else 4) * inputs[0].numel() * self._longest
-        elif self._counts_traffic:
+        else:
             now.traffic += sum(tensor.nbytes for tensor in (*inputs, *outputs))
 
 

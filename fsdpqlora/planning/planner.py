@@ -101,11 +101,9 @@ class Planner:
 def _from_fastest_to_smallest(config: Config, layers: int, movable: int, has_gpu: bool) -> Iterator[Placement]:
     """Every layer is recomputed before any is offloaded. Activations go before weights, as most batches have fewer."""
     recompute, activations = config.use_gradient_checkpointing, config.use_activation_cpu_offload
-    offload = (
-        {True: movable, False: 0}.get(config.use_cpu_offload)
-        if config.offload_layers is None
-        else config.offload_layers
-    )  # type: ignore[arg-type]
+    offload = config.offload_layers
+    if offload is None and config.use_cpu_offload != "auto":
+        offload = movable * config.use_cpu_offload
     if (offload or 0) > movable:
         raise UserError(f"--offload_layers is {offload}, but this model has {movable} that can be offloaded.")
     # With activations offloaded by hand, a layer that is not recomputed would send all that it keeps to the host.

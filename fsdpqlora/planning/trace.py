@@ -76,7 +76,7 @@ class Tracer:
     def _trace(self, tokens: int, longest: int, kernels: Kernels) -> Trace:
         model, meter = self._sample.model, Meter(longest)
         self._meter, batch = meter, filler_batch(tokens, longest, vocabulary=2)
-        model.use(replace(kernels, dequantize=meter.without_traffic(kernels.dequantize)))
+        model.use(replace(kernels, dequantize=meter.dequantizing(kernels.dequantize)))
         model.loss.train().zero_grad()
         with self._mode, meter:
             with self._sample.blueprint.precision.casting(HOST):

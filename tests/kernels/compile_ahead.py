@@ -52,7 +52,7 @@ def elementwise(dtype, forms):
     yield f"dropout {dtype}", dropout.dropout_kernel, types, dropout.CONSTANTS, {}
     for switch in (False, True):
         yield f"swiglu {dtype} {switch}", swiglu.swiglu_kernel, types, swiglu.CONSTANTS | {"BACKWARD": switch}, {}
-        yield f"rope {dtype} {switch}", rope.rope_kernel, types, rope.constants(64, 128, switch), {"num_warps": 2}
+        yield f"rope {dtype} {switch}", rope.rope_kernel, types, rope.constants(64, 128, switch), {}
         constants = {"VOCABULARY": 128256, "TILE": cross_entropy.TILE, "CAPPED": switch}
         options = {"num_warps": cross_entropy.WARPS}
         yield f"cross_entropy {dtype} {switch}", cross_entropy.cross_entropy_kernel, types, constants, options

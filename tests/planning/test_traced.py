@@ -1,6 +1,6 @@
-"""The real engine on fake tensors at 70B and 8B widths: its peak against the plan, and its gathers, matmuls and waits."""
+"""The real engine on fake tensors at 70B and 8B widths: its peak beside the plan's, its gathers, matmuls and waits."""
 
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 
@@ -89,7 +89,7 @@ def test_a_block_is_gathered_twice_and_before_the_compute_that_hides_it(quick, c
     turn = [index for index, event in enumerate(events) if event == ["forward", LAYERS - 1]][6] + 1
     for part, order in ((events[:turn], range(LAYERS)), (events[turn:], range(LAYERS)[::-1])):
         assert [block for kind, block in part if kind == "gather"] == list(order)
-        for block, following in zip(order, order[1:], strict=False):
+        for block, following in pairwise(order):
             first_matmul = next(index for index, (kind, at) in enumerate(part) if kind != "gather" and at == block)
             assert part.index(["gather", following]) < first_matmul
 
