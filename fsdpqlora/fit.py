@@ -32,8 +32,10 @@ def fit(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels]:
         if world.local_rank == 0:
             blueprint.pretrained.files.check_room()
         check_quantizer(config, world.device)
-    kinds, width = world.from_main(lambda: planner.sample.weight_kinds), blueprint.pretrained.width
-    kernels = choose_kernels(config.kernels, kinds, width, plan.most_tokens, blueprint.precision.compute, world)
+    kinds, tokens = world.from_main(lambda: planner.sample.weight_kinds), plan.placement.most_tokens
+    kernels = choose_kernels(
+        config.kernels, kinds, blueprint.pretrained.width, tokens, blueprint.precision.compute, world
+    )
     if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:  # they take more memory
         config = replace(config, kernels="torch")
         plan = world.from_main(lambda: _plan_or_refuse(planner, config, job, machine))
@@ -92,7 +94,9 @@ def _survives(job: Job, plan: Plan, kernels: Kernels, world: World) -> bool:
         if not is_out_of_memory(error):
             raise
         survived = False
-    gc.collect()  # a model refers to itself in many ways
+    for _ in range(2):  # a model refers to itself in many ways, and a failed pass's thread lets go of it late
+        torch.get_device_module(world.device).synchronize()  # copies may still be using its memory
+        gc.collect()
     world.forget_memory_use()
     return survived
 
@@ -104,7 +108,7 @@ def _rehearse(job: Job, plan: Plan, kernels: Kernels, world: World) -> None:
     model = assemble(blueprint, outline(blueprint))
     model.use(kernels)
     place(model, blueprint, plan.placement, world, filled=False)
-    largest = filler_batch(plan.most_tokens, job.workload.longest, vocabulary)
+    largest = filler_batch(plan.placement.most_tokens, job.workload.longest, vocabulary)
     trainer = Trainer(model.loss, blueprint.config, 1, blueprint.precision, world)
     trainer.rehearse(filler_batch(2, 2, vocabulary), largest, accumulates=plan.micro_steps > 1)
     log.debug(f"The trial's peak was {world.peak_memory_gib():.2f} GiB, with {len(headroom) / GIB:.2f} held back")

@@ -39,6 +39,8 @@ def run_rank(config: Config) -> dict[str, Any]:
 def _set_torch_defaults() -> None:
     # torch's own Triton operators need a C compiler, and have no fall-back as ours do.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    # Huge pages for large CPU tensors, whose page faults can otherwise take longer than their arithmetic.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Flat batches differ in size at every step, which fragments a plain allocator. Some WSL drivers lack this one.
     if "microsoft" not in platform.release().lower():
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")

@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,11 +15,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .config import Config
+from .console import log
 from .devices import claim_device
 from .errors import UserError
 from .remedy import apply_remedy
 
 T = TypeVar("T")
+SLOW_ANSWER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,16 @@ class World:
 
     def connect(self) -> None:
         """Has the GPUs' collectives take their buffers now, so that free memory is what the run will find."""
-        for group in self.mesh.get_all_groups() if self.device.type != "cpu" else ():
-            if group.size() > 1:
-                dist.all_reduce(torch.ones(2**20, device=self.device), group=group)
+        hint = "The GPUs have not answered each other for a minute. If they stay silent, run `fsdpqlora doctor`."
+        (timer := threading.Timer(SLOW_ANSWER_SECONDS, log.warning, [hint])).start()
+        try:
+            for group in (group for group in self.mesh.get_all_groups() if group.size() > 1):
+                parts = list(torch.ones(group.size(), 2**18, device=self.device))
+                dist.all_gather(parts, parts[0].clone(), group=group)
+                dist.all_reduce(parts[0], group=group)
+            torch.get_device_module(self.device).synchronize()
+        finally:
+            timer.cancel()
 
     def muted(self) -> "World":
         """With a mesh whose collectives move nothing, so that no rank waits for one that has failed."""

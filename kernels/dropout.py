@@ -25,7 +25,7 @@ def dropout_kernel(
     row = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
     row_key = tl.load(row_keys + row, mask=row < tokens, other=0) * salt
-    kept = row_key * tl.load(column_keys + column, mask=column < width, other=0) >= threshold
+    kept = row_key * tl.load(column_keys + column, mask=column < width, other=0) > threshold
     position, inside = row * width + column, (row < tokens) & (column < width)
     values = tl.load(x + position, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + position, tl.where(kept, values, 0.0).to(out.dtype.element_ty), mask=inside)

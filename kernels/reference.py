@@ -74,7 +74,12 @@ class Mask(NamedTuple):
 def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:
     """Zeroes values, and leaves it to the caller to scale the others. `out` may be `x`."""
     hashes = (mask.rows * mask.salt)[:, None] * mask.columns[: x.shape[1]]
-    return torch.mul(x, hashes >= mask.threshold, out=out)
+    if x.dtype != torch.float32:
+        return torch.mul(x, hashes > mask.threshold, out=out)
+    # A CPU does this several times faster in integers alone than through booleans.
+    kept = hashes.clamp_(mask.threshold, mask.threshold + 1).sub_(mask.threshold)
+    torch.mul(x.view(torch.int32), kept, out=out.view(torch.int32))
+    return out
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> Tensor:

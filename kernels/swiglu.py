@@ -10,7 +10,7 @@ CONSTANTS = {"TILE": 2048}
 
 @triton.jit
 def swiglu_kernel(
-    gate: tl.tensor, up: tl.tensor, other: tl.tensor, size: int, TILE: tl.constexpr, BACKWARD: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, other: tl.tensor, size: tl.int64, TILE: tl.constexpr, BACKWARD: tl.constexpr
 ) -> None:
     """`other` takes the result, or holds its gradient."""
     position = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)

@@ -35,7 +35,8 @@ def verify(kernels: Kernels, kinds: Iterable[WeightKind], samples: Samples) -> N
     mask, targets = samples.mask(*x.shape), samples.whole(x.shape[1], len(x))
 
     def swiglu_gradients(each: Kernels) -> Tensor:
-        each.swiglu_backward(*(both := torch.stack([x, y])), z)
+        both = torch.stack([x, y])
+        each.swiglu_backward(both[0], both[1], z)
         return both
 
     def cross_entropy(each: Kernels, cap: float | None) -> Tensor:

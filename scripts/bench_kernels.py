@@ -39,7 +39,7 @@ def matmuls(shape: Shape, counts: list[int], triton: Kernels, samples: Samples) 
     packed, state = bnb.functional.quantize_4bit(dense, quant_type="nf4", compress_statistics=True)
     unpack = partial(bnb.functional.dequantize_4bit, packed, state)
     ours = {kernels.name: partial(kernels.dequantize, weight, samples.dtype) for kernels in (TORCH_KERNELS, triton)}
-    yield "dequantize", {"bitsandbytes": unpack} | ours
+    yield "dequantize", {"bitsandbytes": unpack, **ours}
     for tokens in counts:
         for backward, matrix in ((False, dense.T), (True, dense)):
             x = samples.normal(tokens, len(matrix))

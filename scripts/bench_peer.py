@@ -14,12 +14,11 @@ import resource
 import statistics
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from random_model import write_random_model
 
 Rows = list[dict[str, list[int]]]
 LR, DROPOUT, WARM_UP_STEPS = 2e-4, 0.1, 2
@@ -148,7 +147,10 @@ def _on_gpu() -> bool:
 
 def _import_libraries(side: str) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    warnings.simplefilter("ignore", FutureWarning)
+    if side == "ours":
+        importlib.import_module("fsdpqlora.rank")._set_torch_defaults()  # before torch's import, as in a rank
     importlib.import_module("fsdpqlora.engine" if side == "ours" else "trl.trainer.sft_trainer")
 
 
@@ -187,6 +189,7 @@ def compare(model: str, arguments: argparse.Namespace) -> None:
                         raise
                     print(f"{name} ran out of memory")
                 else:
+                    print(f"{name}: {statistics.median(timed):,.1f} tokens/s", flush=True)
                     speeds.setdefault(name, []).extend(timed)
                     peaks.setdefault(name, []).append(peak)
                 worker.shutdown()
@@ -215,6 +218,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.shape:
+            from random_model import write_random_model  # late, as every worker imports this file
+
             write_random_model(Path(scratch), arguments.shape, arguments.layers)
         compare(scratch if arguments.shape else arguments.model_name, arguments)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from bench_load_memory import TRAIN, peak_resident_bytes
 
 GIB = 2**30
+WORKSPACES_GIB = 0.1  # cuBLAS takes them as tensors, and the plan has them among the pools
 FLAGS = "--random_weights --dataset dummy --max_steps 3 --save_model false --log_to stdout"
 QUERY = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=200"]
 
@@ -44,6 +45,7 @@ def run(shape: Path, layers: int | None, flags: list[str], scratch: Path) -> tup
     if record["device"] == "cpu":
         return plan["host_gib"], resident, True
     tensors = plan["gpu_gib"] - plan["breakdown"]["allocator_pools"] - plan["breakdown"]["cuda_context"]
+    tensors += WORKSPACES_GIB
     print(f"{'Tensors on a GPU':<24}{tensors:>9.2f}{last['peak_memory_gib']:>10.2f}")
     if used := [int(word) for word in (scratch / "gpus").read_text().split() if word.isdigit()]:
         print(f"{'A GPU, by nvidia-smi':<24}{plan['gpu_gib']:>9.2f}{max(used) / 1024:>10.2f}")

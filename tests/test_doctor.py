@@ -30,9 +30,9 @@ def own_cache_and_environment(tmp_path):
 def test_a_hanging_collective_is_retried_without_peer_to_peer_which_train_then_applies(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(HANGS)
     monkeypatch.syspath_prepend(tmp_path)
-    finding = collective.check_collective("cpu", 2, seconds=2)
+    finding = collective.check_collective("cpu", 2, seconds=1)
     assert finding.status == "warning"
-    assert "hangs for over 2 s, but without peer-to-peer they gather at" in finding.detail
+    assert "hangs for over 1 s, but without peer-to-peer they gather at" in finding.detail
     apply_remedy(CPU)
     assert os.environ.pop("NCCL_P2P_DISABLE") == "1"
     monkeypatch.setattr(collective, "_run_ranks", lambda *_: 5.0)

@@ -1,5 +1,7 @@
 """What `train` does with its plan: the `auto` settings, refusals, and a GPU that holds less than was thought."""
 
+import weakref
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -68,14 +70,22 @@ def test_refusals_leave_nothing_behind(train, tmp_path, flags, message):
 
 
 def train_where_rank_1_needs_offload(config):
-    rehearse = fit._rehearse
+    rehearse, place, tried = fit._rehearse, fit.place, []
+
+    def running_out(*_):
+        raise torch.OutOfMemoryError("out of memory")
 
     def failing(job, plan, kernels, world):
+        assert not any(block() for block in tried), "the last trial still has its memory"
         if world.rank == world.size - 1 and not plan.placement.offloaded:
-            raise torch.OutOfMemoryError("out of memory")
+            kernels = replace(kernels, swiglu_backward=running_out)
         rehearse(job, plan, kernels, world)
 
-    with patch.object(fit, "_rehearse", failing):
+    def watched(model, *others, **keywords):
+        tried.extend(map(weakref.ref, model.blocks))
+        place(model, *others, **keywords)
+
+    with patch.object(fit, "_rehearse", failing), patch.object(fit, "place", watched):
         return fsdpqlora.train(config)
 
 

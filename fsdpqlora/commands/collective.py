@@ -26,7 +26,10 @@ def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
     """Also leaves, or removes, the note by which `train` knows to do without peer-to-peer."""
     notes = [remedy_file(torch.device(kind, index)) for index in range(ranks)]
     between = f"{ranks} {'CPU processes' if kind == 'cpu' else 'GPUs'}"
-    outcome = _run_ranks(kind, ranks, seconds, {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "0")})
+    as_it_is = {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "0")}
+    outcome = second = _run_ranks(kind, ranks, seconds, as_it_is)
+    if isinstance(outcome, str) and isinstance(second := _run_ranks(kind, ranks, seconds, WITHOUT_PEER_TO_PEER), float):
+        outcome = _run_ranks(kind, ranks, seconds, as_it_is)  # the first try may only have been slow to start
     if isinstance(outcome, float):
         for note in notes if "NCCL_P2P_DISABLE" not in os.environ else ():
             note.unlink(missing_ok=True)
@@ -34,7 +37,7 @@ def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
         if kind == "cpu" or outcome >= SLOW_GBPS:
             return Finding("collective", "ok", detail)
         return Finding("collective", "warning", detail, "Use large micro-batches, or cards with more PCIe lanes.")
-    if not isinstance(second := _run_ranks(kind, ranks, seconds, WITHOUT_PEER_TO_PEER), float):
+    if isinstance(second, str):
         fix = "Give the container --shm-size=1g, update the driver, or use --world_size 1. NCCL_DEBUG=INFO says more."
         return Finding("collective", "problem", f"between {between} {outcome}; without peer-to-peer {second}", fix)
     detail = f"between {between} {outcome}, but without peer-to-peer they gather at {second:.1f} GB/s"
@@ -84,6 +87,7 @@ def _rank(kind: str, seconds: float, result: Path) -> None:
             times.append(time.perf_counter() - started)
         if any((part != rank).any() for rank, part in enumerate(everyones)):
             raise ValueError("the values arrive changed")
+        faulthandler.cancel_dump_traceback_later()
         if world.is_main:
             result.write_text(str(own.nbytes * (world.size - 1) / min(times) / 1e9))
 

@@ -28,11 +28,13 @@ def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kw
     return checkpoint(lambda hidden: forward(hidden, *rest, **kwargs), hidden, use_reentrant=reentrant)
 
 
-def offload_activations(blocks: list[Block], chosen: Iterable[int], host: HostMemory, device: torch.device) -> None:
+def offload_activations(
+    blocks: list[Block], chosen: Iterable[int], most_tokens: int, host: HostMemory, device: torch.device
+) -> None:
     """After `recompute`, all that a layer keeps is its input. It comes back during the next layer's backward pass."""
     lane = CopyLane(device)
     for index in chosen:
-        layer, store = blocks[index].layer, _Store(lane, host, device)
+        layer, store = blocks[index].layer, _Store(lane, most_tokens, host, device)
         layer.forward = partial(store.run, layer.forward)
         if index + 1 < len(blocks):
             before_backward(blocks[index + 1], store.fetch)
@@ -48,15 +50,18 @@ class _Stored:
 
 
 class _Store:
-    def __init__(self, lane: CopyLane, host: HostMemory, device: torch.device) -> None:
-        self._lane, self._host, self._device = lane, host, device
+    def __init__(self, lane: CopyLane, most_tokens: int, host: HostMemory, device: torch.device) -> None:
+        self._lane, self._most_tokens, self._host, self._device = lane, most_tokens, host, device
         # Reused by every micro-step. The allocator's own cache would keep a set for each size of batch.
         self._buffers: dict[int, Tensor] = {}
+        self._largest: dict[int, int] = {}  # what a tensor of the input's size will be in the largest batch
         self._leaving: dict[tuple[Any, torch.dtype], _Stored] = {}
         self._away: list[_Stored] = []
         self._departure: Any = None
 
     def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        self._largest = {hidden.nbytes: max(hidden.nbytes, self._most_tokens * hidden.shape[-1] * hidden.itemsize)}
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             outputs = forward(*args, **kwargs)
         if self._leaving:
@@ -91,5 +96,5 @@ class _Store:
 
     def _buffer(self, number: int, size: int) -> Tensor:
         if number not in self._buffers or len(self._buffers[number]) < size:
-            self._buffers[number] = self._host.empty([size], torch.uint8)
+            self._buffers[number] = self._host.empty([self._largest.get(size, size)], torch.uint8)
         return self._buffers[number][:size]

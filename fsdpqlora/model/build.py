@@ -140,7 +140,7 @@ def place(model: Model, blueprint: Blueprint, placement: Placement, world: World
     config, blocks, host = blueprint.config, model.blocks, HostMemory(world.device)
     offloaded = placement.offloaded_layers(movable_layers([block.trains for block in blocks]))
     recompute((blocks[index] for index in placement.recomputed_layers()), config.reentrant_checkpointing)
-    offload_activations(blocks, placement.activation_layers(len(blocks)), host, world.device)
+    offload_activations(blocks, placement.activation_layers(len(blocks)), placement.most_tokens, host, world.device)
     shard(model.loss, blocks, offloaded, host, config, blueprint.precision, world)
     if filled:
         workers = 2 if config.loading_workers == -1 else config.loading_workers

@@ -9,6 +9,7 @@ class Placement:
     recomputed: int = 0
     offloaded: int = 0
     activations_offloaded: int = 0
+    most_tokens: int = 0  # of a micro-batch, for which the host keeps room
 
     def recomputed_layers(self) -> range:
         """The first ones: the last layer's activations are needed at once."""
@@ -22,5 +23,5 @@ class Placement:
 
 
 def spread(count: int, among: Sequence[int]) -> list[int]:
-    """Evenly, so that the layers in between hide each one's copy."""
+    """Evenly, so that their copies do not queue up."""
     return [among[number * len(among) // count] for number in range(count)]

@@ -113,10 +113,10 @@ class MemoryModel:
         offloaded = [held[index] for index in placement.activation_layers(len(layers))]
         if machine.gpu is None:
             return Needs({}, self._all_on_the_host(gpu, moved, sum(offloaded), kept_copies))
-        recomputed = placement.recomputed == len(layers)  # or else a layer keeps many tensors, each rounded by itself
+        recomputed = placement.recomputed == len(layers)  # or else a layer keeps many tensors, whose buffers grow
         each = {
             "offloaded_layers": sum(g.pinned_frozen + 2 * g.pinned_trained + kept_copies * g.trained for g in moved),
-            "offloaded_activations": sum(_pinned(size) if recomputed else 2 * size for size in offloaded),
+            "offloaded_activations": sum(_pinned(size) if recomputed else 4 * size for size in offloaded),
             "processes": GPU_PROCESS,
         }
         host = {name: size * machine.local_ranks for name, size in each.items()}

@@ -27,7 +27,6 @@ class Plan:
     rows_per_step: int
     batch_size: int
     micro_steps: int
-    most_tokens: int  # of a micro-batch
     needs: Needs
     disk: int
     step_seconds: float = 0  # a projection
@@ -76,8 +75,8 @@ class Planner:
         tokens, layers = workload.most_tokens(batch_size, machine.ranks), len(memory.layers)
         micro_steps = -(-workload.rows_in_a_full_step // (batch_size * machine.ranks))
         trace = self._traced(tokens, workload.longest, machine.gpu is not None, config.kernels != "torch")
-        split, disk = (workload.rows_per_step, batch_size, micro_steps, tokens), self._disk(config, memory)
-        for placement in _from_fastest_to_smallest(config, layers, len(memory.movable), machine.gpu is not None):
+        split, disk = (workload.rows_per_step, batch_size, micro_steps), self._disk(config, memory)
+        for placement in _from_fastest_to_smallest(config, layers, len(memory.movable), tokens, bool(machine.gpu)):
             plan = Plan(machine, layers, placement, *split, memory.needs(trace, placement, micro_steps > 1), disk)
             if plan.fits or (machine.gpu and plan.fits_the_gpu):  # offloading more would only take more RAM
                 break
@@ -98,7 +97,9 @@ class Planner:
         return files + memory.trainable_bytes * config.save_model
 
 
-def _from_fastest_to_smallest(config: Config, layers: int, movable: int, has_gpu: bool) -> Iterator[Placement]:
+def _from_fastest_to_smallest(
+    config: Config, layers: int, movable: int, tokens: int, has_gpu: bool
+) -> Iterator[Placement]:
     """Every layer is recomputed before any is offloaded. Activations go before weights, as most batches have fewer."""
     recompute, activations = config.use_gradient_checkpointing, config.use_activation_cpu_offload
     offload = config.offload_layers
@@ -108,7 +109,7 @@ def _from_fastest_to_smallest(config: Config, layers: int, movable: int, has_gpu
         raise UserError(f"--offload_layers is {offload}, but this model has {movable} that can be offloaded.")
     # With activations offloaded by hand, a layer that is not recomputed would send all that it keeps to the host.
     recompute = True if recompute == "auto" and activations is True else recompute
-    yield (placement := Placement(layers * (recompute is True), offload or 0, layers * (activations is True)))
+    yield (placement := Placement(layers * (recompute is True), offload or 0, layers * (activations is True), tokens))
     dials = {
         "recomputed": layers * (recompute == "auto"),
         "activations_offloaded": layers * (activations == "auto" and has_gpu),

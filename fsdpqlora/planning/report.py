@@ -24,7 +24,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "rows_per_step": plan.rows_per_step,
         "batch_size": plan.batch_size,
         "micro_steps": plan.micro_steps,
-        "micro_batch_tokens": plan.most_tokens,
+        "micro_batch_tokens": plan.placement.most_tokens,
         "gpu_limit_gib": gib(plan.machine.gpu or 0),
         "host_limit_gib": gib(plan.machine.host),
         "breakdown": {name: gib(size) for name, size in (plan.needs.gpu or plan.needs.host).items()},
@@ -41,7 +41,7 @@ def sizes(plan: Plan) -> str:
 def settings(plan: Plan) -> str:
     placement = plan.placement
     return (
-        f"{plan.micro_steps} x {plan.batch_size} rows a rank and step, up to {plan.most_tokens:,} tokens at once; "
+        f"{plan.micro_steps} x {plan.batch_size} rows a rank and step, up to {placement.most_tokens:,} tokens at once; "
         f"of {plan.layers} layers, {placement.recomputed} recomputed, {placement.offloaded} offloaded and "
         f"{placement.activations_offloaded} with their activations offloaded"
     )

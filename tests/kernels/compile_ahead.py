@@ -46,7 +46,7 @@ def configurations(architecture, everything):
 def elementwise(dtype, forms):
     types = dict.fromkeys(("x", "out", "gate", "up", "other", "cos", "sin", "logits"), f"*{dtype}") | WEIGHT
     types |= {"row_keys": "*i32", "column_keys": "*i32", "targets": "*i64", "losses": "*fp32"}
-    types |= {"scale": "fp32", "cap": "fp32"}
+    types |= {"scale": "fp32", "cap": "fp32", "size": "i64"}
     for form in forms:
         yield f"dequantize {dtype} {form}", dequantize.dequantize_kernel, types, dequantize.CONSTANTS | form, {}
     yield f"dropout {dtype}", dropout.dropout_kernel, types, dropout.CONSTANTS, {}

@@ -50,7 +50,7 @@ def test_rope(kernels, samples, heads, width):
 def test_dropout_keeps_what_the_hash_says(kernels, samples):
     x, mask = samples.normal(19, 300), samples.mask(19, 300)
     hashes = [[row * mask.salt * column % 2**32 for column in mask.columns.tolist()] for row in mask.rows.tolist()]
-    kept = torch.tensor([[(value + 2**31) % 2**32 >= int(0.1 * 2**32) for value in row] for row in hashes])
+    kept = torch.tensor([[(value + 2**31) % 2**32 > int(0.1 * 2**32) for value in row] for row in hashes])
     expected = x * kept.to(DEVICE)
     assert torch.equal(kernels.dropout(x, mask, torch.empty_like(x)), expected)
     assert torch.equal(kernels.dropout(x, mask, x), expected)

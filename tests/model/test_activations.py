@@ -1,5 +1,5 @@
 import weakref
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -18,12 +18,22 @@ def test_offloading_frees_each_layers_input(llama, offload, reentrant):
     model, inputs = AutoModelForCausalLM.from_pretrained(llama), []
     blocks = make_blocks(model)
     recompute(blocks, reentrant)
-    offload_activations(blocks, range(2 * offload), HostMemory(HOST), HOST)
+    offload_activations(blocks, range(2 * offload), 3, HostMemory(HOST), HOST)
     blocks[1].register_forward_pre_hook(lambda layer, args: inputs.append(weakref.ref(args[0].untyped_storage())))
     loss = model(torch.tensor([[3, 4, 5]]), use_cache=False).logits.sum()
     assert (inputs[0]() is None) == offload
     loss.backward()
     assert blocks[0].mlp.up_proj.weight.grad.any()
+
+
+def test_host_buffers_are_taken_once_for_the_largest_batch(llama):
+    model, host = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32), Mock(wraps=HostMemory(HOST))
+    blocks = make_blocks(model)
+    recompute(blocks, reentrant=False)
+    offload_activations(blocks, [0, 1], 9, host, HOST)
+    for tokens in (2, 5, 9):
+        model(torch.ones(1, tokens, dtype=torch.long), use_cache=False).logits.sum().backward()
+    assert [call.args[0] for call in host.empty.call_args_list] == [[9 * 128 * 4]] * 2
 
 
 def test_offloaded_layers_are_spread_evenly():
