@@ -84,7 +84,12 @@ def load_and_step(config, world, planted):
         return map(mode.from_tensor, read_ahead(*arguments, **keywords))
 
     bitsandbytes.functional.name2qmap["dynamic"] = mode.from_tensor(torch.zeros(256))  # computing it reads tensors back
-    with mode, patch.object(load, "_read_ahead", read_as_fake), patch.object(SafeTensor, "read", read):
+    with (
+        mode,
+        patch.object(load, "_read_ahead", read_as_fake),
+        patch.object(SafeTensor, "read", read),
+        patch.object(Quantizer, "optimize_weights", first_guess),
+    ):
         batch = next(job.loaders(plan.batch_size, world)[0].endless(seed=0, shuffle=False))
         model = assemble_from_files(blueprint, TORCH_KERNELS, world)
         place(model, blueprint, plan.placement, world)
@@ -112,7 +117,6 @@ def first_guess(tensor, scale, zero, min_max, **_):
 
 
 def main():
-    Quantizer.optimize_weights = first_guess
     torch.accelerator.current_stream = torch.cpu.current_stream
     torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
     HostMemory.empty = lambda self, shape, dtype: torch.empty(tuple(shape), dtype=dtype)

@@ -6,11 +6,13 @@ The count of memory shares no code with the planner's. The Triton kernels' wrapp
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import cycle, islice
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from hqq.core import optimize as hqq_optimize
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
@@ -20,8 +22,10 @@ from triton.runtime import JITFunction
 
 from fsdpqlora.kernels.dispatch import Kernels, triton_kernels
 from fsdpqlora.loop import Trainer
+from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, outline, place
 from fsdpqlora.model.quantized import QuantizedLinear
+from fsdpqlora.model.random_weights import RandomTensor
 from fsdpqlora.planning.machine import GIB, Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.stand_ins import gpu_kernels
@@ -94,6 +98,16 @@ def event_patches(model, events):
     yield patch.object(Kernels, "matmul", multiplied)
 
 
+def solver_patches():
+    """HQQ's own solver in fp16, as on CUDA, for two rounds a tensor. The weights come from a 16-bit file."""
+    improves = cycle([True, False])
+    yield patch.object(hqq_optimize, "float32", torch.float16)
+    yield patch.object(torch, "tensor", partial(torch.full, ()))  # a constant would be made for real
+    yield patch.object(FakeTensor, "__bool__", lambda tensor: next(improves))
+    yield patch.object(RandomTensor, "read", lambda source, span: torch.empty(len(span), dtype=torch.bfloat16))
+    yield patch.object(load, "_read_ahead", lambda pool, reads, depth: (read() for read in reads))
+
+
 def watch_steps(config, world):
     job = prepare(config, world)
     blueprint, machine = job.blueprint, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
@@ -109,7 +123,10 @@ def watch_steps(config, world):
         no_launch = patch.object(JITFunction, "run", lambda *_, **__: None)
         for each in (watcher, no_launch, *watcher.patches(), *event_patches(model, events)):
             stack.enter_context(each)
-        place(model, blueprint, plan.placement, world, filled=False)
+        with ExitStack() as loading:  # only HQQ's loading can be the peak
+            for each in solver_patches():
+                loading.enter_context(each)
+            place(model, blueprint, plan.placement, world, filled="hqq" in config.train_type)
         trainer = Trainer(model.loss, config, 2, blueprint.precision, world)
         for step in steps:  # the second has the optimizer's state beside it
             del events[:], watcher.waits[:]

@@ -51,7 +51,9 @@ def shard(
             allocate(block.layer, lambda weight: host.empty(weight.shape, weight.dtype))
         if world.size > 1:
             group(block, list(block.adapters.parameters()), False, reshard, casts=False)
-        block.adapters.to_empty(device=device)
+            block.adapters.to_empty(device=device)
+        else:
+            allocate(block.adapters, lambda weight: torch.empty_like(weight, device=device))
     # A gathered head would briefly exist twice, so what is frozen outside the layers stays whole on each device.
     trainable = [weight for weight in root.parameters() if weight.is_meta and weight.requires_grad]
     offload = recipe_of(config).method == "full" and len(offloaded) == len(blocks)

@@ -1,4 +1,4 @@
-"""The GPUs that a plan can name. Rates are the makers' dense bf16 peaks; those of the links are assumptions."""
+"""The GPUs that a plan can name. Rates are the makers' dense bf16 peaks; links and shares are assumptions."""
 
 import re
 from dataclasses import dataclass
@@ -16,12 +16,13 @@ class Card:
     memory_gbps: float
     link_gbps: float = PCIE
     host_gbps: float = 20
+    matmul_share: float = 0.75  # of its peak. A gaming card's tensor cores are slow enough to be kept busy
 
 
 CARDS = (
-    Card("RTX 3090", 23.5, 71, 936),
-    Card("RTX 4090", 23.5, 165.2, 1008),
-    Card("RTX 5090", 31.3, 209.5, 1792),
+    Card("RTX 3090", 23.5, 71, 936, matmul_share=0.9),
+    Card("RTX 4090", 23.5, 165.2, 1008, matmul_share=0.9),
+    Card("RTX 5090", 31.3, 209.5, 1792, matmul_share=0.9),
     Card("RTX A5000", 23.5, 111, 768),
     Card("L4", 22, 121, 300),
     Card("A100", 79, 312, 2039, NVLINK),

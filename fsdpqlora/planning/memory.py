@@ -198,7 +198,8 @@ class MemoryModel:
     def _loading(self) -> int:
         largest = max((rows * columns for (rows, columns), *_ in self._sample.weight_kinds), default=0)
         if recipe_of(self._config).quantizer == "hqq":
-            return 28 * min(largest, SOLVED_AT_ONCE) + 2 * largest
+            bytes_a_weight = 24 if self._machine.gpu else 36  # on a GPU, the solver works in fp16
+            return bytes_a_weight * min(largest, SOLVED_AT_ONCE) + 2 * largest
         return largest // 4 + 16 * min(largest, 2**22)
 
     def _saving(self) -> int:

@@ -8,14 +8,14 @@ from .meter import Stretch
 from .sample import Sample
 from .trace import Trace
 
-MATMUL_SHARE, MEMORY_SHARE = 0.75, 0.8  # of the card's peaks
+MEMORY_SHARE = 0.8  # of the card's peak
 SECONDS_PER_OPERATOR = 25e-6  # that Python needs to launch one
 UNHIDDEN = 0.1  # of the traffic, even where compute takes longer
 
 
 def assumptions(card: Card) -> str:
     return (
-        f"matmuls at {MATMUL_SHARE:.0%} of {card.tflops:g} TFLOP/s, other operators at {MEMORY_SHARE:.0%} of "
+        f"matmuls at {card.matmul_share:.0%} of {card.tflops:g} TFLOP/s, other operators at {MEMORY_SHARE:.0%} of "
         f"{card.memory_gbps:g} GB/s, {card.link_gbps:g} GB/s between GPUs and {card.host_gbps:g} GB/s to the host, "
         f"with {1 - UNHIDDEN:.0%} of that traffic hidden behind compute where it fits"
     )
@@ -30,7 +30,7 @@ def micro_step_seconds(
 
     def seconds(stretch: Stretch, dequantized: int = 0, skipped_flops: int = 0) -> float:
         traffic = scale * stretch.traffic + dequantized * (itemsize + 0.5)
-        matmuls = scale * (stretch.flops - skipped_flops) / (MATMUL_SHARE * tflops * 1e12)
+        matmuls = scale * (stretch.flops - skipped_flops) / (card.matmul_share * tflops * 1e12)
         return max(
             matmuls + traffic / (MEMORY_SHARE * card.memory_gbps * 1e9), stretch.operators * SECONDS_PER_OPERATOR
         )
