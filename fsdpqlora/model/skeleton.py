@@ -49,10 +49,13 @@ def text_modules(model: Any) -> nn.ModuleList:
 
 def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The list of decoder layers, and its name in the model."""
-    lists = [module for module in find_decoder(model).children() if isinstance(module, nn.ModuleList)]
+    decoder = find_decoder(model)
+    lists = {name: module for name, module in decoder.named_children() if isinstance(module, nn.ModuleList)}
     if not lists:
         raise ValueError("it has no list of decoder layers")
-    layers = max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
+    if "_layers_name" not in vars(decoder):  # the largest, found once: later passes shrink the layers
+        decoder._layers_name = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+    layers = lists[decoder._layers_name]
     return name_of(model, layers), layers
 
 
