@@ -19,7 +19,7 @@ PLAN_OPTIONS = {"json": Option(bool, False, "Print one JSON object, and nothing 
 DOCTOR_OPTIONS = PLAN_OPTIONS | {
     "collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")
 }
-DOCTOR_FLAGS = ("model_name", "revision", "world_size", "device", "output_dir")
+DOCTOR_FLAGS = ("model_name", "revision", "random_weights", "world_size", "device", "output_dir")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -249,8 +249,8 @@ class ProfileFlags:
     export_memory_timeline: bool = False
     # Steps before the first cycle
     wait_steps: Natural = 0
-    # Steps of each cycle that warm the profiler up. For the learning rate, see warmup_ratio
-    warmup_steps: Natural = 1
+    # Steps of each cycle that warm the profiler up. For the learning rate, see warmup_ratio. Unset: 1
+    warmup_steps: Natural | None = None
     # Steps of each cycle that are recorded
     active_steps: Count = 2
     # Cycles. 0: until the run ends

@@ -11,6 +11,7 @@ from .console import log
 from .data.loader import filler_batch
 from .errors import UserError
 from .kernels.dispatch import Kernels
+from .limits import free_memory
 from .loop import Trainer
 from .model.build import assemble, outline, place
 from .model.kernel_choice import choose_kernels
@@ -18,6 +19,7 @@ from .model.quantize import check_quantizer
 from .planning import report
 from .planning.advice import BY_HAND, changes_that_fit
 from .planning.machine import GIB, Machine
+from .planning.memory import ALLOWANCES
 from .planning.planner import Plan, Planner
 from .prepare import Job
 from .world import World
@@ -31,6 +33,7 @@ def fit(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels]:
     with world.together():
         if world.local_rank == 0:
             blueprint.pretrained.files.check_room()
+            _check_a_cpu_can_stand_in(plan, world)
         check_quantizer(config, world.device)
     kinds, tokens = world.from_main(lambda: planner.sample.weight_kinds), plan.placement.most_tokens
     kernels = choose_kernels(
@@ -67,6 +70,16 @@ def _plan_or_refuse(planner: Planner, config: Config, job: Job, machine: Machine
         return plan
     changes = "; or ".join(changes_that_fit(planner, config, job.workload, plan))
     raise UserError(f"This run does not fit: it needs {report.sizes(plan)}. It would with: {changes}.")
+
+
+def _check_a_cpu_can_stand_in(plan: Plan, world: World) -> None:
+    """A CPU run that tries a GPU's settings holds that GPU's tensors in RAM."""
+    tensors = sum(size for name, size in plan.needs.gpu.items() if name not in ALLOWANCES) * world.local_size
+    if world.device.type == "cpu" and tensors > (free := free_memory()):
+        raise UserError(
+            f"This run is on the CPU, where the tensors that were planned for GPUs need {tensors / GIB:,.1f} GiB of "
+            f"RAM, and {free / GIB:,.1f} are free. Run it on a machine with GPUs."
+        )
 
 
 def _safer(planner: Planner, config: Config, job: Job, failed: Plan, margin: int) -> Plan:

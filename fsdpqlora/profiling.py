@@ -14,13 +14,17 @@ from .errors import UserError
 from .world import World
 
 
+def _warmup_steps(config: Config) -> int:
+    return 1 if config.warmup_steps is None else config.warmup_steps
+
+
 def check_profiling(config: Config, steps: int) -> None:
     if not config.profile:
         return
-    cycle = config.warmup_steps + config.active_steps
+    cycle = _warmup_steps(config) + config.active_steps
     if 0 < config.profiling_frequency < cycle:
         raise UserError(f"--profiling_frequency must be 0, or at least the {cycle} warm-up and active steps.")
-    if steps <= config.wait_steps + config.warmup_steps:
+    if steps <= config.wait_steps + _warmup_steps(config):
         raise UserError(f"This run's {steps} steps end before --profile records. Lower --wait_steps or --warmup_steps.")
     try:
         Path(config.profiling_output).expanduser().mkdir(parents=True, exist_ok=True)
@@ -34,7 +38,7 @@ def profiling(config: Config, world: World) -> Iterator[Callable[[], None]]:
     if not config.profile:
         yield lambda: None
         return
-    warmup, active, everything = config.warmup_steps, config.active_steps, config.export_memory_timeline
+    warmup, active, everything = _warmup_steps(config), config.active_steps, config.export_memory_timeline
     between = config.profiling_frequency - warmup - active if config.profiling_frequency else config.wait_steps
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(Profiler|export_memory_timeline)")

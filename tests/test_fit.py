@@ -69,6 +69,13 @@ def test_refusals_leave_nothing_behind(train, tmp_path, flags, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="this machine has a GPU")
+def test_a_cpu_does_not_try_to_hold_what_was_planned_for_gpus(train, tmp_path):
+    model = toys.write_shape(tmp_path, "toy", vocab_size=2**32)
+    with pytest.raises(UserError, match="on the CPU, where the tensors"):
+        train(model_name=model, random_weights=True, gpu_memory=10**4)
+
+
 def train_where_rank_1_needs_offload(config):
     rehearse, place, tried = fit._rehearse, fit.place, []
 

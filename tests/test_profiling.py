@@ -36,7 +36,7 @@ def test_memory_stacks_and_shapes(train, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"warmup_steps": 5}, "warmup_ratio"),
+        ({"warmup_steps": 1}, "warmup_ratio"),
         ({"profile": True, "max_steps": 1}, "end before --profile records"),
         ({"profile": True, "profiling_frequency": 2}, "at least the 3"),
     ],

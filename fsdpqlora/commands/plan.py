@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..console import console
-from ..data.sources import check_sources
+from ..console import console, log
+from ..data.encode import NoTokenizer
+from ..data.sources import check_sources, known_rows
 from ..devices import choose_device_type, choose_precision, count_ranks, precision_named
-from ..errors import UserError
 from ..limits import own_memory
 from ..model.build import Blueprint
 from ..model.pretrained import Pretrained
@@ -64,10 +64,9 @@ def _workload(config: Config, pretrained: Pretrained, rows_per_step: int) -> tup
         try:
             training, evaluation = read_documents(config, pretrained, length)
             return Workload.of(training, evaluation, config, rows_per_step), len(training), True
-        except UserError:
-            if pretrained.tokenizer is not None:
-                raise
-    return Workload.of_full_rows(length, rows_per_step), config.dataset_samples, False
+        except NoTokenizer:
+            log.warning(f"The rows of {config.dataset} are not measured: give a --tokenizer_name to read them with.")
+    return Workload.of_full_rows(length, rows_per_step), known_rows(config.dataset, config.dataset_samples), False
 
 
 def _projection(config: Config, workload: Workload, rows: int | None, plan: Plan) -> dict[str, Any] | None:
@@ -98,6 +97,8 @@ def _in_words(config: Config, plan: Plan, found: dict[str, Any]) -> str:
     ]
     if not plan.machine.gpu and config.device == "auto":
         lines.append("This machine has no GPU. To plan for one that has, give --gpu or --gpu_memory, and --world_size.")
+    if describes_a_gpu(config) and not config.host_memory:
+        lines.append("The RAM is what this machine has free. For another machine, give --host_memory.")
     if found["changes_that_fit"]:
         lines += ["It would fit with any one of:", *(f"  {change}" for change in found["changes_that_fit"])]
     if projection := found["projection"]:

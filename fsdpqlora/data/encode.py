@@ -17,6 +17,10 @@ from .sources import read_examples
 LOST_TARGETS_WARNING = 0.05
 
 
+class NoTokenizer(UserError):
+    pass
+
+
 @dataclass(frozen=True)
 class Documents:
     """All rows end to end. Row i is `[starts[i], starts[i + 1])`, and has at least one target."""
@@ -106,7 +110,7 @@ def _start_tokens(tokenizer: Any) -> list[int]:
 
 def _encode_texts(texts: list[Text], tokenizer: Any) -> Iterator[Tokens]:
     if tokenizer is None:
-        raise UserError("The model has no tokenizer to read text with. Give --dataset dummy, or a --tokenizer_name.")
+        raise NoTokenizer("The model has no tokenizer to read text with. Give --dataset dummy, or a --tokenizer_name.")
     start, end = _start_tokens(tokenizer), tokenizer.eos_token_id
     if end is None:
         raise UserError("The tokenizer has no end token. Set eos_token in the model's tokenizer_config.json.")

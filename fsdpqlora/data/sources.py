@@ -42,6 +42,11 @@ def check_sources(config: Config) -> None:
         raise UserError(f"--{flag} {name} {problem}.{hint} Give a JSONL file or one of: {', '.join(presets)}.")
 
 
+def known_rows(name: str, samples: int | None) -> int | None:
+    """Without reading any."""
+    return samples or (DUMMY_SAMPLES if name == DUMMY else PRESETS[name].samples if name in PRESETS else None)
+
+
 def read_examples(
     name: str, samples: int | None, context_length: int, vocabulary: int
 ) -> Iterator[tuple[str, Example]]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub.hf_api import RepoFile
 
 from ..console import log
 from ..errors import UserError
@@ -19,8 +20,11 @@ def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
     repository = snapshot.parent.parent
     _remove_abandoned_parts(repository)
     entries = hub.list_repo_tree(name, revision=snapshot.name, recursive=True)
-    needed = sum(getattr(entry, "size", 0) for entry in entries if entry.path in missing)
-    if needed + SPARE_BYTES > (free := shutil.disk_usage(repository).free):
+    files = [entry for entry in entries if isinstance(entry, RepoFile) and entry.path in missing]
+    # A file that another commit shares is in the cache already, under its hash.
+    blobs = {file.lfs.sha256 if file.lfs else file.blob_id: file.size for file in files}
+    needed = sum(size for blob, size in blobs.items() if not (repository / "blobs" / blob).exists())
+    if needed and needed + SPARE_BYTES > (free := shutil.disk_usage(repository).free):
         raise UserError(
             f"The weights of {name} need {(needed + SPARE_BYTES) / 2**30:,.1f} GiB more on the disk of "
             f"{repository.parent}, which has {free / 2**30:,.1f} GiB free. Make room, or set HF_HOME to a folder on a "

@@ -7,12 +7,12 @@ from typing import Any
 
 from ..config import Config, is_given, recipe_of
 from ..devices import precision_named
+from ..errors import UserError
 from .machine import GIB, Machine
 from .planner import Plan, Planner
-from .workload import Workload
+from .workload import MOST_GPUS, Workload, count_rows_per_step
 
 BY_HAND = ("use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "offload_layers")
-MOST_GPUS = 8
 
 
 def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan: Plan) -> list[str]:
@@ -25,6 +25,13 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
             precision = precision_named(flags.get("precision", blueprint.precision.name))
             using = Planner(replace(blueprint, config=changed, precision=precision))
         return using.plan(changed, workload, machine).fits
+
+    def fits_on(gpus: int) -> bool:
+        try:
+            larger = replace(workload, rows_per_step=count_rows_per_step(config, gpus))
+        except UserError:  # the flags fix the number of ranks
+            return False
+        return fits(larger, replace(machine, ranks=gpus, local_ranks=gpus))
 
     def first(options: Iterator[str]) -> list[str]:
         return [option] if (option := next(options, None)) else []
@@ -47,8 +54,7 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     found += first(f"--context_length {cut}" for cut in _halvings(workload.longest, 128) if fits(workload.cut_to(cut)))
     if machine.gpu:
         more = (count for count in (2, 4, MOST_GPUS) if count > machine.ranks == machine.local_ranks)
-        larger = (replace(machine, ranks=count, local_ranks=count) for count in more)
-        found += first(f"{each.ranks} GPUs (--world_size {each.ranks})" for each in larger if fits(machine=each))
+        found += first(f"{count} GPUs (--world_size {count})" for count in more if fits_on(count))
     gpu, host = math.ceil(plan.gpu / GIB), math.ceil(plan.host / GIB)
     sizes = [f"GPUs of {gpu} GiB (--gpu_memory {gpu})"] * (not plan.fits_the_gpu)
     sizes += [f"{host} GiB of RAM (--host_memory {host})"] * (plan.host > machine.host)

@@ -1,5 +1,6 @@
 """The GPUs that a plan can name. Rates are the makers' dense bf16 peaks; links and shares are assumptions."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ CARDS = (
     Card("RTX 5090", 31.3, 209.5, 1792, matmul_share=0.9),
     Card("RTX A5000", 23.5, 111, 768),
     Card("L4", 22, 121, 300),
+    Card("A100 40GB", 39, 312, 1555, NVLINK),
     Card("A100", 79, 312, 2039, NVLINK),
     Card("H100 PCIe", 79, 756, 2000),
     Card("H100", 79, 989, 3350, NVLINK, 45),
@@ -35,14 +37,16 @@ CARDS = (
 UNKNOWN_GPU, CPU = CARDS[1], Card("CPU", 0, 0.1, 10, 1, 10)
 
 
-def find_card(name: str) -> Card | None:
-    def words(text: str) -> set[str]:
-        return set(re.findall("[a-z0-9]+", text.lower().replace("rtx", " ")))
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z0-9]+", name.lower().replace("rtx", " "))) - {"nvidia", "geforce", "amd", "sxm"}
 
-    return next((card for card in CARDS if words(card.name) <= words(name)), None)
+
+def find_card(name: str) -> Card | None:
+    return next((card for card in CARDS if _words(card.name) <= _words(name)), None)
 
 
 def named_card(name: str) -> Card:
-    if card := find_card(name):
+    """A word that is left over could mean another size."""
+    if (card := find_card(name)) and _words(name) <= _words(f"{card.name} {math.floor(card.gib) + 1}GB"):
         return card
     raise UserError(f"--gpu {name} is not one of {', '.join(card.name for card in CARDS)}. Give --gpu_memory instead.")

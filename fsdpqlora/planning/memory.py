@@ -15,7 +15,7 @@ from .meter import allocated
 from .sample import Sample, Weight, Weights
 from .trace import Trace
 
-# Python with torch and transformers, and on a GPU the libraries' code. docs/memory.md has their measurements.
+# Python with torch and transformers, and on a GPU the libraries' code. The GPU's figure is assumed.
 GPU_PROCESS, CPU_PROCESS, LAUNCHER = int(3.0 * GIB), int(0.9 * GIB), int(0.6 * GIB)
 FRAGMENTS = int(0.3 * GIB)  # what the allocator holds between tensors, and the libraries' workspaces
 SMALL_TENSORS = 2**24  # the batch, the optimizer's counters, the gradients' norms

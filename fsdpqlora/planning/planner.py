@@ -67,6 +67,12 @@ class Planner:
         memory = MemoryModel(self.sample, config, machine)
         sizes = batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if self.blueprint.layout.flat else [1]
         plans = [self._plan_split(config, workload, machine, memory, size) for size in sizes]
+        if config.use_activation_cpu_offload == "auto":  # pinned, activations can take more RAM than weights would
+            weights_only = replace(config, use_activation_cpu_offload=False)
+            for index, plan in enumerate(plans):
+                if not plan.fits and plan.placement.activations_offloaded:
+                    other = self._plan_split(weights_only, workload, machine, memory, plan.batch_size)
+                    plans[index] = other if other.fits_the_gpu and other.host < plan.host else plan
         return min((plan for plan in plans if plan.fits), key=lambda plan: plan.step_seconds, default=plans[-1])
 
     def _plan_split(

@@ -1,5 +1,6 @@
 """Runs a micro-batch through the sample on fake tensors, to see what each kind of layer keeps and does."""
 
+import logging
 import warnings
 import weakref
 from collections.abc import Callable
@@ -65,6 +66,7 @@ class Tracer:
                 block.forward = lambda *args, **kwargs: self._output  # type: ignore[method-assign]
 
     def trace(self, tokens: int, longest: int, kernels: Kernels) -> Trace:
+        logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it prints an error before raising it
         try:
             with warnings.catch_warnings(action="ignore"):
                 return self._trace(tokens, longest, kernels)

@@ -9,7 +9,8 @@ from ..data.encode import Documents
 from ..data.loader import epoch_order, most_tokens
 from ..errors import UserError
 
-AUTO_ROWS_PER_STEP = 16
+AUTO_ROWS_PER_STEP, MOST_ROWS = 16, 2**20
+MOST_GPUS = 8  # that advice looks at
 EPOCHS_LOOKED_AT = 8  # a longer run is planned for its longest rows meeting
 
 
@@ -47,14 +48,18 @@ class Workload:
 
     @classmethod
     def of_full_rows(cls, length: int, rows_per_step: int) -> "Workload":
-        return cls(rows_per_step, [np.full(rows_per_step, length)], length)
+        if rows_per_step > MOST_ROWS:
+            raise UserError(
+                f"A step of {rows_per_step:,} rows cannot be planned. Lower --rows_per_step or --batch_size."
+            )
+        return cls(rows_per_step, [np.full(rows_per_step * MOST_GPUS, length)], length)
 
     @classmethod
     def of(cls, training: Documents, evaluation: Documents | None, config: Config, rows_per_step: int) -> "Workload":
         lengths, steps_per_epoch = np.diff(training.starts), -(-len(training) // rows_per_step)
         epochs = -(-count_steps(config, len(lengths), rows_per_step) // steps_per_epoch)
         if epochs > EPOCHS_LOOKED_AT:
-            passes = [np.full(min(rows_per_step, len(lengths)), lengths.max())]
+            passes = [np.full_like(lengths, lengths.max())]
         else:
             passes = [lengths[epoch_order(len(lengths), config.seed, epoch, config.shuffle)] for epoch in range(epochs)]
         return cls(rows_per_step, passes + ([np.diff(evaluation.starts)] if evaluation else []), float(lengths.mean()))
@@ -68,7 +73,7 @@ class Workload:
         return min(self.rows_per_step, len(self.passes[0]))
 
     def most_tokens(self, batch_size: int, ranks: int) -> int:
-        return max(most_tokens(lengths, batch_size, self.rows_per_step, ranks) for lengths in self.passes)
+        return max(most_tokens(each, batch_size, min(self.rows_per_step, len(each)), ranks) for each in self.passes)
 
     def cut_to(self, length: int) -> "Workload":
         passes = [np.minimum(lengths, length) for lengths in self.passes]

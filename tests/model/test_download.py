@@ -33,6 +33,16 @@ def test_a_full_disk_is_refused_before_any_weight_is_fetched(downloaded, monkeyp
     assert not weights_among(downloaded)
 
 
+def test_files_that_another_commit_brought_need_no_room(downloaded, monkeypatch):
+    ModelFiles.locate(Config(model_name="org/toy")).fetch_weights()
+    downloaded.clear()
+    monkeypatch.setattr(download.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(2**20))
+    files = ModelFiles.locate(Config(model_name="org/toy", revision="v2"))
+    files.check_room()
+    assert all(path.exists() for path in files.fetch_weights())
+    assert not weights_among(downloaded)
+
+
 def test_a_stopped_download_goes_on_with_the_missing_files_and_clears_its_parts(downloaded):
     files = ModelFiles.locate(Config(model_name="org/toy"))
     last = files.fetch_weights()[-1]

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from fsdpqlora import cli
+from fsdpqlora import UserError, cli
 from fsdpqlora.commands import plan as command
 from fsdpqlora.config import RECIPES
+from fsdpqlora.planning.cards import named_card
 from tests import commands, hub, toys
 
 TWO_CARDS = "--gpu_memory 23.5 --world_size 2 --host_memory 64 --precision bf16 --batch_size 2"
@@ -79,7 +80,7 @@ def test_what_else_fits_in_64_gib(plan, shape, flags):
     assert found["offload_layers"] > 0
 
 
-def test_a_full_fine_tune_does_not_fit_and_the_changes_that_are_named_do(plan):
+def test_a_full_fine_tune_does_not_fit(plan):
     found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 512 --train_type full")
     assert not found["fits"]
     assert "--train_type qlora" in found["changes_that_fit"]
@@ -94,6 +95,25 @@ def test_flags_given_by_hand_win_and_each_named_change_fits(plan):
     assert len(changes) >= 3
     for change in changes:
         assert plan(LLAMA_8B, f"{flags} {change[change.index('--') :].strip(')')}")["fits"], change
+
+
+def test_more_gpus_are_advised_for_the_step_that_they_would_make(plan):
+    flags = "--gpu_memory 12 --host_memory 5000 --batch_size 4 --use_gradient_checkpointing false"
+    flags += " --use_activation_cpu_offload false"
+    assert not [change for change in plan(LLAMA_8B, flags)["changes_that_fit"] if "--world_size" in change]
+    flags = "--gpu_memory 7 --batch_size 1 --context_length 128 --host_memory 64 --use_cpu_offload false"
+    assert "2 GPUs (--world_size 2)" in plan(LLAMA_8B, f"{flags} --lora_rank 16")["changes_that_fit"]
+
+
+def test_activations_stay_where_weights_take_less_ram(plan):
+    found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 1100 --host_memory 26")
+    assert (found["fits"], found["activation_offload"]) == (True, False)
+
+
+def test_a_cards_name_never_means_another_size():
+    assert [named_card(name).gib for name in ("a100-40GB", "A100 80GB", "NVIDIA GeForce RTX4090")] == [39, 79, 23.5]
+    with pytest.raises(UserError, match="--gpu_memory"):
+        named_card("4090 Laptop")
 
 
 def test_the_datas_own_lengths_count(plan, tmp_path):
