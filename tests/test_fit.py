@@ -69,11 +69,15 @@ def test_refusals_leave_nothing_behind(train, tmp_path, flags, message):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.skipif(toys.DEVICE != "cpu", reason="this machine has a GPU")
-def test_a_cpu_does_not_try_to_hold_what_was_planned_for_gpus(train, tmp_path):
-    model = toys.write_shape(tmp_path, "toy", vocab_size=2**32)
+def train_with_no_ram_free(config):
+    with patch.object(fit, "free_memory", lambda: 0):
+        return fsdpqlora.train(config)
+
+
+def test_a_cpu_does_not_try_to_hold_what_was_planned_for_gpus(ranks, llama, rows_file, tmp_path):
+    config = Config(model_name=llama, dataset=rows_file, output_dir=tmp_path, device="cpu", gpu="4090")
     with pytest.raises(UserError, match="on the CPU, where the tensors"):
-        train(model_name=model, random_weights=True, gpu_memory=10**4)
+        ranks.call(1, train_with_no_ram_free, config)
 
 
 def train_where_rank_1_needs_offload(config):
