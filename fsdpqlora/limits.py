@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+GIB = 2**30
 ROOT = Path("/")
 
 

@@ -16,7 +16,7 @@ from ..config import Config
 from ..launch import rank_environment
 from ..remedy import WITHOUT_PEER_TO_PEER, remedy_file
 from ..world import join_world
-from .finding import Finding
+from .finding import Finding, warn_if
 
 START_SECONDS = 180  # for imports from a slow disk, which the limit on the collective does not count
 SLOW_GBPS = 3
@@ -34,9 +34,8 @@ def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
         for note in notes if "NCCL_P2P_DISABLE" not in os.environ else ():
             note.unlink(missing_ok=True)
         detail = f"{between} gather at {outcome:.1f} GB/s"
-        if kind == "cpu" or outcome >= SLOW_GBPS:
-            return Finding("collective", "ok", detail)
-        return Finding("collective", "warning", detail, "Use large micro-batches, or cards with more PCIe lanes.")
+        fix = "Use large micro-batches, or cards with more PCIe lanes."
+        return warn_if(kind != "cpu" and outcome < SLOW_GBPS, "collective", detail, fix)
     if isinstance(second, str):
         fix = "Give the container --shm-size=1g, update the driver, or use --world_size 1. NCCL_DEBUG=INFO says more."
         return Finding("collective", "problem", f"between {between} {outcome}; without peer-to-peer {second}", fix)

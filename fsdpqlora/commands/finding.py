@@ -8,3 +8,7 @@ class Finding(NamedTuple):
     status: Literal["ok", "warning", "problem"]  # with a problem, a run would fail
     detail: str
     fix: str | None = None
+
+
+def warn_if(condition: bool, check: str, detail: str, fix: str) -> Finding:
+    return Finding(check, "warning", detail, fix) if condition else Finding(check, "ok", detail)

@@ -12,12 +12,12 @@ from ..kernels.dispatch import triton_kernels
 from ..kernels.samples import Samples, WeightKind
 from ..kernels.tuning import seconds
 from ..kernels.verify import verify
+from ..limits import GIB
 from ..model.bnb import check_bitsandbytes
 from ..model.kernel_choice import explain_triton_error, flash_attention_works
 from ..model.transfer import HostMemory
-from .finding import Finding
+from .finding import Finding, warn_if
 
-GIB = 2**30
 OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 SLOW_GBPS = 5
 
@@ -28,8 +28,7 @@ def check_driver(requested: str) -> tuple[Finding, str]:
     detail = f"torch {torch.__version__}" + f" for CUDA {cuda}" * bool(cuda) + f", driver {driver}" * bool(driver)
     needed = OLDEST_DRIVER.get(int(cuda.split(".")[0]), 0) if cuda else 0
     if requested != "cpu" and driver and int(driver.split(".")[0]) < needed and not torch.cuda.is_available():
-        older = f"pip install torch=={torch.__version__.split('+')[0]}+cu126 --index-url https://download.pytorch.org/whl/cu126"
-        fix = f"Update the driver, or with one from 525 on and no RTX 50 card: {older}"
+        fix = "Update the driver, or with one from 525 on and no RTX 50 card, install torch's cu126 build."
         return Finding("driver", "problem", f"{detail}, but that build needs driver {needed} or newer", fix), "cpu"
     try:
         return Finding("driver", "ok", detail), choose_device_type(requested)
@@ -56,10 +55,7 @@ def check_gpu(kind: str, index: int) -> Iterator[Finding]:
         return
     free, total = module.mem_get_info(device)
     detail = f"{index}: {module.get_device_name(device)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
-    busy = total - free > 1.5 * GIB
-    yield Finding(
-        "gpu", "warning" if busy else "ok", detail, "Stop the programs that nvidia-smi lists." if busy else None
-    )
+    yield warn_if(total - free > 1.5 * GIB, "gpu", detail, "Stop the programs that nvidia-smi lists.")
     if free < GIB:
         return
     host = HostMemory(device)
@@ -67,11 +63,8 @@ def check_gpu(kind: str, index: int) -> Iterator[Finding]:
     target = torch.empty_like(source, device=device)
     speed = source.nbytes / seconds(lambda: target.copy_(source, non_blocking=True), device) / 1e9
     detail = f"{index}: {speed:.1f} GB/s from {'pinned' if host.pins else 'unpinned'} host memory"
-    slow, fix = (
-        speed < SLOW_GBPS or not host.pins,
-        "Offload will be slow. Avoid it, or use a slot with more PCIe lanes.",
-    )
-    yield Finding("bandwidth", "warning" if slow else "ok", detail, fix if slow else None)
+    fix = "Offload will be slow. Avoid it, or use a slot with more PCIe lanes."
+    yield warn_if(speed < SLOW_GBPS or not host.pins, "bandwidth", detail, fix)
 
 
 def check_kernels(device: torch.device) -> Finding:

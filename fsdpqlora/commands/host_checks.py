@@ -12,11 +12,10 @@ import psutil
 
 from ..config import Config, is_given
 from ..errors import UserError, first_line
-from ..limits import free_memory, usable_cores
+from ..limits import GIB, free_memory, usable_cores
 from ..model.files import ModelFiles
-from .finding import Finding
+from .finding import Finding, warn_if
 
-GIB = 2**30
 SHARED_MEMORY = Path("/dev/shm")
 WEIGHTS_OF_70B = 140 * GIB
 
@@ -27,11 +26,11 @@ def check_memory(gpus: int) -> Iterator[Finding]:
         f"{free / GIB:.1f} GiB are free for this container, of the host's {psutil.virtual_memory().total / GIB:.1f}"
     )
     fix = "Stop other programs or rent more. `fsdpqlora plan` says what a run needs."
-    yield _warn_if(free < wanted, "ram", f"{detail}; {usable_cores()} cores", fix)
+    yield warn_if(free < wanted, "ram", f"{detail}; {usable_cores()} cores", fix)
     if SHARED_MEMORY.is_dir():
         shared = shutil.disk_usage(SHARED_MEMORY).free
         fix = "NCCL needs it between GPUs: start the container with --shm-size=1g."
-        yield _warn_if(gpus > 1 and shared < GIB // 2, "shared_memory", f"{shared / GIB:.2f} GiB are free", fix)
+        yield warn_if(gpus > 1 and shared < GIB // 2, "shared_memory", f"{shared / GIB:.2f} GiB are free", fix)
 
 
 def check_disks(config: Config) -> Iterator[Finding]:
@@ -43,10 +42,10 @@ def check_disks(config: Config) -> Iterator[Finding]:
         path = Path(name).expanduser().absolute()
         existing = next(each for each in (path, *path.parents) if os.path.exists(each))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            yield Finding(check, "problem", f"{existing} cannot be written to", f"{way.capitalize()} another folder.")
+            yield Finding(check, "problem", f"{existing} cannot be written to", f"To mend that, {way} another folder.")
             continue
         free = shutil.disk_usage(existing).free
-        yield _warn_if(
+        yield warn_if(
             free < wanted,
             check,
             f"{free / GIB:,.0f} GiB are free at {path}",
@@ -65,7 +64,7 @@ def check_compiler() -> Finding:
     except (OSError, subprocess.TimeoutExpired) as error:
         return Finding("compiler", "warning", f"{compiler} does not run ({first_line(error)})", fix)
     verdict = "cannot compile" if tried.returncode else "compiles"
-    return _warn_if(tried.returncode != 0, "compiler", f"{compiler} {verdict} against Python.h", fix)
+    return warn_if(tried.returncode != 0, "compiler", f"{compiler} {verdict} against Python.h", fix)
 
 
 def check_hub(config: Config) -> Finding:
@@ -87,8 +86,4 @@ def check_hub(config: Config) -> Finding:
         return Finding("hub", "warning", f"{endpoint} does not answer ({first_line(error)})", fix)
     fix = "Gated models such as Llama need one: run `hf auth login` or set HF_TOKEN."
     token = "a token is set" if hub.get_token() else "no token is set"
-    return _warn_if(not hub.get_token(), "hub", f"{endpoint} answers, and {token}", fix)
-
-
-def _warn_if(condition: bool, check: str, detail: str, fix: str) -> Finding:
-    return Finding(check, "warning", detail, fix) if condition else Finding(check, "ok", detail)
+    return warn_if(not hub.get_token(), "hub", f"{endpoint} answers, and {token}", fix)

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..config import Config
-from ..limits import free_memory, own_memory
+from ..limits import GIB, free_memory, own_memory
 from ..world import World
 from .cards import Card, find_card, named_card
 
-GIB = 2**30
 CONTEXT = int(0.75 * GIB)  # a GPU's context, with the code of its libraries and NCCL's buffers
 LATER_CONTEXT = int(0.15 * GIB)  # the part of that which comes only with the first step
 
