@@ -12,7 +12,7 @@ from .dispatch import TORCH_KERNELS, Kernels
 from .samples import Samples, WeightKind
 
 # Relative error: a few roundings of the result, as the order of the sum differs.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 def compare(operation: str, actual: Tensor, expected: Tensor) -> None:
