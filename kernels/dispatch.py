@@ -36,7 +36,7 @@ class Kernels:
     rope: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = reference.rope
     dropout: Callable[[Tensor, reference.Mask, Tensor], Tensor] = reference.dropout
     cross_entropy: Callable[[Tensor, Tensor, float, float | None], Tensor] = reference.cross_entropy
-    rms_norm: Callable[..., Tensor] = torch.nn.functional.rms_norm
+    rms_norm: Callable[..., Tensor] = reference.rms_norm
     flash_attention: bool = False
     fused_matmuls: Mapping[str, FusedMatmul] = field(default_factory=dict)
     # By `case_name`, which of `fused_matmuls` to use. Any other case is dequantized first.

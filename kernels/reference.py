@@ -1,6 +1,6 @@
 """Each kernel in plain PyTorch: what the Triton ones are held against, and what runs without them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,10 +76,32 @@ def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:
     hashes = (mask.rows * mask.salt)[:, None] * mask.columns[: x.shape[1]]
     if x.dtype != torch.float32:
         return torch.mul(x, hashes > mask.threshold, out=out)
-    # A CPU does this several times faster in integers alone than through booleans.
-    kept = hashes.clamp_(mask.threshold, mask.threshold + 1).sub_(mask.threshold)
-    torch.mul(x.view(torch.int32), kept, out=out.view(torch.int32))
+    # One vectorized pass, which a CPU does several times faster than it multiplies by booleans.
+    torch.ops.aten.threshold_backward.grad_input(
+        x.view(torch.int32), hashes, mask.threshold, grad_input=out.view(torch.int32)
+    )
     return out
+
+
+def rms_norm(x: Tensor, shape: tuple[int], weight: Tensor, epsilon: float) -> Tensor:
+    if x.is_cpu and x.dtype == torch.float32 and not weight.requires_grad:  # where torch's operator is not fused
+        return _FrozenNorm.apply(x, weight, epsilon)
+    return torch.nn.functional.rms_norm(x, shape, weight, epsilon)
+
+
+class _FrozenNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        x, weight, scale = ctx.saved_tensors
+        gradient = gradient * weight
+        along_x = torch.linalg.vecdot(gradient, x)[..., None].mul_(scale.square() / -x.shape[-1])
+        return gradient.addcmul_(x, along_x).mul_(scale), None, None
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> Tensor:
