@@ -20,6 +20,10 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fsdpqlora"
+
+
 def write_json(path: Path, content: object) -> None:
     with replacing(path) as file:
         file.write_text(json.dumps(content, indent=2) + "\n")

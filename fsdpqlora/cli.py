@@ -4,18 +4,21 @@ import os
 import signal
 import sys
 import time
+from typing import Literal
 
 from .errors import RankError, UserError, suggestion
 from .flags import Option, parse_config, parse_options
 from .launch import train
-from .values import Positive
+from .values import Natural, Positive
 
 COMMANDS = {
     "train": "Fine-tune a model",
     "plan": "Say whether a run fits, and with which settings. Takes the flags of train, and needs only config.json",
+    "data": "Show the rows as the model will see them, with their targets marked. Takes the flags of train",
     "doctor": "Check this machine's GPUs, memory, disk, compiler and network",
 }
 PLAN_OPTIONS = {"json": Option(bool, False, "Print one JSON object, and nothing else, on standard output")}
+DATA_OPTIONS = PLAN_OPTIONS | {"show": Option(Natural | Literal[-1], 3, "How many rows to show. -1: all")}
 DOCTOR_OPTIONS = PLAN_OPTIONS | {
     "collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")
 }
@@ -37,6 +40,11 @@ def main(arguments: list[str] | None = None) -> int:
             from .commands import plan  # only now, so that a mistake or --help waits for no import
 
             plan.main(config, options["json"])
+        elif command == "data":
+            config, options = parse_options(rest, command, COMMANDS[command], DATA_OPTIONS)
+            from .commands import data
+
+            data.main(config, options["json"], options["show"])
         elif command == "doctor":
             config, options = parse_options(rest, command, COMMANDS[command], DOCTOR_OPTIONS, DOCTOR_FLAGS)
             from .commands import doctor

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 from .errors import UserError
-from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Port, Positive, Share, convert_flag
+from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Part, Port, Positive, Share, convert_flag
 
 DEFAULT_CONTEXT_LENGTH = 2048
 
@@ -93,18 +93,54 @@ class AdapterFlags:
 class DataFlags:
     """Data"""
 
-    # A JSONL file, or a preset: alpaca, alpaca_sample, dummy, guanaco, sql or orca_math
+    # A file, folder, glob or hub id, or a preset: alpaca, alpaca_sample, dummy, guanaco, sql or orca_math
     dataset: str = "alpaca_sample"
+    # Which of a hub dataset's configs, or of a folder's subfolders
+    dataset_config: str | None = None
+    # Unset: train
+    dataset_split: str | None = None
     # Use the first N rows. Unset: 512 for alpaca_sample, dummy and orca_math, else all
     dataset_samples: Count | None = None
-    # Longer rows are cut. Unset: 2048, or the model's own limit if that is shorter
+    # The column that holds the text, or the whole chat. Unset: found by its name
+    text_column: str | None = None
+    # Unset: found by its name
+    prompt_column: str | None = None
+    # Unset: found by its name
+    completion_column: str | None = None
+    # How a pair is written: joined as it is, by the chat template, or under plain headings. auto: by its columns
+    prompt_format: Literal["auto", "raw", "chat", "plain"] = "auto"
+    # A Jinja file, or a model to borrow the template from. Unset: the tokenizer's
+    chat_template: str | None = None
+    # In plain text, the targets start after this marker
+    response_template: str | None = None
+    # auto is the completion or every assistant turn, and all of a plain text
+    train_on: Literal["auto", "all", "completion", "last_turn"] = "auto"
+    # Longer rows are cut, and plain text is made into windows. Unset: 2048, or the model's own limit if shorter
     context_length: Count | None = None
+    # Fill rows of context_length with several documents, none of which sees another
+    packing: bool = False
     # Draw a new order of rows for each epoch
     shuffle: bool = True
+    # Read and tokenize while training, with no copy on disk. Rows are shuffled only among their neighbours
+    streaming: bool = False
+    # skip leaves them out, and counts them by reason
+    on_bad_rows: Literal["error", "skip"] = "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationFlags:
+    """Evaluation"""
+
     # Data to evaluate on, before the first step and after the last
     eval_dataset: str | None = None
+    # A split of eval_dataset, or else of dataset. Unset: eval_dataset's validation, test or train
+    eval_split: str | None = None
+    # Hold this share of the training rows out, to evaluate on
+    eval_fraction: Part | None = None
     # Evaluate on the first N rows
     eval_samples: Count | None = None
+    # Also evaluate every N steps, or after each epoch
+    eval_steps: Count | Literal["epoch"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,13 +295,22 @@ class ProfileFlags:
     profiling_frequency: Natural = 10
 
 
-RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, StepFlags, OptimizerFlags)
+RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, EvaluationFlags, StepFlags, OptimizerFlags)
 GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(
-    ProfileFlags, OutputFlags, MachineFlags, MemoryFlags, OptimizerFlags, StepFlags, DataFlags, AdapterFlags, ModelFlags
+    ProfileFlags,
+    OutputFlags,
+    MachineFlags,
+    MemoryFlags,
+    OptimizerFlags,
+    StepFlags,
+    EvaluationFlags,
+    DataFlags,
+    AdapterFlags,
+    ModelFlags,
 ):
     """A run's settings, with the flags' names as keywords. A bad value raises `UserError`."""
 
@@ -285,6 +330,7 @@ def recipe_of(config: Config) -> Recipe:
 
 def _refuse_flags_without_effect(config: Config) -> None:
     recipe, not_here = recipe_of(config), f"has no meaning with --train_type {config.train_type}"
+    evaluates = any((config.eval_dataset, config.eval_split, config.eval_fraction))
     requirements = [
         (tuple(field.name for field in fields(AdapterFlags)), recipe.uses_adapters, not_here),
         (("n_bits",), recipe.quantizer == "hqq", not_here),
@@ -294,7 +340,11 @@ def _refuse_flags_without_effect(config: Config) -> None:
         (("adam_beta1", "adam_beta2", "adam_epsilon"), "adam" in config.optimizer, "needs --optimizer adamw or adam"),
         (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),
         (("warmup_ratio",), config.lr_warmup_steps is None, "says the same thing as --lr_warmup_steps"),
-        (("eval_samples",), config.eval_dataset is not None, "needs --eval_dataset"),
+        (("eval_samples", "eval_steps"), evaluates, "needs --eval_dataset, --eval_split or --eval_fraction"),
+        (("eval_dataset", "eval_split"), not config.eval_fraction, "and --eval_fraction both name evaluation data"),
+        (("prompt_column", "completion_column"), not config.text_column, "contradicts --text_column"),
+        (("chat_template",), config.prompt_format in ("auto", "chat"), "contradicts --prompt_format"),
+        (("response_template",), config.train_on != "all", "contradicts --train_on all"),
         (
             ("offload_layers",),
             config.use_cpu_offload in ("auto", bool(config.offload_layers)),
@@ -314,7 +364,7 @@ def _refuse_flags_without_effect(config: Config) -> None:
 
 def result_settings(config: Config) -> dict[str, Any]:
     """The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed."""
-    free = {"max_steps", "num_epochs", "eval_dataset", "eval_samples"}
+    free = {"max_steps", "num_epochs", "eval_dataset", "eval_split", "eval_samples", "eval_steps", "on_bad_rows"}
     free |= {"batch_size", "gradient_accumulation_steps", "rows_per_step"}
     names = [field.name for group in RESULT_GROUPS for field in fields(group)]
     # Leaving out the defaults keeps a run's identity when a later release adds a flag.

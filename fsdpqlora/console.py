@@ -52,10 +52,10 @@ def can_draw_bars() -> bool:
 class Progress:
     """A bar on a terminal; elsewhere a line every half minute, so that a log file shows signs of life too."""
 
-    def __init__(self, label: str, total: int) -> None:
+    def __init__(self, label: str, total: int | None) -> None:
         self._label, self._total, self._done = label, total, 0
         self._last_line = time.monotonic()
-        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:,} rows"
         self._bar = tqdm(desc=label, total=total, leave=False, disable=not can_draw_bars(), bar_format=shape)
 
     def __enter__(self) -> "Progress":
@@ -69,4 +69,6 @@ class Progress:
         self._bar.update(amount)
         if self._bar.disable and time.monotonic() - self._last_line > 30:
             self._last_line = time.monotonic()
-            log.info(f"{self._label}: {self._done / self._total:.0%}")
+            log.info(
+                f"{self._label}: " + (f"{self._done / self._total:.0%}" if self._total else f"{self._done:,} rows")
+            )

@@ -28,11 +28,11 @@ def train(config: Config) -> dict[str, Any]:
         from .rank import run_rank
 
         return run_rank(config)
-    from .data.sources import check_sources
+    from .data.sources import find_sources
     from .model.files import ModelFiles
 
     # The ranks check these too, but only after they have spent seconds on imports.
-    check_sources(config)
+    find_sources(config)
     ModelFiles.locate(config)
     from .devices import count_ranks
 

@@ -3,6 +3,7 @@
 import math
 import time
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.profiler import record_function
 
 from .config import Config
 from .console import Progress, log
-from .data.loader import Loader, MicroBatch, Step
+from .data.loader import MicroBatch, Step
 from .devices import Precision
 from .errors import some
 from .guard import NonFiniteGuard
@@ -97,12 +98,12 @@ class Trainer:
         self.update(lr=0, gradient_factor=1)
 
     @torch.no_grad()
-    def evaluate(self, loader: Loader) -> float:
+    def evaluate(self, steps: Iterable[Step], count: int) -> float:
         """The mean loss over all target tokens."""
         self._model.eval()
         total = targets = 0.0
-        with Progress("Evaluating", loader.steps_per_epoch) as progress:
-            for step in loader.epoch(range(len(loader.documents))):
+        with Progress("Evaluating", count) as progress:
+            for step in steps:
                 total += sum(self._loss(batch).item() for batch in step.micro_batches)
                 targets += step.target_tokens
                 progress.advance()

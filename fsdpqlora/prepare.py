@@ -4,14 +4,16 @@ from dataclasses import dataclass, fields, replace
 
 from .config import DEFAULT_CONTEXT_LENGTH, Config, ProfileFlags, is_given
 from .console import log
-from .data.encode import Documents, load_documents
-from .data.loader import Loader
-from .data.sources import check_sources
+from .data.dataset import Data, open_data, show_first_row, warn_of_untrained
+from .data.encode import Encoder
+from .data.sources import find_sources
 from .devices import choose_precision
+from .feed import Feed
 from .heap import tune_heap
-from .model.build import Blueprint
+from .model.build import Blueprint, Model
 from .model.pretrained import Pretrained
 from .model.probe import find_layout
+from .model.untrained import untrained_rows
 from .optim import peak_learning_rate
 from .planning.workload import Workload, count_rows_per_step, count_steps
 from .profiling import check_profiling
@@ -19,47 +21,71 @@ from .world import World
 
 
 @dataclass(frozen=True)
-class Job:
-    blueprint: Blueprint
-    settled: Config  # with the learning rate and the context length filled in
-    training: Documents
-    evaluation: Documents | None
+class DataFacts:
+    """What every rank knows of the data."""
+
     workload: Workload
     steps: int
+    evaluation_steps: int
+    formats: list[str]
+    fingerprint: str
 
-    def loaders(self, batch_size: int, world: World) -> tuple[Loader, Loader | None]:
-        split = (batch_size, self.workload.rows_per_step, world.rank, world.size)
-        return Loader(self.training, *split), Loader(self.evaluation, *split) if self.evaluation else None
+    @classmethod
+    def of(cls, data: Data, rows_per_step: int) -> "DataFacts":
+        steps = count_steps(data.encoder.config, data.training.rows, rows_per_step)
+        evaluation_steps = -(-data.evaluation.rows // rows_per_step) if data.evaluation else 0
+        return cls(Workload.of(data, rows_per_step), steps, evaluation_steps, data.formats, data.training.fingerprint)
+
+
+@dataclass(frozen=True)
+class Job(DataFacts):
+    blueprint: Blueprint
+    settled: Config  # with the learning rate and the context length filled in
+    data: Data | None  # on rank 0
+
+    def feed(self, batch_size: int, world: World) -> Feed:
+        return Feed(self.data, batch_size, self.workload.rows_per_step, self.blueprint.layout.flat, world)
 
 
 def prepare(config: Config, world: World) -> Job:
     precision, rows_per_step = choose_precision(config.precision, world.device), count_rows_per_step(config, world.size)
-    world.from_main(lambda: check_sources(config))
+    world.from_main(lambda: find_sources(config))
     comment_on_flags(config, defaults=("model_name", "dataset"))
     pretrained = world.leaders_first(lambda: Pretrained.open(config))
     if world.device.type == "cpu":
         tune_heap(pretrained.width)
-    length = context_length(config.context_length, pretrained.position_limit)
-    training, evaluation = world.from_main(lambda: read_documents(config, pretrained, length))
-    steps = count_steps(config, len(training), rows_per_step)
+    encoder, data = encoder_for(config, pretrained), None
     with world.together():
-        check_profiling(config, steps)
+        if world.is_main:
+            show_first_row(data := open_data(encoder, counts_a_stream=config.max_steps == -1))
+            if data.is_templated:  # it is saved with the result, which must be asked as it was trained
+                pretrained.tokenizer.chat_template = encoder.template.source
+    facts = world.from_main(lambda: DataFacts.of(data, rows_per_step))  # type: ignore[arg-type]
+    with world.together():
+        check_profiling(config, facts.steps)
     layout = world.from_main(lambda: find_layout(pretrained.architecture, config))
     if not layout.flat and config.batch_size != 1:
         log.info("This model cannot keep the rows of a flat batch apart, so each gets a micro-step of its own")
     if config.random_weights:
         log.warning("The weights are random, so this run shows speed and memory, and its result is of no use.")
-    settled = replace(config, context_length=length, lr=peak_learning_rate(config))
-    workload = Workload.of(training, evaluation, config, rows_per_step)
-    return Job(Blueprint(config, pretrained, layout, precision), settled, training, evaluation, workload, steps)
+    settled = replace(config, context_length=encoder.context_length, lr=peak_learning_rate(config))
+    return Job(**vars(facts), blueprint=Blueprint(config, pretrained, layout, precision), settled=settled, data=data)
 
 
-def read_documents(config: Config, pretrained: Pretrained, length: int) -> tuple[Documents, Documents | None]:
-    def read(name: str, samples: int | None) -> Documents:
-        return load_documents(name, samples, pretrained.tokenizer, length, pretrained.vocabulary)
+def encoder_for(config: Config, pretrained: Pretrained) -> Encoder:
+    length = context_length(config.context_length, pretrained.position_limit)
+    return Encoder(config, pretrained.tokenizer, length, pretrained.vocabulary)
 
-    training = read(config.dataset, config.dataset_samples)
-    return training, read(config.eval_dataset, config.eval_samples) if config.eval_dataset else None
+
+def check_template_tokens(job: Job, model: Model) -> None:
+    """Some base models come with a template that they were never trained on."""
+    config = job.blueprint.config
+    if job.data and not config.random_weights and (tokens := job.data.template_tokens()):
+        special = job.data.encoder.tokenizer.get_added_vocab().values()
+        untrained = untrained_rows(model.embedding, list(tokens.values()), special)
+        warn_of_untrained(
+            (token for token in tokens if tokens[token] in untrained), config, "By its weights, the model"
+        )
 
 
 def comment_on_flags(config: Config, defaults: tuple[str, ...]) -> None:

@@ -31,7 +31,7 @@ def describe_run(job: Job, model: Model, plan: Plan, kernels: Kernels, world: Wo
         "matmuls": dict(kernels.choices) | ({"dense": "oneDNN"} if kernels.dense_matmul is onednn_matmul else {}),
         "precision": job.blueprint.precision.name,
         "model_commit": job.blueprint.pretrained.files.commit,
-        "prompt_formats": job.training.formats,
+        "prompt_formats": job.formats,
         "rows_per_step": plan.rows_per_step,
         "plan": as_json(plan),
         "steps": 0,

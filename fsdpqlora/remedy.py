@@ -5,13 +5,15 @@ from pathlib import Path
 
 import torch
 
+from .atomic import cache_folder
+
 WITHOUT_PEER_TO_PEER = {"NCCL_P2P_DISABLE": "1"}
 
 
 def remedy_file(device: torch.device) -> Path:
     """It exists if this card needs the remedy. The cache may outlive the machine, hence the card's own id."""
     card = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else device.type
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fsdpqlora" / f"no-peer-to-peer-{card}"
+    return cache_folder() / f"no-peer-to-peer-{card}"
 
 
 def apply_remedy(device: torch.device) -> None:

@@ -25,6 +25,7 @@ NonNegative = Annotated[float, Range("a number from 0", 0)]
 Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
 BelowOne = Annotated[float, Range("a number from 0 to below 1", 0, 1)]
 Fraction = Annotated[float, Range("a number from 0 to 1", 0, math.nextafter(1, 2))]
+Part = Annotated[float, Range("a number between 0 and 1", math.ulp(0), 1)]
 Share = Annotated[float, Range("a number above 0, up to 1", math.ulp(0), math.nextafter(1, 2))]
 Names = Annotated[str | list[str], "names"]  # held as one string, joined by commas
 

@@ -4,7 +4,7 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -72,6 +72,15 @@ class World:
                 result = [work()]
         dist.broadcast_object_list(result, src=0, group=self.host_group)
         return result[0]
+
+    def deal_from_main(self, work: Callable[[], Sequence[T]]) -> T:
+        """Does the work on rank 0 alone, and gives each rank its own item of the result."""
+        items, own = None, list[Any]([None])
+        with self.together():
+            if self.is_main:
+                items = list(work())
+        dist.scatter_object_list(own, items, src=0, group=self.host_group)
+        return own[0]
 
     def leaders_first(self, work: Callable[[], T]) -> T:
         """Does the work on one rank of each machine, and then on the others, which find its downloads cached."""

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 
 import fsdpqlora
@@ -10,6 +11,15 @@ from fsdpqlora.config import RECIPES
 pytest.register_assert_rewrite("tests.oracle", "tests.commands")
 from tests import oracle, toys  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """For our tokens alone: downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,7 @@ from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.prepare import prepare
 from fsdpqlora.world import World, _mesh, count_shards
-from tests.fake_step import watch_steps
+from tests.fake_step import own_steps, watch_steps
 
 
 class Stream(torch.cpu.Stream):
@@ -90,7 +90,7 @@ def load_and_step(config, world, planted):
         patch.object(SafeTensor, "read", read),
         patch.object(Quantizer, "optimize_weights", first_guess),
     ):
-        batch = next(job.loaders(plan.batch_size, world)[0].endless(seed=0, shuffle=False))
+        (batch,) = own_steps(job, plan, world, 1)
         model = assemble_from_files(blueprint, TORCH_KERNELS, world)
         place(model, blueprint, plan.placement, world)
         if planted:

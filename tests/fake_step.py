@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import JITFunction
 
+from fsdpqlora.data.loader import Loader
 from fsdpqlora.kernels.dispatch import Kernels, triton_kernels
 from fsdpqlora.loop import Trainer
 from fsdpqlora.model import load
@@ -108,6 +109,11 @@ def solver_patches():
     yield patch.object(load, "_read_ahead", lambda pool, reads, depth: (read() for read in reads))
 
 
+def own_steps(job, plan, world, count):
+    loader = Loader(job.data.training, plan.batch_size, plan.rows_per_step, world.size)
+    return [steps[world.rank] for steps in islice(loader.endless(0), count)]
+
+
 def watch_steps(config, world):
     job = prepare(config, world)
     blueprint, machine = job.blueprint, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
@@ -117,7 +123,7 @@ def watch_steps(config, world):
     watcher, events = Watcher(world.device), []
     with ExitStack() as stack:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        steps = list(islice(job.loaders(plan.batch_size, world)[0].endless(0, False), 2))
+        steps = own_steps(job, plan, world, 2)
         model = assemble(blueprint, outline(blueprint))
         model.use(replace(kernels, rms_norm=on_a_gpu.rms_norm, flash_attention=True))
         no_launch = patch.object(JITFunction, "run", lambda *_, **__: None)

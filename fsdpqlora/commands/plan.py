@@ -1,15 +1,15 @@
 """`fsdpqlora plan`: whether a run fits, and with which settings."""
 
 import json
-import os
 from typing import Any
 
 import torch
 
 from ..config import Config
 from ..console import console, log
-from ..data.encode import NoTokenizer
-from ..data.sources import check_sources, known_rows
+from ..data.dataset import open_data
+from ..data.sources import FileRows, find_sources
+from ..data.tokenizing import NoTokenizer
 from ..devices import choose_device_type, choose_precision, count_ranks, precision_named
 from ..limits import own_memory
 from ..model.build import Blueprint
@@ -21,7 +21,7 @@ from ..planning.machine import describes_a_gpu, find_machine
 from ..planning.planner import Plan, Planner
 from ..planning.speed import assumptions
 from ..planning.workload import Workload, count_rows_per_step, count_steps
-from ..prepare import comment_on_flags, context_length, read_documents
+from ..prepare import comment_on_flags, encoder_for
 
 
 def main(config: Config, as_json: bool) -> None:
@@ -42,7 +42,7 @@ def make_plan(config: Config) -> tuple[Plan, dict[str, Any]]:
         device, ranks = torch.device(choose_device_type(config.device)), count_ranks(config)
         precision = choose_precision(config.precision, device)
     machine = find_machine(config, device, ranks, ranks, own_memory())
-    check_sources(config)
+    find_sources(config)
     comment_on_flags(config, defaults=("model_name",))
     pretrained = Pretrained.open(config, description_only=True)
     workload, rows, from_data = _workload(config, pretrained, count_rows_per_step(config, ranks))
@@ -59,14 +59,14 @@ def make_plan(config: Config) -> tuple[Plan, dict[str, Any]]:
 
 def _workload(config: Config, pretrained: Pretrained, rows_per_step: int) -> tuple[Workload, int | None, bool]:
     """Files on this machine are read. Nothing is downloaded, and rows that are not at hand fill the context."""
-    length = context_length(config.context_length, pretrained.position_limit)
-    if all(os.path.isfile(os.path.expanduser(name)) for name in (config.dataset, config.eval_dataset) if name):
+    encoder, sources = encoder_for(config, pretrained), find_sources(config)
+    if all(isinstance(source.rows, FileRows) for source in sources if source) and not config.streaming:
         try:
-            training, evaluation = read_documents(config, pretrained, length)
-            return Workload.of(training, evaluation, config, rows_per_step), len(training), True
+            data = open_data(encoder, counts_a_stream=False)
+            return Workload.of(data, rows_per_step), data.training.rows, True
         except NoTokenizer:
             log.warning(f"The rows of {config.dataset} are not measured: give a --tokenizer_name to read them with.")
-    return Workload.of_full_rows(length, rows_per_step), known_rows(config.dataset, config.dataset_samples), False
+    return Workload.of_full_rows(encoder.context_length, rows_per_step), sources[0].samples, False
 
 
 def _projection(config: Config, workload: Workload, rows: int | None, plan: Plan) -> dict[str, Any] | None:

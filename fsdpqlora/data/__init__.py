@@ -1,1 +1,1 @@
-"""From a file or a preset to each rank's micro-batches: sources, formats, encode, loader."""
+"""From a file, a folder or the hub to each rank's micro-batches: sources, formats, encode, corpus, loader."""

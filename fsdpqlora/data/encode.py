@@ -1,127 +1,226 @@
-"""Turns examples into tokens and targets, cut to the context length."""
+"""Turns a source's rows into documents that fit the context, and counts what becomes of each row."""
 
-from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice, takewhile
-from operator import eq
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..console import log
+from ..config import Config
 from ..errors import UserError
-from .formats import IGNORED, Example, Text, Tokens
-from .sources import read_examples
+from .chats import REASONING_KEYS, Chat
+from .formats import Formats, Prose, Text, Tokens
+from .rows import IGNORED, BadRow, check_text, is_empty
+from .sources import DummyRows, Source
+from .summary import Summary
+from .templates import Template, choose_template
+from .tokenizing import PIECE, Tokenizing
+from .turns import TurnFinder, Written
 
-LOST_TARGETS_WARNING = 0.05
+BATCH_ROWS, BATCH_CHARACTERS = 1024, 2**20
+THINK_TAGS = re.compile("</?think>")
+
+Ready = Text | Prose | Written | Tokens | BadRow
 
 
-class NoTokenizer(UserError):
-    pass
+class Document(NamedTuple):
+    """Has at least one target."""
+
+    tokens: np.ndarray  # int32 pairs of an id and its label: unshifted, and IGNORED at the first, which none predicts
+    offset: int  # the tokens before it in its source
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.tokens[:, 1] != IGNORED))
 
 
 @dataclass(frozen=True)
-class Documents:
-    """All rows end to end. Row i is `[starts[i], starts[i + 1])`, and has at least one target."""
+class Encoder:
+    config: Config
+    tokenizer: Any
+    context_length: int
+    vocabulary: int
 
-    input_ids: np.ndarray
-    labels: np.ndarray  # unshifted, and IGNORED at a row's first token, which nothing predicts
-    starts: np.ndarray
-    formats: list[str]
+    @cached_property
+    def tokenizing(self) -> Tokenizing:
+        return Tokenizing(self.tokenizer)
 
-    def __len__(self) -> int:
-        return len(self.starts) - 1
+    @cached_property
+    def template(self) -> Template:
+        start = self.tokenizing.start
+        return choose_template(self.config, self.tokenizer, self.tokenizer.decode(start))
 
-    def span(self, row: int) -> slice:
-        return slice(int(self.starts[row]), int(self.starts[row + 1]))
+    @cached_property
+    def turns(self) -> TurnFinder:
+        try:
+            return TurnFinder(self.template)
+        except BadRow as problem:
+            raise UserError(f"On a short trial chat, {problem} Give another --chat_template.") from None
 
-    def length(self, row: int) -> int:
-        return int(self.starts[row + 1] - self.starts[row])
+    def documents(
+        self, source: Source, summary: Summary, advance: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Document]:
+        """Counts into `summary` as it goes. `advance` is told of the progress, in the units of the source's size."""
+        yield from islice(self._documents(source, summary, advance), source.samples)
+        if not summary.rows:
+            raise UserError(self._why_nothing_is_left(source.name, summary))
 
-    def target_count(self, row: int) -> int:
-        return int(np.count_nonzero(self.labels[self.span(row)] != IGNORED))
+    def _documents(self, source: Source, summary: Summary, advance: Callable[[int], None]) -> Iterator[Document]:
+        for batch in _batches(islice(self._examples(source, summary, advance), source.samples)):
+            for (place, _), encoded in zip(batch, self._tokenized([example for _, example in batch]), strict=True):
+                try:
+                    if isinstance(encoded, BadRow):
+                        raise encoded
+                    for tokens in encoded:
+                        if document := self._cut(tokens, summary):
+                            yield document
+                except BadRow as problem:
+                    self._skip(place, problem, summary)
 
+    def _examples(
+        self, source: Source, summary: Summary, advance: Callable[[int], None]
+    ) -> Iterator[tuple[str, Ready]]:
+        def warn(warning: str) -> None:
+            summary.warnings[warning] += 1
 
-def load_documents(name: str, samples: int | None, tokenizer: Any, context_length: int, vocabulary: int) -> Documents:
-    input_ids, labels, starts = array("i"), array("i"), [0]
-    formats: set[str] = set()
-    rows = cut_rows = all_targets = kept_targets = 0
-    for place, tokens in _tokenize(read_examples(name, samples, context_length, vocabulary), tokenizer):
-        _check_vocabulary(tokens, vocabulary, place)
-        kept_labels = [IGNORED, *tokens.labels[1:context_length]]
-        rows += 1
-        cut_rows += len(tokens.labels) > context_length
-        all_targets += _count_targets(tokens.labels[1:])
-        if targets := _count_targets(kept_labels):
-            kept_targets += targets
-            input_ids.extend(tokens.input_ids[:context_length])
-            labels.extend(kept_labels)
-            starts.append(len(input_ids))
-            formats.add(tokens.format)
-    if not rows:
-        raise UserError(f"{name} has no rows. Give a file with one JSON object on each line.")
-    if not all_targets and context_length > 1:
-        raise UserError(f"No row of {name} has a target. Give each a label other than -100 after its first token.")
-    if not kept_targets:
-        raise UserError(
-            f"A --context_length of {context_length} cuts every row of {name} before its first target. Raise it."
-        )
-    documents = Documents(np.array(input_ids), np.array(labels), np.array(starts), sorted(formats))
-    log.info(
-        f"{name}: {len(documents):,} rows, {len(input_ids):,} tokens, {kept_targets:,} targets"
-        + (f"; {cut_rows:,} cut to {context_length} tokens" if cut_rows else "")
-        + (f"; {rows - len(documents):,} left out for having no target" if rows > len(documents) else "")
-    )
-    if (lost := 1 - kept_targets / all_targets) > LOST_TARGETS_WARNING:
-        log.warning(f"A --context_length of {context_length} cuts off {lost:.0%} of the targets in {name}.")
-    return documents
+        formats, rows = Formats(self.config, source.rows.format), source.rows
+        if isinstance(rows, DummyRows):
+            rows = replace(rows, length=self.context_length, vocabulary=self.vocabulary)
+        for place, row in rows.read(formats.flags.is_header, warn, advance):
+            if isinstance(row, BadRow):
+                yield place, row
+            elif not is_empty(row) and not (isinstance(row, dict) and all(map(is_empty, row.values()))):
+                try:
+                    example = formats.example(row)
+                    if len(formats.unused) > len(summary.unused_columns):
+                        summary.unused_columns = sorted(formats.unused)
+                    ready = self._written(example, summary) if isinstance(example, Chat) else example
+                    check_text(_text_of(ready))
+                    yield place, ready
+                except BadRow as problem:
+                    yield place, problem
 
+    def _written(self, chat: Chat, summary: Summary) -> Written | Tokens:
+        def note(note: str) -> None:
+            summary.notes[note] += 1
 
-def _count_targets(labels: list[int]) -> int:
-    return len(labels) - labels.count(IGNORED)
-
-
-def _check_vocabulary(tokens: Tokens, vocabulary: int, place: str) -> None:
-    """On a GPU an id out of range is a device-side assertion that names nothing."""
-    used = {*tokens.input_ids, *(set(tokens.labels) - {IGNORED})}
-    for token in (min(used, default=0), max(used, default=0)):
-        if not 0 <= token < vocabulary:
-            raise UserError(
-                f"{place}: token {token} is outside the model's vocabulary of {vocabulary}. "
-                "Use the tokenizer that belongs to this model."
+        if not chat.messages:
+            return Tokens("empty", [], [])
+        if self.template.format == "plain" and self.config.prompt_format != "plain":
+            note("The model has no chat template, so turns go under plain headings. --chat_template gives it one")
+        written = self.turns.write(chat := self.template.adapt(chat, note))
+        turns = [(index, turn) for index, turn in written.turns.items() if index not in chat.untrained]
+        turns = turns[-1:] if self.config.train_on == "last_turn" else turns
+        for index, turn in turns:
+            said = (
+                part
+                for key in ("content", *REASONING_KEYS)
+                for part in THINK_TAGS.split(chat.messages[index].get(key, ""))
             )
+            if not all(part.strip() in written.text[turn.start : turn.stop] for part in said):
+                summary.warnings[
+                    "The chat template leaves out some of what the assistant wrote, as many do with the reasoning of "
+                    "earlier turns. That is not trained. `fsdpqlora data` shows what is."
+                ] += 1
+        return replace(written, turns=dict(turns))
+
+    def _tokenized(self, batch: list[Ready]) -> Iterator[Iterable[Tokens] | BadRow]:
+        if not all(isinstance(each, Tokens | BadRow) for each in batch):
+            pairs = self.tokenizing.pairs([each for each in batch if isinstance(each, Text)])
+            chats = self.tokenizing.chats([each for each in batch if isinstance(each, Written)])
+            texts = iter(self.tokenizing.short_texts([_text_of(each) for each in batch if _is_short_prose(each)]))
+        for each in batch:
+            if isinstance(each, Prose):
+                parts = [each.text] if isinstance(each.text, str) else each.text
+                yield self._windows([next(texts)] if _is_short_prose(each) else self.tokenizing.long_text(parts))
+            elif isinstance(each, Text | Written):
+                yield [next(pairs if isinstance(each, Text) else chats)]
+            else:
+                yield each if isinstance(each, BadRow) else [each]
+
+    def _windows(self, pieces: Iterable[list[int]]) -> Iterator[Tokens]:
+        """A later window has the start token and the token before it as context, so every token is a target once."""
+        length, held = self.context_length, list[int]()
+        start = self.tokenizing.start if length > len(self.tokenizing.start) + 1 else []
+        lead: list[int] = []
+        for piece in pieces:
+            held, at = held + piece, 0
+            while len(held) - at > (room := max(1, length - len(lead))):
+                yield Tokens("text", lead + (window := held[at : at + room]), [IGNORED] * len(lead) + window)
+                lead, at = [*start, window[-1]], at + room
+            held = held[at:]
+        yield Tokens("text", lead + held, [IGNORED] * len(lead) + held)
+
+    def _cut(self, tokens: Tokens, summary: Summary) -> Document | None:
+        ids, length = tokens.input_ids, self.context_length
+        labels = ids if self.config.train_on == "all" and tokens.format != "text" else tokens.labels
+        self._check_vocabulary(ids, labels)
+        kept, lost = [IGNORED, *labels[1:length]], labels[max(1, length) :]
+        targets, lost_targets = (len(part) - part.count(IGNORED) for part in (kept, lost))
+        summary.lost_targets += lost_targets
+        summary.truncated += bool(targets and lost)
+        if ids:
+            summary.lengths[str(2 ** (len(ids) - 1).bit_length())] += 1
+        if not targets:
+            summary.skipped["empty" if not ids else "cut before its targets" if lost_targets else "no targets"] += 1
+            return None
+        document = Document(np.array([ids[:length], kept], dtype=np.int32).T, summary.tokens)
+        summary.rows += 1
+        summary.formats[tokens.format] += 1
+        summary.tokens += len(kept)
+        summary.target_tokens += targets
+        summary.longest = max(summary.longest, len(kept))
+        return document
+
+    def _check_vocabulary(self, ids: list[int], labels: list[int]) -> None:
+        """On a GPU an id out of range is a device-side assertion that names nothing."""
+        used = {*ids, *(set(labels) - {IGNORED})}
+        for token in (min(used, default=0), max(used, default=0)):
+            if not 0 <= token < self.vocabulary:
+                raise BadRow(
+                    "outside the vocabulary",
+                    f"token {token} is outside the model's vocabulary of {self.vocabulary}. "
+                    "Use the tokenizer that belongs to this model.",
+                )
+
+    def _skip(self, place: str, problem: BadRow, summary: Summary) -> None:
+        if self.config.on_bad_rows == "error":
+            is_one_of_many = summary.rows or "column" not in problem.reason
+            raise UserError(f"{place}: {problem}" + " --on_bad_rows skip leaves such rows out." * bool(is_one_of_many))
+        summary.skipped[problem.reason] += 1
+        summary.first_bad_row = summary.first_bad_row or f"{place}: {problem}"
+
+    def _why_nothing_is_left(self, name: str, summary: Summary) -> str:
+        if summary.lost_targets:
+            return f"A --context_length of {self.context_length} cuts every row of {name} before its targets. Raise it."
+        if summary.first_bad_row:
+            return f"No row of {name} can be used. The first is at {summary.first_bad_row}"
+        if summary.skipped.keys() - {"empty"}:
+            return f"No row of {name} has a target: an assistant's turn, or a label other than -100 after the first."
+        return f"{name} has no rows. Check that it is the right file, and whole."
 
 
-def _tokenize(examples: Iterator[tuple[str, Example]], tokenizer: Any) -> Iterator[tuple[str, Tokens]]:
-    while batch := list(islice(examples, 1024)):
-        texts = [example for _, example in batch if isinstance(example, Text)]
-        encoded = iter(_encode_texts(texts, tokenizer) if texts else [])
-        for place, example in batch:
-            yield place, next(encoded) if isinstance(example, Text) else example
+def _text_of(example: Ready) -> str:
+    if isinstance(example, Text):
+        return example.prompt + example.completion
+    return example.text if isinstance(example, Prose | Written) and isinstance(example.text, str) else ""
 
 
-def _start_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text by itself. What it puts after is not wanted."""
-    marked = tokenizer("a", return_special_tokens_mask=True)
-    added = marked["special_tokens_mask"]
-    return marked["input_ids"][: added.index(0)] if 0 in added else []
+def _is_short_prose(example: Ready) -> bool:
+    return isinstance(example, Prose) and isinstance(example.text, str) and len(example.text) <= PIECE
 
 
-def _encode_texts(texts: list[Text], tokenizer: Any) -> Iterator[Tokens]:
-    if tokenizer is None:
-        raise NoTokenizer("The model has no tokenizer to read text with. Give --dataset dummy, or a --tokenizer_name.")
-    start, end = _start_tokens(tokenizer), tokenizer.eos_token_id
-    if end is None:
-        raise UserError("The tokenizer has no end token. Set eos_token in the model's tokenizer_config.json.")
-
-    def encode(strings: list[str]) -> list[list[int]]:
-        return tokenizer(strings, add_special_tokens=False, verbose=False)["input_ids"]
-
-    prompts, wholes = encode([text.prompt for text in texts]), encode([text.prompt + text.completion for text in texts])
-    for text, prompt, whole in zip(texts, prompts, wholes, strict=True):
-        # The two are tokenized as one, as they are at inference. A token that spans the join is a target.
-        context = sum(1 for _ in takewhile(bool, map(eq, prompt, whole)))
-        head = [] if whole[: len(start)] == start else start
-        completion = whole[context:] + ([] if whole[context:][-1:] == [end] else [end])
-        yield Tokens(text.format, head + whole[:context] + completion, [IGNORED] * (len(head) + context) + completion)
+def _batches(examples: Iterator[tuple[str, Ready]]) -> Iterator[list[tuple[str, Ready]]]:
+    batch, size = [], 0
+    for place, example in examples:
+        batch.append((place, example))
+        size += len(example.input_ids if isinstance(example, Tokens) else _text_of(example))
+        is_still_being_read = isinstance(example, Prose) and not isinstance(example.text, str)
+        if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS or is_still_being_read:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -2,86 +2,84 @@
 
 import heapq
 import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .encode import Documents
-from .formats import IGNORED
+from ..errors import UserError
+from .corpus import Corpus, Row
+from .encode import Document
+from .rows import IGNORED
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Documents end to end in one row, without padding."""
+    """Documents end to end in one row, without padding. Arrays are cheaper than tensors to send to a rank."""
 
-    input_ids: Tensor
-    position_ids: Tensor
     lengths: tuple[int, ...]  # Python integers: reading a tensor back would wait for the GPU at every layer
-    offsets: Tensor  # where each document starts, and the last one ends
-    dropout_keys: Tensor  # random, and fixed by the seed, the epoch and the token's place in the data
-    predictors: Tensor  # the positions whose next token is a target
-    targets: Tensor
+    input_ids: np.ndarray
+    position_ids: np.ndarray
+    offsets: np.ndarray  # where each document starts, and the last one ends
+    dropout_keys: np.ndarray  # random, and fixed by the seed, the epoch and the token's place in the data
+    predictors: np.ndarray  # the positions whose next token is a target
+    targets: np.ndarray
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.input_ids, self.position_ids, self.offsets, self.dropout_keys, self.predictors, self.targets
+    def tensors(self) -> list[Tensor]:
+        arrays = self.input_ids, self.position_ids, self.offsets, self.dropout_keys, self.predictors, self.targets
+        return [torch.tensor(values) for values in arrays]
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    rows: int = 0  # that have been taken from it
+
+
+START = Position()
 
 
 @dataclass(frozen=True)
 class Step:
-    micro_batches: list[MicroBatch]  # this rank's. Every rank has equally many
+    micro_batches: list[MicroBatch]  # one rank's. Every rank has equally many
     tokens: int  # over all ranks
     target_tokens: int
+    after: Position = START
 
 
 @dataclass(frozen=True)
 class Loader:
-    documents: Documents
+    """Makes each step for all ranks. Its rows depend only on the seed and the rows per step, not on their split."""
+
+    corpus: Corpus
     batch_size: int
     rows_per_step: int
-    rank: int
     ranks: int
+    flat: bool = True  # whether the model can keep documents apart
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self.documents) // self.rows_per_step)
+    def epoch(self, start: Position = START, salt: int = 0) -> Iterator[list[Step]]:
+        rows, taken = self.corpus.epoch(*start), start.rows
+        upcoming = list(islice(rows, self.rows_per_step))
+        if not upcoming:
+            raise UserError(f"The data now ends before row {taken + 1:,}, where the run stopped. Give the same data.")
+        while current := upcoming:
+            upcoming, taken = list(islice(rows, self.rows_per_step)), taken + len(current)
+            yield self._deal(current, salt, Position(start.epoch, taken) if upcoming else Position(start.epoch + 1))
 
-    def epoch(self, order: Sequence[int], salt: int = 0) -> Iterator[Step]:
-        for first in range(0, len(order), self.rows_per_step):
-            yield self._step(order[first : first + self.rows_per_step], salt)
+    def endless(self, seed: int, start: Position = START) -> Iterator[list[Step]]:
+        for epoch in count(start.epoch):
+            yield from self.epoch(max(start, Position(epoch)), salt=zlib.crc32(f"{seed} {epoch}".encode()))
 
-    def endless(self, seed: int, shuffle: bool) -> Iterator[Step]:
-        """A step's rows depend only on the seed and the rows per step, not on how they are split."""
-        for epoch in count():
-            order = epoch_order(len(self.documents), seed, epoch, shuffle)
-            yield from self.epoch(order.tolist(), salt=zlib.crc32(f"{seed} {epoch}".encode()))
-
-    def _step(self, rows: Sequence[int], salt: int) -> Step:
-        micro_steps = -(-len(rows) // (self.batch_size * self.ranks))
-        hands = _deal({row: self.documents.length(row) for row in rows}, micro_steps * self.ranks)
-        return Step(
-            [_flatten(self.documents, hand, salt) for hand in hands[self.rank :: self.ranks]],
-            tokens=sum(map(self.documents.length, rows)),
-            target_tokens=sum(map(self.documents.target_count, rows)),
-        )
-
-
-def epoch_order(rows: int, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
-    generator = np.random.RandomState([*divmod(seed, 2**32), epoch])  # a frozen algorithm
-    return generator.permutation(rows) if shuffle else np.arange(rows)
-
-
-def one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
-    """Makes each step while the one before it trains."""
-    with ThreadPoolExecutor(1) as pool:
-        upcoming = pool.submit(next, steps, None)
-        while step := upcoming.result():
-            upcoming = pool.submit(next, steps, None)
-            yield step
+    def _deal(self, rows: list[Row], salt: int, after: Position) -> list[Step]:
+        documents = [document for row in rows for document in row]
+        rows = rows if self.flat else [[document] for document in documents]
+        hands = _hands(rows, -(-len(rows) // (self.batch_size * self.ranks)) * self.ranks)
+        counts = _tokens(documents), sum(document.targets for document in documents)
+        batches = [_flatten(hand, salt) for hand in hands]
+        return [Step(batches[rank :: self.ranks], *counts, after) for rank in range(self.ranks)]
 
 
 def most_tokens(lengths: np.ndarray, batch_size: int, rows_per_step: int, ranks: int) -> int:
@@ -97,40 +95,36 @@ def most_tokens(lengths: np.ndarray, batch_size: int, rows_per_step: int, ranks:
 
 def filler_batch(tokens: int, longest: int, vocabulary: int) -> MicroBatch:
     """The most that a micro-batch of so many tokens can ask: the longest documents, and every token a target."""
-    starts, ids = np.array([*range(0, tokens, longest), tokens]), np.arange(tokens) % vocabulary
-    labels = np.where(np.arange(tokens) % longest, ids, IGNORED)
-    return _flatten(Documents(ids, labels, starts, []), list(range(len(starts) - 1)), salt=0)
+    ids = np.arange(tokens) % vocabulary
+    pairs = np.stack([ids, np.where(np.arange(tokens) % longest, ids, IGNORED)], axis=1)
+    return _flatten([Document(pairs[first : first + longest], first) for first in range(0, tokens, longest)], salt=0)
 
 
-def _deal(lengths: dict[int, int], hands: int) -> list[list[int]]:
+def _tokens(documents: list[Document]) -> int:
+    return sum(len(document.tokens) for document in documents)
+
+
+def _hands(rows: list[Row], hands: int) -> list[list[Document]]:
     """Longest row first, each to the lightest hand. No hand gets more tokens than `batch_size` longest rows have."""
-    heap: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(hands)]
-    for row in sorted(lengths, key=lambda row: -lengths[row]):
+    heap: list[tuple[int, int, list[Document]]] = [(0, index, []) for index in range(hands)]
+    for row in sorted(rows, key=lambda row: -_tokens(row)):
         tokens, index, hand = heap[0]
-        heapq.heapreplace(heap, (tokens + lengths[row], index, [*hand, row]))
+        heapq.heapreplace(heap, (tokens + _tokens(row), index, hand + row))
     # Ranks wait for each other at every layer, so hands of like weight go into the same micro-step.
     return [hand for *_, hand in sorted(heap, reverse=True)]
 
 
-def _flatten(documents: Documents, rows: list[int], salt: int) -> MicroBatch:
+def _flatten(documents: list[Document], salt: int) -> MicroBatch:
     # A rank without rows must still join every collective, so it runs a few tokens that have no target.
-    spans = [np.arange(*documents.starts[row : row + 2]) for row in rows] or [np.arange(2)]
-    places, lengths = np.concatenate(spans), tuple(map(len, spans))
-    labels = documents.labels[places] if rows else np.full(2, IGNORED)
-    positions = np.flatnonzero(labels != IGNORED)
-
-    def tensor(values: np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.tensor(values, dtype=dtype)
-
-    return MicroBatch(
-        input_ids=tensor(documents.input_ids[places]),
-        position_ids=tensor(np.concatenate([np.arange(length) for length in lengths])),
-        lengths=lengths,
-        offsets=tensor(np.cumsum([0, *lengths]), torch.int32),
-        dropout_keys=tensor(_scramble(places.astype(np.uint64) + np.uint64(salt << 32)) | 1, torch.int32),
-        predictors=tensor(positions - 1),
-        targets=tensor(labels[positions]),
-    )
+    documents = documents or [Document(np.array([[0, IGNORED], [1, IGNORED]]), 0)]
+    lengths = tuple(len(document.tokens) for document in documents)
+    input_ids, labels = np.concatenate([document.tokens for document in documents]).T.astype(np.int64, order="C")
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    places = positions + np.repeat([document.offset for document in documents], lengths)
+    targets = np.flatnonzero(labels != IGNORED)
+    keys = _scramble(places.astype(np.uint64) + np.uint64(salt << 32)) | 1
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    return MicroBatch(lengths, input_ids, positions, offsets, keys, targets - 1, labels[targets])
 
 
 def _scramble(numbers: np.ndarray) -> np.ndarray:

@@ -1,107 +1,170 @@
-"""Where rows come from: JSONL files and the presets."""
+"""What `--dataset` names: files, a dataset on the hub, or a preset. Nothing here imports torch."""
 
-import codecs
-import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..errors import UserError, first_line, suggestion
-from . import formats
-from .formats import Example, Row
+from ..errors import UserError, some, suggestion
+from .decoding import COMPRESSED, inner_suffix, unreadable
+from .files import SUFFIXES, TEXTS, read_file
+from .hub import HubRows
+from .rows import Rows, Warn
+from .tables import IsHeader
+
+PRESETS = {
+    "alpaca": HubRows("yahma/alpaca-cleaned", None, ("train",), "alpaca"),
+    "alpaca_sample": HubRows("yahma/alpaca-cleaned", None, ("train",), "alpaca"),
+    "guanaco": HubRows("timdettmers/openassistant-guanaco", None, ("train",), "guanaco"),
+    "sql": HubRows("knowrohit07/know_sql", None, ("validation",), "question"),
+    "orca_math": HubRows("microsoft/orca-math-word-problems-200k", None, ("train",), "question"),
+}
+DUMMY = "dummy"
+PRESET_SAMPLES = {"alpaca_sample": 512, "orca_math": 512, DUMMY: 512}
+SPLITS = {"train": "train(?:ing)?", "validation": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
+NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow", re.I)
 
 
 @dataclass(frozen=True)
-class Preset:
-    hub_id: str
-    split: str
-    to_example: Callable[[Row], Example]
-    samples: int | None = None
+class FileRows:
+    paths: tuple[Path, ...]
+    left_out: tuple[str, ...] = ()  # a folder's files that are in no split
+    format = None
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    def fingerprint(self) -> list[Any]:
+        return [(inner_suffix(path.name), digest_of(path)) for path in self.paths]
+
+    def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
+        if self.left_out:
+            warn(f"These files are left out, as their names put them in no split: {some(self.left_out)}.")
+        for path in self.paths:
+            yield from read_file(path, is_header, warn, advance)
 
 
-PRESETS = {
-    "alpaca": Preset("yahma/alpaca-cleaned", "train", formats.alpaca),
-    "alpaca_sample": Preset("yahma/alpaca-cleaned", "train", formats.alpaca, samples=512),
-    "guanaco": Preset("timdettmers/openassistant-guanaco", "train", formats.guanaco),
-    "sql": Preset("knowrohit07/know_sql", "validation", formats.question_and_answer),
-    "orca_math": Preset("microsoft/orca-math-word-problems-200k", "train", formats.question_and_answer, samples=512),
-}
-DUMMY, DUMMY_SAMPLES = "dummy", 512
+@dataclass(frozen=True)
+class DummyRows:
+    """They differ from each other, so that a mistake in dealing them shows, and are easy to learn."""
+
+    rows: int
+    length: int = 0
+    vocabulary: int = 0
+    format = None
+
+    def size(self) -> int:
+        return self.rows
+
+    def fingerprint(self) -> list[Any]:
+        return [DUMMY]
+
+    def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
+        for row in range(self.rows):
+            advance(1)
+            yield DUMMY, {"input_ids": [(row + i) % self.vocabulary for i in range(self.length)]}
 
 
-def check_sources(config: Config) -> None:
-    presets = [*PRESETS, DUMMY]
-    for flag, name in (("dataset", config.dataset), ("eval_dataset", config.eval_dataset)):
-        if name is None or name in presets or (path := Path(name).expanduser()).is_file():
-            continue
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        hint = suggestion(name, [*presets, *map(str, path.parent.glob("*.jsonl"))])
-        raise UserError(f"--{flag} {name} {problem}.{hint} Give a JSONL file or one of: {', '.join(presets)}.")
+@dataclass(frozen=True)
+class Source:
+    name: str
+    rows: FileRows | HubRows | DummyRows
+    samples: int | None
 
 
-def known_rows(name: str, samples: int | None) -> int | None:
-    """Without reading any."""
-    return samples or (DUMMY_SAMPLES if name == DUMMY else PRESETS[name].samples if name in PRESETS else None)
+def find_sources(config: Config) -> tuple[Source, Source | None]:
+    """For training and for evaluation. Reads no row, and asks the hub nothing."""
+    training = _find("dataset", config.dataset, config, config.dataset_split, config.dataset_samples, ("train",))
+    if not (config.eval_dataset or config.eval_split):
+        return training, None
+    name, usual = config.eval_dataset or config.dataset, ("validation", "test", "train")
+    shared = config if name == config.dataset else replace(config, dataset_config=None)
+    return training, _find("eval_dataset", name, shared, config.eval_split, config.eval_samples, usual)
 
 
-def read_examples(
-    name: str, samples: int | None, context_length: int, vocabulary: int
-) -> Iterator[tuple[str, Example]]:
-    """The first `samples` examples, each with the place that an error about it should name."""
-    rows: Iterator[tuple[str, Any]]
-    to_example: Callable[[Any], Example] = formats.recognise
-    if name == DUMMY:
-        # Rows differ from each other, so that a mistake in dealing them shows, and are easy to learn.
-        tokens = ([(row + i) % vocabulary for i in range(context_length)] for row in range(samples or DUMMY_SAMPLES))
-        rows = ((name, {"input_ids": ids}) for ids in tokens)
-    elif preset := PRESETS.get(name):
-        rows, to_example, samples = _read_hub(name, preset), preset.to_example, samples or preset.samples
-    else:
-        rows = _read_jsonl(Path(name).expanduser())
-    for place, row in islice(rows, samples):
-        try:
-            yield place, to_example(row)
-        except formats.BadRow as problem:
-            raise UserError(f"{place}: {problem}") from None
-
-
-def _read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
+def digest_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        # A byte that is not UTF-8 is kept as a surrogate, so that the error can name its line.
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    place = f"{path}, line {number}"
-                    yield place, _parse_line(line, place)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"{path} cannot be read ({first_line(error)}). Give a JSONL file in UTF-8.") from None
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
-def _parse_line(line: str, place: str) -> Any:
-    try:
-        line.encode()
-        return json.loads(line)
-    except UnicodeError:
-        raise UserError(f"{place}: this is not UTF-8 text. Save the file as JSONL in UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else first_line(error)
-        raise UserError(f"{place}: not valid JSON ({cause}). Each line must be one whole JSON object.") from None
-
-
-def _read_hub(name: str, preset: Preset) -> Iterator[tuple[str, Any]]:
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(preset.hub_id, split=preset.split)
-    except Exception as error:  # the library passes on the errors of several HTTP and file layers
+def _find(
+    flag: str, name: str, config: Config, split: str | None, samples: int | None, usual: tuple[str, ...]
+) -> Source:
+    path, samples, splits = Path(name).expanduser(), samples or PRESET_SAMPLES.get(name), (split,) if split else usual
+    label = f"{name} ({split})" if split else name
+    if name in PRESETS:
+        preset = PRESETS[name]
+        splits = splits if split else preset.splits
+        rows = replace(preset, config=config.dataset_config, splits=splits, streaming=config.streaming)
+        return Source(label, rows, samples)
+    if name != DUMMY and path.is_dir():
+        return Source(label, _in_folder(path / (config.dataset_config or ""), splits), samples)
+    matches = [] if name == DUMMY or path.is_file() else sorted(glob.glob(str(path), recursive=True), key=_in_order)
+    paths = (path,) if path.is_file() else tuple(Path(match) for match in matches if os.path.isfile(match))
+    if name == DUMMY or paths:
+        if config.dataset_config or split not in (None, "train"):
+            raise UserError(f"{name} has no configs or splits; a folder or the hub has. Name each file by itself.")
+        return Source(name, DummyRows(samples or 0) if name == DUMMY else FileRows(paths), samples)
+    nearby = [str(other) for other in path.parent.glob("*") if inner_suffix(other.name) in SUFFIXES]
+    hint = suggestion(name, [*PRESETS, DUMMY, *nearby])
+    is_a_file_name = path.suffix.lower() in (*SUFFIXES, *COMPRESSED)
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or is_a_file_name or (hint and "/" not in name):
         raise UserError(
-            f"The {name} preset could not fetch {preset.hub_id} from the Hugging Face hub ({first_line(error)}). "
-            "Check the network, or give a JSONL file or dummy as --dataset."
-        ) from None
-    for number, row in enumerate(rows, 1):
-        yield f"{preset.hub_id}, row {number}", row
+            f"--{flag} {name} {'matches no file' if glob.has_magic(name) else 'does not exist'}.{hint} "
+            f"Give a file, a folder, a pattern, a hub id or one of: {', '.join([*PRESETS, DUMMY])}."
+        )
+    return Source(label, HubRows(name, config.dataset_config, splits, streaming=config.streaming), samples)
+
+
+def _in_order(name: object) -> list[Any]:
+    """part-2 comes before part-10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(name)))]
+
+
+def _in_folder(folder: Path, wanted: tuple[str, ...]) -> FileRows:
+    """This reads what `datasets` saves too: that is a folder of Arrow files for each split."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. For a folder, --dataset_config names one inside it.")
+    names = [
+        name
+        for name in sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)), key=_in_order)
+        if (inner_suffix(name.name) in SUFFIXES or name.suffix == ".zip") and (folder / name).is_file()
+        if not NOT_DATA.fullmatch(name.name)
+    ]
+    if not names:
+        raise UserError(f"{folder} holds no data files. Their names must end in one of: {', '.join(SUFFIXES)}.")
+    splits = {name: _split_of(name) for name in names}
+    loose = [name for name in names if splits[name] is None]
+    for asked in wanted:
+        split = next((split for split, words in SPLITS.items() if re.fullmatch(words, asked)), None)
+        own_name = re.compile(rf"{re.escape(asked)}(?![a-z_])", re.I)
+        chosen = [name for name in names if (splits[name] == split if split else any(map(own_name.match, name.parts)))]
+        if chosen or (split == "train" and loose):
+            left_out = tuple(map(str, loose)) if chosen and split == "train" else ()
+            return FileRows(tuple(folder / name for name in chosen or loose), left_out)
+    raise UserError(
+        f"{folder} has no {wanted[0]} split: no name among {some(map(str, names), 6)} says so. "
+        "Give the file itself, or another --dataset_split or --eval_split."
+    )
+
+
+def _split_of(name: Path) -> str | None:
+    is_document = inner_suffix(name.name) in TEXTS  # whose name may well be testament.txt, or my_test_results.txt
+    for part in map(str.lower, name.parts):
+        for anywhere in (False, True):
+            for split, words in SPLITS.items():
+                if is_document:
+                    pattern = rf"\.({words})\." if anywhere else rf"^({words})(?![a-z])"
+                else:
+                    pattern = rf"(?<![a-z])({words})(?![a-z])" if anywhere else f"^{split[:5]}"
+                if re.search(pattern, part):
+                    return split
+    return None

@@ -30,7 +30,7 @@ from .quantize import quantize
 from .random_weights import random_sources
 from .shard import shard
 from .skeleton import build_skeleton, find_layers, text_modules, unfreeze
-from .sources import Sources
+from .sources import Source, Sources
 from .stream import LayerStream
 from .tokens import TokenRows, grow_sources, train_token_rows, with_vocabulary
 from .transfer import HOST, HostMemory
@@ -65,6 +65,7 @@ class Model:
     plan: AdapterPlan | None
     adapters: dict[str, Lora]
     token_rows: dict[str, TokenRows]
+    embedding: Source
 
     def added_tensors(self) -> dict[str, Any]:
         """The trainable weights that transformers' model has no place for, by PEFT's names."""
@@ -115,12 +116,13 @@ def assemble(blueprint: Blueprint, outline: Outline) -> Model:
         split_experts(model, sources)
         quantize(model, sources, config, dtype, blueprint.layout.odd, blueprint.pretrained.packing)
     slots = list_slots(model, sources)
+    embedding = next(slot.source for slot in slots if slot.tensor is model.get_input_embeddings().weight)
     adapters, dropout_keys = adapt(model, plan.targets, plan.settings, dtype) if plan else ({}, None)
     token_rows = train_token_rows(model, added_ids, sources) if added_ids and recipe.method != "full" else {}
     fuse(model)
     blocks = make_blocks(model)
     loss = NextTokenLoss(model, dtype, dropout_keys)
-    return Model(loss, blocks, outline.architecture, sources, slots, plan, adapters, token_rows)
+    return Model(loss, blocks, outline.architecture, sources, slots, plan, adapters, token_rows, embedding)
 
 
 def assemble_from_files(blueprint: Blueprint, kernels: Kernels, world: World) -> Model:

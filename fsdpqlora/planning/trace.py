@@ -80,9 +80,10 @@ class Tracer:
         self._meter, batch = meter, filler_batch(tokens, longest, vocabulary=2)
         model.use(replace(kernels, dequantize=meter.dequantizing(kernels.dequantize)))
         model.loss.train().zero_grad()
+        tensors = batch.tensors()
         with self._mode, meter:
             with self._sample.blueprint.precision.casting(HOST):
-                loss = model.loss(batch.lengths, *(tensor.clone() for tensor in batch.tensors()))
+                loss = model.loss(batch.lengths, *(tensor.clone() for tensor in tensors))
             self._output = None
             dropped = {kind: size * (alive() is None) for kind, (size, alive) in self._inputs.items()}
             loss.backward()

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..config import Config, is_given
-from ..data.encode import Documents
-from ..data.loader import epoch_order, most_tokens
+from ..data.corpus import Streamed
+from ..data.dataset import Data
+from ..data.loader import most_tokens
 from ..errors import UserError
 
 AUTO_ROWS_PER_STEP, MOST_ROWS = 16, 2**20
@@ -55,14 +56,19 @@ class Workload:
         return cls(rows_per_step, [np.full(rows_per_step * MOST_GPUS, length)], length)
 
     @classmethod
-    def of(cls, training: Documents, evaluation: Documents | None, config: Config, rows_per_step: int) -> "Workload":
-        lengths, steps_per_epoch = np.diff(training.starts), -(-len(training) // rows_per_step)
-        epochs = -(-count_steps(config, len(lengths), rows_per_step) // steps_per_epoch)
-        if epochs > EPOCHS_LOOKED_AT:
-            passes = [np.full_like(lengths, lengths.max())]
+    def of(cls, data: Data, rows_per_step: int) -> "Workload":
+        config, training = data.encoder.config, data.training
+        epochs = -(-count_steps(config, training.rows, rows_per_step) // -(-training.rows // rows_per_step))
+        if isinstance(training, Streamed):  # whose later rows may not have been seen
+            is_known = config.max_steps == -1 and not config.packing
+            longest = training.summary.longest if is_known else data.encoder.context_length
+            passes = cls.of_full_rows(longest, rows_per_step).passes
+        elif epochs > EPOCHS_LOOKED_AT:
+            passes = [np.full(training.rows, training.lengths(0).max())]
         else:
-            passes = [lengths[epoch_order(len(lengths), config.seed, epoch, config.shuffle)] for epoch in range(epochs)]
-        return cls(rows_per_step, passes + ([np.diff(evaluation.starts)] if evaluation else []), float(lengths.mean()))
+            passes = [training.lengths(epoch) for epoch in range(epochs)]
+        passes += [data.evaluation.lengths(0)] if data.evaluation else []
+        return cls(rows_per_step, passes, training.tokens / training.rows)
 
     @property
     def longest(self) -> int:

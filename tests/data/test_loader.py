@@ -1,60 +1,131 @@
 import random
 from itertools import islice
+from unittest.mock import patch
 
-import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from fsdpqlora.data.encode import Documents
-from fsdpqlora.data.loader import Loader, epoch_order, most_tokens
+from fsdpqlora.data.corpus import part_of
+from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.loader import Loader, most_tokens
+from fsdpqlora.data.packing import pack
+from tests.reading import load, read
+from tests.toys import write_jsonl
+
+SEEDED = settings(derandomize=True, database=None, deadline=None)
+MODES = [{"packing": packing, "streaming": streaming} for packing in (False, True) for streaming in (False, True)]
 
 
-def numbered_documents(lengths):
-    """Every token of row i is i, and all but its first are targets."""
-    ids, starts = np.repeat(np.arange(len(lengths)), lengths), np.cumsum([0, *lengths])
-    labels = ids.copy()
-    labels[starts[:-1]] = -100
-    return Documents(ids, labels, starts, [])
+@pytest.fixture
+def numbered(tmp_path, monkeypatch):
+    """Every token of row i is i. Pools are small, so that there are several."""
+    monkeypatch.setattr("fsdpqlora.data.packing.POOL_ROWS", 9)
+    monkeypatch.setattr("fsdpqlora.data.packing.POOL_ROWS_PACKED", 2)
 
+    def make(lengths, **flags):
+        rows = [{"input_ids": [row] * length} for row, length in enumerate(lengths)]
+        return load(write_jsonl(tmp_path / "rows.jsonl", rows), context_length=64, **flags)
 
-def steps_of_all_ranks(documents, batch_size, accumulation, ranks, count, seed=0):
-    loaders = [Loader(documents, batch_size, batch_size * accumulation * ranks, rank, ranks) for rank in range(ranks)]
-    return list(islice(zip(*(loader.endless(seed, shuffle=True) for loader in loaders), strict=True), count))
+    return make
 
 
 def targets_of(step_by_rank):
     return sorted(target for step in step_by_rank for batch in step.micro_batches for target in batch.targets.tolist())
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_every_target_counts_once_an_epoch(seed):
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("seed", range(12))
+def test_every_target_counts_once_an_epoch(numbered, seed, mode):
     chance = random.Random(seed)
-    lengths = [chance.choice([2, 3, 9, 50]) for _ in range(chance.randrange(1, 40))]
+    lengths = [chance.choice([2, 3, 9, 50]) for _ in range(chance.randrange(1, 60))]
     batch_size, accumulation, ranks = (chance.randrange(1, 4) for _ in range(3))
-    documents, count = numbered_documents(lengths), -(-len(lengths) // (batch_size * accumulation * ranks))
-    steps = steps_of_all_ranks(documents, batch_size, accumulation, ranks, count)
-    assert sorted(target for step in steps for target in targets_of(step)) == sorted(documents.labels)[len(lengths) :]
-    in_order = np.array(lengths)[epoch_order(len(lengths), 0, 0, True)]
-    bound = most_tokens(in_order, batch_size, batch_size * accumulation * ranks, ranks)
+    corpus, per_step = numbered(lengths, **mode).training, batch_size * accumulation * ranks
+    steps = list(Loader(corpus, batch_size, per_step, ranks).epoch())
+    assert len(steps) == -(-corpus.rows // per_step)
+    expected = [row for row, length in enumerate(lengths) for _ in range(length - 1)]
+    assert sorted(target for step in steps for target in targets_of(step)) == expected
+    bound = 64 * batch_size if mode["streaming"] else most_tokens(corpus.lengths(0), batch_size, per_step, ranks)
     for step in steps:
         assert len({len(part.micro_batches) for part in step}) == 1
         assert step[0].target_tokens == len(targets_of(step))
         for batch in (batch for part in step for batch in part.micro_batches):
             assert batch.position_ids.tolist() == [position for n in batch.lengths for position in range(n)]
             assert batch.input_ids[batch.predictors].tolist() == batch.targets.tolist()
-            assert len(batch.input_ids) <= bound <= batch_size * max(lengths)
+            assert len(batch.input_ids) <= bound <= batch_size * 64
 
 
-def test_a_steps_rows_depend_on_the_seed_and_epoch_but_not_on_the_split():
-    documents = numbered_documents([2] * 20)
+@pytest.mark.parametrize("mode", MODES, ids=str)
+def test_a_steps_rows_depend_on_the_seed_and_position_but_not_on_the_split(numbered, mode):
+    def steps(batch_size, ranks, count=24, seed=0, **start):
+        loader = Loader(numbered([20, 30] * 20, seed=seed, **mode).training, batch_size, 6, ranks)
+        return [(targets_of(step), step[0].after) for step in islice(loader.endless(seed, **start), count)]
 
-    def rows(*split, seed=0):
-        return [targets_of(step) for step in steps_of_all_ranks(documents, *split, count=8, seed=seed)]
+    whole = steps(6, 1)
+    assert whole == steps(1, 3) == steps(3, 2) != steps(6, 1, seed=1)
+    epoch = 1 + [after.rows for _, after in whole].index(0)
+    assert [rows for rows, _ in whole[:epoch]] != [rows for rows, _ in whole[epoch : 2 * epoch]]
+    for done in (1, epoch - 1, epoch, epoch + 2):
+        assert steps(2, 3, 24 - done, start=whole[done - 1][1]) == whole[done:]
 
-    assert rows(6, 1, 1) == rows(1, 2, 3) == rows(3, 1, 2) != rows(6, 1, 1, seed=1)
-    assert rows(6, 1, 1)[:4] != rows(6, 1, 1)[4:]
-    assert [len(step) for step in rows(6, 1, 1)] == [6, 6, 6, 2] * 2
 
-
-def test_tokens_are_dealt_evenly():
-    (step,) = steps_of_all_ranks(numbered_documents([60, 10, 20, 30]), 2, 1, 2, count=1)
+def test_tokens_are_dealt_evenly(numbered):
+    (step,) = Loader(numbered([60, 10, 20, 30]).training, 2, 4, 2).epoch()
     assert [len(part.micro_batches[0].input_ids) for part in step] == [60, 60]
+
+
+def test_a_model_that_cannot_keep_documents_apart_gets_them_singly(numbered):
+    (step,) = Loader(numbered([5, 6, 7], packing=True).training, 1, 1, 1, flat=False).epoch()
+    assert [batch.lengths for batch in step[0].micro_batches] == [(7,), (6,), (5,)]
+
+
+def test_a_stream_with_a_length_reads_no_further_than_it_must(tmp_path, numbered):
+    path = write_jsonl(tmp_path / "long.jsonl", [{"text": "a"}] * 50 + [{"broken": 1}])
+    assert len(next(Loader(load(path, streaming=True, max_steps=1).training, 2, 2, 1).epoch())) == 1
+
+
+@SEEDED
+@given(st.lists(st.integers(1, 100), max_size=200), st.integers(100, 400))
+def test_packing_keeps_each_document_whole_and_once(lengths, capacity):
+    rows = pack(lengths, capacity)
+    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+    sizes = sorted(sum(lengths[index] for index in row) for row in rows)
+    assert all(0 < size <= capacity for size in sizes)
+    assert len(sizes) < 2 or sizes[0] + sizes[1] > capacity
+
+
+@pytest.mark.parametrize("capacity", [512, 1024, 2048])
+def test_rows_of_usual_lengths_pack_nearly_full(capacity):
+    chance = random.Random(0)
+    lengths = [min(capacity, round(chance.lognormvariate(5.2, 0.33))) for _ in range(1000)]
+    assert sum(lengths) / len(pack(lengths, capacity)) / capacity > 0.98
+
+
+@SEEDED
+@given(st.integers(1, 300), st.integers(1, 99))
+def test_a_held_out_share(count, percent):
+    held, kept = (list(part_of(range(count), percent / 100, side)) for side in (True, False))
+    assert sorted(held + kept) == list(range(count))
+    assert held and abs(len(held) - count * percent / 100) < 1
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_held_out_rows_are_not_trained(numbered, streaming):
+    data = numbered([2] * 50, eval_fraction=0.1, streaming=streaming)
+    held, kept = ([int(each.tokens[0, 0]) for each in side.documents()] for side in (data.evaluation, data.training))
+    assert (len(held), sorted(held + kept)) == (5, list(range(50)))
+    assert numbered([2] * 50, eval_fraction=0.1, streaming=streaming, eval_samples=2).evaluation.rows == 2
+
+
+def test_tokens_are_cached_until_anything_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
+    first = read(path)
+    with patch.object(Encoder, "documents", side_effect=AssertionError):
+        assert read(path) == first
+    (tokens,) = tmp_path.glob("fsdpqlora/tokens/*/tokens.int32")
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    assert read(path) == first != read(path, train_on="all")
+    assert read(write_jsonl(path, [{"prompt": "a", "completion": "c"}])) == [("<s>a", "c</s>")]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path))
+    assert read(path) == [("<s>a", "c</s>")]

@@ -1,26 +1,13 @@
-import json
-
 import pytest
 from transformers import AutoTokenizer
 
 from fsdpqlora import UserError
 from fsdpqlora.console import console
-from fsdpqlora.data.encode import load_documents
-from scripts.random_model import VOCABULARY, byte_tokenizer
+from scripts.random_model import byte_tokenizer
+from tests.reading import documents, load, read
 from tests.toys import write_jsonl
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
-
-
-def read(source, samples=None, context_length=999, tokenizer=None):
-    """Each row as its context and its targets, in text."""
-    tokenizer = tokenizer or byte_tokenizer()
-    documents = load_documents(str(source), samples, tokenizer, context_length, len(tokenizer))
-    rows = []
-    for row in range(len(documents)):
-        ids, labels = documents.input_ids[documents.span(row)], documents.labels[documents.span(row)]
-        rows.append((tokenizer.decode(ids[labels == -100]), tokenizer.decode(labels[labels != -100])))
-    return rows
 
 
 @pytest.mark.parametrize(
@@ -42,6 +29,13 @@ def read(source, samples=None, context_length=999, tokenizer=None):
                 "3</s>",
             ),
         ),
+        ({"question": "q", "answer": "a"}, ("<s>### User:\nq\n\n### Assistant:\n\n", "a</s>")),
+        (
+            {"System_Prompt": "s", " Instruction": "q", "context": "c", "RESPONSE": True},
+            ("<s>### System:\ns\n\n### User:\nc\n\nq\n\n### Assistant:\n\n", "true</s>"),
+        ),
+        ({"text": "abc", "label": 1}, ("<s>", "abc</s>")),
+        ({"input_ids": [66, 67, 68], "completion_mask": [0, 0, 1]}, ("ab", "c")),
         ({"input_ids": [66, 67, 68]}, ("a", "bc")),
         ({"input_ids": [66, 67, 68], "labels": [-100, -100, 69]}, ("ab", "d")),
         ({"input_ids": [1, 66, 67, 1], "attention_mask": [0, 1, 1, 0]}, ("a", "b")),
@@ -57,24 +51,26 @@ def test_a_token_that_spans_the_join_is_a_target(tmp_path):
     assert read(path, tokenizer=tokenizer) == [("The answer is", " blue<|endoftext|>")]
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\n \n")])
-def test_files_as_editors_save_them(tmp_path, encoding, newline):
-    line = json.dumps({"prompt": "é\u2028", "completion": "ü"}, ensure_ascii=False)
-    (path := tmp_path / "rows.jsonl").write_bytes(f"{line}{newline}{line}".encode(encoding))
-    assert read(path) == [("<s>é\u2028", "ü</s>")] * 2
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (b'{"prompt": "a", ', "not valid JSON"),
-        (b"[" * 100_000, "not valid JSON"),
-        (b'{"prompt": "\xe9", "completion": "a"}', "not UTF-8"),
+        (b"[" * 100_000, "nested over 100"),
+        (b'{"text": "a", "x": ' + b"[" * 101 + b"]" * 101 + b"}", "nested over 100"),
+        (b'{"prompt": "\xc3\xa9 \xe9", "completion": "a"}', "not UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "a"}', "surrogate"),
         (b'["a"]', "not a JSON object"),
-        (b'{"q": "a", "a": "b"}', "has the keys q, a"),
+        (b'{"q": "a", "a": "b"}', "the columns are a, q, .* --prompt_column"),
         (b'{"prompt": "a", "completion": null}', "completion is null"),
-        (b'{"prompt": [{"role": "user"}], "completion": "a"}', "prompt is a list"),
+        (b'{"prompt": ["a"], "completion": "a"}', "prompt is a list"),
+        (b'{"problem": "a", "solution": "b", "answer": 1}', "several ways.* --completion_column answer"),
+        (b'{"instruction": "a", "instances": [{"output": "b"}]}', "nested in instances. Flatten"),
+        (b'{"chosen": [{"role": "user"}]}', "--text_column chosen"),
+        (b'{"Text": "a", "text ": "b"}', "2 columns are named text"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "message 1 has the role 'narrator'"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type image"),
+        (b'{"messages": [{"from": "function_call", "value": "{"}]}', "message 1, not valid JSON"),
+        (b'{"messages": [' + b"{}," * 2000 + b"{}]}", "over 2,000 messages"),
         (b'{"input_ids": [1, 2.5]}', "whole numbers"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
         (b'{"input_ids": [1, 258]}', "token 258 is outside"),
@@ -94,7 +90,7 @@ def test_long_rows_are_cut_and_counted(tmp_path, capsys):
     with console(speaks=True, verbose=False):
         assert read(path, context_length=4) == [("<s>a", "bc"), ("<s>a", "b</s>")]
     output = capsys.readouterr()
-    assert "2 cut to 4 tokens; 1 left out" in output.out
+    assert "1 cut to 4 tokens; 1 left out (cut before its targets)" in output.out
     assert "cuts off 60% of the targets" in output.err
 
 
@@ -146,10 +142,84 @@ def test_presets(tmp_path, monkeypatch, preset, file, row, count, expected):
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     (path := tmp_path / f"{file}.jsonl").parent.mkdir(parents=True)
     write_jsonl(path, [row] * 600)
-    assert read(preset) == [expected or read(path, samples=1)[0]] * count
-    assert len(read(preset, samples=550)) == 550
+    assert read(preset) == [expected or read(path, dataset_samples=1)[0]] * count
+    assert len(read(preset, dataset_samples=550)) == 550
 
 
 def test_dummy_rows_fill_the_context():
-    documents = load_documents("dummy", None, byte_tokenizer(), 40, VOCABULARY)
-    assert [documents.length(row) for row in range(len(documents))] == [40] * 512
+    assert [len(document.tokens) for document in documents("dummy", context_length=40)] == [40] * 512
+
+
+MARKED = {"text": "Q: a\nA: b\nQ: c\nA: d"}
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        ({"de": "a", "en": "b"}, {"prompt_column": "DE", "completion_column": "en", "prompt_format": "raw"}, "b</s>"),
+        ({"problem": "a", "solution": "b", "answer": "c"}, {"completion_column": "answer"}, "c</s>"),
+        ({"prompt": "a", "completion": "b", "body": "c"}, {"text_column": "body"}, "c</s>"),
+        ({"prompt": "a", "completion": "b"}, {"train_on": "all"}, "ab</s>"),
+        ({"input_ids": [66, 67, 68], "labels": [-100, -100, 69]}, {"train_on": "all"}, "bc"),
+        (MARKED, {"response_template": "\\nA:"}, " b\nQ: c\nA: d</s>"),
+        (MARKED, {"response_template": "A:", "train_on": "last_turn"}, " d</s>"),
+    ],
+)
+def test_flags_choose_the_targets(tmp_path, row, flags, expected):
+    assert read(write_jsonl(tmp_path / "rows.jsonl", [row]), **flags)[0][1] == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        (MARKED, {"response_template": "Answer:"}, "line 1: the text lacks"),
+        (MARKED, {"train_on": "completion"}, "--response_template"),
+        (MARKED, {"text_column": "txt"}, "Did you mean text"),
+        (MARKED, {"dataset_split": "test"}, "no configs or splits"),
+        (MARKED, {"eval_fraction": 0.5}, "leaves no row"),
+        ({"messages": [{"role": "user", "content": "a"}]}, {"prompt_format": "raw"}, "this is a chat"),
+        ({"q": "a"}, {"on_bad_rows": "skip"}, "No row .* line 1: the columns are q"),
+    ],
+)
+def test_flags_that_do_not_suit_the_rows(tmp_path, row, flags, message):
+    with pytest.raises(UserError, match=message):
+        read(write_jsonl(tmp_path / "rows.jsonl", [row]), **flags)
+
+
+def test_a_flag_without_effect_and_an_unused_column_are_named(tmp_path, capsys):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "a", "output": "b", "system": "c", "history": [1]}])
+    with console(speaks=True, verbose=False):
+        load(path, response_template="A:")
+    output = capsys.readouterr()
+    assert "columns not used: history, system" in output.out
+    assert "--response_template has no effect on alpaca rows" in output.err
+
+
+def test_skipped_rows_are_counted_by_reason(tmp_path):
+    lines = [
+        '{"text": "a"',
+        '{"text": "b"}',
+        "{",
+        '{"text": [1], "id": 1}',
+        '{"text": "", "id": 2}',
+        "7",
+        '{"text": "c"}',
+    ]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    assert read(path, on_bad_rows="skip") == [("<s>", "b</s>"), ("<s>", "c</s>")]
+    skipped = load(path, on_bad_rows="skip").training.summary.skipped
+    assert skipped == {"not JSON": 2, "bad message": 1, "empty": 1, "not an object": 1}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M", None])
+def test_a_text_file_becomes_windows_in_which_every_token_is_a_target_once(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("fsdpqlora.data.tokenizing.PIECE", 500)
+    monkeypatch.setattr("fsdpqlora.data.files.PART", 100)
+    tokenizer = AutoTokenizer.from_pretrained(name) if name else byte_tokenizer()
+    text = "".join(f" = Title {n} = \n\n\n Some words, and  more.\n\n" for n in range(100))
+    (path := tmp_path / "wiki.txt").write_text(text)
+    windows = [document.tokens for document in documents(path, tokenizer, context_length=32)]
+    targets = [label for window in windows for label in window[:, 1] if label != -100]
+    assert targets == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id][1:]
+    assert {len(window) for window in windows[:-1]} == {32}
+    assert name or {window[0, 0] for window in windows} == {tokenizer.bos_token_id}

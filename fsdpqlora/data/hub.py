@@ -1,0 +1,66 @@
+"""Rows of a dataset on the Hugging Face hub, through `datasets`."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..console import can_draw_bars
+from ..errors import UserError
+from .arrow_files import BATCH, read_batches
+from .rows import Rows, Warn
+from .tables import IsHeader
+
+
+@dataclass(frozen=True)
+class HubRows:
+    name: str
+    config: str | None
+    splits: tuple[str, ...]  # the first of these that it has
+    format: str | None = None  # a preset's
+    streaming: bool = False
+
+    def size(self) -> int | None:
+        return None if self.streaming else len(self._dataset)
+
+    def fingerprint(self) -> list[Any] | None:
+        return None if self.streaming else [self.name, self._dataset._fingerprint]
+
+    def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
+        with self._explaining_errors():
+            for place, row in read_batches(self._dataset.with_format("arrow").iter(BATCH)):
+                advance(1)
+                yield f"{self.name}, {place}", row
+
+    @cached_property
+    def _dataset(self) -> Any:
+        import datasets
+
+        if not can_draw_bars():
+            datasets.disable_progress_bars()
+        with self._explaining_errors():
+            if len(self.splits) == 1:  # which may be a slice, such as train[:10%]
+                return datasets.load_dataset(self.name, self.config, split=self.splits[0], streaming=self.streaming)
+            found = datasets.load_dataset(self.name, self.config, streaming=self.streaming)
+            if split := next((split for split in self.splits if split in found), None):
+                return found[split]
+            raise UserError(f"{self.name} has the splits {', '.join(found)}. Choose one with --eval_split.")
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the library passes on the errors of several HTTP and file layers
+            cause = " ".join(str(error).partition("Example of usage")[0].split())[:400].rstrip(".")
+            if "split" in cause.lower() or "config" in cause.lower():
+                fix = "Choose with --dataset_config, --dataset_split or --eval_split."
+            else:
+                fix = (
+                    f"It is no file or folder in {os.getcwd()} either. Check the name and the network; "
+                    "for private or gated data, run `hf auth login` or set HF_TOKEN."
+                )
+            raise UserError(f"{self.name} could not be read from the Hugging Face hub ({cause}). {fix}") from None

@@ -1,0 +1,257 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import tempfile
+import zipfile
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
+
+from fsdpqlora import UserError
+from fsdpqlora.console import console
+from fsdpqlora.data.columns import ColumnFlags
+from fsdpqlora.data.files import read_file
+from fsdpqlora.data.rows import BadRow
+from tests.reading import load, read
+from tests.toys import write_jsonl
+
+PAIRS = [("007", "NA"), ("null", "{{ name }}"), ('a "b", c; d\te', " two\n\nlines"), ("é €5", "42")]
+ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+EXPECTED = [(f"<s>{prompt}", f"{completion}</s>") for prompt, completion in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+
+def table(pairs=PAIRS, header=("prompt", "completion"), **dialect):
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows([header, *pairs])
+    return text.getvalue()
+
+
+def written(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(file, names=("data/rows.csv", "__MACOSX/._rows.csv")):
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            archive.writestr(name, table())
+
+
+FILES = {
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "no-suffix": LINES.rstrip(),
+    "blank.jsonl": "\n" + LINES.replace("\n", '\n \n{}\n{"prompt": null, "completion": ""}\n'),
+    "number.jsonl": LINES.replace('"42"', "42"),
+    "windows.jsonl": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "bare-utf16.jsonl": LINES.encode("utf-16-le"),
+    "array.json": json.dumps(ROWS),
+    "pretty.jsonl": json.dumps(ROWS, indent=2),
+    "objects.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "rows.csv": table(),
+    "ROWS.CSV": table(header=(" Prompt ", "COMPLETION"), quoting=csv.QUOTE_ALL),
+    "excel.csv": ("sep=;\n" + table(delimiter=";") + ";\n;\n").replace("\n", "\r\n").encode("cp1252"),
+    "title.csv": "Export,of,the,day\nText\n,\n" + table(),
+    "index.csv": table([(n, *pair) for n, pair in enumerate(PAIRS)], ("", "prompt", "completion")),
+    "joined.csv": table(PAIRS[:2]) + table(PAIRS[2:]),
+    "rows.tsv": table(delimiter="\t"),
+    "unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "rows.jsonl.gz": gzip.compress(LINES.encode()),
+    "rows.csv.bz2": bz2.compress(table().encode()),
+    "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "rows.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "rows.zip": written(zipped),
+    "rows.parquet": written(lambda file: parquet.write_table(pa.Table.from_pylist(ROWS), file, row_group_size=3)),
+    "rows.arrow": written(lambda file: feather.write_feather(pa.Table.from_pylist(ROWS), file)),
+}
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def targets(source, **flags):
+    return [target.removesuffix("</s>") for _, target in read(source, **flags)]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(tmp_path, name):
+    assert read(save(tmp_path / name, FILES[name])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("one.json", json.dumps(ROWS[0], indent=2), ["NA"]),
+        ("numbers.jsonl", '{"text": 1.50}\n{"text": 1e3}\n{"text": -0.0}', ["1.50", "1e3", "-0.0"]),
+        ("unquoted.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"never closed\n3\tc', ['"Hi" she said', '"never closed', "c"]),
+        ("a.parquet", written(lambda file: parquet.write_table(pa.table({"text": [42.0, 1.5]}), file)), ["42", "1.5"]),
+        (
+            "pandas.csv",
+            table([[[{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]]], ["messages"]),
+            ["b"],
+        ),
+        ("lists.jsonl", '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]\n' * 2, ["b", "b"]),
+        ("notes.txt", "[1] {a}\r\n\r\nb", ["[1] {a}\n\nb"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "." in value[-8:] else "",
+)
+def test_other_files(tmp_path, name, content, expected):
+    assert targets(save(tmp_path / name, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", table() + "a,b,c\n", "a.csv, line 8: the row has 3 cell"),
+        ("a.csv", table() + "a\n", "a.csv, line 8: the row has 1 cell"),
+        ("a.csv", table() + 'a,"b\nc,d\n', "a.csv, line 8: a quoted cell"),
+        ("a.csv", "Title\nde;en\na;b", "line 3: the columns are de, en"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"\n"c": 1}]', "a.json, line 4: not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n', "ends before its array"),
+        (
+            "a.json",
+            '[\n{"text": "a"},\n{"text": null, "id": 1}, {"text": {}, "a": 1}, {"b": 1}]',
+            "a.json, line 3: the col",
+        ),
+        ("a.json", json.dumps({"data": ROWS}), "nested in data"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
+        ("a.parquet", FILES["rows.parquet"][:-9], "cannot be read"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.xlsx", written(lambda file: zipped(file, "ab")), "Save the sheet as CSV"),
+        ("a.bin", bytes(range(256)), "is not text"),
+        ("a.txt", "\n \n", "has no rows"),
+    ],
+    ids=lambda value: "",
+)
+def test_damage_is_named(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(save(tmp_path / name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.csv", "text\n%s")]
+)
+def test_a_row_beyond_the_limit_is_refused(tmp_path, name, content):
+    with pytest.raises(UserError, match=r"line \d: the row has over 33,554,432 characters"):
+        read(save(tmp_path / name, content % ("a" * 35_000_000)))
+
+
+def test_a_stray_quote_costs_only_its_own_row(tmp_path):
+    assert targets(save(tmp_path / "a.csv", 'text\na\n"b\nc\nd\n'), on_bad_rows="skip") == ["a", "c", "d"]
+
+
+def test_a_guessed_encoding_is_named_even_from_the_cache(tmp_path, capsys):
+    load(path := save(tmp_path / "a.csv", FILES["excel.csv"]))
+    capsys.readouterr()
+    with console(speaks=True, verbose=False):
+        load(path)
+    assert "Windows-1252" in capsys.readouterr().err
+
+
+def test_folders_and_patterns(tmp_path):
+    for name in ("train-10", "train-2", "test", "valid_set", "more/mine_train", "other"):
+        save(tmp_path / f"{name}.jsonl", json.dumps({"text": name}))
+    save(tmp_path / "README.md", "no")
+    assert targets(tmp_path) == ["more/mine_train", "train-2", "train-10"]
+    assert targets(tmp_path, dataset_split="validation") == ["valid_set"]
+    assert targets(tmp_path, dataset_split="other") == ["other"]
+    assert targets(tmp_path, dataset_config="more") == ["more/mine_train"]
+    assert targets(tmp_path / "t*.jsonl") == ["test", "train-2", "train-10"]
+    assert load(tmp_path, eval_split="test").evaluation.tokens == len("test") + 2
+    assert load("dummy", context_length=20, eval_dataset=tmp_path).evaluation.tokens == len("valid_set") + 2
+    for source, flags, message in (
+        (tmp_path, {"dataset_split": "x"}, "no x split"),
+        (tmp_path / "*.csv", {}, "matches no"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load(source, **flags)
+
+
+def test_each_text_file_of_a_folder_is_a_document(tmp_path):
+    for name in ("a", "testament", "test"):
+        save(tmp_path / f"{name}.txt", f"{name}\n\nend")
+    assert targets(tmp_path) == ["a\n\nend", "testament\n\nend"]
+
+
+def calling(**arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+
+@pytest.mark.parametrize("kind", ["parquet", "saved", "saved as JSON", "hub", "streamed hub"])
+def test_a_call_gains_no_arguments_from_other_rows(tmp_path, monkeypatch, kind):
+    """`datasets` takes a folder at the hub id's path in place of the hub, once we do not see it ourselves."""
+    rows, source = [calling(x=1), calling(y={"z": "w"})], tmp_path / "data"
+    expected = read(write_jsonl(tmp_path / "rows.jsonl", rows))
+    if kind.startswith("saved"):
+        features = datasets.Features({"messages": datasets.List(datasets.Json())}) if "JSON" in kind else None
+        train = datasets.Dataset.from_list(rows, features) if features else datasets.Dataset(pa.Table.from_pylist(rows))
+        datasets.DatasetDict(train=train, test=train.select([0])).save_to_disk(source)
+    else:
+        save(tmp_path / "org/set/train.parquet", written(lambda f: parquet.write_table(pa.Table.from_pylist(rows), f)))
+        source = tmp_path / "org/set/train.parquet" if kind == "parquet" else "org/set"
+        monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+        real = datasets.load_dataset
+        monkeypatch.setattr(
+            "datasets.load_dataset",
+            lambda name, *more, **named: real(str(tmp_path / name), *more, cache_dir=tmp_path / "cache", **named),
+        )
+    assert read(source, streaming="streamed" in kind) == expected
+    assert "null" not in str(expected)
+    if "hub" in kind:
+        with pytest.raises(UserError, match=r"org/set could not be read.*--dataset_split"):
+            read(source, dataset_split="test", streaming="streamed" in kind)
+
+
+def rows_in(name, content):
+    with tempfile.TemporaryDirectory() as folder:
+        found = read_file(save(Path(folder, name), content), ColumnFlags(None, None, None).is_header, print, id)
+        return [row for _, row in found]
+
+
+CELLS = st.text(st.sampled_from('ab ,;|\t\n"\\{}[]é€\u2028😀'), max_size=12)
+SOME_PAIRS = st.lists(st.tuples(CELLS.map("x{}".format), CELLS), min_size=1, max_size=6)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+
+
+@SEEDED
+@given(
+    SOME_PAIRS, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]), ENCODINGS, st.booleans()
+)
+def test_any_table_comes_back(pairs, delimiter, quoting, encoding, crlf):
+    text = table(pairs, delimiter=delimiter, quoting=quoting).replace("\n", "\r\n" if crlf else "\n")
+    assert [(row["prompt"], row["completion"]) for row in rows_in("a.csv", text.encode(encoding))] == pairs
+
+
+@SEEDED
+@given(SOME_PAIRS, st.sampled_from([None, 0, 2]), st.booleans(), ENCODINGS, st.integers(0, 70_000))
+def test_any_json_comes_back(pairs, indent, as_array, encoding, padding):
+    rows = [{"prompt": prompt, "completion": [completion], "pad": "é" * padding} for prompt, completion in pairs]
+    text = "\n".join(json.dumps(value, indent=indent, ensure_ascii=False) for value in ([rows] if as_array else rows))
+    assert rows_in("a.json", text.encode(encoding)) == rows
+
+
+@SEEDED
+@given(st.sampled_from(sorted(FILES)), st.integers(0, 300), st.binary(max_size=3), st.integers(0, 3))
+def test_any_damage_gives_rows_or_a_message(name, at, inserted, removed):
+    content = FILES[name].encode() if isinstance(FILES[name], str) else FILES[name]
+    try:
+        rows = rows_in(name, content[:at] + inserted + content[at + removed :])
+    except UserError as error:
+        assert name in str(error)
+    else:
+        assert len(rows) >= 1 or not name.endswith("jsonl")
+        assert all(isinstance(row, dict | list | str | int | BadRow) for row in rows)
