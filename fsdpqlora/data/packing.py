@@ -22,21 +22,38 @@ def pools(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iter
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """The documents' indices for each row, with the rows in the order of their first documents."""
-    waiting = sorted(range(len(lengths)), key=lambda index: (lengths[index], -index))
-    sizes, rows = [lengths[index] for index in waiting], []
-    while waiting:
-        row, room = list[int](), capacity
-        while (at := bisect_right(sizes, room) - 1) >= 0:
-            if row and 0 < room - sizes[at] < sizes[0] and room >= 2 * sizes[0]:
-                # The longest that fits would leave a gap that none can fill. Two shorter ones usually come closer.
-                half = bisect_right(sizes, room // 2) - 1
-                others = (
-                    other for other in range(bisect_right(sizes, room - sizes[half]) - 1, -1, -1) if other != half
-                )
-                if (other := next(others, None)) is not None and sizes[half] + sizes[other] > sizes[at]:
-                    at = half
-            room -= sizes.pop(at)
-            row.append(waiting.pop(at))
-        rows.append(sorted(row))
+    """The documents' indices for each row. A row takes the longest that waits, and then whichever fill it best."""
+    waiting: dict[int, list[int]] = {}
+    for index in reversed(range(len(lengths))):
+        waiting.setdefault(lengths[index], []).append(index)
+    sizes, rows = sorted(waiting), []
+
+    def take(size: int) -> int:
+        if len(waiting[size]) == 1:
+            del sizes[bisect_right(sizes, size) - 1]
+        return waiting[size].pop()
+
+    while sizes:
+        room, row = capacity, list[int]()
+        while sizes and (not row or room >= 8 * sizes[-1]):  # with that much room, the choice does not matter yet
+            room -= sizes[-1]
+            row.append(take(sizes[-1]))
+        fitting = reversed(sizes[: bisect_right(sizes, room)])
+        offered = (size for size in fitting for _ in range(min(len(waiting[size]), room // size)))
+        rows.append(sorted(row + [take(size) for size in _fullest(offered, room)]))
     return sorted(rows)
+
+
+def _fullest(sizes: Iterable[int], room: int) -> list[int]:
+    """Those whose sum comes closest to `room`, taken from as early as possible. Bit n of `sums` says that n is one."""
+    sums, within, steps = 1, 2 ** (room + 1) - 1, []
+    for size in sizes:
+        steps.append((size, sums))
+        if (sums := (sums | sums << size) & within) >> room:
+            break
+    total, chosen = sums.bit_length() - 1, []
+    for size, without in reversed(steps):
+        if not without >> total & 1:
+            chosen.append(size)
+            total -= size
+    return chosen
