@@ -1,7 +1,9 @@
-"""Writes a file so that a reader, or a crash, finds the old one or the new one and never a part."""
+"""Writes a file or a folder so that a reader, or a crash, finds the old one or the new one and never a part."""
 
+import errno
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +15,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        _sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -27,3 +28,65 @@ def cache_folder() -> Path:
 def write_json(path: Path, content: object) -> None:
     with replacing(path) as file:
         file.write_text(json.dumps(content, indent=2) + "\n")
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `path` if the block succeeds. For one writer at a time."""
+    partial = start_folder(path)
+    try:
+        yield partial
+        commit_folder(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def partial_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def start_folder(path: Path) -> Path:
+    recover_folder(path)
+    partial_folder(path).mkdir(parents=True)
+    return partial_folder(path)
+
+
+def commit_folder(path: Path) -> None:
+    partial = partial_folder(path)
+    for each in (*partial.rglob("*"), partial):
+        _sync(each)
+    if path.exists():
+        path.rename(_previous(path))
+    partial.rename(path)
+    _sync(path.parent)
+    shutil.rmtree(_previous(path), ignore_errors=True)
+
+
+def recover_folder(path: Path) -> None:
+    """After a crash at any point of a replacement."""
+    if _previous(path).exists() and not path.exists():
+        _previous(path).rename(path)
+    for leftover in (partial_folder(path), _previous(path)):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """A crash leaves no half of it under its name."""
+    recover_folder(path)
+    path.rename(partial_folder(path))
+    shutil.rmtree(partial_folder(path), ignore_errors=True)
+
+
+def _previous(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,71 +1,119 @@
 """The commands, and the exit status of each way they end."""
 
+import io
 import os
 import signal
 import sys
 import time
-from typing import Literal
+from collections.abc import Collection
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Literal, NamedTuple, NoReturn
 
-from .errors import RankError, UserError, suggestion
-from .flags import Option, parse_config, parse_options
+from .errors import RankError, Stopped, UserError, suggestion
+from .flags import FLAGS, Option, parse_options
 from .launch import train
-from .values import Natural, Positive
+from .signals import handling_stop_signals, unless_closed
+from .values import Count, Natural, NonNegative, Positive
 
+
+class Command(NamedTuple):
+    purpose: str
+    options: dict[str, Option]  # the keywords of its module's `main`, after the `Config` if it takes flags
+    flags: Collection[str] = FLAGS
+
+
+JSON = {"json": Option(bool, False, "Print one JSON object, and nothing else, on standard output")}
+OF_A_RUN = {
+    "run_dir": Option(str, ..., "A run's folder, its best/ or one of its checkpoints", is_positional=True),
+    "model_name": Option(str | None, None, "Where the base model is now, if it has moved"),
+    "device": Option(Literal["auto", "cuda", "xpu", "cpu"], "auto", "auto is the GPUs, or the CPU if there are none"),
+    "trust_remote_code": Option(bool, False, "Run Python code that comes with the model"),
+}
+MERGE = {
+    "output_dir": Option(str, ..., "The folder for the model"),
+    "base": Option(
+        Literal["dequantized", "original"],
+        "dequantized",
+        "The frozen weights as training saw them, or as the files have them",
+    ),
+    "dtype": Option(
+        Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None, None, "Unset: the run's compute dtype"
+    ),
+    "overwrite": Option(bool, False, "Replace a model that was merged into that folder before"),
+}
+GENERATE = {
+    "prompt": Option(str, ..., "What to ask. It is put into the run's own prompt format"),
+    "system": Option(str | None, None, "A system prompt, for a run on chats"),
+    "max_new_tokens": Option(Count, 256, "Where to cut an answer off"),
+    "temperature": Option(NonNegative, 0, "0 always takes the likeliest token"),
+    "before": Option(bool, False, "Answer as the model did before the run"),
+}
 COMMANDS = {
-    "train": "Fine-tune a model",
-    "plan": "Say whether a run fits, and with which settings. Takes the flags of train, and needs only config.json",
-    "data": "Show the rows as the model will see them, with their targets marked. Takes the flags of train",
-    "doctor": "Check this machine's GPUs, memory, disk, compiler and network",
+    "train": Command("Fine-tune a model, or go on with the run that the same flags started", {}),
+    "plan": Command(
+        "Say whether a run fits, and with which settings. Takes the flags of train, and needs only config.json", JSON
+    ),
+    "data": Command(
+        "Show the rows as the model will see them, with their targets marked. Takes the flags of train",
+        JSON | {"show": Option(Natural | Literal[-1], 3, "How many rows to show. -1: all")},
+    ),
+    "doctor": Command(
+        "Check this machine's GPUs, memory, disk, compiler and network",
+        JSON | {"collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")},
+        ("model_name", "revision", "random_weights", "world_size", "device", "output_dir"),
+    ),
+    "merge": Command("Write a run's result as a plain transformers model", OF_A_RUN | MERGE, ()),
+    "generate": Command("Ask a run's result a question", OF_A_RUN | GENERATE | JSON, ()),
 }
-PLAN_OPTIONS = {"json": Option(bool, False, "Print one JSON object, and nothing else, on standard output")}
-DATA_OPTIONS = PLAN_OPTIONS | {"show": Option(Natural | Literal[-1], 3, "How many rows to show. -1: all")}
-DOCTOR_OPTIONS = PLAN_OPTIONS | {
-    "collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")
-}
-DOCTOR_FLAGS = ("model_name", "revision", "random_weights", "world_size", "device", "output_dir")
 
 
 def main(arguments: list[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if command in ("-h", "--help"):
-            print("usage: fsdpqlora COMMAND [--flag value ...], or: fsdpqlora COMMAND --help\n")
-            print(*(f"  {name:<8} {purpose}" for name, purpose in COMMANDS.items()), sep="\n")
-        elif command == "train":
-            if "RANK" not in os.environ:  # a rank that waits in a collective would never run the handler
-                signal.signal(signal.SIGTERM, _stop)
-            train(parse_config(rest))
-        elif command == "plan":
-            config, options = parse_options(rest, command, COMMANDS[command], PLAN_OPTIONS)
-            from .commands import plan  # only now, so that a mistake or --help waits for no import
-
-            plan.main(config, options["json"])
-        elif command == "data":
-            config, options = parse_options(rest, command, COMMANDS[command], DATA_OPTIONS)
-            from .commands import data
-
-            data.main(config, options["json"], options["show"])
-        elif command == "doctor":
-            config, options = parse_options(rest, command, COMMANDS[command], DOCTOR_OPTIONS, DOCTOR_FLAGS)
-            from .commands import doctor
-
-            doctor.main(config, options["json"], options["collective_seconds"])
-        else:
-            raise UserError(f"{command} is not a command.{suggestion(command, COMMANDS) or ' See --help.'}")
+        _run(name, rest)
     except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # torchrun ends this rank as soon as the first has said the same thing and exited.
             time.sleep(10)
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _end(f"error: {error}", 2)
     except RankError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt as stop:
-        print("Stopped.", file=sys.stderr)
-        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
+        return _end(f"error: {error}", 1)
+    except Stopped as stop:
+        return _end(str(stop) * (os.environ.get("RANK", "0") == "0"), os.EX_TEMPFAIL)
+    except KeyboardInterrupt:
+        return _end("Stopped at once.", 128 + signal.SIGINT)
+    except BrokenPipeError:  # as in `fsdpqlora data | head`
+        with unless_closed(sys.stdout):
+            raise
+        return 128 + signal.SIGPIPE
     return 0
 
 
-def _stop(number: int, frame: object) -> None:
-    raise KeyboardInterrupt(number)
+def _run(name: str, arguments: list[str]) -> None:
+    if name in ("-h", "--help"):
+        print("usage: fsdpqlora COMMAND [--flag value ...], or: fsdpqlora COMMAND --help\n")
+        print(*(f"  {name:<10}{command.purpose}" for name, command in COMMANDS.items()), sep="\n")
+        return
+    if not (command := COMMANDS.get(name)):
+        raise UserError(f"{name} is not a command.{suggestion(name, COMMANDS) or ' See --help.'}")
+    config, options = parse_options(arguments, name, command.purpose, command.options, command.flags)
+    if name == "train":
+        # A rank that waits in a collective would never run the handler.
+        with nullcontext() if "RANK" in os.environ else handling_stop_signals(_stop):
+            train(config)
+    else:  # imported only now, so that a mistake or --help waits for nothing
+        options = {"as_json" if option == "json" else option: value for option, value in options.items()}
+        import_module(f".commands.{name}", __package__).main(*[config] * bool(command.flags), **options)
+
+
+def _stop(number: int) -> NoReturn:
+    raise Stopped("Stopped before the first step.")
+
+
+def _end(message: str, status: int) -> int:
+    with unless_closed(sys.stderr):
+        print(message, file=sys.stderr, end="\n" * bool(message))
+    return status

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from .errors import UserError
 from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Part, Port, Positive, Share, convert_flag
 
-DEFAULT_CONTEXT_LENGTH = 2048
+DEFAULT_CONTEXT_LENGTH, AUTO_ROWS_PER_STEP = 2048, 16
 
 
 class Recipe(NamedTuple):
@@ -233,6 +233,8 @@ class MachineFlags:
     host_memory: Positive | None = None
     # A card to plan for, such as 4090, 3090, A100 or H100. It sets gpu_memory, and the projected speed
     gpu: str | None = None
+    # End the run, with stack traces, if a micro-step or a checkpoint takes this long. 0: never
+    stall_seconds: NonNegative = 1800
     # Where the ranks meet. Unset: localhost
     master_addr: str | None = None
     # Unset: a free port
@@ -247,8 +249,18 @@ class OutputFlags:
     output_dir: str | None = None
     # Write the result and the tokenizer at the end
     save_model: bool = True
-    # Start afresh in a folder that already holds a result
+    # Write a checkpoint every N steps, or after each epoch
+    save_steps: Count | Literal["epoch"] | None = None
+    # Write one when the last is this old. 0: never by the clock
+    save_minutes: NonNegative = 15
+    # Older ones are deleted, once a new one is whole
+    keep_checkpoints: Count = 2
+    # Go on with the run that the folder holds. false refuses such a folder
+    resume: bool = True
+    # Start afresh in a folder that already holds a run, and delete that
     overwrite: bool = False
+    # Push the result to this private repository on the hub, with the token of HF_TOKEN or `hf auth login`
+    hub_model_id: str | None = None
     # Where progress goes. Without a terminal, tqdm prints plain lines
     log_to: Literal["tqdm", "stdout", "wandb"] = "tqdm"
     # Report every N steps on the screen and to wandb. metrics.jsonl gets every step
@@ -297,6 +309,10 @@ class ProfileFlags:
 
 RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, EvaluationFlags, StepFlags, OptimizerFlags)
 GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
+MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
+MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps"}
+# The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed.
+RESULT_FLAGS = [field.name for group in RESULT_GROUPS for field in fields(group) if field.name not in MAY_CHANGE]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,6 +344,18 @@ def recipe_of(config: Config) -> Recipe:
     return RECIPES[config.train_type]
 
 
+def count_rows_per_step(config: Config, ranks: int) -> int:
+    if config.batch_size == "auto":
+        return config.rows_per_step or AUTO_ROWS_PER_STEP
+    implied = config.batch_size * config.gradient_accumulation_steps * ranks
+    if is_given(config, "gradient_accumulation_steps") and config.rows_per_step not in (None, implied):
+        raise UserError(
+            f"--rows_per_step is {config.rows_per_step}, but --batch_size and --gradient_accumulation_steps make "
+            f"{implied} on {ranks} rank(s). Leave out --gradient_accumulation_steps."
+        )
+    return config.rows_per_step or implied
+
+
 def _refuse_flags_without_effect(config: Config) -> None:
     recipe, not_here = recipe_of(config), f"has no meaning with --train_type {config.train_type}"
     evaluates = any((config.eval_dataset, config.eval_split, config.eval_fraction))
@@ -344,6 +372,7 @@ def _refuse_flags_without_effect(config: Config) -> None:
         (("eval_dataset", "eval_split"), not config.eval_fraction, "and --eval_fraction both name evaluation data"),
         (("prompt_column", "completion_column"), not config.text_column, "contradicts --text_column"),
         (("chat_template",), config.prompt_format in ("auto", "chat"), "contradicts --prompt_format"),
+        (("hub_model_id",), config.save_model, "has nothing to push with --save_model false"),
         (("response_template",), config.train_on != "all", "contradicts --train_on all"),
         (
             ("offload_layers",),
@@ -363,9 +392,5 @@ def _refuse_flags_without_effect(config: Config) -> None:
 
 
 def result_settings(config: Config) -> dict[str, Any]:
-    """The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed."""
-    free = {"max_steps", "num_epochs", "eval_dataset", "eval_split", "eval_samples", "eval_steps", "on_bad_rows"}
-    free |= {"batch_size", "gradient_accumulation_steps", "rows_per_step"}
-    names = [field.name for group in RESULT_GROUPS for field in fields(group)]
     # Leaving out the defaults keeps a run's identity when a later release adds a flag.
-    return {name: getattr(config, name) for name in names if name not in free and is_given(config, name)}
+    return {name: getattr(config, name) for name in RESULT_FLAGS if is_given(config, name)}

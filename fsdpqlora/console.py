@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from .signals import unless_closed
+
 log = logging.getLogger("fsdpqlora")
 ONCE = {"once": True}  # as a note's `extra`
 
@@ -26,8 +28,11 @@ class _Handler(logging.Handler):
         if is_warning or getattr(record, "once", False):
             self._said.add(message)
         stream = sys.stderr if is_warning or self._clean else sys.stdout
-        tqdm.write("warning: " * is_warning + message, file=stream)
-        stream.flush()
+        encoding = stream.encoding or "utf-8"
+        with unless_closed(stream):
+            tqdm.write(
+                "warning: " * is_warning + message.encode(encoding, "backslashreplace").decode(encoding), file=stream
+            )
 
 
 @contextmanager
@@ -52,11 +57,13 @@ def can_draw_bars() -> bool:
 class Progress:
     """A bar on a terminal; elsewhere a line every half minute, so that a log file shows signs of life too."""
 
-    def __init__(self, label: str, total: int | None) -> None:
+    def __init__(self, label: str | None, total: int | None) -> None:
         self._label, self._total, self._done = label, total, 0
         self._last_line = time.monotonic()
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:,} rows"
-        self._bar = tqdm(desc=label, total=total, leave=False, disable=not can_draw_bars(), bar_format=shape)
+        self._bar = tqdm(
+            desc=label, total=total, leave=False, disable=not (label and can_draw_bars()), bar_format=shape
+        )
 
     def __enter__(self) -> "Progress":
         return self
@@ -67,7 +74,7 @@ class Progress:
     def advance(self, amount: int = 1) -> None:
         self._done += amount
         self._bar.update(amount)
-        if self._bar.disable and time.monotonic() - self._last_line > 30:
+        if self._label and self._bar.disable and time.monotonic() - self._last_line > 30:
             self._last_line = time.monotonic()
             log.info(
                 f"{self._label}: " + (f"{self._done / self._total:.0%}" if self._total else f"{self._done:,} rows")

@@ -1,7 +1,8 @@
-"""The two ways in which a run fails, and the pieces that their messages share."""
+"""The ways in which a run ends early, and the pieces that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -10,6 +11,20 @@ class UserError(Exception):
 
 class RankError(Exception):
     """A rank crashed or was killed. The message names it and its error; the command exits 1."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal asked for it, and nothing is lost. The command exits 75."""
+
+
+@contextmanager
+def writing(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, OSError) and "os error" not in str(error):  # as libraries in Rust say it
+            raise
+        raise UserError(f"{failure} ({getattr(error, 'strerror', None) or first_line(error)}).") from None
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

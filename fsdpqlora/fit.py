@@ -36,9 +36,8 @@ def fit(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels]:
             _check_a_cpu_can_stand_in(plan, world)
         check_quantizer(config, world.device)
     kinds, tokens = world.from_main(lambda: planner.sample.weight_kinds), plan.placement.most_tokens
-    kernels = choose_kernels(
-        config.kernels, kinds, blueprint.pretrained.width, tokens, blueprint.precision.compute, world
-    )
+    width, dtype = blueprint.pretrained.width, blueprint.precision.compute
+    kernels = choose_kernels(config.kernels, kinds, width, tokens, dtype, world, _matmuls_to_keep(job, world))
     if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:  # they take more memory
         config = replace(config, kernels="torch")
         plan = world.from_main(lambda: _plan_or_refuse(planner, config, job, machine))
@@ -51,6 +50,18 @@ def fit(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels]:
         log.warning(f"That ran out of GPU memory. Going on with {report.settings(plan)}.")
         margin *= 2
     return plan, kernels
+
+
+def _matmuls_to_keep(job: Job, world: World) -> dict[str, str] | None:
+    """Timing them again could choose others, which round differently."""
+    record = job.earlier.record if job.earlier else {}
+    is_same_machine = set(world.gather(world.device_name())) == {record.get("device_name")}
+    was_timed = world.device.type == "cpu" or record.get("kernels") == "triton"
+    return (
+        record.get("matmuls")
+        if is_same_machine and was_timed and record["precision"] == job.blueprint.precision.name
+        else None
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -122,6 +133,6 @@ def _rehearse(job: Job, plan: Plan, kernels: Kernels, world: World) -> None:
     model.use(kernels)
     place(model, blueprint, plan.placement, world, filled=False)
     largest = filler_batch(plan.placement.most_tokens, job.workload.longest, vocabulary)
-    trainer = Trainer(model.loss, blueprint.config, 1, blueprint.precision, world)
+    trainer = Trainer(model, blueprint.config, 1, blueprint.precision, world)
     trainer.rehearse(filler_batch(2, 2, vocabulary), largest, accumulates=plan.micro_steps > 1)
     log.debug(f"The trial's peak was {world.peak_memory_gib():.2f} GiB, with {len(headroom) / GIB:.2f} held back")

@@ -26,12 +26,9 @@ class Option(NamedTuple):
     """A flag of one command's own, which is no setting of a run."""
 
     type: Any
-    default: Any
+    default: Any  # `...` if it must be given
     help: str
-
-
-def parse_config(arguments: list[str]) -> Config:
-    return parse_options(arguments, "train", "Fine-tune a language model with FSDP and QLoRA", {})[0]
+    is_positional: bool = False
 
 
 def parse_options(
@@ -44,6 +41,9 @@ def parse_options(
         hint = suggestion(typed, [f"--{flag}" for flag in [*flags, *options, "config"]])
         raise UserError(f"{typed} is not a flag.{hint or ' See --help.'}")
     values = vars(given)
+    if missing := [name for name, option in options.items() if option.default is ... and name not in values]:
+        name = missing[0].upper() if options[missing[0]].is_positional else f"--{missing[0]}"
+        raise UserError(f"{command} needs {name}. See --help.")
     own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
     from_file = _read_file(Path(values.pop("config"))) if "config" in values else {}
     return Config(**from_file | values), own
@@ -55,14 +55,18 @@ def _with_underscores(argument: str) -> str:
 
 
 def _parser(command: str, purpose: str, options: dict[str, Option], flags: Collection[str]) -> argparse.ArgumentParser:
+    positional = "".join(f"{name.upper()} " for name, option in options.items() if option.is_positional)
     parser = _Parser(
         usage="python train.py [--flag value ...], or: " * (command == "train")
-        + f"fsdpqlora {command} [--flag value ...]",
+        + f"fsdpqlora {command} {positional}[--flag value ...]",
         description=f"{purpose}. A true/false flag without a value is true.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument("--config", metavar="FILE", help="Read flags from YAML or a run.json. The command line wins")
+    if flags:
+        parser.add_argument(
+            "--config", metavar="FILE", help="Read flags from YAML or a run.json. The command line wins"
+        )
     for name, option in options.items():
         _add(parser, name, option)
     for group in GROUPS:
@@ -73,12 +77,15 @@ def _parser(command: str, purpose: str, options: dict[str, Option], flags: Colle
 
 
 def _add(section: Any, name: str, option: Option) -> None:
+    if option.is_positional:
+        section.add_argument(name, metavar=name.upper(), nargs="?", help=option.help)
+        return
     shape: dict[str, Any] = {}
     if bool in alternatives(option.type):
         shape = {"nargs": "?", "const": True}
     elif Names in alternatives(option.type):
         shape = {"nargs": "+"}
-    takes = describe(option.type) + ("" if option.default is None else f"; default {option.default}")
+    takes = describe(option.type) + ("" if option.default in (None, ...) else f"; default {option.default}")
     section.add_argument(f"--{name}", metavar="X", help=f"{option.help} ({takes})".replace("%", "%%"), **shape)
 
 

@@ -1,6 +1,7 @@
 """Keeps a loss or gradient that is not finite away from the weights, and steers fp16's loss scale."""
 
 import math
+from typing import Any
 
 from .console import log
 from .errors import UserError
@@ -37,6 +38,21 @@ class NonFiniteGuard:
         if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
             raise UserError(f"{MAX_SKIPS_IN_A_ROW} steps in a row were not finite. {self._likely_cause()}")
         return False
+
+    def state(self) -> dict[str, float]:
+        counts = {"updates": self.updates, "updates_in_a_row": self._updates_in_a_row}
+        return {
+            "loss_scale": self.loss_scale,
+            "scales_loss": self._scales_loss,
+            "skips_in_a_row": self._skips_in_a_row,
+        } | counts
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """On another card, `auto` may mean another precision."""
+        self.updates, self._updates_in_a_row = state["updates"], state["updates_in_a_row"]
+        self._skips_in_a_row = state["skips_in_a_row"]
+        if self._scales_loss and state["scales_loss"]:
+            self.loss_scale = state["loss_scale"]
 
     def check_something_was_learned(self) -> None:
         if not self.updates:

@@ -7,22 +7,30 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
+import psutil
+
 from .config import Config
-from .errors import RankError, UserError
+from .errors import RankError, Stopped, UserError
 from .limits import usable_cores
+from .resume import Earlier
 from .run_folder import RunFolder
+from .signals import STACKS, STOP_SIGNALS, handling_stop_signals
+
+REPORT_BYTES = 2**15
 
 
 def train(config: Config) -> dict[str, Any]:
     """Run the training that `config` describes, and return the contents of its `run.json`.
 
-    Raises `UserError` for what the caller can mend, and `RankError` if a rank that this call started fails.
+    Raises `UserError` for what the caller can mend, and `RankError` if a rank that this call started fails. On
+    SIGTERM, SIGINT or SIGUSR1 it saves a checkpoint and raises `KeyboardInterrupt`; the same call then goes on.
     """
     if _is_a_rank():
         from .rank import run_rank
@@ -33,7 +41,10 @@ def train(config: Config) -> dict[str, Any]:
 
     # The ranks check these too, but only after they have spent seconds on imports.
     find_sources(config)
-    ModelFiles.locate(config)
+    with ExitStack() as lock:
+        (folder := RunFolder(config)).check_usable(config, lock)
+        earlier = Earlier.find(folder, config)
+    ModelFiles.locate(earlier.at_its_commit(config) if earlier else config)
     from .devices import count_ranks
 
     return _run_ranks(config, count_ranks(config))
@@ -68,12 +79,14 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
         reports = [scratch / f"rank-{rank}.json" for rank in range(count)]
         ranks: list[Popen[bytes]] = []
         status = "failed"
+        stack.enter_context(handling_stop_signals(partial(_note, signals := list[int]())))
         try:
             for rank, report in enumerate(reports):
+                report.write_text(" " * REPORT_BYTES)
                 command = [sys.executable, "-P", "-m", "fsdpqlora.rank", str(scratch / "config.json"), str(report)]
-                place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                place = {"RANK": str(rank), "LOCAL_RANK": str(rank), STACKS: str(report.with_suffix(".stacks"))}
                 ranks.append(stack.enter_context(Popen(command, env=environment | place, stdin=PIPE)))
-            return _wait(ranks, reports)
+            return _wait(ranks, reports, signals)
         except KeyboardInterrupt:
             status = "stopped"
             raise
@@ -82,6 +95,15 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
                 process.kill()
                 process.wait()
             RunFolder(config).end_if_running(status, {process.pid for process in ranks})
+
+
+def _note(signals: list[int], number: int) -> None:
+    if number == signal.SIGINT and number in signals:
+        raise KeyboardInterrupt
+    if not signals:
+        with suppress(OSError):  # not through `sys.stderr`, which the signal may have interrupted
+            os.write(2, b"\nSaving and stopping." + b" Ctrl-C again stops at once." * (number == signal.SIGINT) + b"\n")
+    signals.append(number)
 
 
 def _claim_port(address: str, port: int | None, stack: ExitStack) -> int:
@@ -99,29 +121,57 @@ def _claim_port(address: str, port: int | None, stack: ExitStack) -> int:
         ) from None
 
 
-def _wait(ranks: list[Popen[bytes]], reports: list[Path]) -> dict[str, Any]:
+def _wait(ranks: list[Popen[bytes]], reports: list[Path], signals: list[int]) -> dict[str, Any]:
+    is_passed_on = False
     while True:
+        if signals and not is_passed_on:
+            is_passed_on = True
+            for process in ranks:
+                process.send_signal(signal.SIGUSR1)
         codes = [process.poll() for process in ranks]
         if any(codes):
             raise _first_failure(ranks, reports)
         if None not in codes:
-            return json.loads(reports[0].read_text())["result"]
+            return _read(reports[0])["result"]
         time.sleep(0.05)
 
 
-def _first_failure(ranks: list[Popen[bytes]], reports: list[Path]) -> Exception:
+def _read(report: Path) -> dict[str, Any]:
+    try:
+        return json.loads(report.read_text())
+    except (OSError, ValueError):
+        return {}
+
+
+def _first_failure(ranks: list[Popen[bytes]], reports: list[Path]) -> BaseException:
     """When one rank dies the others lose their connection and fail too, so the earliest failure is the cause."""
     time.sleep(0.5)  # a killed rank's sockets close before its exit status can be read
+    if stall := _stall(ranks, reports):
+        return stall
     for rank, (process, report) in enumerate(zip(ranks, reports, strict=True)):
-        code = process.poll()
-        if code and not report.exists():
+        if (code := process.poll()) and not _read(report):
+            if -code in STOP_SIGNALS:  # a rank handles these only while it has something to lose
+                return Stopped("Stopped. No step is lost, and the same command goes on.")
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             hint = " That is usually the system running out of RAM." if code == -signal.SIGKILL else ""
-            return RankError(f"rank {rank} {how}.{hint}")
-    outcomes = [
-        json.loads(report.read_text()) | {"rank": rank} for rank, report in enumerate(reports) if report.exists()
-    ]
+            return RankError(f"rank {rank} {how}.{hint} The same command goes on from the last checkpoint.")
+    outcomes: list[dict[str, Any]] = [_read(report) | {"rank": rank} for rank, report in enumerate(reports)]
     first = min((outcome for outcome in outcomes if "error" in outcome), key=lambda outcome: outcome["time"])
-    if first["mendable"]:
-        return UserError(first["error"])
+    if kind := {"UserError": UserError, "Stopped": Stopped}.get(first["kind"]):
+        return kind(first["error"])
     return RankError(f"rank {first['rank']} failed:\n{first['error']}")
+
+
+def _stall(ranks: list[Popen[bytes]], reports: list[Path]) -> RankError | None:
+    files = [report.with_suffix(".stacks") for report in reports]
+    stacks = [file.read_text(errors="replace").strip() if file.exists() else "" for file in files]
+    if not any(stacks):
+        return None
+    lines = ["the run has stalled for --stall_seconds. The same command goes on from the last checkpoint."]
+    for rank, (process, stack) in enumerate(zip(ranks, stacks, strict=True)):
+        with suppress(psutil.Error):
+            state = psutil.Process(process.pid).status() if process.poll() is None else "ended"
+            lines.append(
+                f"rank {rank}: {stack}" if stack else f"rank {rank} gave no stack trace. Its process is {state}."
+            )
+    return RankError("\n".join(lines))

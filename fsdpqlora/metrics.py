@@ -2,45 +2,65 @@
 
 import json
 import math
-import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from .atomic import replacing
 from .config import Config
 from .console import can_draw_bars, log
-from .errors import first_line
+from .errors import Stopped
 from .loop import StepResult
+from .tracking import Tracker
+
+Line = dict[str, Any]
+
+
+def read_history(folder: Path, steps: int) -> list[Line]:
+    """The lines up to a checkpoint. Those after it will be made again."""
+    lines = []
+    with suppress(OSError):
+        for text in (folder / "metrics.jsonl").read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # a kill can cut the last one short
+                if (line := json.loads(text))["step"] <= steps:
+                    lines.append(line)
+    return lines
 
 
 class Metrics(ExitStack):
     """Every rank keeps the figures. Only the one that has a folder writes them anywhere."""
 
-    def __init__(self, config: Config, steps: int, folder: Path | None) -> None:
+    def __init__(self, config: Config, steps: int, history: list[Line], folder: Path | None, wandb_id: str) -> None:
         super().__init__()
-        self._steps, self._every = steps, config.logging_steps
-        self._results: list[StepResult] = []
-        self.evaluations: dict[int, float] = {}
-        self._file = self._wandb = self._bar = None
-        if folder:
-            self._file = self.enter_context((folder / "metrics.jsonl").open("w"))
-            self.callback(self._plot, folder / "loss.png")
-            if config.log_to == "wandb" and (run := _start_wandb(config, folder)):
-                self._wandb = self.enter_context(run)
-            if config.log_to != "stdout" and can_draw_bars():
-                shape = "step {n}/{total} |{bar}| {desc}"
-                self._bar = self.enter_context(tqdm(total=steps, bar_format=shape, dynamic_ncols=True))
+        self._steps, self._every, self._lines, self._folder = steps, config.logging_steps, history, folder
+        self._results: list[StepResult] = []  # since this start
+        self._tracker = self._bar = None
+        if not folder:
+            return
+        with suppress(OSError):
+            self.sync()
+        self.callback(self._plot, folder / "loss.png")
+        if config.log_to == "wandb":
+            self._tracker = tracker = Tracker(config, folder, wandb_id)
+            self.push(lambda kind, *_: tracker.finish(failed=kind not in (None, Stopped)))
+            for line in filter(self._is_shown, history):  # what a kill kept from it
+                tracker.log(line)
+        if config.log_to != "stdout" and can_draw_bars():
+            shape, done = "step {n}/{total} |{bar}| {desc}", max((line["step"] for line in history), default=0)
+            self._bar = self.enter_context(tqdm(total=steps, initial=done, bar_format=shape, dynamic_ncols=True))
+
+    @property
+    def evaluations(self) -> dict[int, float | None]:
+        return {line["step"]: line["eval_loss"] for line in self._lines if "eval_loss" in line}
 
     def record_step(self, result: StepResult) -> None:
         self._results.append(result)
-        shown = result.step % self._every == 0 or result.step == self._steps
-        self._record(asdict(result), shown)
-        if not shown:
+        if not self._record(asdict(result)):
             return
-        recent = self._timed()[-20:]
+        recent = self._results[1:][-20:] or self._results
         seconds_left = (self._steps - result.step) * _seconds(recent) / len(recent)
         line = (
             f"loss {result.loss:.4f}  lr {result.lr:.2e}  {result.tokens_per_second:,.0f} tokens/s  "
@@ -53,57 +73,55 @@ class Metrics(ExitStack):
             self._bar.set_description_str(line)
 
     def record_evaluation(self, step: int, loss: float) -> None:
-        self.evaluations[step] = loss
-        self._record({"step": step, "eval_loss": loss}, shown=True)
+        self._record({"step": step, "eval_loss": loss})
         log.info(f"Evaluation loss {f'after step {step}' if step else 'before training'}: {loss:.4f}")
 
-    def tokens_per_second(self) -> float:
-        return sum(result.tokens for result in self._timed()) / _seconds(self._timed())
+    def outcome(self) -> Line:
+        """For `run.json`. The speed leaves out the first step, which pays for warming up."""
+        steps = [line for line in self._lines if "loss" in line]
+        timed = [StepResult(**line) for line in steps[1:] or steps]
+        return {
+            "tokens_per_second": sum(result.tokens for result in timed) / _seconds(timed) if timed else None,
+            "loss": steps[-1]["loss"] if steps else None,
+            "first_eval_loss": self.evaluations.get(0),
+            "eval_loss": self.evaluations.get(steps[-1]["step"]) if steps else None,
+        }
 
-    def _timed(self) -> list[StepResult]:
-        return self._results[1:] or self._results  # the first step pays for warming up
+    def sync(self) -> None:
+        """Writes every line again and for good, which also mends what a full disk has left out."""
+        assert self._folder
+        with replacing(self._folder / "metrics.jsonl") as file:
+            file.write_text("".join(json.dumps(line) + "\n" for line in self._lines))
 
-    def _record(self, figures: dict[str, Any], shown: bool) -> None:
-        if self._file:
-            # JSON has no NaN.
-            line = json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()})
-            print(line, file=self._file, flush=True)
-        if self._wandb and shown:
-            self._wandb.log(figures, step=figures["step"])
+    def _is_shown(self, line: Line) -> bool:
+        return "eval_loss" in line or line["step"] % self._every == 0 or line["step"] == self._steps
+
+    def _record(self, figures: Line) -> bool:
+        line = {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
+        self._lines.append(line)
+        if self._folder:
+            with suppress(OSError), (self._folder / "metrics.jsonl").open("a") as file:
+                print(json.dumps(line), file=file)
+        if self._tracker and self._is_shown(line):
+            self._tracker.log(figures)
+        return self._is_shown(line)
 
     def _plot(self, path: Path) -> None:
-        if not self._results:
+        if not (losses := {line["step"]: line["loss"] for line in self._lines if "loss" in line}):
             return
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-        axes = figure.subplots()
-        steps, losses = [result.step for result in self._results], [result.loss for result in self._results]
-        axes.plot(steps, losses, "." if len(steps) == 1 else "-", linewidth=1, label="training")
-        if self.evaluations:
-            axes.plot(list(self.evaluations), list(self.evaluations.values()), "o", label="evaluation")
+        axes: Any = figure.subplots()
+        axes.plot(list(losses), list(losses.values()), "." if len(losses) == 1 else "-", linewidth=1, label="training")
+        if evaluations := self.evaluations:
+            axes.plot(list(evaluations), list(evaluations.values()), "o", label="evaluation")
         axes.set(xlabel="step", ylabel="loss")
         axes.locator_params(axis="x", integer=True)
         axes.legend()
-        figure.savefig(path)
+        with suppress(OSError):
+            figure.savefig(path)
 
 
 def _seconds(results: list[StepResult]) -> float:
     return sum(result.tokens / result.tokens_per_second for result in results)
-
-
-def _start_wandb(config: Config, folder: Path) -> Any:
-    try:
-        import wandb
-
-        return wandb.init(
-            project=config.project_name or os.environ.get("WANDB_PROJECT") or "fsdp_qlora",
-            name=config.name,
-            group=config.group,
-            entity=config.entity,
-            config=asdict(config),
-            dir=os.environ.get("WANDB_DIR") or folder,
-        )
-    except Exception as error:  # no key, no network, no such entity: none is worth the run
-        log.warning(f"Going on without wandb ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline.")
-        return None

@@ -1,12 +1,13 @@
 """Optimizers and learning-rate schedules."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .config import Config, recipe_of
@@ -26,11 +27,11 @@ def clipping_norm(config: Config) -> float | None:
     return _or(config.grad_norm, 0.3) if _or(config.apply_gradient_clipping, config.grad_norm is not None) else None
 
 
-def _is_sharded(parameter: nn.Parameter) -> bool:
+def _is_sharded(parameter: Tensor) -> bool:
     return isinstance(parameter, DTensor)
 
 
-def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+def make_optimizer(config: Config, parameters: list[Tensor]) -> torch.optim.Optimizer:
     name, lr = config.optimizer.removeprefix("fused_"), peak_learning_rate(config)
     decay = _or(config.wd, 0.1 if name == "adamw" else 0.0)
     # One call cannot take both sharded and plain tensors, and a lone rank may have both.
@@ -46,6 +47,32 @@ def make_optimizer(config: Config, parameters: list[nn.Parameter]) -> torch.opti
         weight_decay=decay,
         fused=True,  # the other form makes a temporary copy of its state
     )
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """By the weights' names, and so the same for any number of ranks and any grouping of the weights."""
+
+    optimizer: torch.optim.Optimizer
+    weights: dict[str, Tensor]
+
+    def tensors(self) -> dict[str, Tensor]:
+        states = {name: self.optimizer.state.get(weight, {}) for name, weight in self.weights.items()}
+        return {
+            f"{name}/{key}": value
+            for name, state in states.items()
+            for key, value in state.items()
+            if value is not None
+        }
+
+    def allocate(self, keys: Iterable[str]) -> None:
+        """What the optimizer would make on its first step, without taking one."""
+        for name, key in (each.rsplit("/", 1) for each in keys):
+            weight = self.weights[name]
+            count_on = weight.device if self.optimizer.defaults.get("fused") else "cpu"
+            self.optimizer.state[weight][key] = (
+                torch.zeros((), device=count_on) if key == "step" else torch.zeros_like(weight)
+            )
 
 
 @dataclass(frozen=True)

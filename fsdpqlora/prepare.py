@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 
-from .config import DEFAULT_CONTEXT_LENGTH, Config, ProfileFlags, is_given
+from .config import DEFAULT_CONTEXT_LENGTH, Config, ProfileFlags, count_rows_per_step, is_given
 from .console import log
 from .data.dataset import Data, open_data, show_first_row, warn_of_untrained
 from .data.encode import Encoder
@@ -15,8 +15,9 @@ from .model.pretrained import Pretrained
 from .model.probe import find_layout
 from .model.untrained import untrained_rows
 from .optim import peak_learning_rate
-from .planning.workload import Workload, count_rows_per_step, count_steps
+from .planning.workload import Workload, count_steps
 from .profiling import check_profiling
+from .resume import Earlier
 from .world import World
 
 
@@ -28,13 +29,18 @@ class DataFacts:
     steps: int
     evaluation_steps: int
     formats: list[str]
+    end_tokens: list[int]
     fingerprint: str
+    eval_fingerprint: str | None
 
     @classmethod
     def of(cls, data: Data, rows_per_step: int) -> "DataFacts":
         steps = count_steps(data.encoder.config, data.training.rows, rows_per_step)
-        evaluation_steps = -(-data.evaluation.rows // rows_per_step) if data.evaluation else 0
-        return cls(Workload.of(data, rows_per_step), steps, evaluation_steps, data.formats, data.training.fingerprint)
+        evaluation_steps = -(-held.rows // rows_per_step) if (held := data.evaluation) else 0
+        fingerprints = data.training.fingerprint, f"{held.fingerprint} {held.tokens}" if held else None
+        return cls(
+            Workload.of(data, rows_per_step), steps, evaluation_steps, data.formats, data.end_tokens(), *fingerprints
+        )
 
 
 @dataclass(frozen=True)
@@ -42,25 +48,33 @@ class Job(DataFacts):
     blueprint: Blueprint
     settled: Config  # with the learning rate and the context length filled in
     data: Data | None  # on rank 0
+    earlier: Earlier | None
 
     def feed(self, batch_size: int, world: World) -> Feed:
         return Feed(self.data, batch_size, self.workload.rows_per_step, self.blueprint.layout.flat, world)
 
 
-def prepare(config: Config, world: World) -> Job:
+def prepare(config: Config, world: World, earlier: Earlier | None = None) -> Job:
+    if earlier:
+        config = earlier.with_its_rows_per_step(config, world.size)
     precision, rows_per_step = choose_precision(config.precision, world.device), count_rows_per_step(config, world.size)
     world.from_main(lambda: find_sources(config))
     comment_on_flags(config, defaults=("model_name", "dataset"))
-    pretrained = world.leaders_first(lambda: Pretrained.open(config))
+    pretrained = world.leaders_first(lambda: Pretrained.open(earlier.at_its_commit(config) if earlier else config))
     if world.device.type == "cpu":
         tune_heap(pretrained.width)
     encoder, data = encoder_for(config, pretrained), None
+    settled = replace(config, context_length=encoder.context_length, lr=peak_learning_rate(config))
+    if earlier:
+        earlier.check_flags(settled)
     with world.together():
         if world.is_main:
             show_first_row(data := open_data(encoder, counts_a_stream=config.max_steps == -1))
             if data.is_templated:  # it is saved with the result, which must be asked as it was trained
                 pretrained.tokenizer.chat_template = encoder.template.source
     facts = world.from_main(lambda: DataFacts.of(data, rows_per_step))  # type: ignore[arg-type]
+    if earlier:
+        earlier.check_data(config, facts.fingerprint)
     with world.together():
         check_profiling(config, facts.steps)
     layout = world.from_main(lambda: find_layout(pretrained.architecture, config))
@@ -68,8 +82,13 @@ def prepare(config: Config, world: World) -> Job:
         log.info("This model cannot keep the rows of a flat batch apart, so each gets a micro-step of its own")
     if config.random_weights:
         log.warning("The weights are random, so this run shows speed and memory, and its result is of no use.")
-    settled = replace(config, context_length=encoder.context_length, lr=peak_learning_rate(config))
-    return Job(**vars(facts), blueprint=Blueprint(config, pretrained, layout, precision), settled=settled, data=data)
+    return Job(
+        **vars(facts),
+        blueprint=Blueprint(config, pretrained, layout, precision),
+        settled=settled,
+        data=data,
+        earlier=earlier,
+    )
 
 
 def encoder_for(config: Config, pretrained: Pretrained) -> Encoder:
@@ -77,9 +96,12 @@ def encoder_for(config: Config, pretrained: Pretrained) -> Encoder:
     return Encoder(config, pretrained.tokenizer, length, pretrained.vocabulary)
 
 
-def check_template_tokens(job: Job, model: Model) -> None:
-    """Some base models come with a template that they were never trained on."""
+def check_weights(job: Job, model: Model) -> None:
+    """On rank 0."""
     config = job.blueprint.config
+    if job.earlier and model.fingerprint:
+        job.earlier.check_weights(config, model.fingerprint)
+    # Some base models come with a template that they were never trained on.
     if job.data and not config.random_weights and (tokens := job.data.template_tokens()):
         special = job.data.encoder.tokenizer.get_added_vocab().values()
         untrained = untrained_rows(model.embedding, list(tokens.values()), special)

@@ -8,13 +8,13 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .atomic import write_json
 from .config import Config
 from .console import console
-from .errors import UserError
+from .errors import Stopped, UserError
 
 
 def run_rank(config: Config) -> dict[str, Any]:
@@ -27,6 +27,9 @@ def run_rank(config: Config) -> dict[str, Any]:
 
         try:
             return run(config, world)
+        except Stopped:
+            world.wait_for_all()  # a launcher ends the others as soon as one has exited
+            raise
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -53,17 +56,18 @@ def _exit_with_parent() -> None:
 
 
 def _main(config_file: Path, report: Path) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which ends every rank
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, and even inside a library
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     outcome: dict[str, Any]
     try:
         outcome = {"result": run_rank(Config(**json.loads(config_file.read_text())))}
-    except Exception as error:
-        mendable = isinstance(error, UserError)
-        message = str(error) if mendable else traceback.format_exc().rstrip()
-        outcome = {"error": message, "mendable": mendable, "time": time.monotonic()}
-    write_json(report, outcome)
-    sys.stdout.flush()
+    except (Exception, Stopped) as error:
+        message = str(error) if isinstance(error, UserError | Stopped) else traceback.format_exc().rstrip()
+        outcome = {"error": message, "kind": type(error).__name__, "time": time.monotonic()}
+    with report.open("r+") as file:  # into the room that the launcher has kept, as the disk may be full by now
+        file.write(json.dumps(outcome))
+    with suppress(OSError):
+        sys.stdout.flush()
     # An orderly exit could wait for a collective that the other ranks will never join.
     os._exit("error" in outcome)
 

@@ -2,11 +2,13 @@
 
 import os
 import platform
+import secrets
 import socket
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
+from .checkpoint import Checkpoint
 from .kernels.dispatch import Kernels
 from .kernels.tuning import onednn_matmul
 from .model.build import Model
@@ -18,8 +20,11 @@ from .world import World
 PACKAGES = ("fsdpqlora", "torch", "transformers", "bitsandbytes", "hqq", "triton")
 
 
-def describe_run(job: Job, model: Model, plan: Plan, kernels: Kernels, world: World) -> dict[str, Any]:
+def describe_run(
+    job: Job, model: Model, plan: Plan, kernels: Kernels, checkpoint: Checkpoint | None, world: World
+) -> dict[str, Any]:
     adapter = {"lora_rank": model.plan.settings.rank, "lora_alpha": model.plan.settings.alpha} if model.plan else {}
+    earlier = job.earlier.record if job.earlier else {}
     return {
         "config": asdict(job.settled) | adapter,
         "versions": {"python": platform.python_version()} | {package: _version(package) for package in PACKAGES},
@@ -34,7 +39,12 @@ def describe_run(job: Job, model: Model, plan: Plan, kernels: Kernels, world: Wo
         "prompt_formats": job.formats,
         "rows_per_step": plan.rows_per_step,
         "plan": as_json(plan),
-        "steps": 0,
+        "base_model": job.blueprint.pretrained.files.name,
+        "model_fingerprint": model.fingerprint,
+        "data_fingerprint": job.fingerprint,
+        "end_tokens": job.end_tokens,
+        "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4),
+        "steps": checkpoint.state["step"] if checkpoint else 0,
         "load_seconds": None,
         "tokens_per_second": None,
     }

@@ -69,17 +69,17 @@ def onednn_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
     return result if into is None else into.add_(result)
 
 
-def with_fastest_cpu_matmul(kernels: Kernels) -> Kernels:
+def with_fastest_cpu_matmul(kernels: Kernels, timed: bool = True) -> Kernels:
     """On some CPUs, such as AMD's with AVX-512, oneDNN multiplies in fp32 at twice the rate of torch's default."""
     samples = Samples(torch.float32, torch.device("cpu"))
     x, matrix = samples.normal(512, 768), samples.normal(768, 768)
 
-    def timed(matmul: Callable[[Tensor, Tensor, None], Tensor]) -> float:
+    def time_of(matmul: Callable[[Tensor, Tensor, None], Tensor]) -> float:
         return seconds(lambda: (matmul(x, matrix, None), matmul(x, matrix.T, None)), samples.device, calls=1)
 
     with suppress(AttributeError, RuntimeError, ArithmeticError):  # the operator is private, and some builds lack it
         for each in (matrix, matrix.T):
             compare("oneDNN's matmul", onednn_matmul(x, each, None), x @ each)
-        if timed(onednn_matmul) < 0.8 * timed(kernels.dense_matmul):
+        if not timed or time_of(onednn_matmul) < 0.8 * time_of(kernels.dense_matmul):
             return replace(kernels, dense_matmul=onednn_matmul)
     return kernels

@@ -69,13 +69,13 @@ def train(ranks, llama, rows_file, tmp_path):
     """Trains the toy Llama on the uneven rows, in file order, in fp32 and without dropout, unless told otherwise."""
     numbers = count()
 
-    def run(world_size=1, **flags):
+    def run(world_size=1, through=fsdpqlora.train, **flags):
         defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
         defaults |= {"device": toys.DEVICE, "precision": "fp32", "shuffle": False}
         if RECIPES[flags.get("train_type", "qlora")].uses_adapters:
             defaults["lora_dropout"] = 0
         config = fsdpqlora.Config(**defaults | flags)
-        records = ranks.call(world_size, fsdpqlora.train, config)
+        records = ranks.call(world_size, through, config)
         assert all(record == records[0] for record in records)
         return Run(Path(config.output_dir), records[0], ranks.output)
 

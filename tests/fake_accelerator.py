@@ -96,7 +96,7 @@ def load_and_step(config, world, planted):
         if planted:
             norm = model.loss.decoder.norm
             norm.weight = torch.nn.Parameter(norm.weight.cpu(), requires_grad=False)
-        trainer = Trainer(model.loss, config, 1, blueprint.precision, world)
+        trainer = Trainer(model, config, 1, blueprint.precision, world)
         figures = trainer.accumulate_gradients(1, batch)
         trainer.update(lr=1e-3, gradient_factor=0.5)
     parameters = dict(model.loss.named_parameters())

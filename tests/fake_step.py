@@ -133,7 +133,7 @@ def watch_steps(config, world):
             for each in solver_patches():
                 loading.enter_context(each)
             place(model, blueprint, plan.placement, world, filled="hqq" in config.train_type)
-        trainer = Trainer(model.loss, config, 2, blueprint.precision, world)
+        trainer = Trainer(model, config, 2, blueprint.precision, world)
         for step in steps:  # the second has the optimizer's state beside it
             del events[:], watcher.waits[:]
             trainer.accumulate_gradients(1, step)

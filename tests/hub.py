@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face hub on this machine: it serves one folder, and one gated model."""
+"""Stand-ins for the Hugging Face hub on this machine: one takes pushes, one serves a folder and a gated model."""
 
+import base64
 import hashlib
 import json
 import re
@@ -9,6 +10,57 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 REVISIONS = {"main": "c" * 40, "v2": "d" * 40}
+
+
+@contextmanager
+def accept_pushes(token):
+    """Yields the hub's address and its state: the repositories that were made, their files, and whether it is down."""
+    state = {"made": [], "files": {}, "down": False}
+
+    def answer(path, body):
+        if path == "/api/repos/create":
+            state["made"].append(made := json.loads(body))
+            return {"url": f"{address}/{made['organization']}/{made['name']}"}
+        if "/preupload/" in path:
+            files = json.loads(body)["files"]
+            return {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]}
+        if "/commit/" in path:
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            state["files"] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            return {"commitUrl": f"{address}/org/mine/commit/{'e' * 40}", "commitOid": "e" * 40}
+        return {"id": "org/mine", "private": True}
+
+    class Handler(Quiet):
+        def do_POST(self):
+            body, given = self.rfile.read(int(self.headers["Content-Length"] or 0)), self.headers["Authorization"]
+            status = 418 if state["down"] else 200 if given == f"Bearer {token}" else 401
+            content = answer(urlsplit(self.path).path, body) if status == 200 else {"error": f"No, {given}"}
+            self.reply(status, {"Content-Type": "application/json"}, json.dumps(content).encode())
+
+        do_GET = do_POST
+
+    with running(Handler) as address:
+        yield address, state
+
+
+class Quiet(BaseHTTPRequestHandler):
+    def reply(self, status, headers, body):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def running(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 @contextmanager
@@ -45,21 +97,11 @@ def serve(folder):
     def etag(name):
         return hashlib.sha1(files[name]).hexdigest()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(Quiet):
         def do_GET(self):
-            status, headers, body = answer(self.command, urlsplit(self.path).path)
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
+            self.reply(*answer(self.command, urlsplit(self.path).path))
 
         do_HEAD = do_GET
 
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", downloaded
-        server.shutdown()
+    with running(Handler) as address:
+        yield address, downloaded

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fsdpqlora import UserError
+from fsdpqlora.errors import Stopped
 from tests.toys import DEVICE
 
 # Forked from one process that has done the imports. CUDA would not survive that.
@@ -44,7 +45,7 @@ class Ranks:
             replies = self._collect(pipes)
         results = [replies[pipe][0] for pipe in pipes]
         self.output = "".join(replies[pipe][1] for pipe in pipes)
-        if isinstance(results[0], UserError):
+        if isinstance(results[0], UserError | Stopped):
             assert all(str(result) == str(results[0]) for result in results)
             raise results[0]
         return results
@@ -86,7 +87,7 @@ def _serve(pipe):
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
             try:
                 result = function(*arguments)
-            except UserError as error:
+            except (UserError, Stopped) as error:
                 result = error
             except Exception:
                 pipe.send((RuntimeError(f"rank {rank}: {traceback.format_exc()}"), ""))

@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from scripts import soak
 from tests import commands, hub, oracle, toys
 from tests.commands import TRAIN, as_flags, assert_refused
 
@@ -132,28 +133,60 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
 
 
-@pytest.mark.parametrize(("victim", "how"), [("rank", "SIGKILL"), ("launcher", "SIGKILL"), ("launcher", "SIGTERM")])
-def test_a_kill_ends_every_process(flags, tmp_path, victim, how):
-    command, metrics = [*TRAIN, *flags, "--world_size=2", "--max_steps=100000"], tmp_path / "out/metrics.jsonl"
-    launcher = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+def test_every_fault_ends_all_processes_and_the_same_command_goes_on(tmp_path):
+    faults = ["sigterm", "usr1-rank", "kill-rank", "stall-rank", "kill-launcher", "flip-byte"]
+    result = soak.soak(tmp_path, faults, ["--packing", "--streaming", "--device=cpu"], seed=0, during_start=0)
+    assert "rank 1 was killed by SIGKILL" in result["kill-rank"] or "rank 0 was killed" in result["kill-rank"]
+    assert "has stalled" in result["stall-rank"] and "most recent call first" in result["stall-rank"]
+    assert "is damaged" in result["last"]
+
+
+def test_a_run_outlives_its_terminal_and_a_second_ctrl_c_stops_it_at_once(flags, tmp_path):
+    command, metrics = [*TRAIN, *flags, "--max_steps=100000"], tmp_path / "out/metrics.jsonl"
+    launcher = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)
+
+    def take_steps():
+        wanted = soak.count_steps(metrics) + 3
+        while soak.count_steps(metrics) < wanted:
+            assert launcher.poll() is None
+            time.sleep(0.05)
+
     try:
-        while not (metrics.exists() and metrics.read_text()):
-            assert launcher.poll() is None, launcher.stderr.read()
-            time.sleep(0.1)
-        ranks = [psutil.Process(rank["pid"]) for rank in json.loads((tmp_path / "out/run.json").read_text())["ranks"]]
-        os.kill(ranks[1].pid if victim == "rank" else launcher.pid, signal.Signals[how])
-        _, errors = launcher.communicate(timeout=60)  # ends only when the ranks have closed the pipe too
+        take_steps()
+        launcher.stdout.close()
+        os.killpg(launcher.pid, signal.SIGHUP)
+        take_steps()
+        assert_refused(commands.run(command), "Another run")
+        (rank,) = psutil.Process(launcher.pid).children()
+        rank.suspend()  # so that the first is never answered
+        for _ in range(2):
+            time.sleep(0.3)
+            os.killpg(launcher.pid, signal.SIGINT)
+        assert launcher.wait(10) == 130
     finally:
         launcher.kill()
-    _, alive = psutil.wait_procs(ranks, timeout=2)
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-    if victim == "rank":
-        assert (launcher.returncode, errors.split(".")[0]) == (1, "error: rank 1 was killed by SIGKILL")
-        assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
-    if how == "SIGTERM":
-        record = json.loads((tmp_path / "out/run.json").read_text())
-        assert (launcher.returncode, record["status"], record["steps"]) == (
-            143,
-            "stopped",
-            len(toys.read_jsonl(metrics)),
-        )
+    assert not rank.is_running()
+    assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "stopped"
+
+
+def test_a_push(flags, tmp_path):
+    command, token = [*TRAIN, *flags, "--max_steps=1", "--hub_model_id=org/mine"], "hf_" + "s3cret" * 5
+    with hub.accept_pushes(token) as (address, state):
+        environment = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        refused = commands.run(command, **environment, HF_TOKEN=token + "x")
+        assert_refused(refused, "refuses --hub_model_id org/mine")
+        assert not (tmp_path / "out").exists()
+        state["down"] = True
+        failed = commands.run(command, **environment, HF_TOKEN=token)
+        assert (failed.returncode, "The push failed" in failed.stderr) == (0, True)
+        state["down"] = False
+        (tmp_path / "out/private-notes.txt").write_text("mine")
+        pushed = commands.run(command, **environment, HF_TOKEN=token)
+    assert (pushed.returncode, "already finished" in pushed.stdout) == (0, True), pushed.stderr
+    assert all(made.get("private") or made.get("visibility") == "private" for made in state["made"])
+    assert state["files"]["adapter_model.safetensors"] == (tmp_path / "out/adapter_model.safetensors").read_bytes()
+    assert {"README.md", "adapter_config.json", "tokenizer.json"} <= state["files"].keys()
+    assert not [name for name in state["files"] if "/" in name or "notes" in name]
+    written = [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    printed = [(result.stdout + result.stderr).encode() for result in (refused, failed, pushed)]
+    assert not any(token.encode() in content for content in written + printed)

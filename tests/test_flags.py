@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.flags import FLAGS, parse_config
+from fsdpqlora.flags import FLAGS, parse_options
 from tests import commands
 
 
 def parse(line):
-    return parse_config(line.split())
+    return parse_options(line.split(), "train", "", {})[0]
 
 
 def test_spellings():

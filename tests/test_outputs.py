@@ -1,10 +1,8 @@
 import json
-import os
 from contextlib import ExitStack
 
 import pytest
 from transformers import AutoTokenizer
-from wandb.proto.wandb_internal_pb2 import Record
 
 from fsdpqlora import Config, UserError
 from fsdpqlora.run_folder import RunFolder
@@ -32,7 +30,13 @@ def test_max_steps_goes_on_over_epochs_and_logging_steps_thins_the_screen(train)
     run = train(batch_size=8, max_steps=5, logging_steps=2, save_model=False)
     assert [step["step"] for step in run.steps] == [1, 2, 3, 4, 5]
     assert [line.split()[1] for line in run.output.splitlines() if "left" in line] == ["2/5", "4/5", "5/5"]
-    assert {path.name for path in run.folder.iterdir()} == {"run.json", "metrics.jsonl", "loss.png"}
+    assert {path.name for path in run.folder.iterdir()} == {
+        "run.json",
+        "metrics.jsonl",
+        "loss.png",
+        "checkpoints",
+        ".lock",
+    }
 
 
 def test_verbose_shows_the_model(train):
@@ -56,7 +60,7 @@ def test_a_result_is_replaced_only_when_asked(train):
     first = train(max_steps=1)
     saved = oracle.read_adapter(first.folder)
     with pytest.raises(UserError, match="--overwrite"):
-        train(max_steps=2, output_dir=first.folder)
+        train(max_steps=2, output_dir=first.folder, resume=False)
     with pytest.raises(UserError, match="--init_adapter reads"):
         train(output_dir=first.folder, init_adapter=first.folder, overwrite=True)
     with pytest.raises(UserError, match="is not a folder"):
@@ -67,7 +71,7 @@ def test_a_result_is_replaced_only_when_asked(train):
 
 def test_a_folder_that_another_run_holds_is_refused(train, tmp_path):
     with ExitStack() as other_run:
-        RunFolder(Config(output_dir=tmp_path / "out")).start({}, other_run)
+        RunFolder(Config(output_dir=tmp_path / "out")).start({}, other_run, afresh=True)
         with pytest.raises(UserError, match="Another run"):
             train(output_dir=tmp_path / "out")
     assert train(output_dir=tmp_path / "out", max_steps=1).record["status"] == "finished"
@@ -80,33 +84,3 @@ def test_the_default_folder_follows_the_settings_that_change_the_result():
     assert str(folder()).startswith("output/model-")
     assert folder() == folder(max_steps=9, world_size=2, batch_size=2, use_cpu_offload=True, log_to="stdout")
     assert len({folder(), folder(lr=1), folder(dataset="dummy"), folder(seed=1), folder(lora_rank=2)}) == 5
-
-
-def wandb_records(path):
-    """A small .wandb file is a 7-byte header, then records that each follow a checksum, a length and a type."""
-    data, position = path.read_bytes(), 7
-    while position < len(data):
-        length = int.from_bytes(data[position + 4 : position + 6], "little")
-        yield Record.FromString(data[position + 7 : position + 7 + length])
-        position += 7 + length
-
-
-def test_wandb_offline(train, rows_file, monkeypatch):
-    for variable in [variable for variable in os.environ if variable.startswith("WANDB_")]:
-        monkeypatch.delenv(variable)
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_PROJECT", "from-variable")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    run = train(2, log_to="wandb", name="n", group="g", entity="e", max_steps=2, eval_dataset=rows_file)
-    (path,) = run.folder.glob("wandb/offline-run-*/*.wandb")
-    records = list(wandb_records(path))
-    started = next(record.run for record in records if record.HasField("run"))
-    assert (started.project, started.display_name, started.run_group, started.entity) == (
-        "from-variable",
-        "n",
-        "g",
-        "e",
-    )
-    logged = [(item.key or item.nested_key[0], item.value_json) for record in records for item in record.history.item]
-    assert [json.loads(value) for key, value in logged if key == "loss"] == [step["loss"] for step in run.steps]
-    assert [json.loads(value) for key, value in logged if key == "eval_loss"] == run.evaluations

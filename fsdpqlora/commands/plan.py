@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..config import Config
+from ..config import Config, count_rows_per_step
 from ..console import console, log
 from ..data.dataset import open_data
 from ..data.sources import FileRows, find_sources
@@ -20,7 +20,7 @@ from ..planning.advice import changes_that_fit, faster_strategy
 from ..planning.machine import describes_a_gpu, find_machine
 from ..planning.planner import Plan, Planner
 from ..planning.speed import assumptions
-from ..planning.workload import Workload, count_rows_per_step, count_steps
+from ..planning.workload import Workload, count_steps
 from ..prepare import comment_on_flags, encoder_for
 
 

@@ -38,6 +38,8 @@ def _as_written(value: Any, kind: Any) -> Any:
     """A column of objects has one set of keys, so each object comes with nulls for the keys of all the others."""
     if isinstance(value, str):
         return parse_json(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
+    if isinstance(value, float):  # one 1.5 makes floats of a field's whole numbers too
+        return int(value) if value.is_integer() else float(f"{value:.7g}") if kind == "float" else value
     kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
         return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -32,6 +33,7 @@ FLAGS = (
     "train_on",
     "on_bad_rows",
 )
+STALE_SECONDS = 6 * 3600
 
 Choice = Callable[[Iterator[Document]], Iterator[Document]]
 
@@ -86,7 +88,7 @@ def place_of(source: Source, encoder: Encoder, choice: Any = None) -> Path | Non
     if (content := source.rows.fingerprint()) is None:
         return None
     config, tokenizer = encoder.config, encoder.tokenizer
-    parts = [content, source.rows.format, source.samples, choice, encoder.context_length, encoder.vocabulary]
+    parts = [content, repr(source.rows), source.samples, choice, encoder.context_length, encoder.vocabulary]
     parts += [getattr(config, flag) for flag in FLAGS]
     parts += [version("transformers"), *(file.read_text() for file in sorted(Path(__file__).parent.glob("*.py")))]
     if tokenizer is not None:
@@ -98,6 +100,10 @@ def place_of(source: Source, encoder: Encoder, choice: Any = None) -> Path | Non
 
 def _scratch() -> Path:
     parent = cache_folder() / "tokens"
+    with suppress(OSError):  # what a killed run has left
+        for file in parent.glob(f".partial-*/{TOKENS}"):
+            if time.time() - file.stat().st_mtime > STALE_SECONDS:
+                shutil.rmtree(file.parent)
     try:
         parent.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=".partial-", dir=parent))

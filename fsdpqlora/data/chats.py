@@ -46,7 +46,8 @@ def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: 
             messages.append({"role": "system", "content": as_text(system, "system")})
         is_context = index < context or turn.get("weight") == 0
         only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"]
-        if only_calls and messages and messages[-1]["role"] == "assistant" and index != context and not is_context:
+        follows_an_answer = messages and messages[-1]["role"] == "assistant"
+        if only_calls and follows_an_answer and is_context == (len(messages) - 1 in untrained):
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn, written as several
             continue
         if is_context:

@@ -8,7 +8,7 @@ from .rows import BadRow, Row, plain_name
 
 CHATS = ("messages", "conversations", "conversation", "chat")
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "user", "human", "request")
-INPUTS = ("input", "inputs", "source")  # the prompt if there is no other
+INPUTS = ("input", "inputs")  # the prompt if there is no other
 COMPLETIONS = ("completion", "answer", "response", "output", "solution", "assistant", "target", "targets", "reply")
 BESIDE = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 MASKS = ("labels", "attention_mask", "completion_mask", "assistant_masks")
@@ -42,7 +42,7 @@ class ColumnFlags:
             parts |= {part: name for part, names in BESIDE.items() for name in reversed(names) if name in columns}
         found = {}
         for part, name in parts.items():
-            is_exact = name in row and name in (self.text, self.prompt, self.completion)
+            is_exact = name in row and name + " " not in row  # a table's second column of that name
             if len(alike := [name] if is_exact else columns[name]) > 1:
                 raise BadRow("ambiguous columns", f"{len(alike)} columns are named {name}. Rename all but one.")
             found[part] = alike[0]
@@ -54,7 +54,11 @@ class ColumnFlags:
 
         if self.text:
             return "text", {"text": _named("text", self.text, row)}
-        prompts, completions, texts = among(*PROMPTS) or among(*INPUTS), among(*COMPLETIONS), among("text")
+        prompts, completions, texts = (
+            among(*PROMPTS) or among(*INPUTS, *["source"] * ("target" in names)),
+            among(*COMPLETIONS),
+            among("text"),
+        )
         if self.prompt or self.completion:
             prompts = [_named("prompt", self.prompt, row)] if self.prompt else prompts
             completions = [_named("completion", self.completion, row)] if self.completion else completions

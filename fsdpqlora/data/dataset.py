@@ -35,6 +35,17 @@ class Data:
     def is_templated(self) -> bool:
         return bool(TEMPLATED & set(self.formats))
 
+    def end_tokens(self) -> list[int]:
+        """Those that the model learns to stop with."""
+        tokenizer = self.encoder.tokenizer
+        if tokenizer is None:
+            return []
+        turns = self.encoder.turns if self.is_templated else None
+        tags = [tag for tag in turns.ends if tag != turns.inner_end] if turns else []
+        spelled = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
+        ends = [*(ids[0] for ids in spelled if len(ids) == 1), tokenizer.eos_token_id]
+        return [token for token in dict.fromkeys(ends) if token is not None]
+
     def template_tokens(self) -> dict[str, int]:
         """The tokenizer's own tokens that the template puts around turns, without the start token."""
         if "chat" not in self.formats:

@@ -58,18 +58,15 @@ def read_parts(file: io.BufferedReader, path: Path, warn: Warn) -> Iterator[str]
     """Each line, a long one in several parts. Line ends become \\n, and a byte that cannot be decoded a surrogate."""
     encoding = _encoding(file.peek(64)[:64])
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "surrogatepass")
-    has_utf8 = encoding != "utf-8-sig" or file.peek(3).startswith(codecs.BOM_UTF8)
-    is_windows = False
+    is_windows = False if encoding != "utf-8-sig" or file.peek(3).startswith(codecs.BOM_UTF8) else None
     try:
         while part := text.readline(PART):
-            if not part.isascii():
-                has_utf8 = has_utf8 or not UNDECODED.sub("", part).isascii()
-                # Among real UTF-8, a stray byte is damage and not another encoding.
-                if (is_windows or not has_utf8) and UNDECODED.search(part):
-                    if not is_windows:
-                        warn(f"{path} is not UTF-8, and is read as Windows-1252. If it is neither, save it in UTF-8.")
-                    part, is_windows = part.encode(errors="surrogateescape").decode("cp1252", "surrogateescape"), True
-            yield part
+            if is_windows is None and not part.isascii():
+                # The first such line decides. After real UTF-8, a stray byte is damage and not another encoding.
+                is_windows = 2 * len(UNDECODED.findall(part)) > len(part) - len(part.encode("ascii", "ignore"))
+                if is_windows:
+                    warn(f"{path} is not UTF-8, and is read as Windows-1252. If it is neither, save it in UTF-8.")
+            yield part.encode(errors="surrogateescape").decode("cp1252", "surrogateescape") if is_windows else part
     except Exception as error:  # each decompressor has its own
         raise unreadable(path, error) from None
 

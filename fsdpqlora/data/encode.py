@@ -1,6 +1,7 @@
 """Turns a source's rows into documents that fit the context, and counts what becomes of each row."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -86,7 +87,7 @@ class Encoder:
         def warn(warning: str) -> None:
             summary.warnings[warning] += 1
 
-        formats, rows = Formats(self.config, source.rows.format), source.rows
+        formats, rows = Formats(self.config, source.rows.format, summary.note), source.rows
         if isinstance(rows, DummyRows):
             rows = replace(rows, length=self.context_length, vocabulary=self.vocabulary)
         for place, row in rows.read(formats.flags.is_header, warn, advance):
@@ -104,14 +105,13 @@ class Encoder:
                     yield place, problem
 
     def _written(self, chat: Chat, summary: Summary) -> Written | Tokens:
-        def note(note: str) -> None:
-            summary.notes[note] += 1
-
         if not chat.messages:
             return Tokens("empty", [], [])
         if self.template.format == "plain" and self.config.prompt_format != "plain":
-            note("The model has no chat template, so turns go under plain headings. --chat_template gives it one")
-        written = self.turns.write(chat := self.template.adapt(chat, note))
+            summary.note(
+                "The model has no chat template, so turns go under plain headings. --chat_template gives it one"
+            )
+        written = self.turns.write(chat := self.template.adapt(chat, summary.note))
         turns = [(index, turn) for index, turn in written.turns.items() if index not in chat.untrained]
         turns = turns[-1:] if self.config.train_on == "last_turn" else turns
         for index, turn in turns:
@@ -120,7 +120,13 @@ class Encoder:
                 for key in ("content", *REASONING_KEYS)
                 for part in THINK_TAGS.split(chat.messages[index].get(key, ""))
             )
-            if not all(part.strip() in written.text[turn.start : turn.stop] for part in said):
+            text, called = (
+                written.text[turn.start : turn.stop],
+                Counter(call["function"]["name"] for call in chat.messages[index].get("tool_calls", ())),
+            )
+            if not all(part.strip() in text for part in said) or any(
+                text.count(name) < called[name] for name in called
+            ):
                 summary.warnings[
                     "The chat template leaves out some of what the assistant wrote, as many do with the reasoning of "
                     "earlier turns. That is not trained. `fsdpqlora data` shows what is."

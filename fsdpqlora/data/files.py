@@ -57,10 +57,10 @@ def _read(file: io.BufferedReader, suffix: str, path: Path, is_header: IsHeader,
     if suffix in JSON_FILES or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head):
         return read_json(parts, head, path)
     if suffix in TABLES:
-        return read_table(parts, *find_header(head, is_header, DELIMITERS if suffix == ".csv" else "\t,;|")[1:])
+        return read_table(parts, head, *find_header(head, is_header, DELIMITERS if suffix == ".csv" else "\t,;|")[1:])
     known, delimiter, header = find_header(head.partition("\n")[0], is_header, "\t")
     if known and len(header) > 1:  # Excel saves "Unicode text" so
-        return read_table(parts, delimiter, header)
+        return read_table(parts, head, delimiter, header)
     return iter([("", {"text": head if size < 4 * PART else _checked(parts, path)})])
 
 

@@ -1,6 +1,7 @@
 """What in a row of each shape is context, and what is target."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,9 @@ from .rows import IGNORED, MAX_CHARACTERS, BadRow, Row, as_text, is_empty, plain
 
 GUANACO_MARKER = "### Assistant: "
 SHAPES_REMEMBERED = 1024
+CHAT_AS_TEXT = re.compile(
+    r"""\[\s*\{(?=.*["'](role|from)["']:\s*["'](user|human|system|assistant|gpt)["']).*\}\s*\]\Z""", re.S
+)
 RAW_PAIR = ("prompt", "completion")
 
 
@@ -40,7 +44,8 @@ Example = Text | Prose | Chat | Tokens
 
 
 class Formats:
-    def __init__(self, config: Config, preset: str | None) -> None:
+    def __init__(self, config: Config, preset: str | None, note: Callable[[str], None]) -> None:
+        self._note = note
         self.flags, self.unused = ColumnFlags.of(config), set[str]()
         self._config, self._shapes = config, dict[tuple[str, ...], Shape]()
         self._preset = preset if self.flags == ColumnFlags(None, None, None) else None
@@ -55,7 +60,9 @@ class Formats:
         shape, columns = self._shapes.get(tuple(row)) or self._learn(row)
         cells = {part: row[column] for part, column in columns.items()}
         if all(map(is_empty, cells.values())):
-            return Tokens("empty", [], [])
+            return self._among_the_other_columns(row)
+        if any(isinstance(cell, str) and CHAT_AS_TEXT.match(cell) for cell in map(cells.get, ("text", "prompt"))):
+            cells |= {part: _parsed(cells[part], columns[part]) for part in cells.keys() & {"text", *RAW_PAIR}}
         if shape == "tokenized":
             return _tokenized(cells)
         if shape == "text" and not isinstance(cells["text"], list):
@@ -71,6 +78,15 @@ class Formats:
             prompt = [] if _opens_a_chat(completion) else prompt
             return self._chat(prompt + completion, cells, context=len(prompt))
         return self._pair(shape, cells, columns)
+
+    def _among_the_other_columns(self, row: Row) -> Example:
+        """Where data of several shapes was joined, each row has empty columns of the other shapes."""
+        filled = {column: value for column, value in row.items() if not is_empty(value)}
+        try:
+            self.flags.shape_of(filled)
+        except BadRow:
+            return Tokens("empty", [], [])
+        return self.example(filled)
 
     def _learn(self, row: Row) -> Shape:
         shape = self.flags.shape_of(row)
@@ -101,6 +117,11 @@ class Formats:
         prompt = "\n\n".join(filter(None, (context, prompt, given)))
         if style == "raw":
             return Text(style, prompt, completion)
+        if isinstance(tools := cells.get("tools"), str) and not tools.lstrip().startswith(("[", "{")):
+            self.unused.add(columns["tools"])  # hammers, and not functions
+            cells = cells | {"tools": None}
+        if not is_empty(cells.get("system")):
+            self._note(f"The column {columns['system']} is the system prompt")
         return self._chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}], cells)
 
     def _text(self, text: str | Iterator[str]) -> Text | Prose:
@@ -130,6 +151,11 @@ def phrase(style: str, request: str, context: str = "", has_context: bool = Fals
         + (f"### Input:\n{context}\n\n" if context else "")
         + "### Response:"
     )
+
+
+def _parsed(cell: Any, name: str) -> Any:
+    """A table holds a chat as text."""
+    return as_list(cell, name) if isinstance(cell, str) and CHAT_AS_TEXT.match(cell) else cell
 
 
 def _holds_messages(cell: Any) -> bool:

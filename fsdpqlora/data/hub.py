@@ -13,6 +13,8 @@ from .arrow_files import BATCH, read_batches
 from .rows import Rows, Warn
 from .tables import IsHeader
 
+MOST_COLUMNS = 1000
+
 
 @dataclass(frozen=True)
 class HubRows:
@@ -41,9 +43,13 @@ class HubRows:
         if not can_draw_bars():
             datasets.disable_progress_bars()
         with self._explaining_errors():
+            settings: dict[str, Any] = {"streaming": self.streaming}
+            if not self.format and datasets.load_dataset_builder(self.name, self.config).name == "csv":
+                # Or pandas would make 007 into 7, and NA into nothing.
+                settings |= {"converters": dict.fromkeys(range(MOST_COLUMNS), str), "na_filter": False}
             if len(self.splits) == 1:  # which may be a slice, such as train[:10%]
-                return datasets.load_dataset(self.name, self.config, split=self.splits[0], streaming=self.streaming)
-            found = datasets.load_dataset(self.name, self.config, streaming=self.streaming)
+                return datasets.load_dataset(self.name, self.config, split=self.splits[0], **settings)
+            found = datasets.load_dataset(self.name, self.config, **settings)
             if split := next((split for split in self.splits if split in found), None):
                 return found[split]
             raise UserError(f"{self.name} has the splits {', '.join(found)}. Choose one with --eval_split.")

@@ -16,7 +16,7 @@ def read_json(parts: Iterator[str], head: str, path: Path) -> Rows:
     if first.startswith("["):
         one_a_line = first.endswith("]") and second.startswith("[")
     else:
-        one_a_line = not first.startswith("{") or first.endswith("}") or second.startswith("{")
+        one_a_line = not first.startswith("{") or first.endswith("}") or second.startswith("{") or not second
     return _read_lines(parts) if one_a_line else _read_values(parts, path)
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 POOL_ROWS, POOL_TOKENS, POOL_ROWS_PACKED = 2**13, 2**21, 64
+FULL, SLACKS = 0.99, (0.02, 0.04, 0.08, 0.16)
 
 
 def pools(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
@@ -22,7 +23,16 @@ def pools(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iter
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """The documents' indices for each row. A row takes the longest that waits, and then whichever fill it best."""
+    """The documents' indices for each row."""
+    rows = _fill_rows(lengths, capacity, 0)
+    # Where few documents share a row, filling the first rows to the brim uses up the short ones that the last need.
+    for share in SLACKS if sum(lengths) < FULL * capacity * (len(rows) - 1) else ():
+        rows = min(rows, _fill_rows(lengths, capacity, int(share * capacity)), key=len)
+    return rows
+
+
+def _fill_rows(lengths: Sequence[int], capacity: int, slack: int) -> list[list[int]]:
+    """A row takes the longest that waits, and then the longest ones that fill it to within `slack`."""
     waiting: dict[int, list[int]] = {}
     for index in reversed(range(len(lengths))):
         waiting.setdefault(lengths[index], []).append(index)
@@ -40,16 +50,16 @@ def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
             row.append(take(sizes[-1]))
         fitting = reversed(sizes[: bisect_right(sizes, room)])
         offered = (size for size in fitting for _ in range(min(len(waiting[size]), room // size)))
-        rows.append(sorted(row + [take(size) for size in _fullest(offered, room)]))
+        rows.append(sorted(row + [take(size) for size in _fullest(offered, room, slack)]))
     return sorted(rows)
 
 
-def _fullest(sizes: Iterable[int], room: int) -> list[int]:
+def _fullest(sizes: Iterable[int], room: int, slack: int) -> list[int]:
     """Those whose sum comes closest to `room`, taken from as early as possible. Bit n of `sums` says that n is one."""
     sums, within, steps = 1, 2 ** (room + 1) - 1, []
     for size in sizes:
         steps.append((size, sums))
-        if (sums := (sums | sums << size) & within) >> room:
+        if (sums := (sums | sums << size) & within) >> max(0, room - slack):
             break
     total, chosen = sums.bit_length() - 1, []
     for size, without in reversed(steps):

@@ -76,7 +76,7 @@ def as_structure(value: Any, name: str) -> Any:
         return parse_json(value)
     except BadRow as problem:
         try:
-            if problem.reason == "not JSON" and not re.search(r"}\s+{", value):  # numpy's form, without commas
+            if problem.reason == "not JSON":
                 return json.loads(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             pass
@@ -93,7 +93,7 @@ def as_text(value: Any, name: str) -> str:
         raise BadRow("missing value" if kind == "null" else "not text", f"{name} is {kind}. It must be text.")
     if isinstance(value, bool):
         return str(value).lower()
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)  # pandas makes 42 into 42.0
+    return str(value)
 
 
 def check_text(text: str) -> None:

@@ -33,7 +33,7 @@ NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(state|dataset_dict|dataset_info
 @dataclass(frozen=True)
 class FileRows:
     paths: tuple[Path, ...]
-    left_out: tuple[str, ...] = ()  # a folder's files that are in no split
+    remarks: tuple[str, ...] = ()
     format = None
 
     def size(self) -> int:
@@ -43,8 +43,8 @@ class FileRows:
         return [(inner_suffix(path.name), digest_of(path)) for path in self.paths]
 
     def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
-        if self.left_out:
-            warn(f"These files are left out, as their names put them in no split: {some(self.left_out)}.")
+        for remark in self.remarks:
+            warn(remark)
         for path in self.paths:
             yield from read_file(path, is_header, warn, advance)
 
@@ -98,7 +98,11 @@ def digest_of(path: Path) -> str:
 def _find(
     flag: str, name: str, config: Config, split: str | None, samples: int | None, usual: tuple[str, ...]
 ) -> Source:
-    path, samples, splits = Path(name).expanduser(), samples or PRESET_SAMPLES.get(name), (split,) if split else usual
+    path, samples, splits = (
+        Path(os.path.expanduser(name)),
+        samples or PRESET_SAMPLES.get(name),
+        (split,) if split else usual,
+    )
     label = f"{name} ({split})" if split else name
     if name in PRESETS:
         preset = PRESETS[name]
@@ -108,7 +112,7 @@ def _find(
     if name != DUMMY and path.is_dir():
         return Source(label, _in_folder(path / (config.dataset_config or ""), splits), samples)
     matches = [] if name == DUMMY or path.is_file() else sorted(glob.glob(str(path), recursive=True), key=_in_order)
-    paths = (path,) if path.is_file() else tuple(Path(match) for match in matches if os.path.isfile(match))
+    paths = (path,) if path.is_file() else tuple(Path(match) for match in matches if _is_data(Path(match)))
     if name == DUMMY or paths:
         if config.dataset_config or split not in (None, "train"):
             raise UserError(f"{name} has no configs or splits; a folder or the hub has. Name each file by itself.")
@@ -129,6 +133,10 @@ def _in_order(name: object) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(name)))]
 
 
+def _is_data(path: Path) -> bool:
+    return path.is_file() and not NOT_DATA.fullmatch(path.name)
+
+
 def _in_folder(folder: Path, wanted: tuple[str, ...]) -> FileRows:
     """This reads what `datasets` saves too: that is a folder of Arrow files for each split."""
     if not folder.is_dir():
@@ -136,35 +144,52 @@ def _in_folder(folder: Path, wanted: tuple[str, ...]) -> FileRows:
     names = [
         name
         for name in sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)), key=_in_order)
-        if (inner_suffix(name.name) in SUFFIXES or name.suffix == ".zip") and (folder / name).is_file()
-        if not NOT_DATA.fullmatch(name.name)
+        if (inner_suffix(name.name) in SUFFIXES or name.suffix == ".zip") and _is_data(folder / name)
     ]
     if not names:
         raise UserError(f"{folder} holds no data files. Their names must end in one of: {', '.join(SUFFIXES)}.")
-    splits = {name: _split_of(name) for name in names}
-    loose = [name for name in names if splits[name] is None]
+    # Only beside a training split does web_dev.csv stand for a split, and not for a subject.
+    has_splits = any(_split_of(name, loosely=True) == "train" for name in names)
+    splits = {name: _split_of(name, has_splits) for name in names}
     for asked in wanted:
         split = next((split for split, words in SPLITS.items() if re.fullmatch(words, asked)), None)
-        own_name = re.compile(rf"{re.escape(asked)}(?![a-z_])", re.I)
-        chosen = [name for name in names if (splits[name] == split if split else any(map(own_name.match, name.parts)))]
-        if chosen or (split == "train" and loose):
-            left_out = tuple(map(str, loose)) if chosen and split == "train" else ()
-            return FileRows(tuple(folder / name for name in chosen or loose), left_out)
+        exact = re.compile(rf"{re.escape(asked)}(?![a-z]|_[a-z])", re.I)
+        alike = [name for name in names if split and splits[name] == split]
+        named = [name for name in names if any(map(exact.match, name.parts))]
+        is_exact = asked != split or (folder / "dataset_dict.json").exists()
+        chosen = (named or alike) if is_exact else alike
+        if chosen := chosen or [name for name in names if split == "train" and not splits[name]]:
+            remarks = _remarks(folder, asked, chosen, splits)
+            return FileRows(tuple(folder / name for name in chosen), remarks)
     raise UserError(
         f"{folder} has no {wanted[0]} split: no name among {some(map(str, names), 6)} says so. "
         "Give the file itself, or another --dataset_split or --eval_split."
     )
 
 
-def _split_of(name: Path) -> str | None:
+def _remarks(folder: Path, split: str, chosen: list[Path], splits: dict[Path, str | None]) -> tuple[str, ...]:
+    """On any choice that the names do not make plain."""
+    remarks, kinds = [], {re.sub(r"[0-9a-f]{8,}|[0-9]+", "*", str(name)) for name in chosen}
+    stems = {name.with_name(name.name.partition(".")[0]) for name in chosen}
+    if len(kinds) > 1 and (splits[chosen[0]] or len(stems) < len(chosen)):
+        remarks.append(
+            f"The {split} split of {folder} is all of {some(kinds, 5)}. For only some, give a file or a glob."
+        )
+    taken, is_loose = set(chosen), not splits[chosen[0]]
+    if split == "train" and (
+        left := [str(name) for name in splits if name not in taken and (is_loose or not splits[name])]
+    ):
+        remarks.append(f"By their names, these files of {folder} are not in its train split: {some(left, 5)}.")
+    return tuple(remarks)
+
+
+def _split_of(name: Path, loosely: bool) -> str | None:
     is_document = inner_suffix(name.name) in TEXTS  # whose name may well be testament.txt, or my_test_results.txt
     for part in map(str.lower, name.parts):
-        for anywhere in (False, True):
-            for split, words in SPLITS.items():
-                if is_document:
-                    pattern = rf"\.({words})\." if anywhere else rf"^({words})(?![a-z])"
-                else:
-                    pattern = rf"(?<![a-z])({words})(?![a-z])" if anywhere else f"^{split[:5]}"
-                if re.search(pattern, part):
-                    return split
+        for split in SPLITS:
+            if re.match(rf"{split[:5]}(ing|ation)?(?![a-z])" if is_document else split[:5], part):
+                return split
+        for split, words in SPLITS.items() if loosely else ():
+            if re.search(rf"(^|\.)({words})(\.|$)" if is_document else rf"(?<![a-z])({words})(?![a-z])", part):
+                return split
     return None

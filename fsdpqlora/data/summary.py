@@ -31,6 +31,9 @@ class Summary:
     def format(self) -> str:
         return "+".join(sorted(self.formats))
 
+    def note(self, note: str) -> None:
+        self.notes[note] += 1
+
     def report(self, name: str, context_length: int) -> None:
         log.info(
             f"{name}: {self.rows:,} rows ({self.format}), {self.tokens:,} tokens, {self.target_tokens:,} targets"

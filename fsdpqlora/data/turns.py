@@ -34,8 +34,10 @@ class TurnFinder:
         bare, prompted = (_after(ASK, template.render([ask], prompt=prompt)) for prompt in (False, True))
         opening = _after(ASK, two).partition(ANSWER)[0]
         # An old template may not know of generation prompts.
-        self._lacking = opening[len(bare) :].rstrip(" ") if prompted == bare and opening.startswith(bare) else ""
-        self._header = opening[self._shared(bare, opening) : self._shared(prompted + self._lacking, opening)].strip()
+        self.lacking_prompt = opening[len(bare) :].rstrip(" ") if prompted == bare and opening.startswith(bare) else ""
+        self._header = opening[
+            self._shared(bare, opening) : self._shared(prompted + self.lacking_prompt, opening)
+        ].strip()
         self._between = _after(ANSWER, two).partition(ASK)[0]
         closing = _after(ANSWER, template.render(one))
         if (
@@ -71,6 +73,9 @@ class TurnFinder:
         """From what follows an answer, or a call, at the end of a chat and in its middle."""
         last, inner = self._tag.findall(closing), self._tag.findall(self._between)
         ends = last[-1:] if last and self._between.startswith(closing.rstrip()) else [*last[:1], *inner[:1]]
+        self.inner_end = (
+            inner[0] if last and ends[-1] != last[0] and len(ends) == 2 else None
+        )  # gpt-oss goes on after it
         chat = self._template.adapt(calling(), note=lambda _: None)
         if "tool_calls" in chat.messages[-3]:
             closing = _after(VALUE, self._template.render(chat.messages[:-2], chat.tools))
@@ -96,7 +101,9 @@ class TurnFinder:
             if not self._header or self._header not in text:
                 raise _lost()
             return re.compile(rf"{re.escape(self._header)}\n*").search(text).end()  # type: ignore[union-attr]
-        prompt = self._template.render(before, tools, prompt=True) + self._lacking
+        # From the user's last turn on is enough, and keeps the work on a long chat from growing with its square.
+        asked = next((index for index in reversed(range(len(before))) if before[index]["role"] == "user"), 0)
+        prompt = self._template.render(before[asked:], tools, prompt=True) + self.lacking_prompt
         tail = MARK.sub("", _after(f"zq{len(before) - 1}mark", prompt))
         shared = self._shared(tail, text[mark : mark + len(tail)])
         if not tail or (self._header and self._header in tail[shared:] and self._header in text[mark + shared :]):
@@ -126,7 +133,7 @@ class TurnFinder:
 
 def _marked(message: Row, index: int) -> Row:
     content = message["content"]
-    if message["role"] == "assistant" or (message["role"] == "system" and not content):
+    if message["role"] == "assistant" or (message["role"] == "system" and not content and not index):
         return message
     at = BEFORE_MARK.match(content).end()  # type: ignore[union-attr]
     return message | {"content": f"{content[:at]}zq{index}mark{content[at:]}"}

@@ -1,8 +1,9 @@
 """The passes that build the model, in their order: outline, assemble, place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from ..config import Config, recipe_of
@@ -30,7 +31,7 @@ from .quantize import quantize
 from .random_weights import random_sources
 from .shard import shard
 from .skeleton import build_skeleton, find_layers, text_modules, unfreeze
-from .sources import Source, Sources
+from .sources import Source, Sources, fingerprint
 from .stream import LayerStream
 from .tokens import TokenRows, grow_sources, train_token_rows, with_vocabulary
 from .transfer import HOST, HostMemory
@@ -53,6 +54,7 @@ class Outline:
     architecture: Any
     sources: Sources
     plan: AdapterPlan | None
+    token_rows: Sources = field(default_factory=dict)  # trained ones, where no adapter brings them
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,28 @@ class Model:
     adapters: dict[str, Lora]
     token_rows: dict[str, TokenRows]
     embedding: Source
+    fingerprint: str | None = None  # of the base's weights
+
+    def trained_tensors(self) -> dict[str, Any]:
+        """By their names in the saved result."""
+        return {slot.name: slot.tensor for slot in self.slots if slot.tensor.requires_grad} | self.added_tensors()
 
     def added_tensors(self) -> dict[str, Any]:
         """The trainable weights that transformers' model has no place for, by PEFT's names."""
         return peft_tensors({**self.adapters, **self.token_rows})
 
     def use(self, kernels: Kernels) -> None:
-        for module in self.loss.modules():
-            if "kernels" in vars(module):
-                module.kernels = kernels  # type: ignore[assignment]
+        use_kernels(self.loss, kernels)
+
+
+def use_kernels(root: nn.Module, kernels: Kernels) -> None:
+    for module in root.modules():
+        if "kernels" in vars(module):
+            module.kernels = kernels  # type: ignore[assignment]
+
+
+def stored_tensors(blueprint: Blueprint) -> Sources:
+    return gather_packed(list_tensors(blueprint.pretrained.files.fetch_weights()))
 
 
 def outline(blueprint: Blueprint, stored: Sources | None = None, device: Any = HOST) -> Outline:
@@ -129,12 +144,12 @@ def assemble_from_files(blueprint: Blueprint, kernels: Kernels, world: World) ->
     """Downloads the weights, once on each machine, and refuses any that do not fit the model."""
     stored = None
     if not blueprint.config.random_weights:
-        stored = world.leaders_first(lambda: gather_packed(list_tensors(blueprint.pretrained.files.fetch_weights())))
+        stored = world.leaders_first(lambda: stored_tensors(blueprint))
     model = assemble(blueprint, outline(blueprint, stored, world.device))
     model.use(kernels)
     if model.plan and model.plan.start:
         model.plan.start.check_fits(model.added_tensors())
-    return model
+    return replace(model, fingerprint=fingerprint(stored)) if stored and world.is_main else model
 
 
 def place(model: Model, blueprint: Blueprint, placement: Placement, world: World, filled: bool = True) -> None:
@@ -151,11 +166,11 @@ def place(model: Model, blueprint: Blueprint, placement: Placement, world: World
     streamed = [index for index in offloaded if not isinstance(blocks[index].layer, FSDPModule)]
     stream = LayerStream(blocks, streamed, world.device) if streamed else None
     if filled:
-        _initialize_added_weights(model, stream, config.seed)
+        initialize_added_weights(model, stream, config.seed)
         log.debug(str(model.loss))
 
 
-def _initialize_added_weights(model: Model, stream: LayerStream | None, seed: int) -> None:
+def initialize_added_weights(model: Model, stream: LayerStream | None, seed: int) -> None:
     for index, block in enumerate(model.blocks if model.plan and model.plan.settings.dora else ()):
         _measure_frozen_weights(block.layer, index, stream)
     initialize_adapters(model.adapters, seed)

@@ -18,20 +18,40 @@ WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
 
 
 def choose_kernels(
-    requested: str, kinds: list[WeightKind], width: int, most_tokens: int, dtype: torch.dtype, world: World
+    requested: str,
+    kinds: list[WeightKind],
+    width: int,
+    most_tokens: int,
+    dtype: torch.dtype,
+    world: World,
+    earlier: dict[str, str] | None = None,
 ) -> Kernels:
-    """Every rank ends with the same ones."""
+    """Every rank ends with the same ones. The choices of an `earlier` start are kept."""
     if world.device.type == "cpu" and requested != "triton":
-        worth_it = width >= WORTH_TIMING and dtype == torch.float32
-        fastest = with_fastest_cpu_matmul(TORCH_KERNELS) if worth_it else TORCH_KERNELS
+        worth_it = width >= WORTH_TIMING and dtype == torch.float32 and (earlier is None or "dense" in earlier)
+        fastest = with_fastest_cpu_matmul(TORCH_KERNELS, timed=earlier is None) if worth_it else TORCH_KERNELS
         return fastest if all(world.gather(fastest is not TORCH_KERNELS)) else TORCH_KERNELS
     samples = Samples(dtype, world.device)
-    kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, most_tokens, samples, world)
+    to_time = most_tokens if world.is_main and earlier is None else 0
+    kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, samples, world)
+    if earlier is not None:
+        kernels = replace(
+            kernels, choices={case: name for case, name in earlier.items() if name in kernels.fused_matmuls}
+        )
     if world.device.type == "cpu":
         return kernels
     flash = all(world.gather(flash_attention_works(samples)))
     world.forget_memory_use()
     return replace(kernels, flash_attention=flash)
+
+
+def kernels_for_one_process(kinds: list[WeightKind], dtype: torch.dtype, device: torch.device) -> Kernels:
+    """For a few tokens at a time."""
+    try:
+        return _checked_triton(kinds, 1, Samples(dtype, device))
+    except Exception as error:
+        log.warning(f"The Triton kernels do not work here ({explain_triton_error(error)}). Going on with PyTorch's.")
+        return TORCH_KERNELS
 
 
 def flash_attention_works(samples: Samples) -> bool:
@@ -51,20 +71,25 @@ def explain_triton_error(error: Exception) -> str:
     return problem
 
 
+def _checked_triton(kinds: list[WeightKind], most_tokens: int, samples: Samples) -> Kernels:
+    """With no tokens, nothing is timed."""
+    kernels = triton_kernels(samples.device)
+    if samples.device.type != "cpu":
+        log.info("Compiling, checking and timing the kernels")
+        verify(kernels, kinds, samples)
+    return replace(kernels, choices=choose_fused_matmuls(kernels, kinds, most_tokens, samples) if most_tokens else {})
+
+
 def _try_triton(requested: str, kinds: list[WeightKind], most_tokens: int, samples: Samples, world: World) -> Kernels:
-    problem, choices = None, {}
+    problem = None
     try:
-        kernels = triton_kernels(world.device)
-        if world.device.type != "cpu":
-            log.info("Compiling, checking and timing the kernels")
-            verify(kernels, kinds, samples)
-        choices = choose_fused_matmuls(kernels, kinds, most_tokens, samples) if world.is_main else {}
+        kernels = _checked_triton(kinds, most_tokens, samples)
     except Exception as error:  # a missing C compiler, a driver's refusal, a wrong result: the remedy is the same
         problem = explain_triton_error(error)
     with suppress(RuntimeError):  # a fault of the GPU's comes again here, and must not hide the message
         world.forget_memory_use()
     if (problem := next(filter(None, world.gather(problem)), None)) is None:
-        chosen = world.gather(choices)[0].items()
+        chosen = world.gather(dict(kernels.choices))[0].items()
         return replace(kernels, choices={case: name for case, name in chosen if name in kernels.fused_matmuls})
     message = f"The Triton kernels do not work here ({problem})."
     if requested == "triton":

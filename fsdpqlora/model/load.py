@@ -46,7 +46,14 @@ def list_slots(model: Any, sources: Sources) -> list[Slot]:
     return slots
 
 
-def load(slots: list[Slot], device: torch.device, shards: int, workers: int, low_memory: bool) -> None:
+def load(
+    slots: list[Slot],
+    device: torch.device,
+    shards: int,
+    workers: int,
+    low_memory: bool,
+    label: str | None = "Loading weights",
+) -> None:
     # Like weights side by side, so that ranks which take turns at them have like work.
     slots = sorted(slots, key=lambda slot: (slot.attribute, slot.source.shape))
     fillers = [_filler(slot, device, turn) for turn, slot in enumerate(slots)]
@@ -56,7 +63,7 @@ def load(slots: list[Slot], device: torch.device, shards: int, workers: int, low
         for piece in pieces(filler.span)
     )
     total = sum(math.prod(slot.source.shape) for slot in slots)
-    with ThreadPoolExecutor(workers) as pool, Progress("Loading weights", total) as progress:
+    with ThreadPoolExecutor(workers) as pool, Progress(label, total) as progress:
         values = _read_ahead(pool, reads, depth=workers * (1 if low_memory else 16))
         # Finishing can wait for other ranks, so each first does its share of a whole round.
         for first in range(0, len(slots), shards):

@@ -9,9 +9,10 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..atomic import replacing, write_json
+from ..atomic import replacing
 from ..errors import UserError, some
 from .adapters import AdapterSettings, Lora
+from .checkpoint_format import is_checkpoint, trained_tensors
 from .files import read_json
 from .shards import fill_from_whole
 from .skeleton import is_transposed
@@ -61,10 +62,9 @@ def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> di
     }
 
 
-def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def write_adapter(folder: Path, tensors: dict[str, Tensor]) -> None:
     with replacing(folder / WEIGHTS_FILE) as file:
         save_file(tensors, file, metadata={"format": "pt"})
-    write_json(folder / CONFIG_FILE, config)
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,11 @@ class SavedAdapter:
     @classmethod
     def open(cls, name: str, dropout: float) -> "SavedAdapter":
         folder = Path(name).expanduser()
-        for file in (CONFIG_FILE, WEIGHTS_FILE):
+        for file in (CONFIG_FILE, *[WEIGHTS_FILE] * (not is_checkpoint(folder))):
             if not (folder / file).is_file():
                 raise UserError(f"--init_adapter {name} has no {file}. Give the folder of a PEFT adapter.")
-        config, tensors = read_json(folder / CONFIG_FILE), list_tensors([folder / WEIGHTS_FILE])
+        tensors = trained_tensors(folder) if is_checkpoint(folder) else list_tensors([folder / WEIGHTS_FILE])
+        config = read_json(folder / CONFIG_FILE)
         rank, alpha = config.get("r"), config.get("lora_alpha")
         if config.get("peft_type") != "LORA" or not isinstance(rank, int) or not isinstance(alpha, int | float):
             raise UserError(f"--init_adapter {name} is not a LoRA adapter with r and lora_alpha. Give one that is.")

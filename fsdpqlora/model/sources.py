@@ -1,5 +1,6 @@
 """Tensors that are read a span at a time, and views of them. None holds the values that it stands for."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,14 @@ def size(source: Source) -> int:
 
 def read_whole(source: Source) -> Tensor:
     return source.read(range(size(source))).view(source.shape)
+
+
+def fingerprint(tensors: Sources) -> str:
+    """From the first values of a few, which tells a model from its fine-tunes without reading it."""
+    digest, names = hashlib.sha256(), sorted(name for name, source in tensors.items() if len(source.shape) > 1)
+    for name in names[:: max(1, len(names) // 16)]:
+        digest.update(str(tensors[name].read(range(min(64, size(tensors[name])))).float().tolist()).encode())
+    return digest.hexdigest()
 
 
 def pieces(span: range) -> list[range]:

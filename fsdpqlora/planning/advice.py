@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..config import Config, is_given, recipe_of
+from ..config import Config, count_rows_per_step, is_given, recipe_of
 from ..devices import precision_named
 from ..errors import UserError
 from .machine import GIB, Machine
 from .planner import Plan, Planner
-from .workload import MOST_GPUS, Workload, count_rows_per_step
+from .workload import MOST_GPUS, Workload
 
 BY_HAND = ("use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "offload_layers")
 

@@ -95,12 +95,13 @@ class Planner:
         return self._tracer.trace(tokens, longest, gpu_kernels(triton) if on_gpu else TORCH_KERNELS)
 
     def _disk(self, config: Config, memory: MemoryModel) -> int:
-        """The model's files and the result."""
+        """The model's files, the result, and the checkpoints at the moment that a new one is whole."""
         sample, pretrained = self.sample, self.blueprint.pretrained
         itemsize = getattr(getattr(pretrained.architecture, "dtype", None), "itemsize", 2)
         packed = sum(sample.layers[kind].quantized_values for kind in sample.kinds) if pretrained.packing else 0
         files = 0 if config.random_weights else (sample.values - packed) * itemsize + packed * 9 // 16
-        return files + memory.trainable_bytes * config.save_model
+        checkpoints = (config.keep_checkpoints + 1) * (1 if config.optimizer == "sgd" else 3)
+        return files + memory.trainable_bytes * (checkpoints + config.save_model * (3 if config.eval_steps else 1))
 
 
 def _from_fastest_to_smallest(

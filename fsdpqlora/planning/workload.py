@@ -10,21 +10,9 @@ from ..data.dataset import Data
 from ..data.loader import most_tokens
 from ..errors import UserError
 
-AUTO_ROWS_PER_STEP, MOST_ROWS = 16, 2**20
+MOST_ROWS = 2**20
 MOST_GPUS = 8  # that advice looks at
 EPOCHS_LOOKED_AT = 8  # a longer run is planned for its longest rows meeting
-
-
-def count_rows_per_step(config: Config, ranks: int) -> int:
-    if config.batch_size == "auto":
-        return config.rows_per_step or AUTO_ROWS_PER_STEP
-    implied = config.batch_size * config.gradient_accumulation_steps * ranks
-    if is_given(config, "gradient_accumulation_steps") and config.rows_per_step not in (None, implied):
-        raise UserError(
-            f"--rows_per_step is {config.rows_per_step}, but --batch_size and --gradient_accumulation_steps make "
-            f"{implied} on {ranks} rank(s). Leave out --gradient_accumulation_steps."
-        )
-    return config.rows_per_step or implied
 
 
 def count_steps(config: Config, rows: int, rows_per_step: int) -> int:

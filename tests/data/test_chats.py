@@ -156,7 +156,19 @@ def test_reasoning_is_trained_where_the_template_keeps_it(tmp_path, capsys, name
         ({"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": 0}, *chat("q", "b")]}, ["b"]),
         ({"prompt": chat("q", "a", "q"), "completion": chat("b", roles=["assistant"])}, ["b"]),
         ({"conversations": [{"from": "human", "value": " q "}, {"from": "gpt", "value": "\na "}]}, ["\na "]),
-        ({"question": "q", "answer": 42}, ["42"]),
+        ({"question": "q", "answer": 42, "tools": "a drill"}, ["42"]),
+        ({"prompt": str(chat("if (a) {x} {y}")), "completion": str(chat("b", roles=["assistant"]))}, ["b"]),
+        ({"messages": chat("q", "a", "", "q", "b", roles=("user", "assistant", "system"))}, ["a", "b"]),
+        (
+            {
+                "messages": [
+                    *chat("q"),
+                    {"from": "gpt", "value": "a", "weight": 0},
+                    {"from": "gpt", "function_call": CALL},
+                ]
+            },
+            [CALLED],
+        ),
     ],
 )
 def test_unusual_chats(tmp_path, row, expected):

@@ -11,7 +11,7 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
@@ -104,6 +104,16 @@ def test_files_as_people_save_them(tmp_path, name):
             ["b"],
         ),
         ("lists.jsonl", '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]\n' * 2, ["b", "b"]),
+        ("typed.csv", 'prompt, completion\na, b\nc, "d,e"\n', ["b", "d,e"]),
+        ("header.csv", "prompt, completion\na, b\nc,d\n", [" b", "d"]),
+        (
+            "words.tsv",
+            "prompt\tcompletion\nq\tImages, text, audio\nq\ta, b, c\nq\td, e, f",
+            ["Images, text, audio", "a, b, c", "d, e, f"],
+        ),
+        ("kinds.csv", ",question,answer,kind\n0,q,a,math\n1,q,b,text\n", ["a", "b"]),
+        ("german.csv", "text\n„Spaß“ macht’s\nCAFÉ’s".encode("cp1252"), ["„Spaß“ macht’s", "CAFÉ’s"]),  # noqa: RUF001
+        ("joined.jsonl", '{"prompt": null, "completion": null, "text": "a"}', ["a"]),
         ("notes.txt", "[1] {a}\r\n\r\nb", ["[1] {a}\n\nb"]),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value[-8:] else "",
@@ -118,6 +128,8 @@ def test_other_files(tmp_path, name, content, expected):
         ("a.csv", table() + "a,b,c\n", "a.csv, line 8: the row has 3 cell"),
         ("a.csv", table() + "a\n", "a.csv, line 8: the row has 1 cell"),
         ("a.csv", table() + 'a,"b\nc,d\n', "a.csv, line 8: a quoted cell"),
+        ("a.csv", "en,de\ncat,Katze\ntext,Schrift", "line 2: the columns are de, en"),
+        ("a.tsv", 'prompt\tcompletion\nq\t"a\nq\tb\nq\t5"', "line 2: a quote here swallows"),
         ("a.csv", "Title\nde;en\na;b", "line 3: the columns are de, en"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"\n"c": 1}]', "a.json, line 4: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n', "ends before its array"),
@@ -180,10 +192,39 @@ def test_folders_and_patterns(tmp_path):
             load(source, **flags)
 
 
-def test_each_text_file_of_a_folder_is_a_document(tmp_path):
-    for name in ("a", "testament", "test"):
+def test_each_text_file_of_a_folder_is_a_document(tmp_path, capsys):
+    for name in ("a", "dev", "testament", "test"):
         save(tmp_path / f"{name}.txt", f"{name}\n\nend")
-    assert targets(tmp_path) == ["a\n\nend", "testament\n\nend"]
+    with console(speaks=True, verbose=False):
+        assert targets(tmp_path) == ["a\n\nend", "dev\n\nend", "testament\n\nend"]
+    assert "not in its train split: test.txt." in capsys.readouterr().err
+
+
+def test_unlike_files_in_one_split_bring_a_warning(tmp_path, capsys):
+    for name in ("train_sft-01", "train_sft-02", "train_gen-01"):
+        save(tmp_path / f"{name}.jsonl", json.dumps({"text": name}))
+    assert targets(tmp_path, dataset_split="train_gen") == ["train_gen-01"]
+    with console(speaks=True, verbose=False):
+        assert len(targets(tmp_path)) == 3
+    assert "is all of train_gen-*.jsonl, train_sft-*.jsonl" in capsys.readouterr().err
+
+
+@pytest.fixture
+def local_hub(tmp_path, monkeypatch):
+    """`datasets` takes a folder in place of a hub id."""
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    for name in ("load_dataset", "load_dataset_builder"):
+
+        def in_the_folder(hub_id, *more, real=getattr(datasets, name), **named):  # noqa: B008
+            return real(str(tmp_path / hub_id), *more, cache_dir=tmp_path / "cache", **named)
+
+        monkeypatch.setattr(datasets, name, in_the_folder)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_table_on_the_hub_stays_text(tmp_path, local_hub, streaming):
+    save(tmp_path / "org/set/train.csv", "prompt,completion\na,007\nb,NA\nc,1.50\n")
+    assert targets("org/set", streaming=streaming) == ["007", "NA", "1.50"]
 
 
 def calling(**arguments):
@@ -192,9 +233,8 @@ def calling(**arguments):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "saved", "saved as JSON", "hub", "streamed hub"])
-def test_a_call_gains_no_arguments_from_other_rows(tmp_path, monkeypatch, kind):
-    """`datasets` takes a folder at the hub id's path in place of the hub, once we do not see it ourselves."""
-    rows, source = [calling(x=1), calling(y={"z": "w"})], tmp_path / "data"
+def test_a_call_gains_no_arguments_from_other_rows(tmp_path, local_hub, kind):
+    rows, source = [calling(x=1), calling(y={"z": "w"}), calling(x=1.5)], tmp_path / "data"
     expected = read(write_jsonl(tmp_path / "rows.jsonl", rows))
     if kind.startswith("saved"):
         features = datasets.Features({"messages": datasets.List(datasets.Json())}) if "JSON" in kind else None
@@ -203,12 +243,6 @@ def test_a_call_gains_no_arguments_from_other_rows(tmp_path, monkeypatch, kind):
     else:
         save(tmp_path / "org/set/train.parquet", written(lambda f: parquet.write_table(pa.Table.from_pylist(rows), f)))
         source = tmp_path / "org/set/train.parquet" if kind == "parquet" else "org/set"
-        monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-        real = datasets.load_dataset
-        monkeypatch.setattr(
-            "datasets.load_dataset",
-            lambda name, *more, **named: real(str(tmp_path / name), *more, cache_dir=tmp_path / "cache", **named),
-        )
     assert read(source, streaming="streamed" in kind) == expected
     assert "null" not in str(expected)
     if "hub" in kind:
@@ -232,6 +266,7 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
     SOME_PAIRS, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]), ENCODINGS, st.booleans()
 )
 def test_any_table_comes_back(pairs, delimiter, quoting, encoding, crlf):
+    assume(delimiter != "\t" or not any("\t" in cell for pair in pairs for cell in pair))  # that is ambiguous
     text = table(pairs, delimiter=delimiter, quoting=quoting).replace("\n", "\r\n" if crlf else "\n")
     assert [(row["prompt"], row["completion"]) for row in rows_in("a.csv", text.encode(encoding))] == pairs
 

@@ -1,0 +1,83 @@
+"""`fsdpqlora merge`: a run's result as a plain transformers model, computed a tensor at a time."""
+
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..atomic import replacing_folder
+from ..card import SIGNATURE, write_merged_card
+from ..config import recipe_of
+from ..console import Progress, console, log
+from ..devices import claim_device
+from ..errors import UserError, writing
+from ..heap import tune_heap
+from ..model.merge import Merged
+from ..model.model_format import write_model
+from ..model.quantize import check_quantizer
+from ..model.skeleton import build_skeleton
+from ..saved import Saved
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def main(
+    run_dir: str,
+    output_dir: str,
+    base: str,
+    dtype: str | None,
+    overwrite: bool,
+    model_name: str | None,
+    device: str,
+    trust_remote_code: bool,
+) -> None:
+    with console(speaks=True, verbose=False):
+        target, place = Path(output_dir).expanduser().resolve(), claim_device(device, 0)
+        _check_target(target, overwrite)
+        saved = Saved.open(run_dir, model_name, trust_remote_code)
+        blueprint, pretrained = saved.blueprint, saved.blueprint.pretrained
+        if base == "dequantized":
+            check_quantizer(blueprint.config, place)
+            if recipe_of(blueprint.config).quantizer == "hqq" and place.type != saved.record["device"]:
+                log.warning(f"HQQ finds slightly other codes on a {place.type} than it did in the run.")
+        tune_heap(pretrained.width)
+        wanted = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else blueprint.precision.compute
+        outline = saved.outline()
+        skeleton = build_skeleton(outline.architecture, wanted, "eager", trust_remote_code)
+        weights, merged = dict(skeleton.named_parameters()), Merged(blueprint, outline, base == "dequantized", place)
+        _check_room(target, size := sum(weight.nbytes for weight in weights.values()))
+        with (
+            writing(f"{target} cannot be written"),
+            replacing_folder(target) as folder,
+            Progress("Merging", size) as progress,
+        ):
+
+            def read(name: str) -> Tensor:
+                progress.advance(weights[name].nbytes if name in weights else 0)
+                return merged.read(name, weights[name].dtype if name in weights else None)
+
+            write_model(folder, skeleton, read, pretrained.files, saved.end_tokens)
+            pretrained.tokenizer.save_pretrained(folder)
+            write_merged_card(folder, saved.record, base)
+        log.info(f"The model is in {output_dir}: {size / 2**30:,.2f} GiB in {str(wanted).removeprefix('torch.')}")
+
+
+def _check_target(target: Path, overwrite: bool) -> None:
+    """It is replaced whole, so it must hold nothing but an earlier merge."""
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    card = target / "README.md"
+    if not (card.is_file() and SIGNATURE.encode() in card.read_bytes()) or (target / "run.json").exists():
+        raise UserError(f"{target} exists and is not empty. Give another --output_dir.")
+    if not overwrite:
+        raise UserError(f"{target} already holds a merged model. Give another --output_dir, or --overwrite.")
+
+
+def _check_room(target: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(next(path for path in target.parents if path.exists())).free):
+        raise UserError(
+            f"The model needs {math.ceil(size / 2**30):,} GiB, and {target} has {free / 2**30:,.1f} free. "
+            "Give an --output_dir on another disk."
+        )

@@ -1,0 +1,144 @@
+"""A checkpoint's files: torch.distributed.checkpoint's own, and a manifest with the checksum of each."""
+
+import hashlib
+import io
+import json
+import pickle
+import threading
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorStorageMetadata
+
+from ..errors import UserError, first_line
+from .sources import Sources
+
+FORMAT_VERSION, MANIFEST = 1, "checkpoint.json"
+WEIGHTS, OPTIMIZER = "weights/", "optimizer/"  # and then a tensor's name in the saved result
+# All that the index, which torch pickles, may name.
+PLAIN_DATA = {
+    "torch": {"Size", "float32"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+}
+
+
+class Damaged(Exception):
+    pass
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, str]) -> None:
+    content = {"format_version": FORMAT_VERSION, "state": state, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _own_checksum(content)}, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        is_whole = content.pop("checksum") == _own_checksum(content)
+    except (OSError, ValueError, KeyError, AttributeError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise Damaged(f"{MANIFEST} is missing or does not match its checksum")
+    if content["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a later release of fsdpqlora. Upgrade to open it.")
+    return content
+
+
+def verify(folder: Path, files: Iterable[tuple[str, str]]) -> None:
+    for name, expected in files:
+        try:
+            if checksum(folder / name) != expected:
+                raise Damaged(f"{name} does not match its checksum")
+        except OSError as error:
+            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
+
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+class Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta()  # without the path, which would be one more class to unpickle
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in PLAIN_DATA.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which is not plain data")
+        return super().find_class(module, name)
+
+
+class Reader(dcp.FileSystemReader):
+    """torch reads the tensors with `weights_only`, but would unpickle whatever the index holds."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._lock, self._last = threading.Lock(), dict[str, Tensor]()
+
+    @cached_property
+    def index(self) -> dcp.Metadata:
+        try:
+            index = _Unpickler(io.BytesIO(Path(self.path, ".metadata").read_bytes())).load()
+            if not all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
+                raise ValueError("it lists more than tensors")
+        except Exception as error:  # unpickling can raise anything
+            raise UserError(f"The index of the checkpoint {self.path} is not opened: {first_line(error)}.") from None
+        return index
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.index
+
+    def whole(self, key: str, shape: tuple[int, ...]) -> Tensor:
+        """The last one is kept, as its pieces are asked for in turn."""
+        with self._lock:
+            if key not in self._last:
+                self._last = {key: torch.empty(shape)}
+                with warnings.catch_warnings(action="ignore"):  # that it reads in a single process
+                    dcp.load(self._last, storage_reader=self, no_dist=True)
+            return self._last[key]
+
+    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        entries: Any = self.index.state_dict_metadata.items()
+        return {key.removeprefix(prefix): tuple(entry.size) for key, entry in entries if key.startswith(prefix)}
+
+
+@dataclass(frozen=True, eq=False)
+class CheckpointTensor:
+    reader: Reader
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self, span: range) -> Tensor:
+        return self.reader.whole(self.key, self.shape).flatten()[span.start : span.stop].clone()
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def trained_tensors(folder: Path) -> Sources:
+    try:
+        verify(folder, read_manifest(folder)["files"].items())
+    except Damaged as damage:
+        raise UserError(f"The checkpoint {folder} is damaged: {damage}. Give another one.") from None
+    reader = Reader(folder)
+    return {name: CheckpointTensor(reader, WEIGHTS + name, shape) for name, shape in reader.shapes(WEIGHTS).items()}

@@ -1,0 +1,54 @@
+"""Pushes a result to the Hugging Face hub, as a private model."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.errors import HFValidationError
+
+from .console import log
+from .errors import UserError, first_line
+from .run_folder import RESULT_FILES
+
+# By name, since the folder may hold files of the user's too.
+PUSHED = (*RESULT_FILES, "README.md", "run.json", "metrics.jsonl", "loss.png", "config.json", "*_config.json")
+TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*chat_template*")
+
+
+def check_hub(name: str) -> None:
+    """Making the repository is the one sure test of a token's rights. A hub that is down can be back by the end."""
+    if not hub.get_token():
+        raise UserError("--hub_model_id needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+    try:
+        repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
+    except HFValidationError:
+        raise UserError(f"--hub_model_id {name} is no valid id. Give one like user/model.") from None
+    except Exception as error:  # the hub's client passes on the errors of its HTTP layer
+        if getattr(getattr(error, "response", None), "status_code", None) in (400, 401, 403, 404):
+            raise UserError(
+                f"The hub refuses --hub_model_id {name} to this token ({_cause(error)}). "
+                "Check the name, and that the token may write there."
+            ) from None
+        log.warning(f"The hub does not answer ({_cause(error)}). The run goes on, and tries to push at its end.")
+        return
+    is_public = False
+    with suppress(Exception):
+        is_public = hub.model_info(repository).private is False
+    if is_public:
+        raise UserError(f"{repository} exists and is public. Make it private, or give another --hub_model_id.")
+
+
+def push(folder: Path, name: str) -> bool:
+    log.info(f"Pushing the result to {name}")
+    try:
+        repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
+        files = sorted({path.name for pattern in (*PUSHED, *TOKENIZER_FILES) for path in folder.glob(pattern)})
+        hub.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files, commit_message="Add the result")
+    except Exception as error:
+        log.warning(f"The push failed ({_cause(error)}). The result is safe in {folder}; the same command tries again.")
+        return False
+    return True
+
+
+def _cause(error: Exception) -> str:
+    return first_line(error).replace(hub.get_token() or "\0", "***")

@@ -1,0 +1,56 @@
+"""Ways for a rank to train that go wrong at an exact moment."""
+
+import errno
+import os
+import signal
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+import fsdpqlora
+from fsdpqlora.loop import Trainer
+from fsdpqlora.model.checkpoint_format import Writer
+
+
+@dataclass
+class Signalled:
+    """The last rank alone gets a real signal in this micro-step, of training or evaluation, counted from 1."""
+
+    micro_step: int
+
+    def __call__(self, config):
+        real, calls = Trainer._loss, []
+
+        def loss(trainer, batch):
+            calls.append(None)
+            if len(calls) == self.micro_step and dist.get_rank() == dist.get_world_size() - 1:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return real(trainer, batch)
+
+        with patch.object(Trainer, "_loss", loss):
+            return fsdpqlora.train(config)
+
+
+@dataclass
+class FullDisk:
+    """The last rank cannot write its part of any checkpoint after the first few."""
+
+    good: int
+
+    def __call__(self, config):
+        real, calls = Writer.write_data, []
+
+        def write(writer, *arguments):
+            calls.append(None)
+            if len(calls) > self.good and dist.get_rank() == dist.get_world_size() - 1:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return real(writer, *arguments)
+
+        with patch.object(Writer, "write_data", write):
+            return fsdpqlora.train(config)
+
+
+def with_broken_wandb(config):
+    with patch("wandb.sdk.wandb_run.Run.log", side_effect=ConnectionError("gone")):
+        return fsdpqlora.train(config)

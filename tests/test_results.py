@@ -1,0 +1,133 @@
+"""`merge`, `generate` and the model card."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fsdpqlora.cli import main
+from fsdpqlora.model.spread import assign
+from tests import oracle, toys
+
+MODELS = {
+    "tied": {"tie_word_embeddings": True},
+    "gpt2": {"model_type": "gpt2", "intermediate_size": ..., "num_key_value_heads": ...},
+    "mixture": {"model_type": "mixtral", "num_local_experts": 3},
+}
+ANSWERS = {"cat": "Meow.", "dog": "Woof!"}
+
+
+def command(*arguments):
+    return main([*map(str, arguments), f"--device={toys.DEVICE}"])
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "part"),
+    [
+        (None, {"train_type": "qlora", "add_tokens": "<a>"}, ""),
+        ("tied", {"train_type": "qlora", "add_tokens": "<a>"}, "checkpoints/step-2"),
+        (None, {"train_type": "hqq_dora", "n_bits": 3}, "checkpoints/step-2"),
+        ("tied", {"train_type": "hqq_dora"}, ""),
+        (None, {"train_type": "bnb_llama_pro", "add_tokens": "<a>"}, ""),
+        ("tied", {"train_type": "hqq_llama_pro", "add_tokens": "<a>"}, "checkpoints/step-2"),
+        ("tied", {"train_type": "full", "add_tokens": "<a>"}, "checkpoints/step-2"),
+        (None, {"train_type": "full", "eval_steps": 1}, "best"),
+        ("gpt2", {"train_type": "bnb_dora"}, ""),
+        ("gpt2", {"train_type": "lora"}, ""),
+        ("mixture", {"train_type": "qlora"}, ""),
+    ],
+    ids=str,
+)
+def test_the_merged_model_gives_the_runs_loss(train, llama, rows, tmp_path, model, flags, part):
+    base = toys.write_model(tmp_path / "base", **MODELS[model]) if model else llama
+    rows = [
+        {name: [*values, 258][-128:] if "add_tokens" in flags else values for name, values in row.items()}
+        for row in rows
+    ]
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)
+    run = train(toys.TWO, model_name=base, dataset=data, eval_dataset=data, lr=3e-3, batch_size=6, max_steps=2, **flags)
+    assert run.evaluations[-1] < run.evaluations[0] - 0.01
+    assert command("merge", run.folder / part, "--output_dir", tmp_path / "merged") == 0
+    oracle.assert_loss(oracle.plain_model(tmp_path / "merged"), rows, run.evaluations[-1])
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "merged")) == 258 + ("add_tokens" in flags)
+
+
+def test_merging_into_the_original_equals_peft_and_nothing_is_replaced_unasked(train, llama, tmp_path, capsys):
+    base, merged = shutil.copytree(llama, tmp_path / "base"), tmp_path / "merged"
+    run = train(model_name=base, max_steps=1, lr=1e-2)
+    base.rename(tmp_path / "moved")
+    other = toys.write_model(tmp_path / "other", initializer_range=0.1)
+    merge = ["merge", run.folder, "--model_name", tmp_path / "moved", "--output_dir", merged]
+    assert command(*merge) == 0
+    for arguments, message in (
+        (merge, "--overwrite"),
+        ([*merge, "--overwrite", "--output_dir", run.folder], "is not empty"),
+        (["merge", run.folder, "--output_dir", tmp_path / "new"], "Give --model_name"),
+        ([*merge, "--overwrite", "--model_name", other], "does not have the weights"),
+        (["merge", llama, "--output_dir", tmp_path / "new"], "has no run.json"),
+        (["merge", run.folder], "needs --output_dir"),
+        (["generate", "--prompt", "a"], "needs RUN_DIR"),
+    ):
+        assert (command(*arguments), message in capsys.readouterr().err) == (2, True)
+    assert command(*merge, "--overwrite", "--base=original", "--dtype=bf16") == 0
+    expected = oracle.with_adapter(oracle.plain_model(llama), run.folder).merge_and_unload().to("cpu", torch.bfloat16)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged).state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags"),
+    [
+        (("prompt", "completion"), {"train_type": "hqq_dora"}),
+        (("instruction", "output"), {"train_type": "bnb_llama_pro", "lr": 3e-3, "context_length": 256}),
+        (("question", "answer"), {"add_tokens": "<end>", "chat_template": "own.jinja"}),
+    ],
+    ids=str,
+)
+def test_two_answers_come_back_and_end(train, tmp_path, capsys, monkeypatch, columns, flags):
+    monkeypatch.chdir(tmp_path)
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    )
+    (tmp_path / "own.jinja").write_text(template)
+    data = toys.write_jsonl(
+        tmp_path / "rows.jsonl", [dict(zip(columns, pair, strict=True)) for pair in ANSWERS.items()]
+    )
+    base = toys.write_model(tmp_path / "base", max_position_embeddings=256)
+    run = train(model_name=base, dataset=data, batch_size=2, max_steps=50, **{"lr": 1e-2} | flags)
+    (tmp_path / "own.jinja").unlink()
+
+    def ask(*arguments):
+        assert command("generate", run.folder, "--max_new_tokens=9", *arguments) == 0
+        return capsys.readouterr().out
+
+    for question, answer in ANSWERS.items():
+        assert json.loads(ask("--prompt", question, "--json")) == {"text": answer, "stopped": True}
+    assert ask("--prompt=cat") == "Meow.\n"
+    assert "Meow" not in ask("--prompt=cat", "--before") != ask("--prompt=cat", "--before", "--temperature=5")
+    assert json.loads(ask("--prompt=cat", "--json", "--max_new_tokens=2")) == {"text": "Me", "stopped": False}
+    if "chat_template" in flags:
+        assert command("merge", run.folder, "--output_dir=merged") == 0
+        tokenizer = AutoTokenizer.from_pretrained("merged")
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "dog"}], add_generation_prompt=True, return_tensors="pt"
+        )
+        output = oracle.plain_model("merged").generate(**prompt.to(toys.DEVICE), max_new_tokens=20)
+        assert tokenizer.decode(output[0]) == "u:dog<end>a:Woof!<end>"
+
+
+@pytest.mark.parametrize("flags", [{"train_type": "lora", "add_tokens": "<a>"}, {"train_type": "full"}], ids=str)
+def test_the_cards_code_loads_the_result(train, rows, rows_file, flags):
+    run = train(max_steps=1, lr=1e-3, eval_dataset=rows_file, **flags)
+    card = (run.folder / "README.md").read_text()
+    exec(re.search("```python\n(.*?)```", card, re.S)[1], loaded := {})
+    oracle.assert_loss(loaded["model"].to(toys.DEVICE).eval(), rows, run.evaluations[-1])
+    assert f"| Evaluation loss | {run.evaluations[-1]:.5g} |" in card
+
+
+def test_layers_fill_the_gpus_in_turn_and_then_the_host():
+    first, second = torch.device("cuda", 0), torch.device("cuda", 1)
+    assert assign([4] * 3, 3, {first: 20, second: 20}) == [first] * 3
+    assert assign([4] * 6, 3, {first: 12, second: 12}) == [first] * 2 + [second] * 3 + [torch.device("cpu")]

@@ -1,0 +1,50 @@
+import json
+import os
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from fsdpqlora.errors import Stopped
+from tests.faults import Signalled, with_broken_wandb
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    for variable in [variable for variable in os.environ if variable.startswith("WANDB_")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_PROJECT", "from-variable")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+def records_in(path):
+    """A small .wandb file is a 7-byte header, then records that each follow a checksum, a length and a type."""
+    data, position = path.read_bytes(), 7
+    while position < len(data):
+        length = int.from_bytes(data[position + 4 : position + 6], "little")
+        yield Record.FromString(data[position + 7 : position + 7 + length])
+        position += 7 + length
+
+
+def test_one_wandb_run_has_each_step_once_over_several_starts(train, rows_file, tmp_path):
+    flags = {"log_to": "wandb", "name": "n", "group": "g", "entity": "e", "output_dir": tmp_path / "out"}
+    flags |= {"batch_size": 6, "max_steps": 4, "eval_dataset": rows_file, "save_steps": 1}
+    with pytest.raises(Stopped):
+        train(2, Signalled(4), **flags)
+    (tmp_path / "out/checkpoints/step-3/checkpoint.json").unlink()  # so that step 3 is taken twice
+    run = train(2, **flags)
+    records = [record for path in sorted(run.folder.glob("wandb/offline-run-*/*.wandb")) for record in records_in(path)]
+    started = [record.run for record in records if record.HasField("run")]
+    assert {(each.project, each.display_name, each.run_group, each.entity, each.run_id) for each in started} == {
+        ("from-variable", "n", "g", "e", run.record["wandb_id"])
+    }
+    logged = [(item.key or item.nested_key[0], item.value_json) for record in records for item in record.history.item]
+    assert [json.loads(value) for key, value in logged if key == "step"] == [0, 1, 2, 3, 4]
+    losses = [step["loss"] for step in run.steps]
+    assert [json.loads(value) for key, value in logged if key == "loss"] == pytest.approx(losses, rel=1e-4)
+    assert [json.loads(value) for key, value in logged if key == "eval_loss"] == run.evaluations
+
+
+def test_a_failing_wandb_does_not_stop_the_run(train):
+    run = train(1, with_broken_wandb, log_to="wandb", max_steps=3)
+    assert (run.record["status"], run.output.count("Going on without wandb (gone)")) == ("finished", 1)
