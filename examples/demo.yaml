@@ -9,4 +9,3 @@ lora_rank: 16
 lora_alpha: 32
 lr: 5e-4
 output_dir: output/demo
-overwrite: true
