@@ -27,3 +27,4 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy train.py scripts
+	shellcheck .ci/run scripts/*.sh examples/cluster/*

@@ -55,6 +55,7 @@ def _card(record: Record, name: str) -> str:
         "Last training loss": record.get("loss"),
         "Evaluation loss before training": record.get("first_eval_loss"),
         "Evaluation loss": record.get("eval_loss"),
+        "Test loss": record.get("test_loss"),
         "Computed on": f"{record['world_size']} x {record['device_name']}, in {record['precision']}",
         "Prompt format": ", ".join(record["prompt_formats"]),
     }

@@ -25,6 +25,7 @@ from .model.checkpoint_format import (
     write_manifest,
 )
 from .optim import OptimizerState
+from .relay import carry, scratch_in, who_is_apart
 from .run_folder import RunFolder
 from .world import World
 
@@ -34,33 +35,31 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]  # the step, the position in the data and the loss scale
 
-    def load(self, weights: dict[str, Tensor], optimizer: OptimizerState, world: World) -> None:
-        reader = Reader(self.path)
-        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-        if odd := {name for name, _ in shapes.items() ^ reader.shapes(WEIGHTS).items()}:
-            raise UserError(f"{self.path} does not fit this model, in {some(odd)}. Give the model that it was made on.")
-        optimizer.allocate(reader.shapes(OPTIMIZER))
-        with _explaining(f"{self.path} cannot be read"):
-            dcp.load(_entries(weights, optimizer), storage_reader=reader, process_group=world.host_group)
+    def load(self, folder: RunFolder, weights: dict[str, Tensor], optimizer: OptimizerState, world: World) -> None:
+        with _on_every_machine(folder.checkpoint_path(self.state["step"]), folder, world) as path:
+            with world.together():
+                reader, shapes = Reader(path), {name: tuple(weight.shape) for name, weight in weights.items()}
+                if odd := {name for name, _ in shapes.items() ^ reader.shapes(WEIGHTS).items()}:
+                    raise UserError(
+                        f"{self.path} does not fit this model, in {some(odd)}. Give the one it was made on."
+                    )
+            optimizer.allocate(reader.shapes(OPTIMIZER))
+            with _explaining(f"{self.path} cannot be read"):
+                dcp.load(_entries(weights, optimizer), storage_reader=reader, process_group=world.host_group)
 
 
-def find_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
+def find_checkpoint(folder: RunFolder) -> Checkpoint | None:
     """The newest that is whole. Damaged ones after it are set aside, but never deleted."""
-    damaged: dict[Path, str] = {}
-    for path in reversed(world.from_main(folder.checkpoints)):
-        problem = None
-        with world.together():
-            try:
-                manifest = read_manifest(path)
-                verify(path, list(manifest["files"].items())[world.rank :: world.size])
-            except Damaged as damage:
-                problem = str(damage)
-        if problem := next(filter(None, world.gather(problem)), None):
-            damaged[path] = problem
+    damaged: dict[Path, Damaged] = {}
+    for path in reversed(folder.checkpoints()):
+        try:
+            verify(path, (manifest := read_manifest(path))["files"].items())
+        except Damaged as damage:
+            damaged[path] = damage
             continue
         for bad, problem in damaged.items():
             log.warning(f"The checkpoint {bad} is damaged ({problem}). It is set aside, and {path.name} is used.")
-        world.from_main(lambda: folder.set_aside(damaged))
+        folder.set_aside(damaged)
         return Checkpoint(path, manifest["state"])
     if damaged:
         found = "; ".join(f"{path.name}: {problem}" for path, problem in damaged.items())
@@ -84,21 +83,58 @@ def save_checkpoint(
         with world.together(), writing(failure):
             if world.is_main:
                 describe(start_folder(path))
-        with _explaining(failure):
-            dcp.save(_entries(weights, optimizer), storage_writer=Writer(partial), process_group=world.host_group)
-        with world.together(), writing(failure):
-            files = sorted(file for file in partial.rglob("*") if file.is_file())[world.rank :: world.size]
-            own = {str(file.relative_to(partial)): checksum(file) for file in files}
+        own = _write_shards(_entries(weights, optimizer), partial, folder, failure, world)
         checksums = {name: value for part in world.gather(own) for name, value in part.items()}
         with world.together(), writing(failure):
             if world.is_main:
-                write_manifest(partial, state, checksums)
+                small = (file for file in partial.rglob("*") if file.is_file() and file.name not in checksums)
+                write_manifest(
+                    partial, state, checksums | {str(file.relative_to(partial)): checksum(file) for file in small}
+                )
                 commit_folder(path)
                 for old in folder.checkpoints()[:-keep]:
                     remove_folder(old)
     except UserError:
         world.from_main(lambda: shutil.rmtree(partial, ignore_errors=True))
         raise
+
+
+def _write_shards(
+    entries: dict[str, Tensor], partial: Path, folder: RunFolder, failure: str, world: World
+) -> dict[str, str]:
+    """Returns the checksums of this rank's files, which all end up with rank 0's."""
+    apart = who_is_apart(folder.path, world)
+    place = scratch_in(folder.path, f"rank-{world.rank}") if world.rank in apart else partial
+    try:
+        with _explaining(failure):
+            dcp.save(entries, storage_writer=Writer(place), process_group=world.host_group)
+        with world.together(), writing(failure):
+            files = list(place.glob(f"__{world.rank}_*"))
+            for error in [carry(files, rank, 0, partial, world) for rank in apart]:
+                if error:
+                    raise error
+            checksums = {file.name: checksum(file) for file in files}
+        return checksums
+    finally:
+        if place != partial:
+            shutil.rmtree(place, ignore_errors=True)
+
+
+@contextmanager
+def _on_every_machine(path: Path, folder: RunFolder, world: World) -> Iterator[Path]:
+    """Where rank 0's checkpoint can be read from."""
+    apart, local_ranks = who_is_apart(folder.path, world), world.gather(world.local_rank)
+    leaders, copy = [rank for rank in apart if not local_ranks[rank]], scratch_in(folder.path, "checkpoint")
+    if world.rank in leaders:
+        shutil.rmtree(copy, ignore_errors=True)
+    with world.together(), writing(f"The checkpoint cannot be copied to {copy}"):
+        files = [*path.glob("*.distcp"), path / ".metadata"]
+        for error in [carry(files, 0, leader, copy, world) for leader in leaders]:
+            if error:
+                raise error
+    yield copy if world.rank in apart else path
+    if world.rank in leaders:
+        shutil.rmtree(copy, ignore_errors=True)
 
 
 def _entries(weights: dict[str, Tensor], optimizer: OptimizerState) -> dict[str, Tensor]:

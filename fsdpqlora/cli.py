@@ -10,9 +10,11 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Literal, NamedTuple, NoReturn
 
+from .config import Config
 from .errors import RankError, Stopped, UserError, suggestion
 from .flags import FLAGS, Option, parse_options
 from .launch import train
+from .launchers import find_place
 from .signals import handling_stop_signals, unless_closed
 from .values import Count, Natural, NonNegative, Positive
 
@@ -63,6 +65,7 @@ COMMANDS = {
         JSON | {"collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")},
         ("model_name", "revision", "random_weights", "world_size", "device", "output_dir"),
     ),
+    "sft": Command("Train by the flags of TRL's SFT script or of transformers' Trainer", {}),
     "merge": Command("Write a run's result as a plain transformers model", OF_A_RUN | MERGE, ()),
     "generate": Command("Ask a run's result a question", OF_A_RUN | GENERATE | JSON, ()),
 }
@@ -75,14 +78,14 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         _run(name, rest)
     except UserError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        if _place("LOCAL_RANK") not in ("", "0"):
             # torchrun ends this rank as soon as the first has said the same thing and exited.
             time.sleep(10)
         return _end(f"error: {error}", 2)
     except RankError as error:
         return _end(f"error: {error}", 1)
     except Stopped as stop:
-        return _end(str(stop) * (os.environ.get("RANK", "0") == "0"), os.EX_TEMPFAIL)
+        return _end(str(stop) * (_place("RANK") in ("", "0")), os.EX_TEMPFAIL)
     except KeyboardInterrupt:
         return _end("Stopped at once.", 128 + signal.SIGINT)
     except BrokenPipeError:  # as in `fsdpqlora data | head`
@@ -99,14 +102,28 @@ def _run(name: str, arguments: list[str]) -> None:
         return
     if not (command := COMMANDS.get(name)):
         raise UserError(f"{name} is not a command.{suggestion(name, COMMANDS) or ' See --help.'}")
+    if name == "sft":
+        from .commands.sft import config_of
+
+        if translated := config_of(arguments):
+            _train(translated)
+        return
     config, options = parse_options(arguments, name, command.purpose, command.options, command.flags)
     if name == "train":
-        # A rank that waits in a collective would never run the handler.
-        with nullcontext() if "RANK" in os.environ else handling_stop_signals(_stop):
-            train(config)
+        _train(config)
     else:  # imported only now, so that a mistake or --help waits for nothing
         options = {"as_json" if option == "json" else option: value for option, value in options.items()}
         import_module(f".commands.{name}", __package__).main(*[config] * bool(command.flags), **options)
+
+
+def _train(config: Config) -> None:
+    # A rank that waits in a collective would never run the handler.
+    with nullcontext() if _place("RANK") else handling_stop_signals(_stop):
+        train(config)
+
+
+def _place(variable: str) -> str:
+    return os.environ.get(variable) or find_place().get(variable, "")
 
 
 def _stop(number: int) -> NoReturn:

@@ -113,8 +113,8 @@ class DataFlags:
     chat_template: str | None = None
     # In plain text, the targets start after this marker
     response_template: str | None = None
-    # auto is the completion or every assistant turn, and all of a plain text
-    train_on: Literal["auto", "all", "completion", "last_turn"] = "auto"
+    # auto is the completion or every assistant turn, and all of a plain text. all_but_prompts is TRL's default
+    train_on: Literal["auto", "all", "completion", "last_turn", "all_but_prompts"] = "auto"
     # Longer rows are cut, and plain text is made into windows. Unset: 2048, or the model's own limit if shorter
     context_length: Count | None = None
     # Fill rows of context_length with several documents, none of which sees another
@@ -141,6 +141,8 @@ class EvaluationFlags:
     eval_samples: Count | None = None
     # Also evaluate every N steps, or after each epoch
     eval_steps: Count | Literal["epoch"] | None = None
+    # A split of dataset to evaluate on once, at the very end
+    test_split: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -273,6 +275,8 @@ class OutputFlags:
     group: str | None = None
     # wandb entity. Unset: WANDB_ENTITY
     entity: str | None = None
+    # Upload the result to wandb as an artifact
+    wandb_log_model: bool = False
     # Also print the settings, the model's structure and the libraries' notices
     verbose: bool = False
 
@@ -310,7 +314,7 @@ class ProfileFlags:
 RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, EvaluationFlags, StepFlags, OptimizerFlags)
 GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
-MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps"}
+MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps", "test_split"}
 # The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed.
 RESULT_FLAGS = [field.name for group in RESULT_GROUPS for field in fields(group) if field.name not in MAY_CHANGE]
 
@@ -372,7 +376,7 @@ def _refuse_flags_without_effect(config: Config) -> None:
         (("eval_dataset", "eval_split"), not config.eval_fraction, "and --eval_fraction both name evaluation data"),
         (("prompt_column", "completion_column"), not config.text_column, "contradicts --text_column"),
         (("chat_template",), config.prompt_format in ("auto", "chat"), "contradicts --prompt_format"),
-        (("hub_model_id",), config.save_model, "has nothing to push with --save_model false"),
+        (("hub_model_id", "wandb_log_model"), config.save_model, "has nothing to push with --save_model false"),
         (("response_template",), config.train_on != "all", "contradicts --train_on all"),
         (
             ("offload_layers",),

@@ -39,7 +39,7 @@ class Course:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        checkpoint.load(self._trainer.weights, self._trainer.state, self._world)
+        checkpoint.load(self._folder, self._trainer.weights, self._trainer.state, self._world)
         self._trainer.guard.restore(state["guard"])
         self.step = self._saved_step = state["step"]
         self._position = Position(*state["position"])
@@ -57,6 +57,8 @@ class Course:
             if self._config.save_model:  # before the evaluation, which can still fail
                 self._exporter.save(self._folder.path)
             self._evaluate()
+            if "test" in self._job.held_steps:
+                self._metrics.record_test(self.step, self._loss_on("test"))
         except Stopped:
             self._trainer.drop_step()
             saved = (
@@ -98,9 +100,9 @@ class Course:
 
     def _evaluate(self) -> None:
         job = self._job
-        if not job.evaluation_steps or self.step in self._metrics.evaluations:
+        if "eval" not in job.held_steps or self.step in self._metrics.evaluations:
             return
-        loss = self._trainer.evaluate(self._feed.evaluation(), job.evaluation_steps, self._watch.check)
+        loss = self._loss_on("eval")
         if self._config.eval_steps and self._config.save_model and self._world.from_main(partial(self._is_best, loss)):
             try:
                 self._exporter.save_best(
@@ -109,6 +111,9 @@ class Course:
             except UserError as error:
                 log.warning(f"{error} The run goes on.")
         self._metrics.record_evaluation(self.step, loss)
+
+    def _loss_on(self, kind: str) -> float:
+        return self._trainer.evaluate(self._feed.held_out(kind), self._job.held_steps[kind], self._watch.check)
 
     def _is_best(self, loss: float) -> bool:
         best = read_record(self._folder.best)

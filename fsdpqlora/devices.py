@@ -12,6 +12,9 @@ import torch
 
 from .config import Config
 from .errors import UserError, first_line
+from .launchers import find_place
+
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,10 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
     kind = choose_device_type(requested)
     if kind == "cpu":
         return torch.device("cpu")
-    module, device = torch.get_device_module(kind), torch.device(kind, local_rank)
+    module = torch.get_device_module(kind)
+    if module.device_count() == 1 and find_place() and any(map(os.environ.get, VISIBLE_DEVICES)):
+        local_rank = 0  # as under `srun --gpus-per-task=1`, where each rank sees only its own
+    device = torch.device(kind, local_rank)
     if local_rank >= module.device_count():
         raise UserError(f"torch sees {module.device_count()} GPU(s), too few for this many ranks. Start one a GPU.")
     try:

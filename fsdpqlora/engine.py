@@ -37,7 +37,7 @@ def run(config: Config, world: World) -> Record:
         if earlier and earlier.is_done(config, job.steps):
             log.info(f"This run has already finished, after {earlier.record['steps']:,} steps. It is in {folder.path}")
             return world.from_main(lambda: _publish(config, folder))
-        checkpoint = find_checkpoint(folder, world) if earlier else None
+        checkpoint = world.from_main(lambda: find_checkpoint(folder)) if earlier else None
         machine = agree_on_machine(config, world)
         resources.enter_context(staying_within(machine, config, world.device))
         plan, kernels = fit(job, machine, world)
@@ -75,6 +75,9 @@ def _train(job: Job, model: Model, plan: Plan, checkpoint: Checkpoint | None, fo
             if world.is_main and config.save_model:
                 write_card(folder.path, folder.record | outcome, str(folder.path))
             world.from_main(lambda: folder.update(**outcome))
+            watch.rest()
+            if config.wandb_log_model:
+                metrics.upload_result()
         finally:
             watch.rest()  # wandb may take its time
     log.info(f"Finished at {outcome['tokens_per_second'] or 0:,.0f} tokens/s. The run is in {folder.path}")

@@ -24,10 +24,10 @@ class Feed:
         loader = Loader(self.data.training, self.batch_size, self.rows_per_step, self.world.size, self.flat)
         return self._shared(islice(loader.endless(seed, start), count))
 
-    def evaluation(self) -> Iterator[Step]:
-        if not (self.data and self.data.evaluation):
+    def held_out(self, kind: str) -> Iterator[Step]:
+        if not self.data:
             return self._shared(iter(()))
-        loader = Loader(self.data.evaluation, self.batch_size, self.rows_per_step, self.world.size, self.flat)
+        loader = Loader(self.data.held_out[kind], self.batch_size, self.rows_per_step, self.world.size, self.flat)
         return self._shared(loader.epoch())
 
     def _shared(self, steps: Iterator[list[Step]]) -> Iterator[Step]:

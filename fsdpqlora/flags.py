@@ -89,18 +89,23 @@ def _add(section: Any, name: str, option: Option) -> None:
     section.add_argument(f"--{name}", metavar="X", help=f"{option.help} ({takes})".replace("%", "%%"), **shape)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, flag: str) -> dict[str, Any]:
     try:
         # Bytes let both parsers detect the encoding. JSON is not left to YAML, which rejects tabs.
         content = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
     except OSError as error:
-        raise UserError(f"--config {path} cannot be read: {error.strerror}. Check the path.") from None
+        raise UserError(f"--{flag} {path} cannot be read: {error.strerror}. Check the path.") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"--config {path} is not valid: {' '.join(str(error).split())}.") from None
-    if isinstance(content, dict) and "format_version" in content:
-        content = content.get("config")
+        raise UserError(f"--{flag} {path} is not valid: {' '.join(str(error).split())}.") from None
     if not isinstance(content, dict):
-        raise UserError(f"--config {path} holds no flags. Write one `flag: value` on each line.")
+        raise UserError(f"--{flag} {path} holds no flags. Write one `flag: value` on each line.")
+    return content
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    content = read_settings(path, "config")
+    if "format_version" in content and isinstance(content.get("config"), dict):
+        content = content["config"]
     values = {str(key).lstrip("-").replace("-", "_"): value for key, value in content.items()}
     for key in values:
         if key not in FLAGS:

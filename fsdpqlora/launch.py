@@ -18,6 +18,7 @@ import psutil
 
 from .config import Config
 from .errors import RankError, Stopped, UserError
+from .launchers import adopt_launcher
 from .limits import usable_cores
 from .resume import Earlier
 from .run_folder import RunFolder
@@ -32,7 +33,9 @@ def train(config: Config) -> dict[str, Any]:
     Raises `UserError` for what the caller can mend, and `RankError` if a rank that this call started fails. On
     SIGTERM, SIGINT or SIGUSR1 it saves a checkpoint and raises `KeyboardInterrupt`; the same call then goes on.
     """
-    if _is_a_rank():
+    if not _is_in_a_group():
+        adopt_launcher(config)
+    if _is_in_a_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         from .rank import run_rank
 
         return run_rank(config)
@@ -50,10 +53,9 @@ def train(config: Config) -> dict[str, Any]:
     return _run_ranks(config, count_ranks(config))
 
 
-def _is_a_rank() -> bool:
+def _is_in_a_group() -> bool:
     distributed = sys.modules.get("torch.distributed")
-    in_group = distributed is not None and distributed.is_initialized()
-    return in_group or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    return distributed is not None and distributed.is_initialized()
 
 
 def rank_environment(config: Config, count: int, stack: ExitStack) -> dict[str, str]:

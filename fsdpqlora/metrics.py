@@ -14,6 +14,7 @@ from .config import Config
 from .console import can_draw_bars, log
 from .errors import Stopped
 from .loop import StepResult
+from .run_folder import result_files
 from .tracking import Tracker
 
 Line = dict[str, Any]
@@ -25,7 +26,7 @@ def read_history(folder: Path, steps: int) -> list[Line]:
     with suppress(OSError):
         for text in (folder / "metrics.jsonl").read_bytes().splitlines():
             with suppress(ValueError, KeyError, TypeError):  # a kill can cut the last one short
-                if (line := json.loads(text))["step"] <= steps:
+                if (line := json.loads(text))["step"] <= steps and "test_loss" not in line:
                     lines.append(line)
     return lines
 
@@ -76,6 +77,14 @@ class Metrics(ExitStack):
         self._record({"step": step, "eval_loss": loss})
         log.info(f"Evaluation loss {f'after step {step}' if step else 'before training'}: {loss:.4f}")
 
+    def record_test(self, step: int, loss: float) -> None:
+        self._record({"step": step, "test_loss": loss})
+        log.info(f"Test loss: {loss:.4f}")
+
+    def upload_result(self) -> None:
+        if self._tracker and self._folder:
+            self._tracker.upload(result_files(self._folder))
+
     def outcome(self) -> Line:
         """For `run.json`. The speed leaves out the first step, which pays for warming up."""
         steps = [line for line in self._lines if "loss" in line]
@@ -85,6 +94,7 @@ class Metrics(ExitStack):
             "loss": steps[-1]["loss"] if steps else None,
             "first_eval_loss": self.evaluations.get(0),
             "eval_loss": self.evaluations.get(steps[-1]["step"]) if steps else None,
+            "test_loss": self._lines[-1].get("test_loss") if self._lines else None,
         }
 
     def sync(self) -> None:
@@ -94,7 +104,7 @@ class Metrics(ExitStack):
             file.write_text("".join(json.dumps(line) + "\n" for line in self._lines))
 
     def _is_shown(self, line: Line) -> bool:
-        return "eval_loss" in line or line["step"] % self._every == 0 or line["step"] == self._steps
+        return "loss" not in line or line["step"] % self._every == 0 or line["step"] == self._steps
 
     def _record(self, figures: Line) -> bool:
         line = {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN

@@ -27,7 +27,7 @@ class DataFacts:
 
     workload: Workload
     steps: int
-    evaluation_steps: int
+    held_steps: dict[str, int]  # for each kind of held-out data that there is
     formats: list[str]
     end_tokens: list[int]
     fingerprint: str
@@ -36,11 +36,12 @@ class DataFacts:
     @classmethod
     def of(cls, data: Data, rows_per_step: int) -> "DataFacts":
         steps = count_steps(data.encoder.config, data.training.rows, rows_per_step)
-        evaluation_steps = -(-held.rows // rows_per_step) if (held := data.evaluation) else 0
-        fingerprints = data.training.fingerprint, f"{held.fingerprint} {held.tokens}" if held else None
-        return cls(
-            Workload.of(data, rows_per_step), steps, evaluation_steps, data.formats, data.end_tokens(), *fingerprints
+        held, held_steps = (
+            data.evaluation,
+            {kind: -(-each.rows // rows_per_step) for kind, each in data.held_out.items()},
         )
+        fingerprints = data.training.fingerprint, f"{held.fingerprint} {held.tokens}" if held else None
+        return cls(Workload.of(data, rows_per_step), steps, held_steps, data.formats, data.end_tokens(), *fingerprints)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def prepare(config: Config, world: World, earlier: Earlier | None = None) -> Job
     encoder, data = encoder_for(config, pretrained), None
     settled = replace(config, context_length=encoder.context_length, lr=peak_learning_rate(config))
     if earlier:
-        earlier.check_flags(settled)
+        world.from_main(lambda: earlier.check_flags(settled))
     with world.together():
         if world.is_main:
             show_first_row(data := open_data(encoder, counts_a_stream=config.max_steps == -1))
@@ -115,7 +116,9 @@ def comment_on_flags(config: Config, defaults: tuple[str, ...]) -> None:
         if not is_given(config, flag) and not (flag == "model_name" and config.llama_pro_path):
             log.info(f"Using the default --{flag}, {getattr(config, flag)}")
     # Not refused: people switch the one flag on and off, and leave the others in their scripts.
-    idle = dict.fromkeys(("project_name", "name", "group", "entity") * (config.log_to != "wandb"), "--log_to wandb")
+    idle = dict.fromkeys(
+        ("project_name", "name", "group", "entity", "wandb_log_model") * (config.log_to != "wandb"), "--log_to wandb"
+    )
     idle |= {field.name: "--profile" for field in fields(ProfileFlags) if not config.profile}
     if config.use_gradient_checkpointing is False:
         idle["reentrant_checkpointing"] = "--use_gradient_checkpointing"

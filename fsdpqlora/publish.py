@@ -8,11 +8,7 @@ from huggingface_hub.errors import HFValidationError
 
 from .console import log
 from .errors import UserError, first_line
-from .run_folder import RESULT_FILES
-
-# By name, since the folder may hold files of the user's too.
-PUSHED = (*RESULT_FILES, "README.md", "run.json", "metrics.jsonl", "loss.png", "config.json", "*_config.json")
-TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*chat_template*")
+from .run_folder import result_files
 
 
 def check_hub(name: str) -> None:
@@ -42,7 +38,7 @@ def push(folder: Path, name: str) -> bool:
     log.info(f"Pushing the result to {name}")
     try:
         repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
-        files = sorted({path.name for pattern in (*PUSHED, *TOKENIZER_FILES) for path in folder.glob(pattern)})
+        files = [path.name for path in result_files(folder)]
         hub.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files, commit_message="Add the result")
     except Exception as error:
         log.warning(f"The push failed ({_cause(error)}). The result is safe in {folder}; the same command tries again.")

@@ -40,7 +40,7 @@ def describe_run(
         "rows_per_step": plan.rows_per_step,
         "plan": as_json(plan),
         "base_model": job.blueprint.pretrained.files.name,
-        "model_fingerprint": model.fingerprint,
+        "model_fingerprint": world.from_main(lambda: model.fingerprint),
         "data_fingerprint": job.fingerprint,
         "end_tokens": job.end_tokens,
         "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4),

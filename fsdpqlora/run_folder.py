@@ -27,6 +27,8 @@ RESULT_FILES = (
     "model-?????-of-?????.safetensors",
     "pytorch_model*.bin",
 )
+DESCRIPTIONS = ("README.md", "run.json", "metrics.jsonl", "loss.png", "config.json", "*_config.json")
+TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*chat_template*")
 Record = dict[str, Any]
 
 
@@ -47,11 +49,19 @@ def holds_a_result(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in RESULT_FILES)
 
 
+def result_files(folder: Path) -> list[Path]:
+    """By name, since the folder may hold files of the user's too."""
+    patterns = (*RESULT_FILES, *DESCRIPTIONS, *TOKENIZER_FILES)
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
 class RunFolder:
     def __init__(self, config: Config) -> None:
         digest = hashlib.sha256(json.dumps(result_settings(config), sort_keys=True).encode()).hexdigest()
         model = os.path.basename(os.path.abspath(config.llama_pro_path or config.model_name))
-        self.path = Path(config.output_dir or f"output/{model}-{digest[:8]}").expanduser()
+        self.path = Path(
+            config.output_dir or f"{os.environ.get('FSDPQLORA_OUTPUT') or 'output'}/{model}-{digest[:8]}"
+        ).expanduser()
         self.best, self.record, self._is_held = self.path / "best", Record(), False
 
     def read(self) -> Record:

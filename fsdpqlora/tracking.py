@@ -11,13 +11,14 @@ from .config import Config
 from .console import log
 from .errors import first_line
 
-FINISH_SECONDS = 60
+FINISH_SECONDS, UPLOAD_SECONDS = 60, 3600
 
 
 class Tracker:
     def __init__(self, config: Config, folder: Path, run_id: str) -> None:
         # Offline, wandb does not know how far an earlier start got.
         self._mark, self._next, self._held = folder / ".wandb-step", 0, dict[str, Any]()
+        self._patience = FINISH_SECONDS
         try:
             import wandb
 
@@ -44,11 +45,24 @@ class Tracker:
             self._send()
         self._held |= figures
 
+    def upload(self, files: list[Path]) -> None:
+        try:
+            if self._run:
+                import wandb
+
+                artifact = wandb.Artifact(f"model-{self._run.id}", type="model")
+                for file in files:
+                    artifact.add_file(str(file))
+                self._run.log_artifact(artifact)
+                self._patience = UPLOAD_SECONDS
+        except Exception as error:
+            self._give_up(error)
+
     def finish(self, failed: bool) -> None:
         self._send()
         if self._run:
             (thread := threading.Thread(target=self._finish, args=[failed], daemon=True)).start()
-            thread.join(FINISH_SECONDS)
+            thread.join(self._patience)
             if thread.is_alive():
                 log.warning("wandb has not finished its upload. `wandb sync` can send the rest.")
 

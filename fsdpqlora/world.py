@@ -18,6 +18,7 @@ from .config import Config
 from .console import log
 from .devices import claim_device
 from .errors import UserError
+from .launchers import choose_gloo_interface
 from .remedy import apply_remedy
 
 T = TypeVar("T")
@@ -143,6 +144,7 @@ def join_world(config: Config) -> Iterator[World]:
     apply_remedy(device)
     if ours:
         _settle_meeting_place(config)
+        choose_gloo_interface()
         backend = dist.get_default_backend_for_device(device)
         dist.init_process_group("gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}")
     host_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))

@@ -31,6 +31,7 @@ class Chat:
     messages: list[Row]
     tools: list[Row]
     untrained: frozenset[int] = frozenset()  # assistant messages that are only context
+    has_prompt: bool = False  # whether the row had a column for it
 
 
 def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: int = 0) -> Chat:
@@ -54,7 +55,7 @@ def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: 
             untrained.add(len(messages))
         messages.append(message)
     _pair_results_with_calls(messages)
-    return Chat(messages, [_tool(tool) for tool in as_list(tools, "tools")], frozenset(untrained))
+    return Chat(messages, [_tool(tool) for tool in as_list(tools, "tools")], frozenset(untrained), context > 0)
 
 
 def as_list(value: Any, name: str) -> list[Any]:

@@ -13,7 +13,7 @@ from .cache import Cached, tokenize_once
 from .corpus import Corpus, Order, Stored, Streamed, part_of
 from .encode import Document, Encoder
 from .rows import IGNORED
-from .sources import Source, find_sources
+from .sources import Source, find_sources, find_test_source
 
 TEMPLATED = {"chat", "plain"}
 # The formats that each flag has an effect on.
@@ -25,7 +25,12 @@ SHOWN_CHARACTERS = 160
 class Data:
     training: Corpus
     evaluation: Stored | None
+    test: Stored | None
     encoder: Encoder
+
+    @property
+    def held_out(self) -> dict[str, Stored]:
+        return {kind: rows for kind, rows in (("eval", self.evaluation), ("test", self.test)) if rows}
 
     @property
     def formats(self) -> list[str]:
@@ -57,6 +62,7 @@ class Data:
 
 def open_data(encoder: Encoder, counts_a_stream: bool) -> Data:
     config, (source, eval_source) = encoder.config, find_sources(encoder.config)
+    test_source = find_test_source(config)
     order = Order(config.seed if config.shuffle else None, encoder.context_length if config.packing else None)
     training: Corpus
     held: Cached | None = None
@@ -75,7 +81,8 @@ def open_data(encoder: Encoder, counts_a_stream: bool) -> Data:
         fill = training.tokens / training.rows / encoder.context_length
         log.info(f"Packed into {training.rows:,} rows of {encoder.context_length} tokens, {fill:.1%} full")
     evaluation = _evaluation(source, eval_source, held, encoder, replace(order, seed=None))
-    _comment(data := Data(training, evaluation, encoder), config)
+    test = _evaluation(source, test_source, None, encoder, replace(order, seed=None)) if test_source else None
+    _comment(data := Data(training, evaluation, test, encoder), config)
     return data
 
 

@@ -111,6 +111,7 @@ class Encoder:
             summary.note(
                 "The model has no chat template, so turns go under plain headings. --chat_template gives it one"
             )
+        is_all_trained = self.config.train_on == "all_but_prompts" and not chat.has_prompt
         written = self.turns.write(chat := self.template.adapt(chat, summary.note))
         turns = [(index, turn) for index, turn in written.turns.items() if index not in chat.untrained]
         turns = turns[-1:] if self.config.train_on == "last_turn" else turns
@@ -131,7 +132,7 @@ class Encoder:
                     "The chat template leaves out some of what the assistant wrote, as many do with the reasoning of "
                     "earlier turns. That is not trained. `fsdpqlora data` shows what is."
                 ] += 1
-        return replace(written, turns=dict(turns))
+        return replace(written, turns={0: range(len(written.text))} if is_all_trained else dict(turns))
 
     def _tokenized(self, batch: list[Ready]) -> Iterator[Iterable[Tokens] | BadRow]:
         if not all(isinstance(each, Tokens | BadRow) for each in batch):

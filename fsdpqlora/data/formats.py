@@ -122,7 +122,7 @@ class Formats:
             cells = cells | {"tools": None}
         if not is_empty(cells.get("system")):
             self._note(f"The column {columns['system']} is the system prompt")
-        return self._chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}], cells)
+        return self._chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}], cells, 1)
 
     def _text(self, text: str | Iterator[str]) -> Text | Prose:
         if not self._marker:

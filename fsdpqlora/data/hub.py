@@ -36,6 +36,12 @@ class HubRows:
                 advance(1)
                 yield f"{self.name}, {place}", row
 
+    def all_splits(self) -> list[str]:
+        import datasets
+
+        with self._explaining_errors():
+            return datasets.get_dataset_split_names(self.name, self.config)
+
     @cached_property
     def _dataset(self) -> Any:
         import datasets

@@ -87,6 +87,18 @@ def find_sources(config: Config) -> tuple[Source, Source | None]:
     return training, _find("eval_dataset", name, shared, config.eval_split, config.eval_samples, usual)
 
 
+def find_test_source(config: Config) -> Source | None:
+    return _find("test_split", config.dataset, config, config.test_split, None, ()) if config.test_split else None
+
+
+def has_split(name: str, config: str | None, split: str) -> bool:
+    try:
+        rows = _find("dataset", name, Config(dataset_config=config), split, None, ()).rows
+        return not isinstance(rows, HubRows) or split in rows.all_splits()
+    except UserError:
+        return False
+
+
 def digest_of(path: Path) -> str:
     try:
         with path.open("rb") as file:

@@ -69,7 +69,7 @@ class Tokenizing:
             for turn in chat.turns.values():
                 span = self._overlapping(turn, ids, offsets) if offsets else self._by_prefixes(turn, ids, chat.text)
                 labels[span] = ids[span]
-            doubled = int(ids[:2] == [self._tokenizer.bos_token_id] * 2 and labels[1] == IGNORED)
+            doubled = int(ids[:2] == [self._tokenizer.bos_token_id] * 2)
             yield Tokens(chat.format, ids[doubled:], labels[doubled:])
 
     def _overlapping(self, turn: range, ids: list[int], offsets: list[tuple[int, int]]) -> slice:

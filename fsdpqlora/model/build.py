@@ -1,6 +1,7 @@
 """The passes that build the model, in their order: outline, assemble, place."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -68,7 +69,11 @@ class Model:
     adapters: dict[str, Lora]
     token_rows: dict[str, TokenRows]
     embedding: Source
-    fingerprint: str | None = None  # of the base's weights
+    stored: Sources | None = None  # the tensors in the base's files
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return fingerprint(self.stored) if self.stored else None
 
     def trained_tensors(self) -> dict[str, Any]:
         """By their names in the saved result."""
@@ -149,7 +154,7 @@ def assemble_from_files(blueprint: Blueprint, kernels: Kernels, world: World) ->
     model.use(kernels)
     if model.plan and model.plan.start:
         model.plan.start.check_fits(model.added_tensors())
-    return replace(model, fingerprint=fingerprint(stored)) if stored and world.is_main else model
+    return replace(model, stored=stored)
 
 
 def place(model: Model, blueprint: Blueprint, placement: Placement, world: World, filled: bool = True) -> None:

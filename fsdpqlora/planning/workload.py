@@ -55,7 +55,7 @@ class Workload:
             passes = [np.full(training.rows, training.lengths(0).max())]
         else:
             passes = [training.lengths(epoch) for epoch in range(epochs)]
-        passes += [data.evaluation.lengths(0)] if data.evaluation else []
+        passes += [rows.lengths(0) for rows in data.held_out.values()]
         return cls(rows_per_step, passes, training.tokens / training.rows)
 
     @property

@@ -1,0 +1,12 @@
+# From the root of the checkout: dstack apply -f examples/dstack/amd.dstack.yml
+# The image's torch must be 2.11 to 2.14, or pip replaces it by a build for NVIDIA.
+type: task
+name: fsdpqlora-amd
+image: rocm/pytorch:latest
+repos: [../..]
+env: [HF_TOKEN, HUB_MODEL_ID, DISABLE_CUDA=1]
+commands:
+  - pip install .
+  - fsdpqlora doctor
+  - exec fsdpqlora train --config examples/llama-2-70b.yaml --hub_model_id $HUB_MODEL_ID
+resources: {gpu: "amd:MI300X:1", disk: 250GB..}

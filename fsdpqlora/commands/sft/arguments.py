@@ -1,0 +1,98 @@
+"""The flags that were given, by today's names, from the command line and from the files that it names."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ...errors import UserError
+from ...flags import read_settings
+from ...values import NonNegative, convert_flag
+from .distributed import from_accelerate, from_accelerate_launch, from_deepspeed, from_fsdp
+
+OLD_NAMES = {
+    "model_name": "model_name_or_path",
+    "max_seq_length": "max_length",
+    "dataset_config_name": "dataset_config",
+    "train_file": "dataset_name",
+    "streaming": "dataset_streaming",
+    "evaluation_strategy": "eval_strategy",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "torch_dtype": "dtype",
+    "no_cuda": "use_cpu",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "token": "hub_token",
+    "config_file": "accelerate_config",
+}
+
+
+class Given(dict[str, Any]):
+    """Reading a flag takes it away, so that what is left at the end is what nothing has understood."""
+
+    def take(self, name: str, hint: Any = str, default: Any = None) -> Any:
+        value = self.pop(name, None)
+        return default if value in (None, "None", "") else convert_flag(name, value, hint)
+
+    def switch(self, name: str, default: bool | None = False) -> Any:
+        return self.take(name, bool, default)
+
+    def count(self, name: str, default: int | None = None) -> Any:
+        """Trainer takes several counts as floats."""
+        number = self.take(name, NonNegative, default)
+        if number is not None and number % 1:
+            raise UserError(f"--{name} {number} is a fraction, which has no equal here. Give a whole number.")
+        return number if number is None else int(number)
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        """As YAML, as JSON, or as the name of a file."""
+        value = self.pop(name, None) or {}
+        if isinstance(value, str):
+            try:
+                value = json.loads(value) if value.lstrip().startswith("{") else read_settings(Path(value), name)
+            except ValueError as error:
+                raise UserError(f"--{name} is not valid JSON ({error}).") from None
+        if not isinstance(value, dict):
+            raise UserError(f"--{name} must be a JSON object, or a file that holds one.")
+        return value
+
+
+def read_arguments(arguments: list[str]) -> Given:
+    """The command line wins over TRL's YAML, and that over the files for accelerate and DeepSpeed."""
+    typed = _renamed(_split(arguments))
+    from_file = _renamed(typed.mapping("config"))
+    os.environ.update({name: str(value) for name, value in from_file.mapping("env").items()})
+    given = Given(from_file | typed)
+    implied = from_accelerate_launch() | from_accelerate(given.take("accelerate_config"))
+    if "deepspeed" in implied:
+        given.setdefault("deepspeed", implied.pop("deepspeed"))
+    implied |= from_deepspeed(given.mapping("deepspeed")) | from_fsdp(
+        given.pop("fsdp", None), given.mapping("fsdp_config")
+    )
+    return Given(implied | given)
+
+
+def _split(arguments: list[str]) -> dict[str, Any]:
+    words: dict[str, list[str]] = {}
+    values = None
+    for argument in arguments:
+        if argument.startswith("--"):
+            name, equals, value = argument[2:].partition("=")
+            values = words[name] = [value] * bool(equals)
+        elif values is None:
+            raise UserError(
+                f"{argument} is not a flag. Give `fsdpqlora sft` the flags that followed the script's name."
+            )
+        else:
+            values.append(argument)
+    return {name: values[0] if len(values) == 1 else values or True for name, values in words.items()}
+
+
+def _renamed(flags: dict[str, Any]) -> Given:
+    given = Given()
+    for typed, value in flags.items():
+        name = typed.replace("-", "_")
+        if name.startswith("no_") and name not in ("no_cuda", "no_sync") and value is True:
+            name, value = name.removeprefix("no_"), False
+        given[OLD_NAMES.get(name, name)] = value
+    return given

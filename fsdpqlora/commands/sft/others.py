@@ -1,0 +1,39 @@
+"""The flags of TRL and Trainer that no flag of ours stands for."""
+
+import re
+
+# These change speed, memory or reporting, and not what is learned.
+HARMLESS = re.compile(
+    r"""attn_implementation | use_flash_attention_2 | tf32 | torch_compile.* | torch_empty_cache_steps | use_liger.*
+    | liger_kernel_config | use_cache | padding_free | pad_to_multiple_of | pad_token | low_cpu_mem_usage | cache_dir
+    | bnb_4bit_quant_storage | [bf]f?p?16_full_eval | fp16_(backend|opt_level) | half_precision_backend
+    | activation_checkpointing_kwargs | ddp_.* | local_rank | ignore_bias_buffers | (accelerator|parallelism)_config
+    | dataloader_(?!drop_last).* | dataset_(num_proc|batch_size) | preprocessing_num_workers | overwrite_cache
+    | remove_unused_columns | label_names | length_column_name | use_fast_tokenizer | shuffle_dataset | eval_packing
+    | log_.* | logging_.* | include_.* | disable_tqdm | debug | skip_memory_metrics | project | trackio_.*
+    | per_device_eval_batch_size | prediction_loss_only | eval_(on_start|delay|do_concat_batches|use_gather_object)
+    | eval_accumulation_steps | batch_eval_metrics | greater_is_better | save_(only_model|on_each_node|safetensors)
+    | enable_jit_checkpoint | restore_callback_states_from_checkpoint | hub_(private_repo|strategy|always_push)
+    | full_determinism | do_train | keep_linebreaks""",
+    re.X,
+)
+# These do change it, so each is taken only with one of these values, or none.
+ONLY = {
+    "load_in_8bit": ("false",),
+    "bnb_4bit_quant_type": ("nf4",),
+    "lora_task_type": ("causal_lm",),
+    "label_smoothing_factor": ("0", "0.0"),
+    "router_aux_loss_coef": ("0", "0.0"),
+    "loss_type": ("nll", "chunked_nll"),
+    "truncation_mode": ("keep_start",),
+    "packing_strategy": ("bfd", "ffd"),
+    "average_tokens_across_devices": ("true",),
+    "dataloader_drop_last": ("false",),
+    "group_by_length": ("false",),
+    "ignore_data_skip": ("false",),
+    "metric_for_best_model": ("loss", "eval_loss"),
+    "hub_revision": ("main",),
+    **dict.fromkeys(("neftune_noise_alpha", "eos_token", "optim_args", "optim_target_modules", "data_seed"), ()),
+    **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters", "model_init_kwargs", "dataset_kwargs"), ()),
+    **dict.fromkeys(("datasets", "config_name", "config_overrides", "model_type"), ()),
+}

@@ -1,0 +1,233 @@
+"""From TRL's and Trainer's flags, with their defaults, to ours."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...config import Config
+from ...data.sources import has_split
+from ...errors import UserError, suggestion
+from ...flags import FLAGS
+from ...launchers import find_place
+from ...values import Count, Names, NonNegative
+from .arguments import OLD_NAMES, Given
+from .others import HARMLESS, ONLY
+
+Flags = dict[str, Any]
+RENAMED = {
+    "model_name_or_path": "model_name",
+    "model_revision": "revision",
+    "dataset_name": "dataset",
+    "dataset_train_split": "dataset_split",
+    "dataset_streaming": "streaming",
+    "dataset_text_field": "text_column",
+    "max_train_samples": "dataset_samples",
+    "chat_template_path": "chat_template",
+    "activation_checkpointing": "use_gradient_checkpointing",
+    "save_total_limit": "keep_checkpoints",
+    "overwrite_output_dir": "overwrite",
+    "num_processes": "world_size",
+}
+ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
+SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
+SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
+SCHEDULES |= {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
+
+
+def translate(given: Given) -> tuple[Config, list[str]]:
+    """And the notes on what is different here."""
+    for needed in (("model_name_or_path",), ("dataset_name", "dataset")):
+        if not any(map(given.get, needed)):
+            raise UserError(f"sft needs --{needed[0]}.")
+    notes: list[str] = []
+    flags = {
+        ours: value for theirs, ours in RENAMED.items() if (value := given.pop(theirs, None)) not in (None, "None")
+    }
+    for part in (_method, _precision, _optimizer, _schedule, _rows, _evaluation, _outputs):
+        flags |= {name: value for name, value in part(given, flags, notes).items() if value is not None}
+    chooses_batch = given.switch("auto_find_batch_size")
+    flags |= {name: value for name in FLAGS if (value := given.pop(name, None)) is not None}
+    _account_for_the_rest(given, notes)
+    config = Config(**flags)
+    return _with_auto_batch(config) if chooses_batch else config, notes
+
+
+def _no_equal(flag: str, fix: str = "Remove it") -> UserError:
+    return UserError(f"--{flag} would change the result, and has no equal here. {fix}.")
+
+
+def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    peft, in_4_bits, dora, nested, stabilized = map(
+        given.switch, ("use_peft", "load_in_4bit", "use_dora", "use_bnb_nested_quant", "use_rslora")
+    )
+    rank, alpha = given.take("lora_r", Count, 16), given.take("lora_alpha", NonNegative, 32)
+    dropout, targets = (
+        given.take("lora_dropout", NonNegative, 0.05),
+        given.take("lora_target_modules", Names, "default"),
+    )
+    offloads_optimizer = given.switch("offload_optimizer")
+    if not peft and "train_type" not in given:
+        if in_4_bits:
+            raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
+        return {"train_type": "full", "use_cpu_offload": offloads_optimizer or None}
+    if dora and not in_4_bits:
+        raise _no_equal("use_dora without --load_in_4bit", "Give both")
+    if offloads_optimizer:
+        notes.append("The adapters' optimizer stays on the device, where it is small.")
+    adapter = {"lora_rank": rank, "lora_alpha": alpha * (math.sqrt(rank) if stabilized else 1), "lora_dropout": dropout}
+    adapter["lora_target_modules"] = "all" if targets == "all-linear" else targets
+    if "train_type" in given:
+        return adapter if peft else {}
+    kind = "bnb_dora" if dora else "qlora" if in_4_bits else "lora"
+    return adapter | {"train_type": kind, "double_quant": nested if in_4_bits else None}
+
+
+def _precision(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    bf16, fp16, dtype = given.switch("bf16", None), given.switch("fp16"), given.take("dtype")
+    precision = (
+        "fp16_autocast" if fp16 else "bf16" if bf16 or dtype == "bfloat16" else "fp32" if bf16 is False else None
+    )
+    offload = given.switch("activation_offloading")
+    return {
+        "precision": precision,
+        "device": "cpu" if given.switch("use_cpu") else None,
+        "use_activation_cpu_offload": offload or None,
+    }
+
+
+def _optimizer(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    name, norm = given.take("optim", str, ADAMW[0]), given.take("max_grad_norm", NonNegative, 1.0)
+    adam = {
+        flag: given.take(flag, NonNegative, usual)
+        for flag, usual in (("adam_beta1", 0.9), ("adam_beta2", 0.999), ("adam_epsilon", 1e-8))
+    }
+    if name not in (*ADAMW, *SMALLER_ADAMW, "sgd"):
+        raise _no_equal(f"optim {name}", "Give adamw_torch or sgd")
+    if name in SMALLER_ADAMW:
+        notes.append(f"--optim {name} becomes AdamW with its state in fp32.")
+    if (decay := given.take("weight_decay", NonNegative, 0.0)) and flags.get("train_type") == "full":
+        notes.append("--weight_decay applies to the norms and biases too.")
+    common = {"lr": given.take("learning_rate", NonNegative, 2e-5), "wd": decay, "grad_norm": norm or None}
+    return common | ({"optimizer": "sgd"} if name == "sgd" else adam)
+
+
+def _schedule(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    name, settings = given.take("lr_scheduler_type", str, "linear"), given.mapping("lr_scheduler_kwargs")
+    warmup, ratio = given.take("warmup_steps", NonNegative, 0), given.take("warmup_ratio", NonNegative, 0)
+    if name not in SCHEDULES:
+        raise _no_equal(f"lr_scheduler_type {name}", f"Give one of: {', '.join(SCHEDULES)}")
+    if settings.keys() - ({"min_lr", "min_lr_rate"} if name == "cosine_with_min_lr" else set()):
+        raise _no_equal("lr_scheduler_kwargs")
+    floor = settings.get("min_lr_rate") or float(settings.get("min_lr") or 0) / (flags["lr"] or 1)
+    found = {"lr_scheduler": SCHEDULES[name], "min_lr_ratio": floor if SCHEDULES[name] == "cosine" else None}
+    if name != "constant":  # which Trainer never warms up
+        found |= {"lr_warmup_steps": int(warmup)} if warmup >= 1 else {"warmup_ratio": warmup or ratio}
+    has_steps = str(given.get("max_steps", -1)) not in ("-1", "0")
+    epochs = given.pop("num_train_epochs", None) and None if has_steps else given.count("num_train_epochs", 3)
+    return found | {"num_epochs": epochs or None, "batch_size": given.take("per_device_train_batch_size", Count, 8)}
+
+
+def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    block, length = (
+        given.take("block_size", Count),
+        given.take("max_length", Count, None if "max_length" in given else 1024),
+    )
+    only_answers, only_completions = given.switch("assistant_only_loss"), given.switch("completion_only_loss", None)
+    if (order := given.take("train_sampling_strategy", str, "random")) not in ("random", "sequential"):
+        raise _no_equal(f"train_sampling_strategy {order}")
+    if block:
+        notes.append("--block_size becomes packing, in which no document sees another.")
+    train_on = "auto" if only_answers else "all" if only_completions is False else "all_but_prompts"
+    found = {"context_length": block or length, "packing": bool(block) or given.switch("packing"), "train_on": train_on}
+    given.pop("packing", None)
+    return found | {"shuffle": order == "random"}
+
+
+def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    strategy, every = given.take("eval_strategy", str, "no"), given.count("eval_steps")
+    file, named, samples = (
+        given.take("validation_file"),
+        given.take("dataset_test_split"),
+        given.take("max_eval_samples", Count),
+    )
+    share = (
+        given.take("test_split_size", NonNegative) or given.take("validation_split_percentage", NonNegative, 5) / 100
+    )
+    evaluates, predicts = given.switch("do_eval") or strategy != "no", given.switch("do_predict")
+    found: Flags = {"test_split": (named or "test") if predicts else None}
+    if not evaluates:
+        return found
+    dataset, config = flags.get("dataset") or given["dataset"], given.get("dataset_config")
+    usual = ("validation",) if predicts else ("validation", "test")[:: 1 if strategy == "no" else -1]
+    if file or given.keys() & {"eval_dataset", "eval_split", "eval_fraction"}:
+        found["eval_dataset"] = file
+    elif split := (not predicts and named) or next((name for name in usual if has_split(dataset, config, name)), None):
+        found["eval_split"] = split
+    else:
+        found["eval_fraction"] = share
+    steps = {"steps": every or max(1, int(float(given.get("logging_steps", 10)))), "epoch": "epoch"}.get(strategy)
+    return found | {"eval_steps": steps, "eval_samples": samples}
+
+
+def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    services, name = given.take("report_to", Names, "none").split(","), given.take("run_name")
+    if others := set(services) - {"wandb", "none"}:
+        notes.append(
+            f"--report_to {' '.join(sorted(others))} is not written to. The run's metrics.jsonl has every step."
+        )
+    found: Flags = {"logging_steps": max(1, int(given.take("logging_steps", NonNegative, 10)))}
+    if "wandb" in services:
+        uploads = os.environ.get("WANDB_LOG_MODEL", "false").lower() not in ("false", "0", "")
+        found |= {"log_to": "wandb", "name": name, "wandb_log_model": uploads}
+    every, strategy = int(given.take("save_steps", NonNegative, 500)), given.take("save_strategy", str, "steps")
+    found["save_steps"] = {"steps": every or None, "epoch": "epoch"}.get(strategy)
+    if given.switch("load_best_model_at_end"):
+        notes.append("--load_best_model_at_end: the best result is in the run's best/, beside the last one.")
+    start, folder = given.take("resume_from_checkpoint", str, "true"), given.get("output_dir")
+    if start.lower() not in ("true", "false") and not (
+        folder and Path(start).resolve().is_relative_to(Path(folder).resolve() / "checkpoints")
+    ):
+        raise _no_equal(
+            "resume_from_checkpoint with a folder",
+            "A run goes on by itself; --init_adapter starts from another's adapter",
+        )
+    if token := given.take("hub_token"):
+        os.environ["HF_TOKEN"] = token  # and so in no printed command and no file
+    repository = given.take("hub_model_id") or (Path(folder).resolve().name if folder else None)
+    if given.switch("push_to_hub"):
+        if not repository:
+            raise UserError("--push_to_hub needs a --hub_model_id.")
+        found["hub_model_id"] = repository
+    return found
+
+
+def _account_for_the_rest(given: Given, notes: list[str]) -> None:
+    for name, value in given.items():
+        if name in ONLY and str(value).lower() not in (*ONLY[name], "none", "[]", "{}"):
+            raise _no_equal(name)
+        if name not in ONLY and not HARMLESS.fullmatch(name):
+            known = [
+                *FLAGS,
+                *RENAMED,
+                *OLD_NAMES,
+                *ONLY,
+                "learning_rate",
+                "num_train_epochs",
+                "per_device_train_batch_size",
+            ]
+            raise UserError(f"--{name} is no flag of TRL's, Trainer's or ours.{suggestion(name, known)}")
+    if passed_over := [f"--{name}" for name in given if name not in ONLY and name != "do_train"]:
+        notes.append(f"Only about speed or reporting, and settled otherwise here: {', '.join(passed_over)}.")
+
+
+def _with_auto_batch(config: Config) -> Config:
+    """Trainer would shrink the step with the batch. We keep the step."""
+    ranks = int(os.environ["WORLD_SIZE"] if "RANK" in os.environ else find_place().get("WORLD_SIZE", 0))
+    if not ranks:
+        from ...devices import count_ranks
+
+        ranks = count_ranks(config)
+    rows = config.rows_per_step or int(config.batch_size) * config.gradient_accumulation_steps * ranks
+    return replace(config, batch_size="auto", gradient_accumulation_steps=1, rows_per_step=rows)

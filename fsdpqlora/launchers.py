@@ -1,0 +1,141 @@
+"""Puts what srun or an MPI launcher says of a rank into torchrun's variables. Nothing here imports torch."""
+
+import os
+import re
+import socket
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from .config import Config
+from .errors import UserError
+from .limits import usable_cores
+
+JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE")
+PORTS = range(20000, 32000)  # below those that the system hands out
+
+
+class Launcher(NamedTuple):
+    rank: str  # the variables' names
+    local_rank: str
+    sizes: Callable[[], tuple[int, int]]  # all ranks, and those on this machine
+
+
+def _numbers(*names: str) -> tuple[int, int]:
+    size, local_size = (int(os.environ[name]) for name in names)
+    return size, local_size
+
+
+def _slurm_sizes() -> tuple[int, int]:
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # such as 2(x3),1
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return sum(counts), counts[int(os.environ.get("SLURM_NODEID", 0))]
+
+
+def _pals_sizes() -> tuple[int, int]:
+    local_size = int(os.environ["PALS_LOCAL_SIZE"])
+    return int(os.environ.get("PMI_SIZE") or local_size * max(1, len(_pbs_hosts()))), local_size
+
+
+# srun comes last, since the MPI launchers use it to start their own helpers.
+LAUNCHERS = (
+    Launcher(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        lambda: _numbers("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ),
+    Launcher("PALS_RANKID", "PALS_LOCAL_RANKID", _pals_sizes),
+    Launcher("PMI_RANK", "MPI_LOCALRANKID", lambda: _numbers("PMI_SIZE", "MPI_LOCALNRANKS")),
+    Launcher("SLURM_PROCID", "SLURM_LOCALID", _slurm_sizes),
+)
+
+
+def find_place() -> dict[str, str]:
+    """Nothing for a process that is alone, as in a batch script or under `srun -n1`: it starts its own ranks."""
+    for launcher in LAUNCHERS:
+        with suppress(KeyError):
+            rank, local_rank = os.environ[launcher.rank], os.environ[launcher.local_rank]
+            size, local_size = launcher.sizes()
+            place = {
+                "RANK": rank,
+                "LOCAL_RANK": local_rank,
+                "WORLD_SIZE": str(size),
+                "LOCAL_WORLD_SIZE": str(local_size),
+            }
+            return place if size > 1 else {}
+    return {}
+
+
+def adopt_launcher(config: Config) -> None:
+    """torchrun's own variables win, as it may itself run under srun."""
+    if "RANK" in os.environ or not (place := find_place()):
+        return
+    address = config.master_addr or os.environ.get("MASTER_ADDR")
+    port = config.master_port or os.environ.get("MASTER_PORT")
+    if not (address and port):
+        is_local = place["WORLD_SIZE"] == place["LOCAL_WORLD_SIZE"]
+        found_address: str | None
+        if "PMI_FD" in os.environ and "MPI_LOCALRANKID" in os.environ:
+            found_address, found_port = _ask_mpich(place["RANK"] == "0")
+        else:
+            job = " ".join(os.environ.get(name, "") for name in JOB_IDS)
+            found_address, found_port = _first_host(), PORTS[zlib.crc32(job.encode()) % len(PORTS)]
+        address, port = address or ("localhost" if is_local else found_address), port or found_port
+    if not address:
+        raise UserError("The launcher does not say which machine has rank 0. Give it as --master_addr.")
+    os.environ.update(place, MASTER_ADDR=address, MASTER_PORT=str(port))
+    # Ranks that the launcher has not bound to cores of their own share them all.
+    sharing = int(place["LOCAL_WORLD_SIZE"]) if usable_cores() == os.cpu_count() else 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // sharing)))
+
+
+def choose_gloo_interface() -> None:
+    """gloo listens at whatever the host's name resolves to, which other machines often cannot reach."""
+    if os.environ.get("LOCAL_WORLD_SIZE") in (None, os.environ.get("WORLD_SIZE")) or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # which sends nothing
+        own = route.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if not own.startswith("127.") and any(each.address == own for each in addresses):
+                os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def _pbs_hosts() -> list[str]:
+    with suppress(KeyError, OSError):
+        return list(dict.fromkeys(Path(os.environ["PBS_NODEFILE"]).read_text().split()))
+    return []
+
+
+def _first_host() -> str | None:
+    is_mpi = "OMPI_COMM_WORLD_RANK" in os.environ  # whose helpers' step leaves out the first machine
+    if nodes := os.environ.get("SLURM_JOB_NODELIST" if is_mpi else "SLURM_STEP_NODELIST"):
+        return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # containers often lack scontrol
+    if hosts := _pbs_hosts():
+        return hosts[0]
+    mpirun = re.search(r"tcp4?://([\d.]+)", os.environ.get("OMPI_MCA_orte_hnp_uri", ""))  # noqa: SIM112
+    return mpirun[1] if mpirun else None
+
+
+def _ask_mpich(is_first: bool) -> tuple[str, int]:
+    """Rank 0 finds a free port, and tells the others through the launcher's key-value store."""
+    with open(int(os.environ["PMI_FD"]), "r+b", buffering=0, closefd=False) as launcher:
+
+        def ask(command: str) -> dict[str, str]:
+            launcher.write(f"cmd={command}\n".encode())
+            return dict(re.findall(r"(\w+)=(\S+)", launcher.readline().decode()))
+
+        ask("init pmi_version=1 pmi_subversion=1")
+        entry = f"kvsname={ask('get_my_kvsname')['kvsname']} key=fsdpqlora"
+        if is_first:
+            with socket.socket() as free:
+                free.bind(("", 0))
+                ask(f"put {entry} value={socket.gethostname()}:{free.getsockname()[1]}")
+        ask("barrier_in")
+        address, _, port = ask(f"get {entry}")["value"].rpartition(":")
+        ask("finalize")
+    return address, int(port)
