@@ -27,7 +27,7 @@ def choose(monkeypatch):
             return [own, elsewhere if own is None else own]
 
         stand_ins = {
-            "Samples": lambda dtype, device: None,
+            "Samples": lambda dtype, device: SimpleNamespace(device=device),
             "triton_kernels": lambda device: Kernels("triton", fused_matmuls={"small": None}),
             "verify": verify,
             "verify_flash_attention": lambda samples: None,
