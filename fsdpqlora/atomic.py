@@ -15,7 +15,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
-        _sync(partial)
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -28,17 +28,6 @@ def cache_folder() -> Path:
 def write_json(path: Path, content: object) -> None:
     with replacing(path) as file:
         file.write_text(json.dumps(content, indent=2) + "\n")
-
-
-@contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` if the block succeeds. For one writer at a time."""
-    partial = start_folder(path)
-    try:
-        yield partial
-        commit_folder(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def partial_folder(path: Path) -> Path:
@@ -54,11 +43,11 @@ def start_folder(path: Path) -> Path:
 def commit_folder(path: Path) -> None:
     partial = partial_folder(path)
     for each in (*partial.rglob("*"), partial):
-        _sync(each)
+        sync(each)
     if path.exists():
         path.rename(_previous(path))
     partial.rename(path)
-    _sync(path.parent)
+    sync(path.parent)
     shutil.rmtree(_previous(path), ignore_errors=True)
 
 
@@ -81,7 +70,7 @@ def _previous(path: Path) -> Path:
     return path.with_name(f".{path.name}.previous")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -44,7 +44,9 @@ class Course:
         self.step = self._saved_step = state["step"]
         self._position = Position(*state["position"])
         log.info(f"Going on after step {self.step:,}, from {checkpoint.path}")
-        if self._job.steps != state["schedule_steps"]:
+        if self._job.steps < self.step:
+            log.warning(f"The run is already past {self._job.steps:,} steps, so it ends where it stands.")
+        elif self._job.steps != state["schedule_steps"]:
             log.info(
                 f"The schedule is recomputed for {self._job.steps:,} steps in place of {state['schedule_steps']:,}"
             )
@@ -55,7 +57,9 @@ class Course:
             self._trainer.guard.check_something_was_learned()
             self._save()
             if self._config.save_model:  # before the evaluation, which can still fail
+                self._world.from_main(lambda: self._folder.update(result_steps=None))  # its files may be of two steps
                 self._exporter.save(self._folder.path)
+                self._world.from_main(lambda: self._folder.update(result_steps=self.step))
             self._evaluate()
             if "test" in self._job.held_steps:
                 self._metrics.record_test(self.step, self._loss_on("test"))
@@ -67,9 +71,8 @@ class Course:
                 else f"It stands at step {self._saved_step:,}"
             )
             self._world.from_main(lambda: self._folder.update(status="stopped", steps=self._saved_step))
-            raise Stopped(
-                f"Stopped. {saved} in {self._folder.path}, and the same command goes on from there."
-            ) from None
+            again = "the same command" + " without --overwrite" * self._config.overwrite
+            raise Stopped(f"Stopped. {saved} in {self._folder.path}, and {again} goes on from there.") from None
 
     def _train(self) -> None:
         config, last = self._config, self._job.steps
@@ -106,7 +109,12 @@ class Course:
         if self._config.eval_steps and self._config.save_model and self._world.from_main(partial(self._is_best, loss)):
             try:
                 self._exporter.save_best(
-                    {"steps": self.step, "eval_loss": loss, "eval_fingerprint": job.eval_fingerprint}
+                    {
+                        "steps": self.step,
+                        "result_steps": self.step,
+                        "eval_loss": loss,
+                        "eval_fingerprint": job.eval_fingerprint,
+                    }
                 )
             except UserError as error:
                 log.warning(f"{error} The run goes on.")

@@ -38,6 +38,12 @@ def run(config: Config, world: World) -> Record:
             log.info(f"This run has already finished, after {earlier.record['steps']:,} steps. It is in {folder.path}")
             return world.from_main(lambda: _publish(config, folder))
         checkpoint = world.from_main(lambda: find_checkpoint(folder)) if earlier else None
+        if (
+            checkpoint
+            and config.init_adapter
+            and not world.from_main(lambda: os.path.isdir(os.path.expanduser(str(config.init_adapter))))
+        ):
+            job = job.starting_from(checkpoint.path)
         machine = agree_on_machine(config, world)
         resources.enter_context(staying_within(machine, config, world.device))
         plan, kernels = fit(job, machine, world)
@@ -48,6 +54,8 @@ def run(config: Config, world: World) -> Record:
         facts = describe_run(job, model, plan, kernels, checkpoint, world)
         world.from_main(lambda: folder.start(facts, resources, afresh=not earlier, overwrite=config.overwrite))
         resources.callback(folder.end_if_running, "failed", {os.getpid()})
+        if config.overwrite:
+            log.info("--overwrite starts afresh every time. Should this run be stopped, leave it out to go on")
         log.info(announcement(facts, job.steps))
         started = time.perf_counter()
         place(model, job.blueprint, plan.placement, world)
@@ -73,7 +81,7 @@ def _train(job: Job, model: Model, plan: Plan, checkpoint: Checkpoint | None, fo
             course.run()
             outcome = {"status": "finished", "steps": course.step} | metrics.outcome()
             if world.is_main and config.save_model:
-                write_card(folder.path, folder.record | outcome, str(folder.path))
+                write_card(folder.path, folder.record | outcome, config.hub_model_id or str(folder.path))
             world.from_main(lambda: folder.update(**outcome))
             watch.rest()
             if config.wandb_log_model:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .atomic import commit_folder, partial_folder, start_folder, write_json
+from .atomic import commit_folder, partial_folder, start_folder, sync, write_json
 from .card import write_card
 from .config import recipe_of
 from .errors import writing
@@ -18,7 +18,7 @@ from .model.peft_format import CONFIG_FILE, write_adapter
 from .model.shards import whole
 from .model.skeleton import build_skeleton
 from .model.sources import read_whole
-from .run_folder import Record, RunFolder
+from .run_folder import Record, RunFolder, result_files
 from .watch import Watch
 from .world import World
 
@@ -39,6 +39,8 @@ class Exporter:
                 if self.world.is_main:
                     self._write(waiting, folder)
                     self.describe(folder)
+                    for path in (*result_files(folder), folder):
+                        sync(path)
             finally:
                 for name in list(waiting):  # on rank 0, what a failure left
                     self._gather(waiting, name)

@@ -105,7 +105,7 @@ def read_settings(path: Path, flag: str) -> dict[str, Any]:
 def _read_file(path: Path) -> dict[str, Any]:
     content = read_settings(path, "config")
     if "format_version" in content and isinstance(content.get("config"), dict):
-        content = content["config"]
+        content = content["config"] | {"overwrite": False}  # or going on with a run by its record would delete it
     values = {str(key).lstrip("-").replace("-", "_"): value for key, value in content.items()}
     for key in values:
         if key not in FLAGS:

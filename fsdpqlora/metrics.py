@@ -45,8 +45,9 @@ class Metrics(ExitStack):
             self.sync()
         self.callback(self._plot, folder / "loss.png")
         if config.log_to == "wandb":
+            evaluates = config.eval_dataset or config.eval_split or config.eval_fraction
             self._tracker = tracker = Tracker(config, folder, wandb_id)
-            self.push(lambda kind, *_: tracker.finish(failed=kind not in (None, Stopped)))
+            self.push(lambda kind, *_: tracker.finish(kind not in (None, Stopped), is_whole=not (kind and evaluates)))
             for line in filter(self._is_shown, history):  # what a kill kept from it
                 tracker.log(line)
         if config.log_to != "stdout" and can_draw_bars():

@@ -1,6 +1,7 @@
 """The checks and the work that come before any weight is touched: the model's description, then the data."""
 
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
 from .config import DEFAULT_CONTEXT_LENGTH, Config, ProfileFlags, count_rows_per_step, is_given
 from .console import log
@@ -50,6 +51,11 @@ class Job(DataFacts):
     settled: Config  # with the learning rate and the context length filled in
     data: Data | None  # on rank 0
     earlier: Earlier | None
+
+    def starting_from(self, adapter: Path) -> "Job":
+        """In place of an --init_adapter that is gone, of which a continued run needs only the shape."""
+        config = replace(self.blueprint.config, init_adapter=str(adapter))
+        return replace(self, blueprint=replace(self.blueprint, config=config))
 
     def feed(self, batch_size: int, world: World) -> Feed:
         return Feed(self.data, batch_size, self.workload.rows_per_step, self.blueprint.layout.flat, world)

@@ -27,6 +27,10 @@ def check_hub(name: str) -> None:
             ) from None
         log.warning(f"The hub does not answer ({_cause(error)}). The run goes on, and tries to push at its end.")
         return
+    _refuse_if_public(repository)
+
+
+def _refuse_if_public(repository: str) -> None:
     is_public = False
     with suppress(Exception):
         is_public = hub.model_info(repository).private is False
@@ -38,6 +42,7 @@ def push(folder: Path, name: str) -> bool:
     log.info(f"Pushing the result to {name}")
     try:
         repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
+        _refuse_if_public(repository)
         files = [path.name for path in result_files(folder)]
         hub.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files, commit_message="Add the result")
     except Exception as error:

@@ -15,6 +15,7 @@ from .model.build import Model
 from .planning.planner import Plan
 from .planning.report import as_json
 from .prepare import Job
+from .run_folder import result_steps
 from .world import World
 
 PACKAGES = ("fsdpqlora", "torch", "transformers", "bitsandbytes", "hqq", "triton")
@@ -45,6 +46,7 @@ def describe_run(
         "end_tokens": job.end_tokens,
         "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4),
         "steps": checkpoint.state["step"] if checkpoint else 0,
+        "result_steps": result_steps(earlier) if job.earlier and job.earlier.has_result else None,
         "load_seconds": None,
         "tokens_per_second": None,
     }

@@ -7,7 +7,7 @@ from typing import Any
 from .config import RESULT_FLAGS, Config, count_rows_per_step
 from .console import log
 from .errors import UserError
-from .run_folder import Record, RunFolder, holds_a_result
+from .run_folder import Record, RunFolder, holds_a_result, result_steps
 
 AFRESH = "Give another --output_dir, or --overwrite to start afresh."
 PATHS = ("model_name", "tokenizer_name", "llama_pro_path", "init_adapter")
@@ -82,7 +82,8 @@ class Earlier:
     def is_done(self, config: Config, steps: int) -> bool:
         """Or else it can go on."""
         record = self.record
-        if record["status"] == "finished" and record["steps"] >= steps and (self.has_result or not config.save_model):
+        is_saved = self.has_result and result_steps(record) == record["steps"]
+        if record["status"] == "finished" and record["steps"] >= steps and (is_saved or not config.save_model):
             return True
         if self.has_result and not self.has_checkpoints:
             raise UserError(

@@ -45,6 +45,11 @@ def read_record(folder: Path) -> Record:
     return record
 
 
+def result_steps(record: Record) -> int | None:
+    """Those that the folder's result has had. A run that goes on leaves it in place until it has a new one."""
+    return record.get("result_steps", record["steps"])
+
+
 def holds_a_result(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in RESULT_FILES)
 
@@ -133,7 +138,10 @@ class RunFolder:
                 self.update(status=status, steps=metrics.count(b'"loss"'))
 
     def _clear(self) -> None:
-        for path in self._find(*RESULT_FILES, "metrics.jsonl", "loss.png", ".wandb-step"):
+        earlier = read_record(self.path).get("config", {})
+        stale = ["chat_template.jinja"] * bool(earlier)
+        stale += ["config.json", "generation_config.json"] * (earlier.get("train_type") == "full")
+        for path in self._find(*RESULT_FILES, *stale, "metrics.jsonl", "loss.png", ".wandb-step"):
             path.unlink()
         for path in (
             *self.checkpoints(),

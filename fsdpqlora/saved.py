@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .config import RESULT_FLAGS, Config, recipe_of
+from .console import log
 from .devices import precision_named
 from .errors import UserError, some
 from .model.build import Blueprint, Outline, outline, stored_tensors
@@ -15,7 +16,7 @@ from .model.pretrained import Pretrained
 from .model.probe import find_layout
 from .model.sources import Sources, fingerprint
 from .model.weights import list_tensors
-from .run_folder import Record, RunFolder, holds_a_result, read_record
+from .run_folder import Record, RunFolder, holds_a_result, read_record, result_steps
 
 TOKENIZER_FILE = "tokenizer_config.json"
 
@@ -49,7 +50,7 @@ class Saved:
             llama_pro_path=config.llama_pro_path and base,
             revision=commit,
             tokenizer_name=str(folder) if (folder / TOKENIZER_FILE).exists() else config.tokenizer_name,
-            init_adapter=str(folder) if recipe.uses_adapters and trained else None,
+            init_adapter=str(folder) if recipe.uses_adapters and trained else config.init_adapter,
             trust_remote_code=trust_remote_code,  # a folder from anywhere must not decide that
         )
         if recipe.uses_adapters and trained:  # the adapter says where it goes
@@ -96,11 +97,17 @@ def _record_of(folder: Path) -> Record:
     if not (record := read_record(folder)).get("config"):
         problem = "has no run.json" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {problem}. Give a run's folder, its best/ or one of its checkpoints.")
-    if not (holds_a_result(folder) or is_checkpoint(folder)):
-        checkpoints = RunFolder(Config(output_dir=str(folder))).checkpoints()
-        fix = f"Give its latest checkpoint, {checkpoints[-1]}" if checkpoints else "Let the run finish first"
+    if is_checkpoint(folder):
+        return record
+    checkpoints, steps = RunFolder(Config(output_dir=str(folder))).checkpoints(), result_steps(record)
+    fix = f"Give its latest checkpoint, {checkpoints[-1]}" if checkpoints else "Let the run finish first"
+    if not holds_a_result(folder) or steps is None:
         raise UserError(f"{folder} holds no result: the run is {record['status']}, or has --save_model false. {fix}.")
-    return record
+    if steps != record["steps"]:
+        log.warning(
+            f"The result in {folder} is of step {steps:,}, and the run has gone on to {record['steps']:,}. {fix}."
+        )
+    return record | {"steps": steps}
 
 
 def _base_of(folder: Path, record: Record) -> str:

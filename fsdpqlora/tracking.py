@@ -58,8 +58,10 @@ class Tracker:
         except Exception as error:
             self._give_up(error)
 
-    def finish(self, failed: bool) -> None:
-        self._send()
+    def finish(self, failed: bool, is_whole: bool) -> None:
+        """A last step that is not whole is left to the next start."""
+        if is_whole:
+            self._send()
         if self._run:
             (thread := threading.Thread(target=self._finish, args=[failed], daemon=True)).start()
             thread.join(self._patience)

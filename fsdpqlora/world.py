@@ -22,7 +22,7 @@ from .launchers import choose_gloo_interface
 from .remedy import apply_remedy
 
 T = TypeVar("T")
-SLOW_ANSWER_SECONDS = 60
+SLOW_ANSWER_SECONDS, LONG_WAIT = 60, timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,12 @@ def join_world(config: Config) -> Iterator[World]:
         _settle_meeting_place(config)
         choose_gloo_interface()
         backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group("gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}")
-    host_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        # Longer than a stall, which is told with stack traces.
+        timeout = timedelta(seconds=max(1800, config.stall_seconds + 300)) if config.stall_seconds else LONG_WAIT
+        dist.init_process_group(
+            "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}", timeout=timeout
+        )
+    host_group = dist.new_group(backend="gloo", timeout=LONG_WAIT)
     assert isinstance(host_group, dist.ProcessGroup)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     mesh = _mesh(count_shards(config.sharding_strategy, size, local_size), size, device)

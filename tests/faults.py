@@ -51,6 +51,11 @@ class FullDisk:
             return fsdpqlora.train(config)
 
 
+def in_small_files(config):
+    with patch("fsdpqlora.model.checkpoint_format.FILE_BYTES", 2**14):
+        return fsdpqlora.train(config)
+
+
 def with_broken_wandb(config):
     with patch("wandb.sdk.wandb_run.Run.log", side_effect=ConnectionError("gone")):
         return fsdpqlora.train(config)

@@ -126,8 +126,8 @@ def test_trainers_language_modelling_form_under_mpiexec(llama, tmp_path):
 @pytest.fixture
 def slurm(tmp_path, monkeypatch):
     (home := tmp_path / "slurm").mkdir()
-    (home / "slurm.conf").write_text(
-        f"ClusterName=t\nSlurmctldHost=localhost\nAuthInfo=socket={home}/m.sock\nStateSaveLocation={home}\n"
+    (home / "slurm.conf").write_text(  # a requeued job is held until its credential expires
+        f"ClusterName=t\nSlurmctldHost=localhost\nAuthInfo=socket={home}/m.sock,cred_expire=9\nStateSaveLocation={home}\n"
         f"SlurmdSpoolDir={home}\nSlurmctldPidFile={home}/c.pid\nSlurmdPidFile={home}/d.pid\n"
         "ProctrackType=proctrack/linuxproc\nNodeName=localhost CPUs=2\nPartitionName=p Nodes=ALL Default=YES\n"
     )
@@ -168,7 +168,6 @@ def test_the_shipped_job_saves_and_requeues_itself(slurm, step, tmp_path, name, 
     succeed(["scancel", "--signal=USR1", job])  # as at the time limit
     wait_until(lambda: "Restarts=1" in (shown := succeed(["scontrol", "show", "job", job])) and "PENDING" in shown)
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "stopped"
-    succeed(["scontrol", "update", f"JobId={job}", "StartTime=now"])  # and not in two minutes
     wait_until(lambda: "JobState=COMPLETED" in succeed(["scontrol", "show", "job", job]), 400)
     assert "Going on after step" in (tmp_path / "log").read_text()
     assert [line["step"] for line in toys.read_jsonl(metrics)] == list(range(1, 101))

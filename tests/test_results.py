@@ -72,7 +72,9 @@ def test_merging_into_the_original_equals_peft_and_nothing_is_replaced_unasked(t
         (["generate", "--prompt", "a"], "needs RUN_DIR"),
     ):
         assert (command(*arguments), message in capsys.readouterr().err) == (2, True)
+    (merged / "mine.gguf").touch()
     assert command(*merge, "--overwrite", "--base=original", "--dtype=bf16") == 0
+    assert (merged / "mine.gguf").exists()
     expected = oracle.with_adapter(oracle.plain_model(llama), run.folder).merge_and_unload().to("cpu", torch.bfloat16)
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged).state_dict(), expected.state_dict())
 

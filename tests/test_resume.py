@@ -9,10 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from fsdpqlora import UserError
+from fsdpqlora.cli import main
 from fsdpqlora.errors import Stopped
+from fsdpqlora.flags import parse_options
 from fsdpqlora.model.checkpoint_format import checksum, read_manifest, write_manifest
 from tests import oracle, toys
-from tests.faults import FullDisk, Signalled
+from tests.faults import FullDisk, Signalled, in_small_files
 
 SMALL = {"lora_rank": 4, "lr": 1e-2}
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -66,7 +68,8 @@ def test_a_run_that_is_stopped_inside_steps_and_evaluations_ends_as_an_undisturb
 @pytest.mark.parametrize("size", [1, 3])
 def test_a_run_goes_on_with_another_number_of_ranks(train, adapter, size):
     flags = {"init_adapter": adapter, "lr": 1e-2, "batch_size": 2, "shuffle": True}
-    calm, first = train(2, max_steps=6, **flags), train(2, max_steps=2, **flags)
+    calm, first = train(2, max_steps=6, **flags), train(2, in_small_files, max_steps=2, **flags)
+    assert len(list(first.folder.glob("checkpoints/step-2/*.distcp"))) > 10
     run = train(size, max_steps=6, output_dir=first.folder, **flags)
     assert f"keeps its 4 rows a step, although these flags imply {2 * size}" in run.output
     assert "schedule is recomputed for 6 steps" in run.output
@@ -136,6 +139,18 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(train, name):
     damage(1), damage(3)
     with pytest.raises(UserError, match="Every checkpoint"):
         train(**flags | {"max_steps": 4})
+
+
+def test_a_result_is_not_passed_off_as_that_of_later_steps(train, adapter, tmp_path, capsys):
+    start = shutil.copytree(adapter, tmp_path / "start")
+    first = train(max_steps=1, init_adapter=start, overwrite=True)
+    flags, saved = {"output_dir": first.folder, "init_adapter": start, "max_steps": 2}, result(first)
+    shutil.rmtree(start)
+    assert not parse_options([f"--config={first.folder}/run.json"], "train", "", {})[0].overwrite
+    assert result(train(**flags, save_model=False)) == saved
+    assert main(["merge", str(first.folder), f"--output_dir={tmp_path}/merged", f"--device={toys.DEVICE}"]) == 0
+    assert "is of step 1, and the run has gone on to 2" in capsys.readouterr().err
+    assert result(train(**flags)) != saved
 
 
 def test_a_checkpoint_cannot_run_code(train, tmp_path):

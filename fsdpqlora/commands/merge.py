@@ -2,12 +2,14 @@
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..atomic import replacing_folder
+from ..atomic import sync
 from ..card import SIGNATURE, write_merged_card
 from ..config import recipe_of
 from ..console import Progress, console, log
@@ -18,8 +20,10 @@ from ..model.merge import Merged
 from ..model.model_format import write_model
 from ..model.quantize import check_quantizer
 from ..model.skeleton import build_skeleton
+from ..run_folder import RESULT_FILES
 from ..saved import Saved
 
+STAGE = ".merging"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -38,6 +42,8 @@ def main(
         _check_target(target, overwrite)
         saved = Saved.open(run_dir, model_name, trust_remote_code)
         blueprint, pretrained = saved.blueprint, saved.blueprint.pretrained
+        if pretrained.files.folder.resolve() == target:
+            raise UserError(f"{target} is the base model of this run. Give another --output_dir.")
         if base == "dequantized":
             check_quantizer(blueprint.config, place)
             if recipe_of(blueprint.config).quantizer == "hqq" and place.type != saved.record["device"]:
@@ -50,7 +56,7 @@ def main(
         _check_room(target, size := sum(weight.nbytes for weight in weights.values()))
         with (
             writing(f"{target} cannot be written"),
-            replacing_folder(target) as folder,
+            _staged(target) as folder,
             Progress("Merging", size) as progress,
         ):
 
@@ -65,8 +71,7 @@ def main(
 
 
 def _check_target(target: Path, overwrite: bool) -> None:
-    """It is replaced whole, so it must hold nothing but an earlier merge."""
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    if not target.exists() or (target.is_dir() and {path.name for path in target.iterdir()} <= {STAGE}):
         return
     card = target / "README.md"
     if not (card.is_file() and SIGNATURE.encode() in card.read_bytes()) or (target / "run.json").exists():
@@ -75,8 +80,28 @@ def _check_target(target: Path, overwrite: bool) -> None:
         raise UserError(f"{target} already holds a merged model. Give another --output_dir, or --overwrite.")
 
 
+@contextmanager
+def _staged(target: Path) -> Iterator[Path]:
+    """Inside the target, which may be a mount point. Without its config.json, a half-replaced model does not load."""
+    shutil.rmtree(stage := target / STAGE, ignore_errors=True)
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        for path in stage.iterdir():
+            sync(path)
+        for pattern in ("config.json", "chat_template.jinja", *RESULT_FILES):
+            for path in target.glob(pattern):
+                path.unlink()
+        for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
+            shutil.rmtree(target / path.name, ignore_errors=True)
+            path.replace(target / path.name)
+        sync(target)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
 def _check_room(target: Path, size: int) -> None:
-    if size > (free := shutil.disk_usage(next(path for path in target.parents if path.exists())).free):
+    if size > (free := shutil.disk_usage(next(path for path in (target, *target.parents) if path.exists())).free):
         raise UserError(
             f"The model needs {math.ceil(size / 2**30):,} GiB, and {target} has {free / 2**30:,.1f} free. "
             "Give an --output_dir on another disk."

@@ -7,7 +7,7 @@ import pickle
 import threading
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,13 @@ import torch.distributed.checkpoint as dcp
 import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import StorageMeta, TensorStorageMetadata
+from torch.futures import Future
 
 from ..errors import UserError, first_line
 from .sources import Sources
 
 FORMAT_VERSION, MANIFEST = 1, "checkpoint.json"
+FILE_BYTES = 2**28
 WEIGHTS, OPTIMIZER = "weights/", "optimizer/"  # and then a tensor's name in the saved result
 # All that the index, which torch pickles, may name.
 PLAIN_DATA = {
@@ -76,6 +78,21 @@ def _own_checksum(content: dict[str, Any]) -> str:
 
 
 class Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
+        """In several files, since torch keeps a pinned copy of all that goes into one until it is closed."""
+        parts, size = [list[Any]()], 0
+        for item in plan.items:
+            if size > FILE_BYTES:
+                parts, size = [*parts, []], 0
+            parts[-1].append(item)
+            size += 4 * item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
+        results: list[Any] = []
+        for number, items in enumerate(parts):
+            names = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number or ''}")
+            results += super().write_data(replace(plan, items=items, storage_data=names), planner).wait()
+        (done := Future[list[Any]]()).set_result(results)
+        return done
+
     def storage_meta(self) -> StorageMeta:
         return StorageMeta()  # without the path, which would be one more class to unpickle
 
