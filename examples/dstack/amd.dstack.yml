@@ -6,7 +6,8 @@ image: rocm/pytorch:latest
 repos: [../..]
 env: [HF_TOKEN, HUB_MODEL_ID, DISABLE_CUDA=1]
 commands:
-  - pip install .
+  # PyPI's Triton would overwrite ROCm's.
+  - grep -v ^triton requirements.txt | pip install -r /dev/stdin && pip install --no-deps .
   - fsdpqlora doctor
   - exec fsdpqlora train --config examples/llama-2-70b.yaml --hub_model_id $HUB_MODEL_ID
 resources: {gpu: "amd:MI300X:1", disk: 250GB..}
