@@ -1,0 +1,45 @@
+"""Prints docs/flags.md, from the flags' own declarations."""
+
+from dataclasses import fields
+from typing import Any
+
+from fastcore.docments import docments
+
+from fsdpqlora.cli import COMMANDS
+from fsdpqlora.config import GROUPS
+from fsdpqlora.values import describe
+
+
+def table(title: str, flags: list[tuple[str, Any, Any, str]]) -> str:
+    def shown(default: Any) -> str:
+        return (
+            ""
+            if default is None
+            else "required"
+            if default is ...
+            else f"`{default}`".replace("True", "true").replace("False", "false")
+        )
+
+    rows = (
+        f"| `{name}` | {describe(hint)} | {shown(default)} | {meaning} |\n" for name, hint, default, meaning in flags
+    )
+    return f"\n## {title}\n\n| Flag | Takes | Default | Meaning |\n|-|-|-|-|\n{''.join(rows)}"
+
+
+def reference() -> str:
+    text = "# Flags\n\n`train`, `plan` and `data` take those in the first groups, also from a `--config` file. "
+    text += "`scripts/flag_reference.py` writes this page.\n"
+    for group in GROUPS:
+        comments = docments(group)
+        text += table(
+            str(group.__doc__),
+            [(f"--{each.name}", each.type, each.default, comments[each.name]) for each in fields(group)],
+        )
+    for command, (_, options, _) in COMMANDS.items():
+        own = [(name.upper() if each.is_positional else f"--{name}", *each[:3]) for name, each in options.items()]
+        text += table(f"`{command}`", own) if own else ""
+    return text
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

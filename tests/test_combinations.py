@@ -1,0 +1,86 @@
+"""Every pair of settings, in cases drawn from a seed. `pytest -m all_pairs` runs all, and the quick tests a few."""
+
+import random
+from itertools import combinations, product
+
+import pytest
+import torch
+
+from fsdpqlora.cli import main
+from fsdpqlora.config import RECIPES
+from tests import oracle, toys
+from tests.test_families import ALONE, FLAT
+
+QUICK = 3
+SETTINGS = {
+    "train_type": [name for name in RECIPES if not name.startswith("custom_")],
+    "family": ["llama", "qwen3", "gemma2", "gpt2", "mixtral", "lfm2"],
+    "precision": ["fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"],
+    "sharding_strategy": ["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"],
+    "ranks": [1, 2, 3],
+    "use_gradient_checkpointing": ["auto", True, False],
+    "reentrant_checkpointing": [False, True],
+    "use_cpu_offload": ["auto", True],
+    "use_activation_cpu_offload": ["auto", True],
+    "no_sync": [False, True],
+    "packing": [False, True],
+    "streaming": [False, True],
+    "kernels": ["torch", "triton"],
+    "add_tokens": [None, "<a>"],
+}
+
+
+def pairs_in(case):
+    return set(combinations([(name, case[name]) for name in SETTINGS], 2))
+
+
+def covering_cases(seed):
+    """Each is the best of some random ones that hold a pair which is still missing."""
+    chance, cases = random.Random(seed), []
+    missing = {
+        pair
+        for names in combinations(SETTINGS, 2)
+        for pair in product(*([(name, value) for value in SETTINGS[name]] for name in names))
+    }
+    while missing:
+        held = dict(min(missing, key=lambda pair: ([list(SETTINGS).index(name) for name, _ in pair], str(pair))))
+        drawn = [{name: chance.choice(values) for name, values in SETTINGS.items()} | held for _ in range(30)]
+        # Triton's interpreter is slow, so it gets no more cases than it needs.
+        cases.append(max(drawn, key=lambda case: len(pairs_in(case) & missing) - 4 * (case["kernels"] == "triton")))
+        missing -= pairs_in(cases[-1])
+    chance.shuffle(cases)
+    return sorted(cases, key=lambda case: case["kernels"] == "triton")
+
+
+CASES = [
+    pytest.param(case, marks=[pytest.mark.all_pairs] * (number >= QUICK), id="-".join(map(str, case.values())))
+    for number, case in enumerate(covering_cases(seed=0))
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_trains_goes_on_and_merges(train, tmp_path, case):
+    flags = dict(case)
+    family, size = flags.pop("family"), flags.pop("ranks")
+    small = {"hidden_size": 64, "intermediate_size": 64} | ({"n_inner": 64} if family == "gpt2" else {})
+    base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE).get(family, {}) | small)
+    rows, added = toys.token_rows([5, 9, 3, 7, 4]), [258] * bool(flags["add_tokens"])
+    rows = [{name: values + added * 2 for name, values in row.items()} for row in rows]
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)
+    flags |= {"model_name": base, "dataset": data, "eval_dataset": data, "context_length": 16, "shuffle": True}
+    flags |= {"rows_per_step": 4, "lr": 3e-3}
+    if RECIPES[flags["train_type"]].uses_adapters:
+        flags |= {"lora_rank": 8, "lora_dropout": 0.1}
+    whole, first = train(size, max_steps=2, **flags), train(size, max_steps=1, **flags)
+    run = train(size, max_steps=2, output_dir=first.folder, **flags)
+    assert run.evaluations[-1] < run.evaluations[0] - 0.01
+    assert run.evaluations[-1] == pytest.approx(whole.evaluations[-1], rel=0 if toys.DEVICE == "cpu" else 1e-2, abs=0)
+    for path in whole.folder.glob("*.safetensors") if toys.DEVICE == "cpu" else ():
+        assert (run.folder / path.name).read_bytes() == path.read_bytes()
+    assert (
+        main(["merge", str(run.folder), f"--output_dir={tmp_path}/merged", "--dtype=fp32", f"--device={toys.DEVICE}"])
+        == 0
+    )
+    with torch.no_grad():
+        loss = oracle.mean_loss(oracle.plain_model(tmp_path / "merged"), rows).item()
+    assert loss == pytest.approx(run.evaluations[-1], rel=1e-5 if flags["precision"] == "fp32" else 3e-3)
