@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Literal, NamedTuple, NoReturn
 
@@ -123,7 +123,9 @@ def _train(config: Config) -> None:
 
 
 def _place(variable: str) -> str:
-    return os.environ.get(variable) or find_place().get(variable, "")
+    with suppress(UserError):  # which training itself reports
+        return os.environ.get(variable) or find_place().get(variable, "")
+    return ""
 
 
 def _stop(number: int) -> NoReturn:

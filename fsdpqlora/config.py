@@ -107,6 +107,8 @@ class DataFlags:
     prompt_column: str | None = None
     # Unset: found by its name
     completion_column: str | None = None
+    # For rows that fit several shapes. trl takes tokens, then prompt and completion, then a chat, then the text column
+    column_order: Literal["auto", "trl"] = "auto"
     # How a pair is written: joined as it is, by the chat template, or under plain headings. auto: by its columns
     prompt_format: Literal["auto", "raw", "chat", "plain"] = "auto"
     # A Jinja file, or a model to borrow the template from. Unset: the tokenizer's

@@ -56,10 +56,12 @@ LAUNCHERS = (
 
 def find_place() -> dict[str, str]:
     """Nothing for a process that is alone, as in a batch script or under `srun -n1`: it starts its own ranks."""
-    for launcher in LAUNCHERS:
+    for launcher in LAUNCHERS[:-1] if "SLURM_PTY_PORT" in os.environ else LAUNCHERS:  # a terminal is one task's
         with suppress(KeyError):
             rank, local_rank = os.environ[launcher.rank], os.environ[launcher.local_rank]
             size, local_size = launcher.sizes()
+            if int(rank) >= size:
+                raise UserError("The launcher does not say how many ranks it started. Set PMI_SIZE to their number.")
             place = {
                 "RANK": rank,
                 "LOCAL_RANK": local_rank,
@@ -97,12 +99,26 @@ def choose_gloo_interface() -> None:
     """gloo listens at whatever the host's name resolves to, which other machines often cannot reach."""
     if os.environ.get("LOCAL_WORLD_SIZE") in (None, os.environ.get("WORLD_SIZE")) or "GLOO_SOCKET_IFNAME" in os.environ:
         return
+    if interface := _interface_to(os.environ["MASTER_ADDR"]) or _default_interface():
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _interface_to(host: str) -> str | None:
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))  # which sends nothing
+        route.connect((host, 1))  # which sends nothing
         own = route.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
             if not own.startswith("127.") and any(each.address == own for each in addresses):
-                os.environ["GLOO_SOCKET_IFNAME"] = name
+                return name
+    return None
+
+
+def _default_interface() -> str | None:
+    """For rank 0's machine, where its own name may stand for the loopback address."""
+    with suppress(OSError):
+        routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
+        return next((name for name, destination, *_ in routes if destination == "00000000"), None)
+    return None
 
 
 def _pbs_hosts() -> list[str]:

@@ -25,6 +25,8 @@ def run_rank(config: Config) -> dict[str, Any]:
         from .engine import run
         from .fit import flags_to_change, is_out_of_memory
 
+        if config.world_size == -1:
+            world.warn_of_idle_gpus()
         try:
             return run(config, world)
         except Stopped:

@@ -94,6 +94,15 @@ class World:
     def device_name(self) -> str:
         return "cpu" if self.device.type == "cpu" else torch.get_device_module(self.device).get_device_name(self.device)
 
+    def warn_of_idle_gpus(self) -> None:
+        if (
+            self.device.type != "cpu"
+            and (gpus := torch.get_device_module(self.device).device_count()) > self.local_size
+        ):
+            log.warning(
+                f"This machine has {gpus} GPUs and {self.local_size} rank(s). Start a rank for each, to use all."
+            )
+
     def forget_memory_use(self) -> None:
         """Hands a GPU's cached memory back, and starts its peak anew."""
         if self.device.type != "cpu":
@@ -154,6 +163,10 @@ def join_world(config: Config) -> Iterator[World]:
     host_group = dist.new_group(backend="gloo", timeout=LONG_WAIT)
     assert isinstance(host_group, dist.ProcessGroup)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    local_sizes = [local_size] * size
+    dist.all_gather_object(local_sizes, local_size, group=host_group)
+    if len(set(local_sizes)) > 1 and config.sharding_strategy.startswith("hybrid"):
+        raise _uneven(config.sharding_strategy)
     mesh = _mesh(count_shards(config.sharding_strategy, size, local_size), size, device)
     world = World(rank, size, local_rank, local_size, device, mesh, host_group)
     yield world
@@ -165,8 +178,12 @@ def join_world(config: Config) -> Iterator[World]:
 def count_shards(strategy: str, size: int, local_size: int) -> int:
     shards = 1 if strategy == "ddp" else local_size if strategy.startswith("hybrid") else size
     if size % shards:
-        raise UserError(f"--sharding_strategy {strategy} needs equally many ranks on each machine. Use full_shard.")
+        raise _uneven(strategy)
     return shards
+
+
+def _uneven(strategy: str) -> UserError:
+    return UserError(f"--sharding_strategy {strategy} needs equally many ranks on each machine. Use full_shard.")
 
 
 def _mesh(shards: int, size: int, device: torch.device) -> DeviceMesh:

@@ -43,19 +43,27 @@ log=$job/log venv=$home/venv
 export FSDPQLORA_OUTPUT=$home/output HF_HOME=$home/huggingface XDG_CACHE_HOME=$home/cache
 export TRITON_CACHE_DIR=$home/cache/triton PYTHONUNBUFFERED=1 DISABLE_CUDA=1
 
-# A mended token or file of flags is another attempt. Only a hash of them is kept.
-attempt() {
+named_files() { # the start of each is enough for a file of flags, and quick for one of data
   local word
-  {
-    echo "${HF_TOKEN:-} ${WANDB_API_KEY:-}"
-    for word in "${flags[@]}"; do [[ -f ${word#--*=} ]] && stat -c '%s %Y' "${word#--*=}"; done
-  } | sha256sum
+  for word in "${flags[@]}"; do
+    [[ -f ${word#--*=} ]] && stat -c %s "${word#--*=}" && head -c 1M "${word#--*=}"
+  done | sha256sum
+}
+
+# A mended token or file is another attempt. Only a hash of them is kept.
+attempt() { echo "${HF_TOKEN:-} ${WANDB_API_KEY:-} $(named_files)" | sha256sum; }
+is_done() { [[ $(cat "$job/done" 2>/dev/null) == "$(named_files)" ]]; }
+network_failed() { tail -n 8 "$log" | grep -Eq 'could not be (downloaded|read from the Hugging Face hub)'; }
+
+fail() {
+  say "$2 The instance keeps running, and is still billed."
+  exit "$1"
 }
 
 give_up() {
+  network_failed && fail 1 "$1 That may be the network, so the next start tries again."
   attempt >"$job/refused"
-  say "$1 It is not tried again until the flags, their files or the tokens change, or you give --retry."
-  exit 2
+  fail 2 "$1 It is not tried again until the flags, their files or the tokens change, or you give --retry."
 }
 
 install_system_packages() { # these are on the container's own disk, which may have been wiped
@@ -72,9 +80,12 @@ install_system_packages() { # these are on the container's own disk, which may h
 make_environment() {
   local python
   for python in ${PYTHON:-} python3 python3.13 python3.12 python3.11; do
-    # With the image's own packages in sight, a torch that suits is not fetched again.
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null &&
-      "$python" -m venv --clear --system-site-packages "$venv" && return
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
+    # The image's torch is used if it suits. If not, its torchvision would break beside another one.
+    local sharing=()
+    "$python" -c 'import torch; assert "2.11" <= torch.__version__ < "2.15"' 2>/dev/null &&
+      torch_computes "$python" && sharing=(--system-site-packages)
+    "$python" -m venv --clear "${sharing[@]}" "$venv" && return
   done
   say "Fetching Python 3.12"
   python3 -m venv "$home/uv" && "$home/uv/bin/pip" install -q uv &&
@@ -84,7 +95,7 @@ make_environment() {
 driver() { nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n1 | grep -Eo '^[0-9]+'; }
 
 torch_computes() {
-  [[ -z $(driver) ]] || "$venv/bin/python" -c 'import torch; torch.ones(1, device="cuda").add(1).item()' 2>/dev/null
+  [[ -z $(driver) ]] || "${1:-$venv/bin/python}" -c 'import torch; torch.ones(1, device="cuda").add(1).item()' 2>/dev/null
 }
 
 install_torch() { # PyPI's build needs driver 580
@@ -147,12 +158,12 @@ train() {
     trap - TERM INT
     case $status in
     0) return ;;
-    2) give_up "The run was refused, for the reason above." ;;
+    2) if network_failed; then sleep $((tries * 30)); else give_up "The run was refused, for the reason above."; fi ;;
     75 | 143) say "Stopped. It goes on at the next start." && exit 75 ;;
     esac
     say "Try $tries ended with status $status."
   done
-  give_up "The run keeps crashing."
+  give_up "The run has failed three times."
 }
 
 stop_instance() { # once only, so that the owner can start it again to fetch the result
@@ -161,8 +172,7 @@ stop_instance() { # once only, so that the owner can start it again to fetch the
   # RunPod wipes a container's own disk when it stops.
   local lasts='os.stat(folder.path).st_dev != os.stat("/").st_dev or "RUNPOD_POD_ID" not in os.environ'
   if [[ $(ask "bool(record.get('pushed_to') if config.hub_model_id else config.save_model and ($lasts))") != True ]]; then
-    say "The instance keeps running, as the result is neither pushed nor on a disk that lasts."
-    return
+    fail 1 "The result is neither pushed nor on a disk that lasts."
   fi
   say "Stopping the instance"
   touch "$job/stopped" && sync
@@ -170,7 +180,9 @@ stop_instance() { # once only, so that the owner can start it again to fetch the
     runpodctl pod stop "$RUNPOD_POD_ID" || runpodctl stop pod "$RUNPOD_POD_ID"
   elif [[ -n ${CONTAINER_ID:-} ]]; then
     has vastai || { python3 -m venv "$home/vastai" && "$home/vastai/bin/pip" install -q vastai; }
-    PATH=$PATH:$home/vastai/bin vastai stop instance "$CONTAINER_ID" --api-key "${CONTAINER_API_KEY:-}" >/dev/null 2>&1
+    # It exits 0 after a failure too, and its errors may hold the key.
+    PATH=$PATH:$home/vastai/bin vastai stop instance "$CONTAINER_ID" --api-key "${CONTAINER_API_KEY:-}" 2>&1 |
+      grep -i '^stopping instance'
   else
     false
   fi || { rm "$job/stopped" && say "That failed. STOP THE INSTANCE YOURSELF: it is still billed."; }
@@ -178,11 +190,12 @@ stop_instance() { # once only, so that the owner can start it again to fetch the
 
 work() {
   echo $$ >"$job/pid"
-  if [[ ! -e $job/done ]]; then
-    install || { say "Installing failed. The next start tries again." && exit 1; }
+  if ! is_done; then
+    rm -f "$job/stopped"
+    install || fail 1 "Installing failed. The next start tries again."
     check
     train
-    [[ $(ask 'config.hub_model_id in (None, record.get("pushed_to"))') == True ]] && touch "$job/done"
+    [[ $(ask 'config.hub_model_id in (None, record.get("pushed_to"))') == True ]] && named_files >"$job/done"
     say "The result is in $(ask 'folder.path.absolute()')"
   fi
   stop_instance
@@ -190,7 +203,7 @@ work() {
 
 start() {
   $retry && rm -f "$job/refused"
-  if [[ -e $job/done ]] && { ! $stop || [[ -e $job/stopped ]]; }; then
+  if is_done && { ! $stop || [[ -e $job/stopped ]]; }; then
     say "This job has finished, and nothing is trained. Its log is $log"
   elif [[ $(cat "$job/refused" 2>/dev/null) == "$(attempt)" ]]; then
     tail -n 5 "$log"

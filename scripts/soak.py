@@ -1,6 +1,6 @@
 """Kills a run of two ranks at random moments, gives the same command again each time, and compares the end.
 
-The model is a toy with dropout on, and a checkpoint is written after every step, so many kills fall inside a save.
+The model is a toy with dropout on. A checkpoint is written after every step, and some kills wait for one to begin.
 On a CPU, the adapter and every logged loss must equal an undisturbed run's to the bit. Other flags go to train.py.
 """
 
@@ -39,6 +39,10 @@ def newest_checkpoint(run: Path) -> int:
     return max((int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*")), default=0)
 
 
+def is_saving(run: Path) -> bool:
+    return any(run.glob("checkpoints/.step-*")) or any(run.glob(".best.*"))
+
+
 def make_command(folder: Path, steps: int, flags: list[str]) -> list[str]:
     sys.path.insert(0, str(ROOT))
     from scripts.random_model import write_random_llama
@@ -56,9 +60,9 @@ def make_command(folder: Path, steps: int, flags: list[str]) -> list[str]:
     return [sys.executable, str(ROOT / "train.py"), *places, *settings.split(), *flags]
 
 
-def disturb(command: list[str], run: Path, fault: str, chance: random.Random, early: bool) -> str:
+def disturb(command: list[str], run: Path, fault: str, chance: random.Random, aim: str) -> str:
     """One start, which ends by the fault. Returns what it printed."""
-    before = newest_checkpoint(run)
+    before, early = newest_checkpoint(run), aim == "start"
     with tempfile.TemporaryFile("w+") as output:
         launcher = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:
@@ -66,6 +70,9 @@ def disturb(command: list[str], run: Path, fault: str, chance: random.Random, ea
                 time.sleep(0.01)
             time.sleep(chance.uniform(0, 12 if early else 0.3))
             ranks = psutil.Process(launcher.pid).children() if launcher.poll() is None else []
+            while aim == "save" and not is_saving(run) and launcher.poll() is None:
+                time.sleep(0.001)
+            time.sleep(chance.uniform(0, 0.03) * (aim == "save"))
             if fault in ("kill-all", "kill-launcher", "sigterm", "flip-byte") and launcher.poll() is None:
                 kill = os.killpg if fault == "kill-all" else os.kill
                 kill(launcher.pid, signal.SIGKILL if "kill" in fault else signal.SIGTERM)
@@ -90,17 +97,17 @@ def disturb(command: list[str], run: Path, fault: str, chance: random.Random, ea
     return printed
 
 
-def soak(folder: Path, faults: list[str], flags: list[str], seed: int, during_start: float) -> dict[str, str]:
+def soak(folder: Path, faults: list[str], flags: list[str], seed: int, aimed: bool) -> dict[str, str]:
     """Returns what was printed at each kind of fault, and by the last start."""
     command, chance = make_command(folder, STEPS_A_FAULT * (len(faults) + 1), flags), random.Random(seed)
     calm, run, printed, moments = folder / "calm", folder / "run", {}, Counter[str]()
     subprocess.run([*command, f"--output_dir={calm}"], check=True, stdout=subprocess.DEVNULL)
     command += [f"--output_dir={run}", "--save_steps=1", "--keep_checkpoints=3"]
     for number, fault in enumerate(faults, 1):
-        early = fault in ("kill-all", "kill-launcher") and chance.random() < during_start
-        printed[fault] = disturb(command, run, fault, chance, early)
-        saving = any(run.glob("checkpoints/.step-*")) or any(run.glob(".best.*"))
-        moments[moment := "while starting" if early else "inside a save" if saving else "between saves"] += 1
+        aim = chance.choices(["start", "save", "any"], [fault != "kill-rank", 2, 2])[0] if aimed else "any"
+        printed[fault] = disturb(command, run, fault, chance, aim)
+        moment = "while starting" if aim == "start" else "inside a save" if is_saving(run) else "between saves"
+        moments[moment] += 1
         print(f"{number}/{len(faults)}: {fault} {moment}, at checkpoint {newest_checkpoint(run)}", flush=True)
     last = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert last.returncode == 0 and "Going on after step" in last.stdout, last.stdout
@@ -124,7 +131,7 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     kills = random.Random(arguments.soak_seed).choices(["kill-rank", "kill-launcher", "kill-all"], k=arguments.kills)
     with tempfile.TemporaryDirectory() as folder:
-        soak(Path(folder), arguments.faults or kills, flags, arguments.soak_seed, 0 if arguments.faults else 0.15)
+        soak(Path(folder), arguments.faults or kills, flags, arguments.soak_seed, aimed=not arguments.faults)
 
 
 if __name__ == "__main__":

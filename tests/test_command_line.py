@@ -135,7 +135,7 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
 
 def test_every_fault_ends_all_processes_and_the_same_command_goes_on(tmp_path):
     faults = ["sigterm", "usr1-rank", "kill-rank", "stall-rank", "kill-launcher", "flip-byte"]
-    result = soak.soak(tmp_path, faults, ["--packing", "--streaming", "--device=cpu"], seed=0, during_start=0)
+    result = soak.soak(tmp_path, faults, ["--packing", "--streaming", "--device=cpu"], seed=0, aimed=False)
     assert "rank 1 was killed by SIGKILL" in result["kill-rank"] or "rank 0 was killed" in result["kill-rank"]
     assert "has stalled" in result["stall-rank"] and "most recent call first" in result["stall-rank"]
     assert "is damaged" in result["last"]

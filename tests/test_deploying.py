@@ -44,7 +44,7 @@ def test_a_ready_files_flags(path, monkeypatch):
         task = parse_run_configuration(yaml.safe_load(text))
         assert re.fullmatch("[a-z][a-z0-9-]{1,40}", task.name)
         text = "\n".join(task.commands)
-    (flags,) = re.findall("fsdpqlora train(.*)", text.replace('"$@"', "").replace("$CONFIG", "examples/demo.yaml"))
+    flags, *_ = re.findall("fsdpqlora train(.*)", text.replace('"$@"', "").replace("$CONFIG", "examples/demo.yaml"))
     assert parse_options(shlex.split(flags), "train", "", {})[0].train_type == "qlora"
 
 
@@ -76,7 +76,7 @@ def test_an_installed_copy_runs_its_kernels(clone, llama, tmp_path, origin):
 def test_bootstrap(clone, llama, rows_file, tmp_path):
     (volume := tmp_path / "volume").mkdir()
     (tools := tmp_path / "tools").mkdir()
-    (tools / "vastai").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/stops\n')
+    (tools / "vastai").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/stops\necho "stopping instance $3."\n')
     (tools / "vastai").chmod(0o755)
     environment = {"PATH": f"{tools}:{os.environ['PATH']}", "CONTAINER_ID": "7", "CONTAINER_API_KEY": TOKEN}
     environment |= {"HF_TOKEN": TOKEN, "PYTHONPATH": "", "HF_HUB_OFFLINE": "1", "FSDPQLORA_VOLUME": str(volume)}
@@ -112,6 +112,7 @@ def test_bootstrap(clone, llama, rows_file, tmp_path):
     assert "nothing is trained" in start().stdout and is_idle() and log.read_text() == written
     assert (tmp_path / "stops").read_text() == f"stop instance 7 --api-key {TOKEN}\n"
     assert written.index("driver") < written.index("fits") < written.index("Training") and TOKEN not in written
+    assert "still billed" not in written
     assert "Started" in start("--lora_rnak=3").stdout
     wait_until(is_idle)
     again = start("--lora_rnak=3")

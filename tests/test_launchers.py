@@ -36,10 +36,12 @@ SRUN |= {"SLURM_STEP_NODELIST": "gpu-[07-08,11]-ib,x"}
         (SRUN, "5 7 1 3 gpu-07-ib"),
         (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "7", "MASTER_ADDR": "mine"}, "5 7 1 3 mine"),
         (SRUN | {"RANK": "9"}, "9"),
+        (SRUN | {"SLURM_PTY_PORT": "1"}, ""),
         ({"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "4"}, ""),
         (SRUN | {"SLURM_PROCID": "0", "SLURM_NODEID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}, ""),
         ({"PALS_RANKID": "6", "PALS_LOCAL_RANKID": "2", "PALS_LOCAL_SIZE": "4", "PBS_NODEFILE": "nodes"}, "6 8 2 4 a"),
         ({"PALS_RANKID": "6", "PALS_LOCAL_RANKID": "2", "PALS_LOCAL_SIZE": "4", "PMI_SIZE": "8"}, None),
+        ({"PALS_RANKID": "6", "PALS_LOCAL_RANKID": "2", "PALS_LOCAL_SIZE": "4", "MASTER_ADDR": "a"}, None),
     ],
 )
 def test_a_ranks_place(monkeypatch, tmp_path, variables, expected):
@@ -47,7 +49,7 @@ def test_a_ranks_place(monkeypatch, tmp_path, variables, expected):
     Path("nodes").write_text("a\na\nb\n")
     monkeypatch.setattr(os, "environ", dict(variables))
     if expected is None:
-        with pytest.raises(UserError, match="--master_addr"):
+        with pytest.raises(UserError, match="--master_addr" if "PMI_SIZE" in variables else "PMI_SIZE"):
             adopt_launcher(Config())
         return
     adopt_launcher(Config())

@@ -65,6 +65,14 @@ def test_the_defaults_are_trls_and_each_of_its_flags_is_known(tmp_path):
         (f"--accelerate_config {ACCELERATE}/fsdp1.yaml", {"sharding_strategy": "full_shard", "precision": "bf16"}),
         (f"--config_file {ACCELERATE}/fsdp2.yaml", {"sharding_strategy": "full_shard", "world_size": 8}),
         (f"--accelerate_config {ACCELERATE}/zero2.yaml", {"sharding_strategy": "shard_grad_op"}),
+        ("--overwrite_output_dir --save_total_limit 0 --data_seed 42", {"overwrite": False, "keep_checkpoints": 2}),
+        ("--train_type hqq_lora --lora_r 4 --lora_dropout 0", {"lora_rank": 4, "lora_dropout": 0}),
+        ("--block_size 8 --save_steps 0.1 --logging_steps 0.1", {"lr": 5e-5, "save_steps": "epoch"}),
+        (
+            """--lr_scheduler_type cosine --deepspeed '{"zero_optimization": {"stage": 2, "cpu_offload": true},"""
+            """ "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 0.5}}}'""",
+            {"lr_scheduler": "linear", "use_cpu_offload": True, "lr": 0.5},
+        ),
         ("--accelerate_config multi_gpu", {"sharding_strategy": "ddp"}),
     ],
 )
@@ -108,6 +116,13 @@ def test_what_accelerate_launch_passes_on(monkeypatch):
         "--lora_modules_to_save lm_head",
         "--resume_from_checkpoint old/checkpoint-5",
         "--lerning_rate 1",
+        "--do_train false",
+        "--max_length None",
+        "--num_train_epochs 0",
+        "--data_seed 1",
+        "--eval_strategy step",
+        "--logging_steps x --eval_strategy steps",
+        """--deepspeed '{"zero_optimization": {"offload_optimizer": true}}'""",
     ],
 )
 def test_what_has_no_equal_is_refused_by_name(line):
@@ -129,6 +144,20 @@ def test_a_chat_is_trained_whole_and_a_prompt_is_not(tmp_path):
     )
     targets = [target for _, target in read(path, train_on=sft("")["train_on"])]
     assert targets == ["### User:\nq\n\n### Assistant:\na</s>\n", "a</s>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "target"),
+    [
+        ({"instruction": "i", "output": "o", "text": "t"}, "t</s>"),
+        ({"prompt": "p", "completion": "c", "text": "t"}, "c</s>"),
+        ({"instruction": "i", "output": "o", "messages": [{"role": "assistant", "content": "a"}]}, "a</s>"),
+    ],
+)
+@pytest.mark.parametrize("line", ["", "--dataset_text_field text"])
+def test_columns_are_taken_in_trls_order(tmp_path, row, target, line):
+    flags = {name: sft(line)[name] for name in ("text_column", "column_order")}
+    assert [found for _, found in read(toys.write_jsonl(tmp_path / "rows.jsonl", [row]), **flags)] == [target]
 
 
 def test_a_trl_command_runs_unchanged(ranks, llama, tmp_path, monkeypatch):

@@ -11,6 +11,10 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+if [[ $* == *--overwrite* ]]; then
+  echo "error: --overwrite would delete the run at every requeue. Remove it." >&2
+  exit 2
+fi
 # Weights are sharded within each node, so only the adapters' gradients cross the network.
 srun --wait=60 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" fsdpqlora train --sharding_strategy hybrid_full_shard "$@"
 status=$?

@@ -11,6 +11,10 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+if [[ $* == *--overwrite* ]]; then
+  echo "error: --overwrite would delete the run at every requeue. Remove it." >&2
+  exit 2
+fi
 # The one task starts a rank for each GPU. It runs under srun, since the signal reaches only srun's tasks.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" fsdpqlora train "$@"
 status=$?

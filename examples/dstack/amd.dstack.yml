@@ -9,5 +9,7 @@ commands:
   # PyPI's Triton would overwrite ROCm's.
   - grep -v ^triton requirements.txt | pip install -r /dev/stdin && pip install --no-deps .
   - fsdpqlora doctor
-  - exec fsdpqlora train --config examples/llama-2-70b.yaml --hub_model_id $HUB_MODEL_ID
+  - fsdpqlora train --config examples/llama-2-70b.yaml --hub_model_id $HUB_MODEL_ID --output_dir run
+  # A push that failed is tried again for an hour.
+  - for _ in $(seq 12); do grep -q pushed_to run/run.json && exit; sleep 300; fsdpqlora train --config run/run.json; done; exit 1
 resources: {gpu: "amd:MI300X:1", disk: 250GB..}

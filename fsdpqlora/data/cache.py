@@ -26,6 +26,7 @@ from .summary import Summary
 TOKENS, STARTS, ABOUT = "tokens.int32", "starts.int64", "about.json"
 FLAGS = (
     "text_column",
+    "column_order",
     "prompt_column",
     "completion_column",
     "prompt_format",

@@ -1,6 +1,6 @@
 """Finds which of a row's columns hold what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..config import Config
 from ..errors import some, suggestion
@@ -22,10 +22,11 @@ class ColumnFlags:
     text: str | None
     prompt: str | None
     completion: str | None
+    as_trl: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, config: Config) -> "ColumnFlags":
-        return cls(config.text_column, config.prompt_column, config.completion_column)
+        return cls(config.text_column, config.prompt_column, config.completion_column, config.column_order == "trl")
 
     def is_header(self, cells: list[str]) -> bool:
         try:
@@ -52,7 +53,13 @@ class ColumnFlags:
         def among(*wanted: str) -> list[str]:
             return [name for name in wanted if name in names]
 
-        if self.text:
+        outranks_text = among("input_ids", *CHATS) or len(among("prompt", "completion")) == 2
+        if self.as_trl and not (self.prompt or self.completion):
+            if outranks_text:
+                names = among("input_ids", *MASKS, "prompt", "completion", *CHATS)
+            elif self.text or among("text"):
+                return "text", {"text": _named("text", self.text or "text", row)}
+        elif self.text:
             return "text", {"text": _named("text", self.text, row)}
         prompts, completions, texts = (
             among(*PROMPTS) or among(*INPUTS, *["source"] * ("target" in names)),

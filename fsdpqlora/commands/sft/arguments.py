@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ...errors import UserError
 from ...flags import read_settings
@@ -23,6 +23,7 @@ OLD_NAMES = {
     "no_cuda": "use_cpu",
     "per_gpu_train_batch_size": "per_device_train_batch_size",
     "token": "hub_token",
+    "use_auth_token": "hub_token",
     "config_file": "accelerate_config",
 }
 
@@ -32,7 +33,7 @@ class Given(dict[str, Any]):
 
     def take(self, name: str, hint: Any = str, default: Any = None) -> Any:
         value = self.pop(name, None)
-        return default if value in (None, "None", "") else convert_flag(name, value, hint)
+        return default if value in (None, "None", "", []) else convert_flag(name, value, hint)
 
     def switch(self, name: str, default: bool | None = False) -> Any:
         return self.take(name, bool, default)
@@ -43,6 +44,19 @@ class Given(dict[str, Any]):
         if number is not None and number % 1:
             raise UserError(f"--{name} {number} is a fraction, which has no equal here. Give a whole number.")
         return number if number is None else int(number)
+
+    def strategy(self, name: str, default: str, *more: str) -> str:
+        if self.get(name) is False:  # which is how YAML reads `no`
+            self[name] = "no"
+        return self.take(name, Literal[("no", "steps", "epoch", *more)], default)
+
+    def interval(self, name: str, notes: list[str], default: int | None, for_a_share: int | str) -> Any:
+        """Trainer takes a number below 1 as a share of the run."""
+        steps = self.take(name, NonNegative, default)
+        if steps and steps < 1:
+            notes.append(f"--{name} {steps} is a share of the run, and becomes {for_a_share}.")
+            return for_a_share
+        return int(steps or 0) or None
 
     def mapping(self, name: str) -> dict[str, Any]:
         """As YAML, as JSON, or as the name of a file."""
@@ -66,10 +80,12 @@ def read_arguments(arguments: list[str]) -> Given:
     implied = from_accelerate_launch() | from_accelerate(given.take("accelerate_config"))
     if "deepspeed" in implied:
         given.setdefault("deepspeed", implied.pop("deepspeed"))
-    implied |= from_deepspeed(given.mapping("deepspeed")) | from_fsdp(
-        given.pop("fsdp", None), given.mapping("fsdp_config")
+    deepspeed = from_deepspeed(given.mapping("deepspeed"))
+    implied |= deepspeed | from_fsdp(given.pop("fsdp", None), given.mapping("fsdp_config"))
+    # Trainer builds no schedule and no optimizer of its own if DeepSpeed's file names one.
+    return Given(
+        implied | given | {name: deepspeed[name] for name in deepspeed.keys() & {"lr_scheduler_type", "optim"}}
     )
-    return Given(implied | given)
 
 
 def _split(arguments: list[str]) -> dict[str, Any]:

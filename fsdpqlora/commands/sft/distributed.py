@@ -25,21 +25,24 @@ SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "War
 def from_deepspeed(settings: Flags) -> Flags:
     if not settings:
         return {}
-    zero, optimizer, schedule = (settings.get(part) or {} for part in ("zero_optimization", "optimizer", "scheduler"))
-    flags = _zero(
-        zero.get("stage", 0), *((zero.get(f"offload_{part}") or {}).get("device") for part in ("param", "optimizer"))
+    zero, optimizer, schedule = (_section(settings, part) for part in ("zero_optimization", "optimizer", "scheduler"))
+    places = (
+        "cpu" if zero.get(old) is True else _section(zero, new, "device").get("device")
+        for old, new in (("cpu_offload_params", "offload_param"), ("cpu_offload", "offload_optimizer"))
     )
-    flags |= {kind: True for kind in ("bf16", "fp16") if (settings.get(kind) or {}).get("enabled") is True}
-    adam, curve = optimizer.get("params") or {}, schedule.get("params") or {}
+    flags = _zero(zero.get("stage", 0), *places)
+    flags |= {kind: True for kind in ("bf16", "fp16") if _section(settings, kind, "enabled").get("enabled") is True}
+    adam, curve = _section(optimizer, "params"), _section(schedule, "params")
     betas = adam.get("betas") if isinstance(adam.get("betas"), list) else ()
     flags |= dict(zip(("adam_beta1", "adam_beta2"), betas or (), strict=False))
     flags |= {
-        "learning_rate": adam.get("lr"),
+        "learning_rate": _stated(curve).get("warmup_max_lr", adam.get("lr")),
         "adam_epsilon": adam.get("eps"),
         "weight_decay": adam.get("weight_decay"),
     }
-    if optimizer and (kind := str(optimizer.get("type")).lower()) not in ("adam", "adamw"):
-        flags["optim"] = kind
+    if optimizer:
+        kind = str(optimizer.get("type")).lower()
+        flags["optim"] = "adamw_torch" if kind in ("adam", "adamw") else kind
     if schedule:
         flags["lr_scheduler_type"] = SCHEDULES.get(schedule.get("type", ""), schedule.get("type"))
         flags["warmup_steps"] = curve.get("warmup_num_steps")
@@ -58,6 +61,8 @@ def from_accelerate(name: str | None) -> Flags:
         raise UserError(
             f"{name} is for several machines. Start with `accelerate launch --config_file {name} -m fsdpqlora sft`."
         )
+    if (gpus := str(_stated(settings).get("gpu_ids", "all"))) != "all" and "RANK" not in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.strip("[]").replace(" ", "")
     flags = _accelerate(settings) | {"use_cpu": settings.get("use_cpu") or None}
     return _stated(flags | {"world_size": None if "RANK" in os.environ else settings.get("num_processes")})
 
@@ -123,6 +128,12 @@ def _zero(stage: Any, weights: str | None, optimizer: str | None) -> Flags:
     flags: Flags = {"sharding_strategy": ZERO.get(str(stage), "full_shard")}
     places = {"use_cpu_offload": weights, "offload_optimizer": optimizer}
     return flags | {flag: True for flag, place in places.items() if place in ("cpu", "nvme")}
+
+
+def _section(settings: Flags, name: str, key: str = "type") -> Flags:
+    if not isinstance(section := settings.get(name) or {}, dict):
+        raise UserError(f'In --deepspeed, {name} must be an object, such as {{"{key}": ...}}.')
+    return section
 
 
 def _step(settings: Flags) -> Flags:

@@ -14,11 +14,13 @@ HARMLESS = re.compile(
     | per_device_eval_batch_size | prediction_loss_only | eval_(on_start|delay|do_concat_batches|use_gather_object)
     | eval_accumulation_steps | batch_eval_metrics | greater_is_better | save_(only_model|on_each_node|safetensors)
     | enable_jit_checkpoint | restore_callback_states_from_checkpoint | hub_(private_repo|strategy|always_push)
-    | full_determinism | do_train | keep_linebreaks""",
+    | full_determinism | keep_linebreaks | overwrite_output_dir | gradient_checkpointing_use_reentrant
+    | fsdp_(min_num_params|transformer_layer_cls_to_wrap|auto_wrap_policy)""",
     re.X,
 )
 # These do change it, so each is taken only with one of these values, or none.
 ONLY = {
+    "do_train": ("true",),
     "load_in_8bit": ("false",),
     "bnb_4bit_quant_type": ("nf4",),
     "lora_task_type": ("causal_lm",),

@@ -11,6 +11,7 @@ from ...data.sources import has_split
 from ...errors import UserError, suggestion
 from ...flags import FLAGS
 from ...launchers import find_place
+from ...run_folder import RunFolder
 from ...values import Count, Names, NonNegative
 from .arguments import OLD_NAMES, Given
 from .others import HARMLESS, ONLY
@@ -26,10 +27,10 @@ RENAMED = {
     "max_train_samples": "dataset_samples",
     "chat_template_path": "chat_template",
     "activation_checkpointing": "use_gradient_checkpointing",
-    "save_total_limit": "keep_checkpoints",
-    "overwrite_output_dir": "overwrite",
     "num_processes": "world_size",
 }
+# Flags of Trainer's language-modelling script that TRL's lacks. The two differ in their learning rate.
+TRAINERS_OWN = {"block_size", "tokenizer_name", "validation_file", "validation_split_percentage", "max_train_samples"}
 ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
 SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
@@ -42,10 +43,12 @@ def translate(given: Given) -> tuple[Config, list[str]]:
         if not any(map(given.get, needed)):
             raise UserError(f"sft needs --{needed[0]}.")
     notes: list[str] = []
+    is_trainers = given.keys() & TRAINERS_OWN and not given.keys() & {"use_peft", "max_length"}
+    given.setdefault("learning_rate", 5e-5 if is_trainers else 2e-5)
     flags = {
         ours: value for theirs, ours in RENAMED.items() if (value := given.pop(theirs, None)) not in (None, "None")
     }
-    for part in (_method, _precision, _optimizer, _schedule, _rows, _evaluation, _outputs):
+    for part in (_method, _precision, _optimizer, _schedule, _rows, _outputs, _evaluation):
         flags |= {name: value for name, value in part(given, flags, notes).items() if value is not None}
     chooses_batch = given.switch("auto_find_batch_size")
     flags |= {name: value for name in FLAGS if (value := given.pop(name, None)) is not None}
@@ -62,6 +65,7 @@ def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
     peft, in_4_bits, dora, nested, stabilized = map(
         given.switch, ("use_peft", "load_in_4bit", "use_dora", "use_bnb_nested_quant", "use_rslora")
     )
+    shapes_adapters = given.keys() & {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
     rank, alpha = given.take("lora_r", Count, 16), given.take("lora_alpha", NonNegative, 32)
     dropout, targets = (
         given.take("lora_dropout", NonNegative, 0.05),
@@ -72,14 +76,16 @@ def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
         if in_4_bits:
             raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
         return {"train_type": "full", "use_cpu_offload": offloads_optimizer or None}
-    if dora and not in_4_bits:
+    if dora and not in_4_bits and "train_type" not in given:
         raise _no_equal("use_dora without --load_in_4bit", "Give both")
     if offloads_optimizer:
         notes.append("The adapters' optimizer stays on the device, where it is small.")
     adapter = {"lora_rank": rank, "lora_alpha": alpha * (math.sqrt(rank) if stabilized else 1), "lora_dropout": dropout}
     adapter["lora_target_modules"] = "all" if targets == "all-linear" else targets
     if "train_type" in given:
-        return adapter if peft else {}
+        if dora and "dora" not in str(given["train_type"]):
+            raise UserError(f"--use_dora contradicts --train_type {given['train_type']}. Remove one of them.")
+        return adapter if peft or shapes_adapters else {}
     kind = "bnb_dora" if dora else "qlora" if in_4_bits else "lora"
     return adapter | {"train_type": kind, "double_quant": nested if in_4_bits else None}
 
@@ -125,8 +131,13 @@ def _schedule(given: Given, flags: Flags, notes: list[str]) -> Flags:
     if name != "constant":  # which Trainer never warms up
         found |= {"lr_warmup_steps": int(warmup)} if warmup >= 1 else {"warmup_ratio": warmup or ratio}
     has_steps = str(given.get("max_steps", -1)) not in ("-1", "0")
-    epochs = given.pop("num_train_epochs", None) and None if has_steps else given.count("num_train_epochs", 3)
-    return found | {"num_epochs": epochs or None, "batch_size": given.take("per_device_train_batch_size", Count, 8)}
+    if has_steps:
+        given.pop("num_train_epochs", None)
+    elif not (epochs := given.count("num_train_epochs", 3)):
+        raise UserError("--num_train_epochs 0 would train nothing.")
+    else:
+        found["num_epochs"] = epochs
+    return found | {"batch_size": given.take("per_device_train_batch_size", Count, 8)}
 
 
 def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
@@ -134,6 +145,10 @@ def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
         given.take("block_size", Count),
         given.take("max_length", Count, None if "max_length" in given else 1024),
     )
+    if not (block or length):
+        raise _no_equal("max_length None", "Give the longest row's length, which `fsdpqlora data` shows")
+    if str(given.get("data_seed")) == str(given.get("seed", Config.seed)):
+        del given["data_seed"]
     only_answers, only_completions = given.switch("assistant_only_loss"), given.switch("completion_only_loss", None)
     if (order := given.take("train_sampling_strategy", str, "random")) not in ("random", "sequential"):
         raise _no_equal(f"train_sampling_strategy {order}")
@@ -142,11 +157,11 @@ def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
     train_on = "auto" if only_answers else "all" if only_completions is False else "all_but_prompts"
     found = {"context_length": block or length, "packing": bool(block) or given.switch("packing"), "train_on": train_on}
     given.pop("packing", None)
-    return found | {"shuffle": order == "random"}
+    return found | {"shuffle": order == "random", "column_order": None if "text_column" in given else "trl"}
 
 
 def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    strategy, every = given.take("eval_strategy", str, "no"), given.count("eval_steps")
+    strategy, every = given.strategy("eval_strategy", "no"), given.interval("eval_steps", notes, None, "epoch")
     file, named, samples = (
         given.take("validation_file"),
         given.take("dataset_test_split"),
@@ -167,30 +182,38 @@ def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
         found["eval_split"] = split
     else:
         found["eval_fraction"] = share
-    steps = {"steps": every or max(1, int(float(given.get("logging_steps", 10)))), "epoch": "epoch"}.get(strategy)
+    steps = {"steps": every or flags["logging_steps"], "epoch": "epoch"}.get(strategy)
     return found | {"eval_steps": steps, "eval_samples": samples}
 
 
 def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
     services, name = given.take("report_to", Names, "none").split(","), given.take("run_name")
+    kept = given.count("save_total_limit")
     if others := set(services) - {"wandb", "none"}:
         notes.append(
             f"--report_to {' '.join(sorted(others))} is not written to. The run's metrics.jsonl has every step."
         )
-    found: Flags = {"logging_steps": max(1, int(given.take("logging_steps", NonNegative, 10)))}
+    found: Flags = {
+        "logging_steps": given.interval("logging_steps", notes, 10, 1) or 1,
+        "keep_checkpoints": kept or None,
+    }
+    if kept == 0:
+        notes.append(f"--save_total_limit 0: the newest {Config.keep_checkpoints} checkpoints are kept.")
     if "wandb" in services:
         uploads = os.environ.get("WANDB_LOG_MODEL", "false").lower() not in ("false", "0", "")
         found |= {"log_to": "wandb", "name": name, "wandb_log_model": uploads}
-    every, strategy = int(given.take("save_steps", NonNegative, 500)), given.take("save_strategy", str, "steps")
-    found["save_steps"] = {"steps": every or None, "epoch": "epoch"}.get(strategy)
+    every, strategy = (
+        given.interval("save_steps", notes, 500, "epoch"),
+        given.strategy("save_strategy", "steps", "best"),
+    )
+    found["save_steps"] = {"steps": every, "epoch": "epoch"}.get(strategy)
     if given.switch("load_best_model_at_end"):
         notes.append("--load_best_model_at_end: the best result is in the run's best/, beside the last one.")
     start, folder = given.take("resume_from_checkpoint", str, "true"), given.get("output_dir")
-    if start.lower() not in ("true", "false") and not (
-        folder and Path(start).resolve().is_relative_to(Path(folder).resolve() / "checkpoints")
-    ):
+    newest = RunFolder(Config(output_dir=folder)).checkpoints()[-1:] if folder else []
+    if start.lower() not in ("true", "false") and Path(start).resolve() not in map(Path.resolve, newest):
         raise _no_equal(
-            "resume_from_checkpoint with a folder",
+            "resume_from_checkpoint with any but the run's newest",
             "A run goes on by itself; --init_adapter starts from another's adapter",
         )
     if token := given.take("hub_token"):
@@ -218,7 +241,7 @@ def _account_for_the_rest(given: Given, notes: list[str]) -> None:
                 "per_device_train_batch_size",
             ]
             raise UserError(f"--{name} is no flag of TRL's, Trainer's or ours.{suggestion(name, known)}")
-    if passed_over := [f"--{name}" for name in given if name not in ONLY and name != "do_train"]:
+    if passed_over := [f"--{name}" for name in given if name not in ONLY]:
         notes.append(f"Only about speed or reporting, and settled otherwise here: {', '.join(passed_over)}.")
 
 
