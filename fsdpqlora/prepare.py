@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from .checkpoint import Checkpoint
 from .config import DEFAULT_CONTEXT_LENGTH, Config, ProfileFlags, count_rows_per_step, is_given
 from .console import log
 from .data.dataset import Data, open_data, show_first_row, warn_of_untrained
@@ -52,9 +53,12 @@ class Job(DataFacts):
     data: Data | None  # on rank 0
     earlier: Earlier | None
 
-    def starting_from(self, adapter: Path) -> "Job":
-        """In place of an --init_adapter that is gone, of which a continued run needs only the shape."""
-        config = replace(self.blueprint.config, init_adapter=str(adapter))
+    def going_on_from(self, checkpoint: Checkpoint | None, world: World) -> "Job":
+        """A checkpoint stands in for an --init_adapter that is gone, of which only the shape is still needed."""
+        adapter = self.blueprint.config.init_adapter
+        if not (checkpoint and adapter) or world.from_main(Path(adapter).expanduser().is_dir):
+            return self
+        config = replace(self.blueprint.config, init_adapter=str(checkpoint.path))
         return replace(self, blueprint=replace(self.blueprint, config=config))
 
     def feed(self, batch_size: int, world: World) -> Feed:

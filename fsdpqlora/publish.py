@@ -6,13 +6,16 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
+from .config import Config
 from .console import log
 from .errors import UserError, first_line
-from .run_folder import result_files
+from .run_folder import Record, RunFolder, result_files
 
 
-def check_hub(name: str) -> None:
+def check_hub(name: str | None) -> None:
     """Making the repository is the one sure test of a token's rights. A hub that is down can be back by the end."""
+    if not name:
+        return
     if not hub.get_token():
         raise UserError("--hub_model_id needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
     try:
@@ -38,7 +41,14 @@ def _refuse_if_public(repository: str) -> None:
         raise UserError(f"{repository} exists and is public. Make it private, or give another --hub_model_id.")
 
 
-def push(folder: Path, name: str) -> bool:
+def publish(config: Config, folder: RunFolder) -> Record:
+    record, name = folder.record or folder.read(), config.hub_model_id
+    if name and record.get("pushed_to") != name and _push(folder.path, name):
+        return folder.update(pushed_to=name)
+    return record
+
+
+def _push(folder: Path, name: str) -> bool:
     log.info(f"Pushing the result to {name}")
     try:
         repository = hub.create_repo(name, private=True, exist_ok=True).repo_id

@@ -15,6 +15,7 @@ ORDER = [
     {"launch"},
     {"rank"},
     {"engine"},
+    {"training"},
     {"course", "record"},
     {"fit", "export", "checkpoint", "metrics", "saved"},
     {"prepare", "loop"},
