@@ -83,7 +83,7 @@ def _usage(record: Record, name: str) -> str:
     dtype = "float32" if record["precision"] == "fp32" else "float16" if "fp16" in record["precision"] else "bfloat16"
     commands = f'fsdpqlora generate {name} --prompt "..."\nfsdpqlora merge {name} --output_dir merged\n'
     code = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    if recipe.uses_adapters and recipe.quantizer != "hqq":
+    if recipe.uses_adapters and recipe.quantizer in (None, "bnb"):
         way, is_quantized = "as it was trained", recipe.quantizer == "bnb"
         code = f"from peft import PeftModel\n{code}{', BitsAndBytesConfig' * is_quantized}\n\n"
         code += NF4.format(double_quant=config["double_quant"], dtype=dtype) * is_quantized

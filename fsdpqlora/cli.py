@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Collection
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Literal, NamedTuple, NoReturn
 
@@ -14,7 +14,7 @@ from .config import Config
 from .errors import RankError, Stopped, UserError, suggestion
 from .flags import FLAGS, Option, parse_options
 from .launch import train
-from .launchers import find_place
+from .launchers import told
 from .signals import handling_stop_signals, unless_closed
 from .values import Count, Natural, NonNegative, Positive
 
@@ -46,7 +46,9 @@ MERGE = {
 }
 GENERATE = {
     "prompt": Option(str, ..., "What to ask. It is put into the run's own prompt format"),
-    "system": Option(str | None, None, "A system prompt, for a run on chats"),
+    "system": Option(
+        str | None, None, "A system prompt for a run on chats, or the input or context of an Alpaca or sql prompt"
+    ),
     "max_new_tokens": Option(Count, 256, "Where to cut an answer off"),
     "temperature": Option(NonNegative, 0, "0 always takes the likeliest token"),
     "before": Option(bool, False, "Answer as the model did before the run"),
@@ -78,14 +80,14 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         _run(name, rest)
     except UserError as error:
-        if _place("LOCAL_RANK") not in ("", "0"):
+        if told("LOCAL_RANK") not in ("", "0"):
             # torchrun ends this rank as soon as the first has said the same thing and exited.
             time.sleep(10)
         return _end(f"error: {error}", 2)
     except RankError as error:
         return _end(f"error: {error}", 1)
     except Stopped as stop:
-        return _end(str(stop) * (_place("RANK") in ("", "0")), os.EX_TEMPFAIL)
+        return _end(str(stop) * (told("RANK") in ("", "0")), os.EX_TEMPFAIL)
     except KeyboardInterrupt:
         return _end("Stopped at once.", 128 + signal.SIGINT)
     except BrokenPipeError:  # as in `fsdpqlora data | head`
@@ -118,14 +120,8 @@ def _run(name: str, arguments: list[str]) -> None:
 
 def _train(config: Config) -> None:
     # A rank that waits in a collective would never run the handler.
-    with nullcontext() if _place("RANK") else handling_stop_signals(_stop):
+    with nullcontext() if told("RANK") else handling_stop_signals(_stop):
         train(config)
-
-
-def _place(variable: str) -> str:
-    with suppress(UserError):  # which training itself reports
-        return os.environ.get(variable) or find_place().get(variable, "")
-    return ""
 
 
 def _stop(number: int) -> NoReturn:

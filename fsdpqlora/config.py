@@ -10,7 +10,7 @@ DEFAULT_CONTEXT_LENGTH, AUTO_ROWS_PER_STEP = 2048, 16
 
 
 class Recipe(NamedTuple):
-    quantizer: Literal["bnb", "hqq"] | None
+    quantizer: str | None  # a key of `model.quantize.QUANTIZERS`
     method: Literal["full", "lora", "dora", "llama_pro"]
 
     @property
@@ -45,18 +45,7 @@ class ModelFlags:
     # Tokens to add to the tokenizer. Their rows of the embedding and the head are trained
     add_tokens: Names | None = None
     # How the frozen weights are stored, and what is trained. The custom_ names are synonyms
-    train_type: Literal[
-        "full",
-        "lora",
-        "qlora",
-        "custom_lora",
-        "custom_qlora",
-        "hqq_lora",
-        "hqq_dora",
-        "bnb_dora",
-        "bnb_llama_pro",
-        "hqq_llama_pro",
-    ] = "qlora"
+    train_type: Literal[*RECIPES] = "qlora"  # type: ignore[valid-type]
     # HQQ's bits a weight
     n_bits: Literal[2, 3, 4, 8] = 4
     # LLaMA-Pro: new layers as a share of the model's, at least one

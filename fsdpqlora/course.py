@@ -78,7 +78,7 @@ class Course:
         config, last = self._config, self._job.steps
         if self.step < last and (not self.step or self._is_due(config.eval_steps)):
             self._evaluate()
-        with profiling(config, self._world) as after_step:
+        with profiling(config, self.step, self._world) as after_step:
             for step in self._steps():
                 self._metrics.record_step(self._trainer.step(self.step + 1, step, self._watch.check))
                 self.step, self._position = self.step + 1, step.after

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -42,8 +43,10 @@ def precision_named(name: str) -> Precision:
     return next(precision for precision in PRECISIONS if precision.name == name)
 
 
-def choose_precision(name: str, device: torch.device) -> Precision:
+def choose_precision(name: str, device: torch.device, gather: Callable[[bool], list[bool]] | None = None) -> Precision:
+    """`gather` brings every rank's answer, since ranks on different cards must still send each other the same dtype."""
     has_bf16 = device.type == "cpu" or torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+    has_bf16 = all(gather(has_bf16)) if gather else has_bf16
     if name == "auto":
         name = "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16_autocast"
     precision = precision_named(name)

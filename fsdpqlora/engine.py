@@ -27,18 +27,18 @@ def run(config: Config, world: World) -> Record:
         earlier = world.from_main(lambda: Earlier.find(folder, config))
         job = prepare(config, world, earlier)
         world.from_main(lambda: check_hub(config.hub_model_id))
-        if earlier and earlier.is_done(config, job.steps):
+        if earlier and earlier.is_done(config, job.steps, job.eval_fingerprint):
             log.info(f"This run has already finished, after {earlier.record['steps']:,} steps. It is in {folder.path}")
             return world.from_main(lambda: publish(config, folder))
         checkpoint = world.from_main(lambda: find_checkpoint(folder)) if earlier else None
-        job = job.going_on_from(checkpoint, world)
+        job = job.going_on_from(checkpoint.path, world) if checkpoint else job
         machine = agree_on_machine(config, world)
         resources.enter_context(staying_within(machine, config, world.device))
         plan, kernels = fit(job, machine, world)
         model = assemble_from_files(job.blueprint, kernels, world)
         world.from_main(lambda: check_weights(job, model))
 
-        # All that the user can have got wrong has been checked, and only now is anything written.
+        # All that the user can have got wrong has been checked, and only now is the run's folder written.
         facts = describe_run(job, model, plan, kernels, checkpoint, world)
         world.from_main(lambda: folder.start(facts, resources, afresh=not earlier, overwrite=config.overwrite))
         resources.callback(folder.end_if_running, "failed", {os.getpid()})

@@ -78,7 +78,10 @@ class Exporter:
 
     def _gather(self, waiting: dict[str, Tensor], name: str) -> Tensor:
         self.watch.show_progress()
-        return whole(waiting.pop(name))
+        tensor = whole(waiting.pop(name))
+        # Or the other ranks would run ahead, and take rank 0's writing for a stall.
+        torch.get_device_module(self.world.device).synchronize()
+        return tensor
 
     def _write(self, waiting: dict[str, Tensor], folder: Path) -> None:
         model, config = self.model, self.blueprint.config

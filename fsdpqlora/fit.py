@@ -122,6 +122,8 @@ def _survives(job: Job, plan: Plan, kernels: Kernels, world: World) -> bool:
         torch.get_device_module(world.device).synchronize()  # copies may still be using its memory
         gc.collect()
     world.forget_memory_use()
+    if not survived:  # the next plan pins buffers of other sizes. Only CUDA's builds of torch have this
+        getattr(torch._C, "_host_emptyCache", lambda: None)()
     return survived
 
 

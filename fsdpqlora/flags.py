@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import yaml
 from fastcore.docments import docments
 
-from .config import GROUPS, Config
+from .config import GROUPS, RESULT_FLAGS, Config
 from .errors import UserError, suggestion
 from .values import Names, alternatives, convert_flag, describe
 
@@ -45,7 +45,11 @@ def parse_options(
         name = missing[0].upper() if options[missing[0]].is_positional else f"--{missing[0]}"
         raise UserError(f"{command} needs {name}. See --help.")
     own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
-    from_file = _read_file(Path(values.pop("config"))) if "config" in values else {}
+    from_file = _read_file(path := Path(values.pop("config"))) if "config" in values else {}
+    # A record has its defaults filled in, and so would hash to another folder than its run's.
+    if from_file and path.name == "run.json" and path.with_name("checkpoints").is_dir():
+        is_same_run = all(flag not in RESULT_FLAGS for flag in values)
+        from_file["output_dir"] = str(path.parent) if is_same_run else from_file.get("output_dir")
     return Config(**from_file | values), own
 
 

@@ -6,6 +6,7 @@ import socket
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Launcher(NamedTuple):
     rank: str  # the variables' names
     local_rank: str
     sizes: Callable[[], tuple[int, int]]  # all ranks, and those on this machine
+    meeting_place: Callable[[], tuple[str | None, int]]  # rank 0's address, if it is known, and a port
 
 
 def _numbers(*names: str) -> tuple[int, int]:
@@ -31,6 +33,8 @@ def _numbers(*names: str) -> tuple[int, int]:
 
 
 def _slurm_sizes() -> tuple[int, int]:
+    if "SLURM_PTY_PORT" in os.environ:  # a shell under `srun --pty`, where only this task gets the command
+        return 1, 1
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # such as 2(x3),1
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     return sum(counts), counts[int(os.environ.get("SLURM_NODEID", 0))]
@@ -41,51 +45,87 @@ def _pals_sizes() -> tuple[int, int]:
     return int(os.environ.get("PMI_SIZE") or local_size * max(1, len(_pbs_hosts()))), local_size
 
 
+def _by_the_scheduler(nodes_variable: str) -> tuple[str | None, int]:
+    job = " ".join(os.environ.get(name, "") for name in JOB_IDS)
+    nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get(nodes_variable, ""))  # containers often lack scontrol
+    return nodes.partition(",")[0] or next(iter(_pbs_hosts()), None), PORTS[zlib.crc32(job.encode()) % len(PORTS)]
+
+
+def _open_mpis_place() -> tuple[str | None, int]:
+    address, port = _by_the_scheduler("SLURM_JOB_NODELIST")  # its helpers' step leaves out the first machine
+    mpirun = re.search(r"tcp4?://([\d.]+)", os.environ.get("OMPI_MCA_orte_hnp_uri", ""))  # noqa: SIM112
+    return address or (mpirun[1] if mpirun else None), port
+
+
+def _ask_mpich() -> tuple[str | None, int]:
+    """Rank 0 finds a free port, and tells the others through the launcher's key-value store."""
+    if "PMI_FD" not in os.environ:
+        return _by_the_scheduler("SLURM_JOB_NODELIST")
+    with open(int(os.environ["PMI_FD"]), "r+b", buffering=0, closefd=False) as launcher:
+
+        def ask(command: str) -> dict[str, str]:
+            launcher.write(f"cmd={command}\n".encode())
+            return dict(re.findall(r"(\w+)=(\S+)", launcher.readline().decode()))
+
+        ask("init pmi_version=1 pmi_subversion=1")
+        entry = f"kvsname={ask('get_my_kvsname')['kvsname']} key=fsdpqlora"
+        if os.environ["PMI_RANK"] == "0":
+            with socket.socket() as free:
+                free.bind(("", 0))
+                ask(f"put {entry} value={socket.gethostname()}:{free.getsockname()[1]}")
+        ask("barrier_in")
+        address, _, port = ask(f"get {entry}")["value"].rpartition(":")
+        ask("finalize")
+    return address, int(port)
+
+
 # srun comes last, since the MPI launchers use it to start their own helpers.
 LAUNCHERS = (
     Launcher(
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_LOCAL_RANK",
-        lambda: _numbers("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        partial(_numbers, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        _open_mpis_place,
     ),
-    Launcher("PALS_RANKID", "PALS_LOCAL_RANKID", _pals_sizes),
-    Launcher("PMI_RANK", "MPI_LOCALRANKID", lambda: _numbers("PMI_SIZE", "MPI_LOCALNRANKS")),
-    Launcher("SLURM_PROCID", "SLURM_LOCALID", _slurm_sizes),
+    Launcher("PALS_RANKID", "PALS_LOCAL_RANKID", _pals_sizes, partial(_by_the_scheduler, "SLURM_STEP_NODELIST")),
+    Launcher("PMI_RANK", "MPI_LOCALRANKID", partial(_numbers, "PMI_SIZE", "MPI_LOCALNRANKS"), _ask_mpich),
+    Launcher("SLURM_PROCID", "SLURM_LOCALID", _slurm_sizes, partial(_by_the_scheduler, "SLURM_STEP_NODELIST")),
 )
+
+
+def _find_launcher() -> tuple[Launcher | None, dict[str, str]]:
+    for launcher in LAUNCHERS:
+        with suppress(KeyError):
+            numbers = (os.environ[launcher.rank], os.environ[launcher.local_rank], *map(str, launcher.sizes()))
+            place = dict(zip(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), numbers, strict=True))
+            return (launcher, place) if place["WORLD_SIZE"] != "1" else (None, {})
+    return None, {}
 
 
 def find_place() -> dict[str, str]:
     """Nothing for a process that is alone, as in a batch script or under `srun -n1`: it starts its own ranks."""
-    for launcher in LAUNCHERS[:-1] if "SLURM_PTY_PORT" in os.environ else LAUNCHERS:  # a terminal is one task's
-        with suppress(KeyError):
-            rank, local_rank = os.environ[launcher.rank], os.environ[launcher.local_rank]
-            size, local_size = launcher.sizes()
-            if int(rank) >= size:
-                raise UserError("The launcher does not say how many ranks it started. Set PMI_SIZE to their number.")
-            place = {
-                "RANK": rank,
-                "LOCAL_RANK": local_rank,
-                "WORLD_SIZE": str(size),
-                "LOCAL_WORLD_SIZE": str(local_size),
-            }
-            return place if size > 1 else {}
-    return {}
+    return _find_launcher()[1]
+
+
+def told(variable: str) -> str:
+    """One of torchrun's variables, from whichever launcher there is."""
+    return os.environ.get(variable) or find_place().get(variable, "")
 
 
 def adopt_launcher(config: Config) -> None:
     """torchrun's own variables win, as it may itself run under srun."""
-    if "RANK" in os.environ or not (place := find_place()):
+    launcher, place = _find_launcher()
+    if "RANK" in os.environ or not launcher:
         return
+    if int(place["RANK"]) >= int(place["WORLD_SIZE"]):
+        raise UserError("The launcher does not say how many ranks it started. Set PMI_SIZE to their number.")
     address = config.master_addr or os.environ.get("MASTER_ADDR")
     port = config.master_port or os.environ.get("MASTER_PORT")
     if not (address and port):
-        is_local = place["WORLD_SIZE"] == place["LOCAL_WORLD_SIZE"]
-        found_address: str | None
-        if "PMI_FD" in os.environ and "MPI_LOCALRANKID" in os.environ:
-            found_address, found_port = _ask_mpich(place["RANK"] == "0")
-        else:
-            job = " ".join(os.environ.get(name, "") for name in JOB_IDS)
-            found_address, found_port = _first_host(), PORTS[zlib.crc32(job.encode()) % len(PORTS)]
+        is_local, (found_address, found_port) = (
+            place["WORLD_SIZE"] == place["LOCAL_WORLD_SIZE"],
+            launcher.meeting_place(),
+        )
         address, port = address or ("localhost" if is_local else found_address), port or found_port
     if not address:
         raise UserError("The launcher does not say which machine has rank 0. Give it as --master_addr.")
@@ -125,33 +165,3 @@ def _pbs_hosts() -> list[str]:
     with suppress(KeyError, OSError):
         return list(dict.fromkeys(Path(os.environ["PBS_NODEFILE"]).read_text().split()))
     return []
-
-
-def _first_host() -> str | None:
-    is_mpi = "OMPI_COMM_WORLD_RANK" in os.environ  # whose helpers' step leaves out the first machine
-    if nodes := os.environ.get("SLURM_JOB_NODELIST" if is_mpi else "SLURM_STEP_NODELIST"):
-        return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # containers often lack scontrol
-    if hosts := _pbs_hosts():
-        return hosts[0]
-    mpirun = re.search(r"tcp4?://([\d.]+)", os.environ.get("OMPI_MCA_orte_hnp_uri", ""))  # noqa: SIM112
-    return mpirun[1] if mpirun else None
-
-
-def _ask_mpich(is_first: bool) -> tuple[str, int]:
-    """Rank 0 finds a free port, and tells the others through the launcher's key-value store."""
-    with open(int(os.environ["PMI_FD"]), "r+b", buffering=0, closefd=False) as launcher:
-
-        def ask(command: str) -> dict[str, str]:
-            launcher.write(f"cmd={command}\n".encode())
-            return dict(re.findall(r"(\w+)=(\S+)", launcher.readline().decode()))
-
-        ask("init pmi_version=1 pmi_subversion=1")
-        entry = f"kvsname={ask('get_my_kvsname')['kvsname']} key=fsdpqlora"
-        if is_first:
-            with socket.socket() as free:
-                free.bind(("", 0))
-                ask(f"put {entry} value={socket.gethostname()}:{free.getsockname()[1]}")
-        ask("barrier_in")
-        address, _, port = ask(f"get {entry}")["value"].rpartition(":")
-        ask("finalize")
-    return address, int(port)

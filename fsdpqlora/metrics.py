@@ -31,6 +31,11 @@ def read_history(folder: Path, steps: int) -> list[Line]:
     return lines
 
 
+def set_evaluations_aside(lines: list[Line]) -> list[Line]:
+    """Those on other data, which the new ones cannot be compared with."""
+    return [{"earlier_eval_loss" if key == "eval_loss" else key: line[key] for key in line} for line in lines]
+
+
 class Metrics(ExitStack):
     """Every rank keeps the figures. Only the one that has a folder writes them anywhere."""
 

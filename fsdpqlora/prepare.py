@@ -3,7 +3,6 @@
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from .checkpoint import Checkpoint
 from .config import DEFAULT_CONTEXT_LENGTH, Config, ProfileFlags, count_rows_per_step, is_given
 from .console import log
 from .data.dataset import Data, open_data, show_first_row, warn_of_untrained
@@ -13,6 +12,7 @@ from .devices import choose_precision
 from .feed import Feed
 from .heap import tune_heap
 from .model.build import Blueprint, Model
+from .model.peft_format import SavedAdapter
 from .model.pretrained import Pretrained
 from .model.probe import find_layout
 from .model.untrained import untrained_rows
@@ -53,13 +53,12 @@ class Job(DataFacts):
     data: Data | None  # on rank 0
     earlier: Earlier | None
 
-    def going_on_from(self, checkpoint: Checkpoint | None, world: World) -> "Job":
-        """A checkpoint stands in for an --init_adapter that is gone, of which only the shape is still needed."""
-        adapter = self.blueprint.config.init_adapter
-        if not (checkpoint and adapter) or world.from_main(Path(adapter).expanduser().is_dir):
+    def going_on_from(self, checkpoint: Path, world: World) -> "Job":
+        """The adapters keep their shape, whatever has become of an --init_adapter since."""
+        if not (config := self.blueprint.config).init_adapter:
             return self
-        config = replace(self.blueprint.config, init_adapter=str(checkpoint.path))
-        return replace(self, blueprint=replace(self.blueprint, config=config))
+        kept = world.from_main(lambda: SavedAdapter.open(str(checkpoint), config.lora_dropout).settings)
+        return replace(self, blueprint=replace(self.blueprint, kept_adapters=kept))
 
     def feed(self, batch_size: int, world: World) -> Feed:
         return Feed(self.data, batch_size, self.workload.rows_per_step, self.blueprint.layout.flat, world)
@@ -68,7 +67,8 @@ class Job(DataFacts):
 def prepare(config: Config, world: World, earlier: Earlier | None = None) -> Job:
     if earlier:
         config = earlier.with_its_rows_per_step(config, world.size)
-    precision, rows_per_step = choose_precision(config.precision, world.device), count_rows_per_step(config, world.size)
+    precision = choose_precision(config.precision, world.device, world.gather)
+    rows_per_step = count_rows_per_step(config, world.size)
     world.from_main(lambda: find_sources(config))
     comment_on_flags(config, defaults=("model_name", "dataset"))
     pretrained = world.leaders_first(lambda: Pretrained.open(earlier.at_its_commit(config) if earlier else config))

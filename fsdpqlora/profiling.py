@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import profiler
 
+from .atomic import check_writable
 from .config import Config
 from .console import log
 from .errors import UserError
@@ -26,14 +27,11 @@ def check_profiling(config: Config, steps: int) -> None:
         raise UserError(f"--profiling_frequency must be 0, or at least the {cycle} warm-up and active steps.")
     if steps <= config.wait_steps + _warmup_steps(config):
         raise UserError(f"This run's {steps} steps end before --profile records. Lower --wait_steps or --warmup_steps.")
-    try:
-        Path(config.profiling_output).expanduser().mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"--profiling_output {config.profiling_output} cannot be made: {error.strerror}.") from None
+    check_writable(Path(config.profiling_output).expanduser(), "profiling_output")
 
 
 @contextmanager
-def profiling(config: Config, world: World) -> Iterator[Callable[[], None]]:
+def profiling(config: Config, steps_before: int, world: World) -> Iterator[Callable[[], None]]:
     """Yields what to call after each step."""
     if not config.profile:
         yield lambda: None
@@ -53,7 +51,7 @@ def profiling(config: Config, world: World) -> Iterator[Callable[[], None]]:
         with profiler.profile(
             activities={profiler.ProfilerActivity.CPU, getattr(profiler.ProfilerActivity, world.device.type.upper())},
             schedule=schedule,
-            on_trace_ready=partial(_write, config, world),
+            on_trace_ready=partial(_write, config, steps_before, world),
             profile_memory=config.profile_memory or everything,
             with_stack=config.with_stack or everything,
             record_shapes=config.with_shapes or everything,
@@ -61,8 +59,8 @@ def profiling(config: Config, world: World) -> Iterator[Callable[[], None]]:
             yield recorder.step
 
 
-def _write(config: Config, world: World, recorder: profiler.profile) -> None:
-    folder = Path(config.profiling_output).expanduser() / f"step-{recorder.step_num}"
+def _write(config: Config, steps_before: int, world: World, recorder: profiler.profile) -> None:
+    folder = Path(config.profiling_output).expanduser() / f"step-{steps_before + recorder.step_num}"
     folder.mkdir(parents=True, exist_ok=True)
     stem, clock = f"{folder}/rank-{world.rank}", "cpu" if world.device.type == "cpu" else "device"
     if config.export_trace:

@@ -43,6 +43,7 @@ def describe_run(
         "base_model": job.blueprint.pretrained.files.name,
         "model_fingerprint": world.from_main(lambda: model.fingerprint),
         "data_fingerprint": job.fingerprint,
+        "eval_fingerprint": earlier.get("eval_fingerprint", job.eval_fingerprint),  # of the losses in metrics.jsonl
         "end_tokens": job.end_tokens,
         "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4),
         "steps": checkpoint.state["step"] if checkpoint else 0,

@@ -79,11 +79,14 @@ class Earlier:
         commit = self.record.get("model_commit")
         return replace(config, revision=commit) if commit and not os.path.isdir(config.model_name) else config
 
-    def is_done(self, config: Config, steps: int) -> bool:
+    def is_done(self, config: Config, steps: int, eval_fingerprint: str | None) -> bool:
         """Or else it can go on."""
         record = self.record
         is_saved = self.has_result and result_steps(record) == record["steps"]
-        if record["status"] == "finished" and record["steps"] >= steps and (is_saved or not config.save_model):
+        is_evaluated = eval_fingerprint in (None, record.get("eval_fingerprint", eval_fingerprint))
+        is_evaluated &= config.test_split in (None, record["config"].get("test_split"))
+        is_trained = record["status"] == "finished" and record["steps"] >= steps
+        if is_trained and is_evaluated and (is_saved or not config.save_model):
             return True
         if self.has_result and not self.has_checkpoints:
             raise UserError(

@@ -12,8 +12,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from .atomic import recover_folder, remove_folder, write_json
-from .config import Config, result_settings
+from .atomic import check_writable, recover_folder, remove_folder, write_json
+from .config import RECIPES, Config, result_settings
 from .errors import UserError, writing
 
 FORMAT_VERSION = 1
@@ -87,13 +87,11 @@ class RunFolder:
             checkpoint.rename(aside)
 
     def holds_work(self) -> bool:
-        return bool(self.checkpoints()) or holds_a_result(self.path) or bool(read_record(self.best))
+        return bool(self.checkpoints()) or holds_a_result(self.path) or bool(read_record(self.best).get("steps"))
 
     def check_usable(self, config: Config, run: ExitStack) -> None:
         """Takes the lock at once if the folder has a run, so that what is read of it stays true."""
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise UserError(f"{existing} is not a folder that can be written to. Give another --output_dir.")
+        check_writable(self.path, "output_dir")
         ours = {path.resolve() for path in (self.path, self.best, *self.checkpoints())}
         for flag in ("model_name", "init_adapter", "llama_pro_path"):
             if (source := getattr(config, flag)) and Path(source).expanduser().resolve() in ours:
@@ -140,7 +138,9 @@ class RunFolder:
     def _clear(self) -> None:
         earlier = read_record(self.path).get("config", {})
         stale = ["chat_template.jinja"] * bool(earlier)
-        stale += ["config.json", "generation_config.json"] * (earlier.get("train_type") == "full")
+        stale += ["config.json", "generation_config.json"] * (
+            RECIPES[earlier.get("train_type", "qlora")].method == "full"
+        )
         for path in self._find(*RESULT_FILES, *stale, "metrics.jsonl", "loss.png", ".wandb-step"):
             path.unlink()
         for path in (

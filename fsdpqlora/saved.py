@@ -49,6 +49,7 @@ class Saved:
             model_name=base,
             llama_pro_path=config.llama_pro_path and base,
             revision=commit,
+            use_gradient_checkpointing=False,  # which some families would be refused for
             tokenizer_name=str(folder) if (folder / TOKENIZER_FILE).exists() else config.tokenizer_name,
             init_adapter=str(folder) if recipe.uses_adapters and trained else config.init_adapter,
             trust_remote_code=trust_remote_code,  # a folder from anywhere must not decide that

@@ -6,7 +6,7 @@ from .console import log
 from .course import Course
 from .export import Exporter
 from .loop import Trainer
-from .metrics import Metrics, read_history
+from .metrics import Metrics, read_history, set_evaluations_aside
 from .model.build import Model
 from .planning.planner import Plan
 from .prepare import Job
@@ -21,11 +21,15 @@ def train_model(
     config = job.blueprint.config
     trainer = Trainer(model, config, job.steps, job.blueprint.precision, world)
     history = world.from_main(lambda: read_history(folder.path, checkpoint.state["step"]) if checkpoint else [])
+    evaluated_on = world.from_main(lambda: folder.record["eval_fingerprint"])
+    if job.eval_fingerprint not in (None, evaluated_on):
+        history, evaluated_on = set_evaluations_aside(history), job.eval_fingerprint
     own_folder, wandb_id = (folder.path, folder.record["wandb_id"]) if world.is_main else (None, "")
     with (
         Watch(config.stall_seconds, world) as watch,
         Metrics(job.settled, job.steps, history, own_folder, wandb_id) as metrics,
     ):
+        world.from_main(lambda: folder.update(eval_fingerprint=evaluated_on))
         exporter = Exporter(model, job.blueprint, folder, watch, world)
         course = Course(job, job.feed(plan.batch_size, world), trainer, exporter, metrics, folder, watch)
         try:

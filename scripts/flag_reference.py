@@ -7,6 +7,7 @@ from fastcore.docments import docments
 
 from fsdpqlora.cli import COMMANDS
 from fsdpqlora.config import GROUPS
+from fsdpqlora.flags import FLAGS
 from fsdpqlora.values import describe
 
 
@@ -35,9 +36,11 @@ def reference() -> str:
             str(group.__doc__),
             [(f"--{each.name}", each.type, each.default, comments[each.name]) for each in fields(group)],
         )
-    for command, (_, options, _) in COMMANDS.items():
+    for command, (_, options, shared) in COMMANDS.items():
         own = [(name.upper() if each.is_positional else f"--{name}", *each[:3]) for name, each in options.items()]
         text += table(f"`{command}`", own) if own else ""
+        if 0 < len(shared) < len(FLAGS):
+            text += f"\nIt also takes {', '.join(f'`--{flag}`' for flag in shared)}.\n"
     return text
 
 

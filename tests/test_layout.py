@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that a machine can check."""
 
 import ast
+import graphlib
 import importlib.util
 
 import fsdpqlora
@@ -42,6 +43,13 @@ def test_imports_go_one_way():
     small = len(ORDER) - 1.5  # above the kernels, which import nothing of ours
     wrong = {(one, other) for one, other in imports() if LEVELS.get(one, small) >= LEVELS.get(other, small)}
     assert not {pair for pair in wrong if LEVELS.keys() & set(pair)}
+
+
+def test_no_imports_go_in_a_circle():
+    graph = graphlib.TopologicalSorter()
+    for one, other in set(imports()):
+        graph.add(one, other)
+    assert len(list(graph.static_order())) > len(LEVELS)
 
 
 def test_the_public_names():

@@ -183,6 +183,8 @@ def test_added_tokens(train, tmp_path, model_type, settings):
     flags = {"model_name": base, "dataset": data, "eval_dataset": data, "add_tokens": ["<x>", "<y>"], "batch_size": 3}
     first = train(TWO, lr=0.01, lora_rank=4, **flags)
     second = train(TWO, init_adapter=first.folder, **flags, **SGD)
+    with pytest.raises(UserError, match="Give the same --add_tokens"):
+        train(init_adapter=first.folder, **flags | {"add_tokens": ["<y>", "<x>"]})
     tokenizer, rows = AutoTokenizer.from_pretrained(first.folder), []
     for text in texts:
         prompt = tokenizer(text["prompt"])["input_ids"]

@@ -153,6 +153,41 @@ def test_a_result_is_not_passed_off_as_that_of_later_steps(train, adapter, tmp_p
     assert result(train(**flags)) != saved
 
 
+def test_a_continued_run_keeps_its_adapters_scale_whatever_its_start_has_become(train, adapter, tmp_path):
+    start = shutil.copytree(adapter, tmp_path / "start")
+    whole, first = (train(max_steps=steps, init_adapter=start) for steps in (2, 1))
+    settings = json.loads((start / "adapter_config.json").read_text())
+    (start / "adapter_config.json").write_text(json.dumps(settings | {"lora_alpha": 999}))
+    run = train(max_steps=2, init_adapter=start, output_dir=first.folder)
+    torch.testing.assert_close(*map(oracle.read_adapter, (run.folder, whole.folder)), atol=1e-6, rtol=0)
+
+
+def test_a_finished_run_is_evaluated_on_new_data(train, llama, rows, rows_file, tmp_path):
+    first, other = train(max_steps=1, eval_dataset=rows_file), toys.write_jsonl(tmp_path / "other.jsonl", rows[:2])
+    flags = {"max_steps": 1, "eval_dataset": other, "output_dir": first.folder}
+    run = train(**flags)
+    assert (run.evaluations, run.record["first_eval_loss"]) == ([run.record["eval_loss"]], None)
+    oracle.assert_loss(oracle.with_adapter(oracle.dequantized_model(llama), run.folder), rows[:2], *run.evaluations)
+    assert "already finished" in train(**flags).output
+
+
+def test_a_record_names_its_own_run_unless_a_setting_is_changed(train):
+    folder = train(max_steps=1).folder
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"config": record["config"] | {"output_dir": None}}))
+    for flag, expected in (("--max_steps=2", str(folder)), ("--lr=1", None)):
+        assert parse_options([f"--config={folder}/run.json", flag], "train", "", {})[0].output_dir == expected
+
+
+def test_an_untrained_best_is_nothing_to_lose(train, rows_file):
+    flags = {"eval_dataset": rows_file, "eval_samples": 1, "eval_steps": 1, "max_steps": 1}
+    with pytest.raises(Stopped, match="It stands at step 0") as stop:
+        train(1, Signalled(micro_step=2), **flags)
+    (folder,) = (Path(word.rstrip(",")) for word in str(stop.value).split() if "/" in word)
+    assert (folder / "best").exists()
+    assert train(output_dir=folder, lr=0.5, **flags).record["status"] == "finished"
+
+
 def test_a_checkpoint_cannot_run_code(train, tmp_path):
     class Planted:
         def __reduce__(self):

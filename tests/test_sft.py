@@ -73,6 +73,7 @@ def test_the_defaults_are_trls_and_each_of_its_flags_is_known(tmp_path):
             """ "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 0.5}}}'""",
             {"lr_scheduler": "linear", "use_cpu_offload": True, "lr": 0.5},
         ),
+        ("--optimizer sgd --lr_warmup_steps 5 --save_steps epoch", {"optimizer": "sgd", "save_steps": "epoch"}),
         ("--accelerate_config multi_gpu", {"sharding_strategy": "ddp"}),
     ],
 )

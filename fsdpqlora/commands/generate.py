@@ -59,10 +59,10 @@ def main(
             **sampling,
         )
         inputs, streamer = torch.tensor([ids], device=home), None if as_json else _Streamer(pretrained.tokenizer, ends)
-        with saved.blueprint.precision.casting(home):
-            new = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), streamer=streamer)[
-                0, len(ids) :
-            ].tolist()
+        precision = saved.blueprint.precision
+        with precision.casting(home), precision.casting(HOST):  # where layers run that fit no GPU
+            (whole,) = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), streamer=streamer)
+        new = whole[len(ids) :].tolist()
         stopped = new[-1] in ends
         if as_json:
             text = _continuation(pretrained.tokenizer, ids, new[: len(new) - stopped])
@@ -83,8 +83,7 @@ def _load(saved: Saved, gpus: list[torch.device]) -> tuple[Any, torch.device]:
         if weight.requires_grad:
             weight.data = weight.data.to(blueprint.precision.frozen)
     model = assemble(blueprint, outline)
-    if outline.plan and outline.plan.start:
-        outline.plan.start.check_fits(model.added_tensors())
+    model.check_its_start_fits()
     kinds = list({module.kind for module in model.loss.modules() if isinstance(module, QuantizedLinear)})
     kernels = kernels_for_one_process(kinds, blueprint.precision.compute, gpus[0]) if gpus and kinds else TORCH_KERNELS
     home = spread(model, outline.model, gpus, kernels, blueprint.config.seed)

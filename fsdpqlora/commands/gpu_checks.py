@@ -13,7 +13,7 @@ from ..kernels.samples import Samples, WeightKind
 from ..kernels.tuning import seconds
 from ..kernels.verify import verify
 from ..limits import GIB
-from ..model.bnb import check_bitsandbytes
+from ..model.bnb import BnbLinear
 from ..model.kernel_choice import explain_triton_error, flash_attention_works
 from ..model.transfer import HostMemory
 from .finding import Finding, warn_if
@@ -69,7 +69,7 @@ def check_gpu(kind: str, index: int) -> Iterator[Finding]:
 
 def check_kernels(device: torch.device) -> Finding:
     try:
-        check_bitsandbytes(device)
+        BnbLinear.check_library(device)
     except UserError as error:
         return _problem("kernels", error)
     if device.type == "cpu":

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from ..atomic import sync
 from ..card import SIGNATURE, write_merged_card
-from ..config import recipe_of
 from ..console import Progress, console, log
 from ..devices import claim_device
 from ..errors import UserError, writing
 from ..heap import tune_heap
 from ..model.merge import Merged
 from ..model.model_format import write_model
-from ..model.quantize import check_quantizer
+from ..model.quantize import check_quantizer, quantizer_of
 from ..model.skeleton import build_skeleton
 from ..run_folder import RESULT_FILES
 from ..saved import Saved
@@ -46,8 +45,9 @@ def main(
             raise UserError(f"{target} is the base model of this run. Give another --output_dir.")
         if base == "dequantized":
             check_quantizer(blueprint.config, place)
-            if recipe_of(blueprint.config).quantizer == "hqq" and place.type != saved.record["device"]:
-                log.warning(f"HQQ finds slightly other codes on a {place.type} than it did in the run.")
+            quantizer = quantizer_of(blueprint.config)
+            if quantizer and quantizer.depends_on_device and place.type != saved.record["device"]:
+                log.warning(f"The quantizer finds slightly other codes on a {place.type} than it did in the run.")
         tune_heap(pretrained.width)
         wanted = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else blueprint.precision.compute
         outline = saved.outline()

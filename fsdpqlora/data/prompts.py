@@ -26,13 +26,13 @@ def encode_prompt(prompt: str, system: str | None, formats: list[str], config: C
         except BadRow as problem:
             raise UserError(f"--prompt cannot be asked: {problem}") from None
         return tokenizer.encode(text, add_special_tokens=False)
-    if system:
+    if system and style not in ("alpaca", "question"):
         raise UserError(
             f"--system is for a run on chats, and this one's rows were {' and '.join(formats)}. Leave it out."
         )
     marker = (config.response_template or "").replace("\\n", "\n")
     if style in ("alpaca", "question"):
-        prompt = phrase(style, prompt)
+        prompt = phrase(style, prompt, system or "", has_context=config.dataset == "sql" or bool(system))
     elif style == "guanaco":
         prompt = f"### Human: {prompt}{GUANACO_MARKER}"
     elif style == "response" and not prompt.endswith(marker):

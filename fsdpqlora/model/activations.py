@@ -45,8 +45,17 @@ class _Stored:
     """One storage, however many views of it were saved."""
 
     host: Tensor
+    lane: CopyLane
     returned: Tensor | None = None
     arrival: Any = None
+
+    def wait(self) -> None:
+        if self.arrival is not None:
+            self.lane.wait(self.arrival)
+        self.arrival = None
+
+    # One that the backward pass never asks for must not be freed while the copy still writes to it.
+    __del__ = wait
 
 
 class _Store:
@@ -82,7 +91,7 @@ class _Store:
         storage = tensor.untyped_storage()  # as a key, it also keeps the memory until the copy is done
         if (key := (storage, tensor.dtype)) not in self._leaving:
             whole = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
-            self._leaving[key] = _Stored(self._buffer(len(self._leaving), whole.nbytes).view(tensor.dtype))
+            self._leaving[key] = _Stored(self._buffer(len(self._leaving), whole.nbytes).view(tensor.dtype), self._lane)
             self._departure = self._lane.start([(self._leaving[key].host, whole)])
         return self._leaving[key], (tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -91,7 +100,7 @@ class _Store:
             return packed
         self.fetch()
         stored, view = packed
-        self._lane.wait(stored.arrival)
+        stored.wait()
         return stored.returned.as_strided(*view)
 
     def _buffer(self, number: int, size: int) -> Tensor:

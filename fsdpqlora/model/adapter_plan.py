@@ -8,6 +8,7 @@ from ..console import ONCE, log
 from ..errors import UserError
 from .adapters import AdapterSettings
 from .peft_format import SavedAdapter, peft_config
+from .pretrained import Pretrained
 from .skeleton import linear_layers
 from .targets import select_targets
 
@@ -20,12 +21,16 @@ class AdapterPlan:
     start: SavedAdapter | None
 
 
-def plan_adapters(model: Any, config: Config, unfit: frozenset[str], added_ids: list[int]) -> AdapterPlan:
+def plan_adapters(
+    model: Any, config: Config, unfit: frozenset[str], pretrained: Pretrained, kept: AdapterSettings | None
+) -> AdapterPlan:
     names, dora = tuple(str(config.lora_target_modules).split(",")), recipe_of(config).method == "dora"
     settings, start = AdapterSettings(config.lora_rank, config.lora_alpha, config.lora_dropout, names, dora), None
-    if config.init_adapter:
+    if kept:
+        settings = kept
+    elif config.init_adapter:
         start = SavedAdapter.open(config.init_adapter, config.lora_dropout)
-        _check_against_flags(start, settings, config, added_ids)
+        _check_against_flags(start, settings, config, pretrained)
         settings = start.settings
     model_type = model.config.get_text_config().model_type
     if not (targets := select_targets(list(linear_layers(model, unfit)), settings.targets, model_type)):
@@ -35,13 +40,15 @@ def plan_adapters(model: Any, config: Config, unfit: frozenset[str], added_ids: 
     return AdapterPlan(settings, targets, peft_config(model, settings, targets), start)
 
 
-def _check_against_flags(start: SavedAdapter, asked: AdapterSettings, config: Config, added_ids: list[int]) -> None:
+def _check_against_flags(start: SavedAdapter, asked: AdapterSettings, config: Config, pretrained: Pretrained) -> None:
     saved, name = start.settings, f"--init_adapter {config.init_adapter}"
     if saved.dora != asked.dora:
         kind, example = ("DoRA", "bnb_dora") if saved.dora else ("LoRA", "qlora")
         raise UserError(f"{name} is a {kind} adapter. Give a --train_type such as {example}.")
-    if start.token_ids and start.token_ids != added_ids:
-        raise UserError(f"{name} has trained the tokens {start.token_ids}. Give the same --add_tokens as its run did.")
+    if ids := start.token_ids:
+        names = start.token_names()
+        if ids != pretrained.added_ids or (names and names != pretrained.tokenizer.convert_ids_to_tokens(ids)):
+            raise UserError(f"{name} has trained the tokens {names or ids}. Give the same --add_tokens as its run did.")
     for flag, value in {"lora_rank": saved.rank, "lora_alpha": saved.alpha, "lora_target_modules": None}.items():
         if is_given(config, flag) and getattr(config, flag) != value:
             log.warning(f"--{flag} does not apply: --init_adapter sets the rank, alpha and targets.")

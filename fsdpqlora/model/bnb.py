@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..config import Config
 from ..errors import UserError, first_line
 from ..kernels.storage import BLOCK, NESTED_BLOCK, NestedScales, QuantizedWeight
 from .packed import Packed
@@ -31,6 +32,19 @@ class BnbLinear(QuantizedLinear):
         nested = {"nested_table": 256, "nested_scales": -(-self.blocks // NESTED_BLOCK), "nested_offset": 1}
         for name, size in ({"table": 16} | (nested if double_quant else {})).items():
             self.register_buffer(name, torch.empty(size, dtype=torch.float32), persistent=False)
+
+    @classmethod
+    def replacing(cls, linear: nn.Module, config: Config, dtype: torch.dtype) -> "BnbLinear":
+        return cls(linear, config.double_quant, dtype)
+
+    @staticmethod
+    def check_library(device: torch.device) -> None:
+        try:
+            _bitsandbytes().quantize_4bit(torch.ones(BLOCK, device=device), blocksize=BLOCK, quant_type="nf4")
+        except (RuntimeError, ImportError, OSError) as error:
+            raise UserError(
+                f"bitsandbytes does not work on {device} ({first_line(error)}). `python -m bitsandbytes` says why."
+            ) from None
 
     def quantized_weight(self) -> QuantizedWeight:
         scales: Tensor | NestedScales = self.scales
@@ -96,15 +110,6 @@ class _Copier:
             local(layer.codes).view(torch.uint8).copy_(self._source.read_codes(blocks))
         layer.table.copy_(read_whole(self._source.table))
         layer.fill_scales(self._source.read_scales())
-
-
-def check_bitsandbytes(device: torch.device) -> None:
-    try:
-        _bitsandbytes().quantize_4bit(torch.ones(BLOCK, device=device), blocksize=BLOCK, quant_type="nf4")
-    except (RuntimeError, ImportError, OSError) as error:
-        raise UserError(
-            f"bitsandbytes does not work on {device} ({first_line(error)}). `python -m bitsandbytes` says why."
-        ) from None
 
 
 def _bitsandbytes() -> Any:

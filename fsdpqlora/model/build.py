@@ -15,7 +15,7 @@ from ..kernels.dispatch import Kernels
 from ..world import World
 from .activations import offload_activations, recompute
 from .adapter_plan import AdapterPlan, plan_adapters
-from .adapters import Adapted, Lora, adapt, initialize_adapters
+from .adapters import Adapted, AdapterSettings, Lora, adapt, initialize_adapters
 from .blocks import Block, make_blocks, movable_layers
 from .expand import MARK, Expansion
 from .experts import split_experts
@@ -47,6 +47,7 @@ class Blueprint:
     pretrained: Pretrained
     layout: Layout
     precision: Precision
+    kept_adapters: AdapterSettings | None = None  # a continued run's, in the place of its --init_adapter's
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ class Model:
         """The trainable weights that transformers' model has no place for, by PEFT's names."""
         return peft_tensors({**self.adapters, **self.token_rows})
 
+    def check_its_start_fits(self) -> None:
+        if self.plan and self.plan.start:
+            self.plan.start.check_fits(self.added_tensors())
+
     def use(self, kernels: Kernels) -> None:
         use_kernels(self.loss, kernels)
 
@@ -106,7 +111,7 @@ def outline(blueprint: Blueprint, stored: Sources | None = None, device: Any = H
 
     recipe, architecture = recipe_of(config), pretrained.architecture
     model, unfit = skeleton(architecture), layout.odd | layout.bypassed
-    plan = plan_adapters(model, config, unfit, pretrained.added_ids) if recipe.uses_adapters else None
+    plan = plan_adapters(model, config, unfit, pretrained, blueprint.kept_adapters) if recipe.uses_adapters else None
     if config.llama_pro_path and not hasattr(architecture, MARK):
         raise UserError(f"{config.llama_pro_path} has no new layers. Make it with scripts/block_expansion.py.")
     sources = (
@@ -152,8 +157,7 @@ def assemble_from_files(blueprint: Blueprint, kernels: Kernels, world: World) ->
         stored = world.leaders_first(lambda: stored_tensors(blueprint))
     model = assemble(blueprint, outline(blueprint, stored, world.device))
     model.use(kernels)
-    if model.plan and model.plan.start:
-        model.plan.start.check_fits(model.added_tensors())
+    model.check_its_start_fits()
     return replace(model, stored=stored)
 
 

@@ -35,7 +35,8 @@ def fuse(model: Any) -> None:
 def _norm(norm: Any, hidden_states: Tensor) -> Tensor:
     if hidden_states.dtype != norm.weight.dtype:  # under autocast, where torch's operator is not fused
         return type(norm).forward(norm, hidden_states)
-    return norm.kernels.rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+    with torch.autocast(hidden_states.device.type, enabled=False):  # CUDA's would make it fp32
+        return norm.kernels.rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
 def _feed_forward(mlp: Any, x: Tensor) -> Tensor:

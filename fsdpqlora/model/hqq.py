@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ..config import Config
 from ..errors import UserError, first_line
 from ..kernels.storage import BLOCK, QuantizedWeight, pack
 from .quantized import WORD, Filler, QuantizedLinear, frozen_parameter
@@ -19,7 +20,7 @@ SOLVED_AT_ONCE = 2**26
 
 
 class HqqLinear(QuantizedLinear):
-    affine = True
+    affine = depends_on_device = True
 
     def __init__(self, linear: nn.Module, bits: int, dtype: torch.dtype) -> None:
         super().__init__(linear, bits, dtype)
@@ -27,6 +28,19 @@ class HqqLinear(QuantizedLinear):
         stored = torch.float32 if dtype == torch.float32 else torch.float16
         self.scales = frozen_parameter(self.blocks, dtype=stored)
         self.zeros = frozen_parameter(self.blocks, dtype=stored)
+
+    @classmethod
+    def replacing(cls, linear: nn.Module, config: Config, dtype: torch.dtype) -> "HqqLinear":
+        return cls(linear, config.n_bits, dtype)
+
+    @staticmethod
+    def check_library(device: torch.device) -> None:
+        import_hqq()
+
+    @staticmethod
+    def loading_bytes(weights: int, on_a_gpu: bool) -> int:
+        bytes_a_weight = 24 if on_a_gpu else 36  # on a GPU, the solver works in fp16
+        return bytes_a_weight * min(weights, SOLVED_AT_ONCE) + 2 * weights
 
     def quantized_weight(self) -> QuantizedWeight:
         return QuantizedWeight(self.shape, self.codes.view(torch.uint8), self.scales.float(), self.zeros.float(), True)

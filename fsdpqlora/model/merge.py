@@ -21,8 +21,7 @@ class Merged:
         self._model: Model = assemble(blueprint, outline)
         self._ids, self._device = blueprint.pretrained.added_ids, device
         self._added = outline.plan.start.tensors if outline.plan and outline.plan.start else outline.token_rows
-        if outline.plan and outline.plan.start:
-            outline.plan.start.check_fits(self._model.added_tensors())
+        self._model.check_its_start_fits()
         quantized = (slot for slot in self._model.slots if isinstance(slot.module, QuantizedLinear) and dequantize)
         self._quantized = {slot.name.removesuffix(".codes"): slot for slot in quantized if slot.attribute == "codes"}
 

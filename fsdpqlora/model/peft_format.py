@@ -103,6 +103,16 @@ class SavedAdapter:
         settings = AdapterSettings(rank, alpha, dropout, targets, bool(config.get("use_dora")))
         return cls(folder, settings, next(iter(ids.values())) if isinstance(ids, dict) else ids, tensors)
 
+    def token_names(self) -> list[str] | None:
+        """Those of `token_ids`, if the folder's tokenizer has them all."""
+        path = self.folder / "tokenizer.json"
+        added = (
+            {token["id"]: token["content"] for token in read_json(path).get("added_tokens", [])}
+            if path.exists()
+            else {}
+        )
+        return [added[token] for token in self.token_ids] if added.keys() >= set(self.token_ids) else None
+
     def check_fits(self, wanted: dict[str, Tensor]) -> None:
         """Token rows that it lacks start afresh."""
         needed = {key for key in wanted if self.token_ids or not key.endswith(SUFFIXES["rows"])}

@@ -1,5 +1,6 @@
 """The pass that replaces the frozen linear layers by quantized ones."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,23 +8,26 @@ import torch
 from ..config import Config, recipe_of
 from ..console import log
 from ..errors import some
-from .bnb import BnbLinear, check_bitsandbytes
+from .bnb import BnbLinear
 from .experts import Experts
-from .hqq import HqqLinear, import_hqq
+from .hqq import HqqLinear
 from .packed import Packed, Packing
 from .quantized import QuantizedLinear
 from .skeleton import find_layers, is_transposed, linear_layers, within_layer
 from .sources import Sources, transposed
 
 LARGE = 2**22  # weights: more than any norm or router has
+QUANTIZERS: dict[str | None, type[QuantizedLinear]] = {"bnb": BnbLinear, "hqq": HqqLinear}
+
+
+def quantizer_of(config: Config) -> type[QuantizedLinear] | None:
+    return QUANTIZERS[name] if (name := recipe_of(config).quantizer) else None
 
 
 def check_quantizer(config: Config, device: torch.device) -> None:
     """Its library would otherwise first be needed after the download."""
-    if recipe_of(config).quantizer == "bnb":
-        check_bitsandbytes(device)
-    elif recipe_of(config).quantizer == "hqq":
-        import_hqq()
+    if quantizer := quantizer_of(config):
+        quantizer.check_library(device)
 
 
 def quantize(
@@ -38,17 +42,13 @@ def quantize(
     # What the maker of a quantized checkpoint left in 16 bits, they left on purpose. Not so a mixture's experts,
     # which transformers cannot quantize at all.
     experts = {name for name in linears if isinstance(model.get_submodule(name.rsplit(".", 2)[0]), Experts)}
-    packed = set(nests)
+    packed, as_stored = set(nests), {nested: replace(config, double_quant=nested) for nested in set(nests.values())}
     wanted = linears.keys() if not packed else packed if packed & experts else packed | experts
     for name, linear in linears.items():
         if linear.weight.requires_grad or name not in wanted:
             continue
-        layer: QuantizedLinear
-        if recipe_of(config).quantizer == "bnb":
-            layer = BnbLinear(linear, nests.get(name, config.double_quant), dtype)
-        else:
-            layer = HqqLinear(linear, config.n_bits, dtype)
-        model.set_submodule(name, layer)
+        settings = as_stored[nests[name]] if name in nests else config
+        model.set_submodule(name, QUANTIZERS[recipe_of(config).quantizer].replacing(linear, settings, dtype))
         sources[f"{name}.codes"] = weights[name]
     _warn_of_dense_weights(model)
 

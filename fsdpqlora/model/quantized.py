@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..config import Config
 from ..kernels.dispatch import TORCH_KERNELS
 from ..kernels.samples import WeightKind
 from ..kernels.storage import BLOCK, QuantizedWeight
@@ -30,10 +31,24 @@ class Filler(Protocol):
 class QuantizedLinear(nn.Module):
     """`codes` has a row for each block of 64 values, so ranks hold whole blocks whatever the layer's width.
 
-    A quantizer is a subclass that adds its scales, and says how they are read and filled.
+    A quantizer is a subclass that adds its scales, and says how they are made, read and filled.
     """
 
     affine: bool
+    depends_on_device = False  # whether a GPU and a CPU find other codes
+
+    @classmethod
+    def replacing(cls, linear: nn.Module, config: Config, dtype: torch.dtype) -> "QuantizedLinear":
+        raise NotImplementedError
+
+    @staticmethod
+    def check_library(device: torch.device) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def loading_bytes(weights: int, on_a_gpu: bool) -> int:
+        """What quantizing a tensor of so many weights needs for a moment."""
+        return weights // 4 + 16 * min(weights, 2**22)
 
     def __init__(self, linear: nn.Module, bits: int, dtype: torch.dtype) -> None:
         super().__init__()

@@ -35,4 +35,7 @@ def gather_rows(own: Tensor, like: Tensor) -> Tensor:
 def whole(parameter: Tensor) -> Tensor:
     """Every rank must call this."""
     parameter = parameter.detach()
-    return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+    if not isinstance(parameter, DTensor):
+        return parameter
+    # A caller's process group may have no backend for the host, where offloaded shards are.
+    return parameter.to(parameter.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]

@@ -16,7 +16,7 @@ from .load import load
 from .shard import allocate
 from .transfer import HOST
 
-SPARE = 3 * 2**30  # on each GPU, for a dequantized weight, the cache and the activations
+SPARE = 2 * 2**30  # on each GPU, for a dequantized weight, the cache and the activations
 
 
 def assign(sizes: list[int], outside: int, rooms: dict[torch.device, int]) -> list[torch.device]:
@@ -33,7 +33,7 @@ def assign(sizes: list[int], outside: int, rooms: dict[torch.device, int]) -> li
 def spread(model: Model, whole: nn.Module, gpus: list[torch.device], kernels: Kernels, seed: int) -> torch.device:
     """`whole` is transformers' model that `model` was assembled from. Returns the device of its inputs."""
     home, sizes = gpus[0] if gpus else HOST, [_bytes(block.parameters()) for block in model.blocks]
-    rooms = {gpu: torch.get_device_module(gpu).mem_get_info(gpu)[0] - SPARE for gpu in gpus}
+    rooms = {gpu: _free_bytes(gpu) - SPARE for gpu in gpus}
     places = assign(sizes, _bytes(model.loss.parameters()) - sum(sizes), rooms)
     if gpus and HOST in places:
         log.warning(f"{places.count(HOST)} layers do not fit the GPUs, and run on the CPU, slowly.")
@@ -49,6 +49,12 @@ def spread(model: Model, whole: nn.Module, gpus: list[torch.device], kernels: Ke
     for block, place in zip(model.blocks, places, strict=True):
         use_kernels(block, TORCH_KERNELS if place == HOST else kernels)
     return home
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    module = torch.get_device_module(gpu)
+    module.empty_cache()  # of what the kernels' check has left
+    return module.mem_get_info(gpu)[0]
 
 
 def _bytes(weights: Iterable[Tensor]) -> int:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from ..config import Config, recipe_of
 from ..model.blocks import movable_layers
-from ..model.hqq import SOLVED_AT_ONCE
 from ..model.model_format import FILE_BYTES
 from ..model.placement import Placement
+from ..model.quantize import quantizer_of
+from ..model.quantized import QuantizedLinear
 from ..world import count_shards
 from .machine import GIB, Machine
 from .meter import allocated
@@ -197,10 +198,7 @@ class MemoryModel:
 
     def _loading(self) -> int:
         largest = max((rows * columns for (rows, columns), *_ in self._sample.weight_kinds), default=0)
-        if recipe_of(self._config).quantizer == "hqq":
-            bytes_a_weight = 24 if self._machine.gpu else 36  # on a GPU, the solver works in fp16
-            return bytes_a_weight * min(largest, SOLVED_AT_ONCE) + 2 * largest
-        return largest // 4 + 16 * min(largest, 2**22)
+        return (quantizer_of(self._config) or QuantizedLinear).loading_bytes(largest, bool(self._machine.gpu))
 
     def _saving(self) -> int:
         """An adapter is written in one piece, and anything else a file at a time."""

@@ -9,7 +9,7 @@ from fsdpqlora.console import console
 from fsdpqlora.model.activations import offload_activations, recompute
 from fsdpqlora.model.blocks import make_blocks
 from fsdpqlora.model.placement import spread
-from fsdpqlora.model.transfer import HOST, HostMemory
+from fsdpqlora.model.transfer import HOST, CopyLane, HostMemory
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -34,6 +34,23 @@ def test_host_buffers_are_taken_once_for_the_largest_batch(llama):
     for tokens in (2, 5, 9):
         model(torch.ones(1, tokens, dtype=torch.long), use_cache=False).logits.sum().backward()
     assert [call.args[0] for call in host.empty.call_args_list] == [[9 * 128 * 4]] * 2
+
+
+def test_a_tensor_that_is_never_asked_for_outlives_its_copy():
+    class Layer(torch.nn.Module):
+        def forward(self, hidden):
+            (hidden + 1).topk(1)  # whose node dies at once, as in DeepSeek's router
+            return hidden.sin()
+
+    block, lane = Mock(layer=Layer()), Mock(wraps=CopyLane(HOST))
+    arrivals, start = [], CopyLane(HOST).start
+    lane.start.side_effect = lambda pairs: (start(pairs), arrivals.append(object()), arrivals[-1])[-1]
+    with patch("fsdpqlora.model.activations.CopyLane", return_value=lane):
+        offload_activations([block], [0], 3, HostMemory(HOST), HOST)
+    out = block.layer(torch.ones(3, 4, requires_grad=True))
+    arrivals.clear()
+    out.sum().backward()
+    assert len(arrivals) == 2 and set(arrivals) <= {call.args[0] for call in lane.wait.call_args_list}
 
 
 def test_offloaded_layers_are_spread_evenly():

@@ -1,12 +1,11 @@
 """`fsdpqlora sft`: turns a command for TRL or transformers' Trainer into the equal `train` command."""
 
-import os
 import shlex
 import sys
 from dataclasses import fields
 
 from ...config import Config, is_given
-from ...launchers import find_place
+from ...launchers import told
 from ...signals import unless_closed
 from .arguments import read_arguments
 from .translate import translate
@@ -27,7 +26,7 @@ def config_of(arguments: list[str]) -> Config | None:
     given = read_arguments(arguments)
     is_dry = given.switch("dry_run")
     config, notes = translate(given)
-    if (os.environ.get("RANK") or find_place().get("RANK", "0")) == "0":
+    if told("RANK") in ("", "0"):
         with unless_closed(sys.stdout):
             print(*(f"note: {note}" for note in notes), f"The equal command is:\n{command_for(config)}", sep="\n")
     return None if is_dry else config

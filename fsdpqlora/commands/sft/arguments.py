@@ -52,7 +52,8 @@ class Given(dict[str, Any]):
 
     def interval(self, name: str, notes: list[str], default: int | None, for_a_share: int | str) -> Any:
         """Trainer takes a number below 1 as a share of the run."""
-        steps = self.take(name, NonNegative, default)
+        if (steps := self.take(name, NonNegative | Literal["epoch"], default)) == "epoch":
+            return steps
         if steps and steps < 1:
             notes.append(f"--{name} {steps} is a share of the run, and becomes {for_a_share}.")
             return for_a_share

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...config import Config
+from ...config import Config, count_rows_per_step
 from ...data.sources import has_split
 from ...errors import UserError, suggestion
 from ...flags import FLAGS
-from ...launchers import find_place
+from ...launchers import told
 from ...run_folder import RunFolder
 from ...values import Count, Names, NonNegative
 from .arguments import OLD_NAMES, Given
@@ -44,7 +44,7 @@ def translate(given: Given) -> tuple[Config, list[str]]:
             raise UserError(f"sft needs --{needed[0]}.")
     notes: list[str] = []
     is_trainers = given.keys() & TRAINERS_OWN and not given.keys() & {"use_peft", "max_length"}
-    given.setdefault("learning_rate", 5e-5 if is_trainers else 2e-5)
+    given["learning_rate"] = given.take("learning_rate", NonNegative, 5e-5 if is_trainers else 2e-5)
     flags = {
         ours: value for theirs, ours in RENAMED.items() if (value := given.pop(theirs, None)) not in (None, "None")
     }
@@ -115,8 +115,9 @@ def _optimizer(given: Given, flags: Flags, notes: list[str]) -> Flags:
         notes.append(f"--optim {name} becomes AdamW with its state in fp32.")
     if (decay := given.take("weight_decay", NonNegative, 0.0)) and flags.get("train_type") == "full":
         notes.append("--weight_decay applies to the norms and biases too.")
-    common = {"lr": given.take("learning_rate", NonNegative, 2e-5), "wd": decay, "grad_norm": norm or None}
-    return common | ({"optimizer": "sgd"} if name == "sgd" else adam)
+    common = {"lr": given.take("learning_rate", NonNegative), "wd": decay, "grad_norm": norm or None}
+    is_adam = "adam" in str(given.get("optimizer", name))
+    return common | (adam if is_adam else {"optimizer": "sgd"})
 
 
 def _schedule(given: Given, flags: Flags, notes: list[str]) -> Flags:
@@ -128,7 +129,7 @@ def _schedule(given: Given, flags: Flags, notes: list[str]) -> Flags:
         raise _no_equal("lr_scheduler_kwargs")
     floor = settings.get("min_lr_rate") or float(settings.get("min_lr") or 0) / (flags["lr"] or 1)
     found = {"lr_scheduler": SCHEDULES[name], "min_lr_ratio": floor if SCHEDULES[name] == "cosine" else None}
-    if name != "constant":  # which Trainer never warms up
+    if name != "constant" and "lr_warmup_steps" not in given:  # Trainer never warms a constant one up
         found |= {"lr_warmup_steps": int(warmup)} if warmup >= 1 else {"warmup_ratio": warmup or ratio}
     has_steps = str(given.get("max_steps", -1)) not in ("-1", "0")
     if has_steps:
@@ -247,10 +248,10 @@ def _account_for_the_rest(given: Given, notes: list[str]) -> None:
 
 def _with_auto_batch(config: Config) -> Config:
     """Trainer would shrink the step with the batch. We keep the step."""
-    ranks = int(os.environ["WORLD_SIZE"] if "RANK" in os.environ else find_place().get("WORLD_SIZE", 0))
+    ranks = int(told("WORLD_SIZE") or 0) if told("RANK") else 0
     if not ranks:
         from ...devices import count_ranks
 
         ranks = count_ranks(config)
-    rows = config.rows_per_step or int(config.batch_size) * config.gradient_accumulation_steps * ranks
+    rows = count_rows_per_step(config, ranks)
     return replace(config, batch_size="auto", gradient_accumulation_steps=1, rows_per_step=rows)
