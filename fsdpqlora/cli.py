@@ -15,6 +15,7 @@ from .errors import RankError, Stopped, UserError, suggestion
 from .flags import FLAGS, Option, parse_options
 from .launch import train
 from .launchers import told
+from .rank import own_the_process
 from .signals import handling_stop_signals, unless_closed
 from .values import Count, Natural, NonNegative, Positive
 
@@ -77,6 +78,7 @@ def main(arguments: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    own_the_process()
     try:
         _run(name, rest)
     except UserError as error:

@@ -48,6 +48,8 @@ def train(config: Config) -> dict[str, Any]:
         (folder := RunFolder(config)).check_usable(config, lock)
         earlier = Earlier.find(folder, config)
     ModelFiles.locate(earlier.at_its_commit(config) if earlier else config)
+    if config.device == "cpu":  # which spares this process the import of torch
+        return _run_ranks(config, max(1, config.world_size))
     from .devices import count_ranks
 
     return _run_ranks(config, count_ranks(config))

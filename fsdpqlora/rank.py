@@ -41,6 +41,13 @@ def run_rank(config: Config) -> dict[str, Any]:
             ) from None
 
 
+def own_the_process() -> None:
+    """For a process that is no caller's, before it imports torch."""
+    _set_torch_defaults()
+    # We compile nothing, but importing hqq, as transformers does, would spend seconds on loading the compiler.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+
+
 def _set_torch_defaults() -> None:
     # torch's own Triton operators need a C compiler, and have no fall-back as ours do.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
@@ -60,6 +67,7 @@ def _exit_with_parent() -> None:
 def _main(config_file: Path, report: Path) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, and even inside a library
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    own_the_process()
     outcome: dict[str, Any]
     try:
         outcome = {"result": run_rank(Config(**json.loads(config_file.read_text())))}

@@ -68,7 +68,8 @@ def others(shape: Shape, tokens: int, triton: Kernels, samples: Samples) -> Iter
     for name, arguments in calls.items():
         yield name, {kernels.name: partial(getattr(kernels, name), *arguments) for kernels in (TORCH_KERNELS, triton)}
     norm = LlamaRMSNorm(shape.width).to(x)
-    yield "norm", {"transformers": partial(norm, x), "fused": partial(triton.rms_norm, x, [shape.width], norm.weight)}
+    fused = partial(triton.rms_norm, x, [shape.width], norm.weight, norm.variance_epsilon)
+    yield "norm", {"transformers": partial(norm, x), "fused": fused}
     yield "LoRA with dropout on a dense layer, both passes", _adapted(shape, x, gradient, triton, samples)
 
 

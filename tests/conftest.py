@@ -1,3 +1,5 @@
+import os
+from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -8,9 +10,20 @@ import pytest
 import fsdpqlora
 from fsdpqlora.config import RECIPES
 
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as the command line does, to import faster
 pytest.register_assert_rewrite("tests.oracle", "tests.commands")
 from tests import oracle, toys  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.kwargs["every"]:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,6 +33,7 @@ def local_hub(llama, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["own", "torchrun"])
+@pytest.mark.sampled(every=2)
 def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_path, local_hub, launcher, monkeypatch):
     monkeypatch.setattr(oracle, "DEVICE", "cpu")  # a GPU rounds a few scales to other codes
     environment, downloaded = local_hub
@@ -80,6 +81,7 @@ def test_mistakes(flags, tmp_path, local_hub, mistake, words):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_revision(flags, tmp_path, local_hub):
     command, environment = [*TRAIN, *flags, "--model_name=org/toy", "--max_steps=1"], local_hub[0]
     assert_refused(commands.run([*command, "--revision=v3"], **environment), "no such --revision")
@@ -119,6 +121,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over(flags, tmp_path, monkeyp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
@@ -133,6 +136,7 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_every_fault_ends_all_processes_and_the_same_command_goes_on(tmp_path):
     faults = ["sigterm", "usr1-rank", "kill-rank", "stall-rank", "kill-launcher", "flip-byte"]
     result = soak.soak(tmp_path, faults, ["--packing", "--streaming", "--device=cpu"], seed=0, aimed=False)
@@ -169,6 +173,7 @@ def test_a_run_outlives_its_terminal_and_a_second_ctrl_c_stops_it_at_once(flags,
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_push(flags, tmp_path):
     command, token = [*TRAIN, *flags, "--max_steps=1", "--hub_model_id=org/mine"], "hf_" + "s3cret" * 5
     with hub.accept_pushes(token) as (address, state):

@@ -28,6 +28,7 @@ def test_a_packed_step_equals_the_unpacked_one(train, llama, adapter, rows, flag
     "flags", [{"packing": True}, {"streaming": True}, {"packing": True, "streaming": True}], ids=str
 )
 @pytest.mark.parametrize("count", [1, 7, 101])
+@pytest.mark.sampled(every=4)
 def test_every_target_counts_once_an_epoch_on_three_ranks(train, llama, tmp_path, count, flags):
     """With no learning, the summed loss shows which targets were taken, and not only how many."""
     rows = toys.token_rows([2 + 7 * row % 23 for row in range(count)])

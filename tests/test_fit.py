@@ -30,6 +30,7 @@ def counts(plan):
 
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="a toy model is lost among a real GPU's allowances")
 @pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.slow
 def test_auto_turns_each_dial_only_as_far_as_needed_and_keeps_the_result(train, deep, world_size):
     flags = deep | SGD | {"batch_size": 12 // world_size, "lora_dropout": 0.2}
     roomy, tight = (train(world_size, gpu_memory=9, **flags, **by_hand) for by_hand in (KEEP, SMALLEST))

@@ -1,10 +1,13 @@
 import sys
 
+import pytest
+
 from tests import commands
 
 SCRIPT = commands.ROOT / "scripts/gpu_check.sh"
 
 
+@pytest.mark.slow
 def test_every_step_runs_at_toy_size(tmp_path):
     result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, PYTHON=sys.executable)
     report = (tmp_path / "gpu_check_report.txt").read_text()

@@ -39,6 +39,7 @@ def biased(tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_adapters(train, biased, rows, rows_file, tmp_path, train_type, flags):
     start = oracle.write_random_adapter(tmp_path / "start", biased, use_dora="dora" in train_type)
     shape = {"batch_size": 12 // TWO, "eval_dataset": rows_file, "eval_samples": 2}
@@ -72,6 +73,7 @@ def test_a_new_dora_on_hqq_starts_at_the_librarys_model_on_any_number_of_ranks(
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_size, flags):
     """Four ranks are two machines of two. Evaluating first leaves layers gathered, which must not go stale."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
@@ -117,7 +119,7 @@ def test_full_with_offload_and_adamw(train, llama, rows):
     oracle.assert_same_history(run, oracle.train(model, [rows[:6], rows[6:]], adamw, clip_at=0.5))
     # Updates of 1e-5 are only a thousand roundings of the weights that they are added to.
     assert oracle.relative_distance(start.cpu().state_dict(), ours.cpu().state_dict(), model.state_dict()) < 2e-3
-    with pytest.raises(UserError, match="already holds"):
+    with pytest.raises(UserError, match="holds a run with other settings"):
         train(train_type="full", output_dir=run.folder)
 
 
@@ -133,6 +135,7 @@ def expanded(tmp_path_factory):
     return base, folder / "expanded"
 
 
+@pytest.mark.slow
 def test_block_expansion_writes_the_same_function(expanded, rows):
     base, grown = map(oracle.plain_model, expanded)
     assert_loss(grown, rows, oracle.mean_loss(base, rows).item())
@@ -141,6 +144,7 @@ def test_block_expansion_writes_the_same_function(expanded, rows):
 
 
 @pytest.mark.parametrize(("quantizer", "by_path"), [("bnb", False), ("bnb", True), ("hqq", False)])
+@pytest.mark.sampled(every=2)
 def test_llama_pro(train, expanded, rows, rows_file, quantizer, by_path):
     base, grown = expanded
     flags = {"llama_pro_path": grown, "use_cpu_offload": True} if by_path else {"expansion_rate": 0.4}

@@ -31,6 +31,7 @@ REENTRANT = RECOMPUTE | {"reentrant_checkpointing": True}
     ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()) or "defaults",
 )
 @pytest.mark.gpu_check
+@pytest.mark.sampled(every=2)
 def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
     batch_size = len(rows) // world_size // flags.get("gradient_accumulation_steps", 1)
     run = train(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
@@ -57,6 +58,7 @@ def test_partial_step(train, llama, adapter, rows, world_size, reentrant, count)
     [("bf16", 5e-2), ("bf16_autocast", 5e-2), ("bf16_buffers_autocast", 5e-2), ("fp16_autocast", 1e-2)],
 )
 @pytest.mark.gpu_check
+@pytest.mark.sampled(every=3)
 def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tolerance):
     if toys.DEVICE == "cuda" and "bf16" in precision and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bf16")
@@ -78,6 +80,7 @@ def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tol
 )
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.gpu_check
+@pytest.mark.sampled(every=5)
 def test_kinds_of_llama(train, rows, tmp_path, settings, world_size):
     base = toys.write_model(tmp_path / "base", **settings)
     start = oracle.write_random_adapter(tmp_path / "start", base)
@@ -128,6 +131,7 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_
     ids=["adamw", "adam flags", "adam", "adadelta", "clip", "default clip", "clip off", "schedule"],
 )
 @pytest.mark.gpu_check
+@pytest.mark.sampled(every=3)
 def test_three_steps(train, llama, adapter, rows, flags, optimizer, schedule, clip_at):
     run = train(toys.TWO, init_adapter=adapter, batch_size=4 // toys.TWO, **{"lr": 0.01} | flags)
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)

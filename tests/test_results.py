@@ -41,6 +41,7 @@ def command(*arguments):
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_the_merged_model_gives_the_runs_loss(train, llama, rows, tmp_path, model, flags, part):
     base = toys.write_model(tmp_path / "base", **MODELS[model]) if model else llama
     rows = [
@@ -88,6 +89,7 @@ def test_merging_into_the_original_equals_peft_and_nothing_is_replaced_unasked(t
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_two_answers_come_back_and_end(train, tmp_path, capsys, monkeypatch, columns, flags):
     monkeypatch.chdir(tmp_path)
     template = (

@@ -46,6 +46,7 @@ def checkpoints(folder):
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_a_run_that_is_stopped_inside_steps_and_evaluations_ends_as_an_undisturbed_one(train, tmp_path, flags):
     flags = flags | {
         "max_steps": 5,
@@ -66,6 +67,7 @@ def test_a_run_that_is_stopped_inside_steps_and_evaluations_ends_as_an_undisturb
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.sampled(every=2)
 def test_a_run_goes_on_with_another_number_of_ranks(train, adapter, size):
     flags = {"init_adapter": adapter, "lr": 1e-2, "batch_size": 2, "shuffle": True}
     calm, first = train(2, max_steps=6, **flags), train(2, in_small_files, max_steps=2, **flags)

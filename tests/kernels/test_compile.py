@@ -13,6 +13,7 @@ KERNELS = {"scales", "dequantize", "matmul", "swiglu", "rope", "dropout", "cross
 
 @pytest.mark.parametrize("formats", ["nf4", pytest.param("everything", marks=pytest.mark.whole_grid)])
 @pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.sampled(every=8)
 def test_every_configuration_compiles_and_fits(architecture, formats):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", architecture, formats]

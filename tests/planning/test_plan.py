@@ -42,6 +42,7 @@ def plan(capsys):
 @pytest.mark.parametrize(
     ("rank", "context", "most_host"), [(16, 512, 16), (64, 512, 24), (64, 2048, 40)], ids=["16", "64", "64 long"]
 )
+@pytest.mark.sampled(every=3)
 def test_70b_fits_two_cards(plan, rank, context, most_host):
     found = plan(LLAMA_70B, f"{TWO_CARDS} --lora_rank {rank} --context_length {context}")
     assert found["fits"]
@@ -54,6 +55,7 @@ def test_70b_fits_two_cards(plan, rank, context, most_host):
     assert found["recompute_layers"] == 80 or not (found["offload_layers"] or found["activation_offload"])
 
 
+@pytest.mark.slow
 def test_the_command_that_people_run_today_fetches_only_the_config(tmp_path):
     flags = (
         "--model_name org/toy --batch_size 2 --context_length 512 --precision bf16 --train_type qlora "
@@ -75,6 +77,7 @@ def test_the_command_that_people_run_today_fetches_only_the_config(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "flags"), [("llama-3.1-70b", ""), ("qwen2.5-72b", ""), ("llama-2-70b", "--world_size 1 --lora_rank 16")]
 )
+@pytest.mark.sampled(every=3)
 def test_what_else_fits_in_64_gib(plan, shape, flags):
     found = plan(toys.SHAPES / shape, f"{TWO_CARDS} --context_length 512 {flags}")
     assert found["fits"]
@@ -98,6 +101,7 @@ def test_flags_given_by_hand_win_and_each_named_change_fits(plan):
         assert plan(LLAMA_8B, f"{flags} {change[change.index('--') :].strip(')')}")["fits"], change
 
 
+@pytest.mark.slow
 def test_more_gpus_are_advised_for_the_step_that_they_would_make(plan):
     flags = "--gpu_memory 12 --host_memory 5000 --batch_size 4 --use_gradient_checkpointing false"
     flags += " --use_activation_cpu_offload false"

@@ -61,6 +61,7 @@ def excess(found):
 
 
 @pytest.mark.parametrize("case", QUICK, ids=str)
+@pytest.mark.sampled(every=5)
 def test_the_plan_is_never_below_the_peak_and_within_5_percent(quick, case):
     assert 0 <= excess(quick[case]) <= 0.05
 

@@ -76,6 +76,7 @@ def read_arguments(arguments: list[str]) -> Given:
     """The command line wins over TRL's YAML, and that over the files for accelerate and DeepSpeed."""
     typed = _renamed(_split(arguments))
     from_file = _renamed(typed.mapping("config"))
+    from_file.pop("do_train", None)  # TRL's files may say false, and its script trains all the same
     os.environ.update({name: str(value) for name, value in from_file.mapping("env").items()})
     given = Given(from_file | typed)
     implied = from_accelerate_launch() | from_accelerate(given.take("accelerate_config"))
