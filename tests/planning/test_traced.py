@@ -7,6 +7,8 @@ import pytest
 from tests import toys
 from tests.commands import on_the_fake_accelerator
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 4
 RECOMPUTE = {"use_gradient_checkpointing": True}
 SETTINGS = {
@@ -61,7 +63,6 @@ def excess(found):
 
 
 @pytest.mark.parametrize("case", QUICK, ids=str)
-@pytest.mark.sampled(every=5)
 def test_the_plan_is_never_below_the_peak_and_within_5_percent(quick, case):
     assert 0 <= excess(quick[case]) <= 0.05
 
