@@ -1,7 +1,7 @@
 """Every flag, declared once. The comment above a field is its help. Nothing here imports torch."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .errors import UserError
 from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Part, Port, Positive, Share, convert_flag
@@ -30,6 +30,10 @@ RECIPES = {
     "bnb_llama_pro": Recipe("bnb", "llama_pro"),
     "hqq_llama_pro": Recipe("hqq", "llama_pro"),
 }
+if TYPE_CHECKING:
+    TrainType = str
+else:
+    TrainType = Literal[*RECIPES]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +49,7 @@ class ModelFlags:
     # Tokens to add to the tokenizer. Their rows of the embedding and the head are trained
     add_tokens: Names | None = None
     # How the frozen weights are stored, and what is trained. The custom_ names are synonyms
-    train_type: Literal[*RECIPES] = "qlora"  # type: ignore[valid-type]
+    train_type: TrainType = "qlora"
     # HQQ's bits a weight
     n_bits: Literal[2, 3, 4, 8] = 4
     # LLaMA-Pro: new layers as a share of the model's, at least one

@@ -36,12 +36,13 @@ class Course:
         self._metrics, self._folder, self._watch = metrics, folder, watch
         self._config, self._world = job.blueprint.config, feed.world
         self.step, self._position, self._saved_step, self._saved_at = 0, START, 0, time.monotonic()
+        self._restored_step = 0
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
         checkpoint.load(self._folder, self._trainer.weights, self._trainer.state, self._world)
         self._trainer.guard.restore(state["guard"])
-        self.step = self._saved_step = state["step"]
+        self.step = self._saved_step = self._restored_step = state["step"]
         self._position = Position(*state["position"])
         log.info(f"Going on after step {self.step:,}, from {checkpoint.path}")
         if self._job.steps < self.step:
@@ -125,7 +126,10 @@ class Course:
 
     def _is_best(self, loss: float) -> bool:
         best = read_record(self._folder.best)
-        return loss < (best["eval_loss"] if best.get("eval_fingerprint") == self._job.eval_fingerprint else math.inf)
+        if best.get("eval_fingerprint") == self._job.eval_fingerprint:
+            return loss < best["eval_loss"]
+        # Only further training replaces the best on other data, whose weights may be nowhere else.
+        return loss < math.inf and (not best or self.step > self._restored_step)
 
     def _save(self) -> bool:
         """Whether this step is now in a checkpoint."""

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Collection
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -46,11 +46,16 @@ def parse_options(
         raise UserError(f"{command} needs {name}. See --help.")
     own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
     from_file = _read_file(path := Path(values.pop("config"))) if "config" in values else {}
+    config = Config(**from_file | values)
     # A record has its defaults filled in, and so would hash to another folder than its run's.
-    if from_file and path.name == "run.json" and path.with_name("checkpoints").is_dir():
-        is_same_run = all(flag not in RESULT_FLAGS for flag in values)
-        from_file["output_dir"] = str(path.parent) if is_same_run else from_file.get("output_dir")
-    return Config(**from_file | values), own
+    is_a_runs_record = from_file and path.name == "run.json" and path.with_name("checkpoints").is_dir()
+    if is_a_runs_record and "output_dir" not in values and _goes_on(config, Config(**from_file)):
+        config = replace(config, output_dir=str(path.parent))
+    return config, own
+
+
+def _goes_on(config: Config, recorded: Config) -> bool:
+    return not config.overwrite and all(getattr(config, flag) == getattr(recorded, flag) for flag in RESULT_FLAGS)
 
 
 def _with_underscores(argument: str) -> str:

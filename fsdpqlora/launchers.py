@@ -32,8 +32,15 @@ def _numbers(*names: str) -> tuple[int, int]:
     return size, local_size
 
 
+def _has_a_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty"):
+        return True
+    return False
+
+
 def _slurm_sizes() -> tuple[int, int]:
-    if "SLURM_PTY_PORT" in os.environ:  # a shell under `srun --pty`, where only this task gets the command
+    # Under `srun --pty` only this task gets the command. An srun typed there passes the variable on, but no terminal.
+    if "SLURM_PTY_PORT" in os.environ and _has_a_terminal():
         return 1, 1
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # such as 2(x3),1
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]

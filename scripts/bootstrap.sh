@@ -49,11 +49,12 @@ named_files() { # the start of each is enough for a file of flags, and quick for
     [[ -f ${word#--*=} ]] && stat -c %s "${word#--*=}" && head -c 1M "${word#--*=}"
   done | sha256sum
 }
+files=$(named_files) # as this start found them, whatever is edited meanwhile
 
 # A mended token or file is another attempt. Only a hash of them is kept.
-attempt() { echo "${HF_TOKEN:-} ${WANDB_API_KEY:-} $(named_files)" | sha256sum; }
-is_done() { [[ $(cat "$job/done" 2>/dev/null) == "$(named_files)" ]]; }
-network_failed() { tail -n 8 "$log" | grep -Eq 'could not be (downloaded|read from the Hugging Face hub)'; }
+attempt() { echo "${HF_TOKEN:-} ${WANDB_API_KEY:-} $files" | sha256sum; }
+is_done() { [[ $(cat "$job/done" 2>/dev/null) == "$files" ]]; }
+network_failed() { tail -n 8 "$log" | grep -q 'could not be downloaded'; }
 
 fail() {
   say "$2 The instance keeps running, and is still billed."
@@ -195,7 +196,7 @@ work() {
     install || fail 1 "Installing failed. The next start tries again."
     check
     train
-    [[ $(ask 'config.hub_model_id in (None, record.get("pushed_to"))') == True ]] && named_files >"$job/done"
+    [[ $(ask 'config.hub_model_id in (None, record.get("pushed_to"))') == True ]] && echo "$files" >"$job/done"
     say "The result is in $(ask 'folder.path.absolute()')"
   fi
   stop_instance

@@ -20,7 +20,8 @@ SETTINGS = {
     "ranks": [1, 2, 3],
     "use_gradient_checkpointing": ["auto", True, False],
     "reentrant_checkpointing": [False, True],
-    "use_cpu_offload": ["auto", True],
+    "offload": ["auto", True, "one layer"],
+    "low_memory": [True, False],
     "use_activation_cpu_offload": ["auto", True],
     "no_sync": [False, True],
     "packing": [False, True],
@@ -62,6 +63,8 @@ CASES = [
 def test_it_trains_goes_on_and_merges(train, tmp_path, case):
     flags = dict(case)
     family, size = flags.pop("family"), flags.pop("ranks")
+    offload = flags.pop("offload")
+    flags |= {"offload_layers": 1} if offload == "one layer" else {"use_cpu_offload": offload}
     small = {"hidden_size": 64, "intermediate_size": 64} | ({"n_inner": 64} if family == "gpt2" else {})
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE).get(family, {}) | small)
     rows, added = toys.token_rows([5, 9, 3, 7, 4]), [258] * bool(flags["add_tokens"])
@@ -69,6 +72,8 @@ def test_it_trains_goes_on_and_merges(train, tmp_path, case):
     data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)
     flags |= {"model_name": base, "dataset": data, "eval_dataset": data, "context_length": 16, "shuffle": True}
     flags |= {"rows_per_step": 4, "lr": 3e-3}
+    if RECIPES[flags["train_type"]].method == "llama_pro":  # its one new layer starts silent
+        flags["lr"] = 1e-2
     if RECIPES[flags["train_type"]].uses_adapters:
         flags |= {"lora_rank": 8, "lora_dropout": 0.1}
     whole, first = train(size, max_steps=2, **flags), train(size, max_steps=1, **flags)

@@ -36,7 +36,6 @@ SRUN |= {"SLURM_STEP_NODELIST": "gpu-[07-08,11]-ib,x"}
         (SRUN, "5 7 1 3 gpu-07-ib"),
         (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "7", "MASTER_ADDR": "mine"}, "5 7 1 3 mine"),
         (SRUN | {"RANK": "9"}, "9"),
-        (SRUN | {"SLURM_PTY_PORT": "1"}, ""),
         ({"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "4"}, ""),
         (SRUN | {"SLURM_PROCID": "0", "SLURM_NODEID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}, ""),
         ({"PALS_RANKID": "6", "PALS_LOCAL_RANKID": "2", "PALS_LOCAL_SIZE": "4", "PBS_NODEFILE": "nodes"}, "6 8 2 4 a"),
@@ -55,6 +54,16 @@ def test_a_ranks_place(monkeypatch, tmp_path, variables, expected):
     adopt_launcher(Config())
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
     assert " ".join(filter(None, map(os.environ.get, names))) == expected
+
+
+@pytest.mark.parametrize(("has_terminal", "ranks"), [(True, "None"), (False, "7")])
+def test_only_a_shell_under_srun_pty_is_alone(has_terminal, ranks):
+    code = "import os; os.login_tty(os.openpty()[1]); " * has_terminal
+    code = f"import os; out = os.dup(1); {code}from fsdpqlora.launchers import find_place as f; "
+    code += "os.write(out, str(f().get('WORLD_SIZE')).encode())"
+    variables = os.environ | SRUN | {"SLURM_PTY_PORT": "1"}
+    found = subprocess.check_output([sys.executable, "-c", code], env=variables, start_new_session=True, cwd=ROOT)
+    assert found.decode() == ranks
 
 
 @pytest.fixture

@@ -165,19 +165,24 @@ def test_a_continued_run_keeps_its_adapters_scale_whatever_its_start_has_become(
 
 
 def test_a_finished_run_is_evaluated_on_new_data(train, llama, rows, rows_file, tmp_path):
-    first, other = train(max_steps=1, eval_dataset=rows_file), toys.write_jsonl(tmp_path / "other.jsonl", rows[:2])
-    flags = {"max_steps": 1, "eval_dataset": other, "output_dir": first.folder}
+    first = train(max_steps=1, eval_dataset=rows_file, eval_steps=1)
+    other, best = toys.write_jsonl(tmp_path / "other.jsonl", rows[:2]), (first.folder / "best/run.json").read_text()
+    flags = {"max_steps": 1, "eval_dataset": other, "eval_steps": 1, "output_dir": first.folder}
     run = train(**flags)
+    assert (run.folder / "best/run.json").read_text() == best
     assert (run.evaluations, run.record["first_eval_loss"]) == ([run.record["eval_loss"]], None)
     oracle.assert_loss(oracle.with_adapter(oracle.dequantized_model(llama), run.folder), rows[:2], *run.evaluations)
     assert "already finished" in train(**flags).output
+    train(**flags | {"max_steps": 2})
+    assert json.loads((run.folder / "best/run.json").read_text())["steps"] == 2
 
 
 def test_a_record_names_its_own_run_unless_a_setting_is_changed(train):
     folder = train(max_steps=1).folder
     record = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record | {"config": record["config"] | {"output_dir": None}}))
-    for flag, expected in (("--max_steps=2", str(folder)), ("--lr=1", None)):
+    same, other = ("--max_steps=2", "--seed=42"), ("--lr=1", "--overwrite")
+    for flag, expected in (dict.fromkeys(same, str(folder)) | dict.fromkeys(other)).items():
         assert parse_options([f"--config={folder}/run.json", flag], "train", "", {})[0].output_dir == expected
 
 

@@ -136,6 +136,16 @@ def test_speed_flags_are_noted_and_a_token_is_not_printed(capsys, monkeypatch):
     assert config_of(f"{USUAL} --tf32 --hub_token s3cret --dry_run".split()) is None
     printed = capsys.readouterr().out
     assert ("--tf32" in printed, "s3cret" in printed, os.environ["HF_TOKEN"]) == (True, False, "s3cret")
+    for switch in ("", "true", "False"):
+        sft(f"--use_auth_token {switch}")
+        assert os.environ["HF_TOKEN"] == "s3cret"
+
+
+@pytest.mark.parametrize(
+    ("logging", "expected"), [("", 10), ("--logging_steps 3", 3), ("--logging_steps 0.1", "epoch")]
+)
+def test_evaluation_follows_the_logging_unless_it_has_its_own_interval(logging, steps):
+    assert sft(f"--eval_strategy steps {logging}")["eval_steps"] == steps
 
 
 def test_a_chat_is_trained_whole_and_a_prompt_is_not(tmp_path):
@@ -152,6 +162,7 @@ def test_a_chat_is_trained_whole_and_a_prompt_is_not(tmp_path):
     [
         ({"instruction": "i", "output": "o", "text": "t"}, "t</s>"),
         ({"prompt": "p", "completion": "c", "text": "t"}, "c</s>"),
+        ({"conversation": 7, "text": "t"}, "t</s>"),
         ({"instruction": "i", "output": "o", "messages": [{"role": "assistant", "content": "a"}]}, "a</s>"),
     ],
 )

@@ -11,5 +11,6 @@ commands:
   - fsdpqlora doctor
   - fsdpqlora train --config examples/llama-2-70b.yaml --hub_model_id $HUB_MODEL_ID --output_dir run
   # A push that failed is tried again for an hour.
-  - for _ in $(seq 12); do grep -q pushed_to run/run.json && exit; sleep 300; fsdpqlora train --config run/run.json; done; exit 1
+  - for _ in $(seq 12); do grep -q pushed_to run/run.json && break; sleep 300; fsdpqlora train --config run/run.json || true; done
+  - grep -q pushed_to run/run.json
 resources: {gpu: "amd:MI300X:1", disk: 250GB..}

@@ -9,5 +9,6 @@ commands:
   # The machine's disk goes with it, so the result is pushed.
   - fsdpqlora train --config examples/llama-2-70b.yaml --hub_model_id $HUB_MODEL_ID --output_dir run
   # A push that failed is tried again for an hour.
-  - for _ in $(seq 12); do grep -q pushed_to run/run.json && exit; sleep 300; fsdpqlora train --config run/run.json; done; exit 1
+  - for _ in $(seq 12); do grep -q pushed_to run/run.json && break; sleep 300; fsdpqlora train --config run/run.json || true; done
+  - grep -q pushed_to run/run.json
 resources: {gpu: "nvidia:24GB..:2", memory: 32GB.., disk: 200GB.., shm_size: 8GB}

@@ -53,7 +53,7 @@ class ColumnFlags:
         def among(*wanted: str) -> list[str]:
             return [name for name in wanted if name in names]
 
-        outranks_text = among("input_ids", *CHATS) or len(among("prompt", "completion")) == 2
+        outranks_text = among("input_ids", "messages", "conversations") or len(among("prompt", "completion")) == 2
         if self.as_trl and not (self.prompt or self.completion):
             if outranks_text:
                 names = among("input_ids", *MASKS, "prompt", "completion", *CHATS)

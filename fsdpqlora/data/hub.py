@@ -68,11 +68,26 @@ class HubRows:
             raise
         except Exception as error:  # the library passes on the errors of several HTTP and file layers
             cause = " ".join(str(error).partition("Example of usage")[0].split())[:400].rstrip(".")
+            if _is_the_networks(error):
+                raise UserError(
+                    f"{self.name} is no file or folder in {os.getcwd()}, and could not be downloaded ({cause}). "
+                    "Check the name and the network."
+                ) from None
             if "split" in cause.lower() or "config" in cause.lower():
                 fix = "Choose with --dataset_config, --dataset_split or --eval_split."
             else:
                 fix = (
-                    f"It is no file or folder in {os.getcwd()} either. Check the name and the network; "
+                    f"It is no file or folder in {os.getcwd()} either. Check the name; "
                     "for private or gated data, run `hf auth login` or set HF_TOKEN."
                 )
             raise UserError(f"{self.name} could not be read from the Hugging Face hub ({cause}). {fix}") from None
+
+
+def _is_the_networks(error: BaseException | None) -> bool:
+    """Then trying again may help, which scripts/bootstrap.sh tells by the words of the message."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    is_transports = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of any HTTP client
+    is_lost = is_transports or isinstance(error, ConnectionError | TimeoutError)
+    return is_lost or status == 429 or status >= 500 or _is_the_networks(error.__cause__)

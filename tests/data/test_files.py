@@ -20,6 +20,7 @@ from fsdpqlora.console import console
 from fsdpqlora.data.columns import ColumnFlags
 from fsdpqlora.data.files import read_file
 from fsdpqlora.data.rows import BadRow
+from tests import hub
 from tests.reading import load, read
 from tests.toys import write_jsonl
 
@@ -230,6 +231,21 @@ def test_a_table_on_the_hub_stays_text(tmp_path, local_hub, streaming):
 def calling(**arguments):
     call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
     return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+
+@pytest.mark.parametrize(("status", "words"), [(503, "could not be downloaded"), (404, "could not be read")])
+def test_a_hub_that_is_down_is_told_from_a_wrong_name(monkeypatch, status, words):
+    class Handler(hub.Quiet):
+        def do_GET(self):
+            self.reply(status, {"X-Error-Code": "RepoNotFound"} if status == 404 else {}, b"")
+
+        do_HEAD = do_POST = do_GET
+
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's tries
+    with hub.running(Handler) as address:
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+        with pytest.raises(UserError, match=words):
+            read("org/rows")
 
 
 @pytest.mark.parametrize("kind", ["parquet", "saved", "saved as JSON", "hub", "streamed hub"])

@@ -12,7 +12,7 @@ from ...errors import UserError, suggestion
 from ...flags import FLAGS
 from ...launchers import told
 from ...run_folder import RunFolder
-from ...values import Count, Names, NonNegative
+from ...values import Count, Names, NonNegative, convert_flag
 from .arguments import OLD_NAMES, Given
 from .others import HARMLESS, ONLY
 
@@ -48,7 +48,7 @@ def translate(given: Given) -> tuple[Config, list[str]]:
     flags = {
         ours: value for theirs, ours in RENAMED.items() if (value := given.pop(theirs, None)) not in (None, "None")
     }
-    for part in (_method, _precision, _optimizer, _schedule, _rows, _outputs, _evaluation):
+    for part in (_method, _precision, _optimizer, _schedule, _rows, _evaluation, _outputs):
         flags |= {name: value for name, value in part(given, flags, notes).items() if value is not None}
     chooses_batch = given.switch("auto_find_batch_size")
     flags |= {name: value for name in FLAGS if (value := given.pop(name, None)) is not None}
@@ -162,7 +162,9 @@ def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
 
 
 def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    strategy, every = given.strategy("eval_strategy", "no"), given.interval("eval_steps", notes, None, "epoch")
+    if (strategy := given.strategy("eval_strategy", "no")) == "steps" and given.get("eval_steps") in (None, "None"):
+        given["eval_steps"] = convert_flag("logging_steps", given.get("logging_steps") or 10, NonNegative)
+    every = given.interval("eval_steps", notes, None, "epoch")
     file, named, samples = (
         given.take("validation_file"),
         given.take("dataset_test_split"),
@@ -183,7 +185,7 @@ def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
         found["eval_split"] = split
     else:
         found["eval_fraction"] = share
-    steps = {"steps": every or flags["logging_steps"], "epoch": "epoch"}.get(strategy)
+    steps = {"steps": every, "epoch": "epoch"}.get(strategy)
     return found | {"eval_steps": steps, "eval_samples": samples}
 
 
@@ -217,7 +219,7 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
             "resume_from_checkpoint with any but the run's newest",
             "A run goes on by itself; --init_adapter starts from another's adapter",
         )
-    if token := given.take("hub_token"):
+    if (token := str(given.pop("hub_token", None) or None)).lower() not in ("none", "true", "false"):  # or the login's
         os.environ["HF_TOKEN"] = token  # and so in no printed command and no file
     repository = given.take("hub_model_id") or (Path(folder).resolve().name if folder else None)
     if given.switch("push_to_hub"):
