@@ -44,8 +44,8 @@ def is_saving(run: Path) -> bool:
 
 
 def make_command(folder: Path, steps: int, flags: list[str]) -> list[str]:
-    sys.path.insert(0, str(ROOT))
-    from scripts.random_model import write_random_llama
+    sys.path.insert(0, str(ROOT / "scripts"))  # the tests import this file too
+    from random_model import write_random_llama
 
     (folder / "model").mkdir()
     write_random_llama(folder / "model", layers=2, width=64)

@@ -187,7 +187,7 @@ def test_a_record_names_its_own_run_unless_a_setting_is_changed(train):
 
 
 def test_an_untrained_best_is_nothing_to_lose(train, rows_file):
-    flags = {"eval_dataset": rows_file, "eval_samples": 1, "eval_steps": 1, "max_steps": 1}
+    flags = {"eval_dataset": rows_file, "eval_samples": 1, "eval_steps": 1, "max_steps": 1, "rows_per_step": 2}
     with pytest.raises(Stopped, match="It stands at step 0") as stop:
         train(1, Signalled(micro_step=2), **flags)
     (folder,) = (Path(word.rstrip(",")) for word in str(stop.value).split() if "/" in word)

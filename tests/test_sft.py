@@ -141,9 +141,7 @@ def test_speed_flags_are_noted_and_a_token_is_not_printed(capsys, monkeypatch):
         assert os.environ["HF_TOKEN"] == "s3cret"
 
 
-@pytest.mark.parametrize(
-    ("logging", "expected"), [("", 10), ("--logging_steps 3", 3), ("--logging_steps 0.1", "epoch")]
-)
+@pytest.mark.parametrize(("logging", "steps"), [("", 10), ("--logging_steps 3", 3), ("--logging_steps 0.1", "epoch")])
 def test_evaluation_follows_the_logging_unless_it_has_its_own_interval(logging, steps):
     assert sft(f"--eval_strategy steps {logging}")["eval_steps"] == steps
 

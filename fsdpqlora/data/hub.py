@@ -90,4 +90,4 @@ def _is_the_networks(error: BaseException | None) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", 0)
     is_transports = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of any HTTP client
     is_lost = is_transports or isinstance(error, ConnectionError | TimeoutError)
-    return is_lost or status == 429 or status >= 500 or _is_the_networks(error.__cause__)
+    return is_lost or status == 429 or status >= 500 or _is_the_networks(error.__cause__ or error.__context__)
