@@ -75,7 +75,8 @@ def with_fastest_cpu_matmul(kernels: Kernels, timed: bool = True) -> Kernels:
     x, matrix = samples.normal(512, 768), samples.normal(768, 768)
 
     def time_of(matmul: Callable[[Tensor, Tensor, None], Tensor]) -> float:
-        return seconds(lambda: (matmul(x, matrix, None), matmul(x, matrix.T, None)), samples.device, calls=1)
+        # The best of many rounds, since a shared machine stalls for longer than a few of them take.
+        return seconds(lambda: (matmul(x, matrix, None), matmul(x, matrix.T, None)), samples.device, 1, rounds=20)
 
     with suppress(AttributeError, RuntimeError, ArithmeticError):  # the operator is private, and some builds lack it
         for each in (matrix, matrix.T):

@@ -78,17 +78,18 @@ class _AdaptedMatmul(torch.autograd.Function):
         ctx.adapter, ctx.base, ctx.mask = adapter, base, mask
         ctx.scale = adapter.scale / (1 - mask.rate if mask else 1)
         a, b = a.to(x.dtype), b.to(x.dtype)
-        narrow = (_dropped(ctx, x) @ a.T).mul_(ctx.scale)
+        narrow = adapter.kernels.dense_matmul(_dropped(ctx, x), a.T, None).mul_(ctx.scale)
         ctx.save_for_backward(x, narrow, a, b)
-        return narrow @ b.T
+        return adapter.kernels.dense_matmul(narrow, b.T, None)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, a, b = ctx.saved_tensors
-        by_narrow = (gradient @ b).mul_(ctx.scale)
+        matmul = ctx.adapter.kernels.dense_matmul
+        by_narrow = matmul(gradient, b, None).mul_(ctx.scale)
         by_a, by_b, by_x = by_narrow.T @ _dropped(ctx, x), gradient.T @ narrow, None
         if ctx.needs_input_grad[0]:
-            by_x = _dropped(ctx, by_narrow @ a, in_place=True)
+            by_x = _dropped(ctx, matmul(by_narrow, a, None), in_place=True)
             ctx.adapter.multiply_frozen(gradient, ctx.base, backward=True, into=by_x)
         return by_x, by_a, by_b, None, None, None
 

@@ -3,6 +3,8 @@
 import importlib
 import logging
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..errors import UserError, first_line
+from ..kernels.dispatch import Kernels
+from ..kernels.reference import block_scales
+from ..kernels.samples import Samples, WeightKind
 from ..kernels.storage import BLOCK, NESTED_BLOCK, NestedScales, QuantizedWeight
 from .packed import Packed
 from .quantized import WORD, Filler, QuantizedLinear, frozen_parameter
@@ -110,6 +115,24 @@ class _Copier:
             local(layer.codes).view(torch.uint8).copy_(self._source.read_codes(blocks))
         layer.table.copy_(read_whole(self._source.table))
         layer.fill_scales(self._source.read_scales())
+
+
+def with_native_dequantize(kernels: Kernels, dtype: torch.dtype) -> Kernels:
+    """bitsandbytes' CPU code for NF4 is several times as fast as PyTorch. It is taken if it gives the same bits."""
+    nf4 = _bitsandbytes().get_4bit_type("nf4", device="cpu")
+
+    def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        if weight.affine or not torch.equal(weight.levels, nf4):
+            return kernels.dequantize(weight, dtype)
+        scales, (rows, columns) = block_scales(weight.scales), weight.shape
+        values = torch.ops.bitsandbytes.dequantize_4bit(weight.codes, scales, BLOCK, "nf4", (len(scales), BLOCK), dtype)
+        return values.flatten()[: rows * columns].view(rows, columns)
+
+    sample = replace(Samples(dtype, nf4.device).weight(WeightKind((99, 170), 4, False)), levels=nf4)
+    with suppress(AttributeError, RuntimeError):  # the operator is not a documented one
+        if torch.equal(dequantize(sample, dtype), kernels.dequantize(sample, dtype)):
+            return replace(kernels, dequantize=dequantize)
+    return kernels
 
 
 def _bitsandbytes() -> Any:

@@ -13,6 +13,7 @@ from ..kernels.samples import Samples, WeightKind
 from ..kernels.tuning import choose_fused_matmuls, with_fastest_cpu_matmul
 from ..kernels.verify import verify, verify_flash_attention
 from ..world import World
+from .bnb import with_native_dequantize
 
 WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
 
@@ -28,9 +29,7 @@ def choose_kernels(
 ) -> Kernels:
     """Every rank ends with the same ones. The choices of an `earlier` start are kept."""
     if world.device.type == "cpu" and requested != "triton":
-        worth_it = width >= WORTH_TIMING and dtype == torch.float32 and (earlier is None or "dense" in earlier)
-        fastest = with_fastest_cpu_matmul(TORCH_KERNELS, timed=earlier is None) if worth_it else TORCH_KERNELS
-        return fastest if all(world.gather(fastest is not TORCH_KERNELS)) else TORCH_KERNELS
+        return _for_a_cpu(kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
     samples = Samples(dtype, world.device)
     to_time = most_tokens if world.is_main and earlier is None else 0
     kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, samples, world)
@@ -43,6 +42,13 @@ def choose_kernels(
     flash = all(world.gather(flash_attention_works(samples)))
     world.forget_memory_use()
     return replace(kernels, flash_attention=flash)
+
+
+def _for_a_cpu(kinds: list[WeightKind], dtype: torch.dtype, world: World, earlier: dict[str, str] | None) -> Kernels:
+    plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
+    may_change = dtype == torch.float32 and (earlier is None or "dense" in earlier)
+    fastest = with_fastest_cpu_matmul(plain, timed=earlier is None) if may_change else plain
+    return fastest if all(world.gather(fastest is not plain)) else plain
 
 
 def kernels_for_one_process(kinds: list[WeightKind], dtype: torch.dtype, device: torch.device) -> Kernels:

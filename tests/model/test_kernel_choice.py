@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -5,9 +6,11 @@ import torch
 
 from fsdpqlora import UserError
 from fsdpqlora.console import console
+from fsdpqlora.kernels import reference
 from fsdpqlora.kernels.dispatch import Kernels
-from fsdpqlora.kernels.samples import WeightKind
-from fsdpqlora.model import kernel_choice
+from fsdpqlora.kernels.samples import Samples, WeightKind
+from fsdpqlora.kernels.storage import QuantizedWeight
+from fsdpqlora.model import bnb, kernel_choice
 
 KINDS = [WeightKind((8, 64), 4, False)]
 
@@ -58,3 +61,32 @@ def test_auto_falls_back_with_a_warning(choose, capsys, trouble):
 def test_triton_by_name_never_falls_back(choose):
     with pytest.raises(UserError, match=r"no C compiler.*--kernels torch"):
         choose("triton", RuntimeError("no C compiler"))
+
+
+def choose_on_a_cpu(dtype):
+    world = SimpleNamespace(device=torch.device("cpu"), gather=lambda own: [own])
+    return kernel_choice.choose_kernels("auto", KINDS, 512, 100, dtype, world, earlier={})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+def test_a_cpu_dequantizes_to_the_same_bits_whichever_code_does_it(dtype, quant_type):
+    kernels = choose_on_a_cpu(dtype)
+    levels = bnb._bitsandbytes().get_4bit_type(quant_type, device="cpu")
+    weight = replace(Samples(dtype, levels.device).weight(WeightKind((9, 70), 4, False)), levels=levels)
+    with torch.profiler.profile() as profile:
+        dense = kernels.dequantize(weight, dtype)
+    assert torch.equal(dense, reference.dequantize(weight, dtype))
+    native = any(event.name == "bitsandbytes::dequantize_4bit" for event in profile.events())
+    assert native == (quant_type == "nf4" and kernels.dequantize is not reference.dequantize)
+
+
+@pytest.mark.parametrize("factor", [1, 1 + 2**-22])
+def test_native_code_is_taken_only_if_it_gives_the_same_bits(monkeypatch, factor):
+    levels = bnb._bitsandbytes().get_4bit_type("nf4", device="cpu")
+
+    def native(codes, scales, block, quant_type, shape, dtype):
+        return reference.dequantize(QuantizedWeight(shape, codes, scales, levels), dtype) * factor
+
+    monkeypatch.setattr(torch.ops.bitsandbytes, "dequantize_4bit", native)
+    assert (choose_on_a_cpu(torch.float32).dequantize is reference.dequantize) == (factor != 1)
