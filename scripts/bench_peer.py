@@ -29,6 +29,7 @@ class Case(NamedTuple):
     recomputes: bool | None  # None: the side's default
     one_row_at_a_time: bool = False
     padding_free: bool = False
+    our_allocator: bool = False  # no setting of TRL's, but its user could set the same variables
 
 
 CASES = {
@@ -37,6 +38,7 @@ CASES = {
     "ours-default": Case("ours", None),
     "peer-keep": Case("peer", False),
     "peer-keep-unpadded": Case("peer", False, padding_free=True),
+    "tuned-peer": Case("peer", False, padding_free=True, our_allocator=True),
     "ours-single": Case("ours", None, one_row_at_a_time=True),
     "peer-keep-single": Case("peer", False, one_row_at_a_time=True),
 }
@@ -44,6 +46,7 @@ RATIOS = {
     "both recomputing": ("ours-recompute", ["peer-default"]),
     "both at their defaults": ("ours-default", ["peer-default"]),
     "our defaults against the peer's best": ("ours-default", [name for name in CASES if name.startswith("peer")]),
+    "that, with our allocator's settings given to the peer": ("ours-default", ["tuned-peer"]),
 }
 
 
@@ -87,6 +90,8 @@ def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
     )
     place = {"": 0 if _on_gpu() else "cpu"}
     base = AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, dtype=dtype, device_map=place)
+    if case.our_allocator and not _on_gpu():
+        importlib.import_module("fsdpqlora.heap").tune_heap(base.config.hidden_size)
     recomputing: dict[str, Any] = {} if case.recomputes is None else {"gradient_checkpointing": case.recomputes}
     settings = SFTConfig(
         output_dir=str(folder),
@@ -145,13 +150,13 @@ def _on_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _import_libraries(side: str) -> None:
+def _import_libraries(case: Case) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     warnings.simplefilter("ignore", FutureWarning)
-    if side == "ours":
+    if case.side == "ours" or case.our_allocator:
         importlib.import_module("fsdpqlora.rank")._set_torch_defaults()  # before torch's import, as in a rank
-    importlib.import_module("fsdpqlora.engine" if side == "ours" else "trl.trainer.sft_trainer")
+    importlib.import_module("fsdpqlora.engine" if case.side == "ours" else "trl.trainer.sft_trainer")
 
 
 def make_rows(arguments: argparse.Namespace, model: str) -> Rows:
@@ -179,7 +184,7 @@ def compare(model: str, arguments: argparse.Namespace) -> None:
     for _ in range(arguments.rounds):
         with ExitStack() as stack:
             workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in arguments.cases}
-            for started in [worker.submit(_import_libraries, CASES[name].side) for name, worker in workers.items()]:
+            for started in [worker.submit(_import_libraries, CASES[name]) for name, worker in workers.items()]:
                 started.result()
             for name, worker in workers.items():
                 try:

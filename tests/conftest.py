@@ -16,6 +16,10 @@ from tests import oracle, toys  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kernels", default="auto", help="for every run of the `train` fixture that names none")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = Counter()
@@ -78,13 +82,14 @@ class Run:
 
 
 @pytest.fixture
-def train(ranks, llama, rows_file, tmp_path):
+def train(ranks, llama, rows_file, tmp_path, pytestconfig):
     """Trains the toy Llama on the uneven rows, in file order, in fp32 and without dropout, unless told otherwise."""
     numbers = count()
 
     def run(world_size=1, through=fsdpqlora.train, **flags):
         defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
         defaults |= {"device": toys.DEVICE, "precision": "fp32", "shuffle": False}
+        defaults["kernels"] = pytestconfig.getoption("kernels")
         if RECIPES[flags.get("train_type", "qlora")].uses_adapters:
             defaults["lora_dropout"] = 0
         config = fsdpqlora.Config(**defaults | flags)

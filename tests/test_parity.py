@@ -1,11 +1,14 @@
 """Training against plain transformers + PEFT on the dequantized weights."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 
+import fsdpqlora
+from fsdpqlora.model import kernel_choice
 from tests import oracle, toys
 from tests.oracle import SGD, assert_matches
 
@@ -37,7 +40,24 @@ def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
     run = train(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
     model = oracle.with_adapter(oracle.dequantized_model(llama, flags.get("double_quant", True)), adapter)
     assert_matches(run, adapter, model, oracle.train(model, [rows], oracle.sgd))
-    assert run.record["kernels"] == flags.get("kernels", "torch" if toys.DEVICE == "cpu" else "triton")
+    asked = run.record["config"]["kernels"]
+    assert run.record["kernels"] == {"auto": "torch" if toys.DEVICE == "cpu" else "triton"}.get(asked, asked)
+
+
+def with_every_cpu_shortcut(config):
+    """Those that a toy is too narrow for, and whichever matmul is the faster here."""
+    untimed = partial(kernel_choice.with_fastest_cpu_matmul, timed=False)
+    with patch.multiple(kernel_choice, WORTH_TIMING=0, with_fastest_cpu_matmul=lambda plain, timed: untimed(plain)):
+        return fsdpqlora.train(config)
+
+
+@pytest.mark.parametrize("rank", [1, 16])
+def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank):
+    start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
+    run = train(2, with_every_cpu_shortcut, device="cpu", kernels="auto", init_adapter=start, batch_size=6, **SGD)
+    assert run.record["matmuls"] == {"dense": "oneDNN"}
+    model = oracle.with_adapter(oracle.dequantized_model(llama), start)
+    assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])

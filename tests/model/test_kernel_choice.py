@@ -78,7 +78,8 @@ def test_a_cpu_dequantizes_to_the_same_bits_whichever_code_does_it(dtype, quant_
         dense = kernels.dequantize(weight, dtype)
     assert torch.equal(dense, reference.dequantize(weight, dtype))
     native = any(event.name == "bitsandbytes::dequantize_4bit" for event in profile.events())
-    assert native == (quant_type == "nf4" and kernels.dequantize is not reference.dequantize)
+    if dtype == torch.float32:  # how the native code rounds to bf16 depends on the CPU
+        assert native == (quant_type == "nf4")
 
 
 @pytest.mark.parametrize("factor", [1, 1 + 2**-22])
