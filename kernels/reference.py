@@ -38,9 +38,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def swiglu_backward(gate: Tensor, up: Tensor, gradient: Tensor) -> None:
     """Overwrites `gate` and `up` with their gradients."""
-    by_activation = gradient * up
-    torch.mul(gradient, silu(gate), out=up)
-    torch.ops.aten.silu_backward.grad_input(by_activation, gate, grad_input=gate)
+    activation = silu(gate)
+    torch.ops.aten.silu_backward.grad_input(up.mul_(gradient), gate, grad_input=gate)
+    torch.mul(gradient, activation, out=up)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
@@ -73,13 +73,13 @@ class Mask(NamedTuple):
 
 def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:
     """Zeroes values, and leaves it to the caller to scale the others. `out` may be `x`."""
-    hashes = (mask.rows * mask.salt)[:, None] * mask.columns[: x.shape[1]]
+    keys = (mask.rows * mask.salt)[:, None], mask.columns[: x.shape[1]]
     if x.dtype != torch.float32:
-        return torch.mul(x, hashes > mask.threshold, out=out)
+        return torch.mul(x, torch.mul(*keys) > mask.threshold, out=out)
+    bits = out.view(torch.int32)
+    hashes = torch.mul(*keys, out=None if out is x else bits)  # writing to fresh memory is most of the cost
     # One vectorized pass, which a CPU does several times faster than it multiplies by booleans.
-    torch.ops.aten.threshold_backward.grad_input(
-        x.view(torch.int32), hashes, mask.threshold, grad_input=out.view(torch.int32)
-    )
+    torch.ops.aten.threshold_backward.grad_input(x.view(torch.int32), hashes, mask.threshold, grad_input=bits)
     return out
 
 
