@@ -11,27 +11,32 @@ import sys
 import tempfile
 from pathlib import Path
 
+EVALUATED_ROWS, TOLERANCE = 8, 0.02
 SHARED = (
     "--dataset_text_field=text --per_device_train_batch_size 1 --gradient_accumulation_steps 4 --learning_rate 2e-4 "
     "--lora_r 16 --lora_alpha 32 --lora_target_modules q_proj o_proj --load_in_4bit --use_peft --logging_steps=1 "
-    "--report_to wandb --bf16 --eval_strategy epoch"
+    "--report_to wandb --bf16=true --eval_strategy epoch"
 )
 OURS = "-m fsdpqlora sft --model_name {model} --max_seq_length 1024 --attn_implementation flash_attention_2"
-THEIRS = "-m trl.scripts.sft --model_name_or_path {model} --max_length 1024 --attn_implementation sdpa --use_cpu"
+# Saving by steps, TRL writes its last state before its last evaluation.
+THEIRS = (
+    "-m trl.scripts.sft --model_name_or_path {model} --max_length 1024 --attn_implementation sdpa --use_cpu "
+    "--save_strategy epoch --save_total_limit 1"
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=16, help="to train on, and half as many to evaluate on")
+    parser.add_argument("--rows", type=int, default=48, help="to train on")
     parser.add_argument("--characters", type=int, default=120, help="of each row, as bf16 is slow on most CPUs")
     arguments = parser.parse_args()
     rows = map(json.loads, arguments.file.read_text().splitlines())
     texts = [f"Q: {row['question']}\nA: {row['answer']}"[: arguments.characters] for row in rows]
     with tempfile.TemporaryDirectory() as scratch:
         (data := Path(scratch, "data")).mkdir()
-        for split, part in (("train", texts[: arguments.rows]), ("test", texts[-arguments.rows // 2 :])):
+        for split, part in (("train", texts[: arguments.rows]), ("test", texts[-EVALUATED_ROWS:])):
             (data / f"{split}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
         for side, command in (("ours", OURS), ("theirs", THEIRS)):
             words = f"{command.format(model=arguments.model_name)} {SHARED}".split()
@@ -40,10 +45,14 @@ def main() -> None:
             subprocess.run([sys.executable, *words, *places], check=True, env=os.environ | offline)
         record = json.loads(Path(scratch, "ours/run.json").read_text())
         (state,) = Path(scratch, "theirs").glob("checkpoint-*/trainer_state.json")
-        theirs = [line["eval_loss"] for line in json.loads(state.read_text())["log_history"] if "eval_loss" in line][-1]
-    ours = record["eval_loss"]
-    print(f"RESULT from {record['first_eval_loss']:.4f}: ours {ours:.4f}, TRL's {theirs:.4f}, {ours / theirs - 1:+.2%}")
-    sys.exit(abs(ours / theirs - 1) > 0.02)
+        progress = json.loads(state.read_text())
+    evaluations = {line["step"]: line["eval_loss"] for line in progress["log_history"] if "eval_loss" in line}
+    theirs = evaluations[progress["max_steps"]]
+    before, ours = record["first_eval_loss"], record["eval_loss"]
+    print(f"RESULT from {before:.4f}: ours {ours:.4f}, TRL's {theirs:.4f}, {ours / theirs - 1:+.2%}")
+    if before / theirs - 1 <= TOLERANCE:
+        sys.exit("The untrained model is within 2% of TRL's too, so this shows nothing. Give more --rows.")
+    sys.exit(abs(ours / theirs - 1) > TOLERANCE)
 
 
 if __name__ == "__main__":
