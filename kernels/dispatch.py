@@ -38,13 +38,14 @@ class Kernels:
     cross_entropy: Callable[[Tensor, Tensor, float, float | None], Tensor] = reference.cross_entropy
     rms_norm: Callable[..., Tensor] = reference.rms_norm
     flash_attention: bool = False
+    short_attention: bool = False
     fused_matmuls: Mapping[str, FusedMatmul] = field(default_factory=dict)
     # By `case_name`, which of `fused_matmuls` to use. Any other case is dequantized first.
     choices: Mapping[str, str] = field(default_factory=dict)
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, backward: bool, into: Tensor | None = None) -> Tensor:
         """`x @ W.T`, or `x @ W` in the backward pass. If there is an `into`, the product is added to it."""
-        if len(x) and (choice := self.choices.get(case_name(weight, backward, len(x)))):
+        if self.choices and len(x) and (choice := self.choices.get(case_name(weight, backward, len(x)))):
             return self.fused_matmuls[choice](x, weight, backward, into)
         dense = self.dequantize(weight, x.dtype)
         return self.dense_matmul(x, dense if backward else dense.T, into)

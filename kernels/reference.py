@@ -13,7 +13,7 @@ def block_scales(scales: Tensor | NestedScales) -> Tensor:
     if isinstance(scales, Tensor):
         return scales
     outer = scales.scales.repeat_interleave(NESTED_BLOCK)[: len(scales.codes)]
-    return scales.table.index_select(0, scales.codes.int()) * outer + scales.offset
+    return scales.table.index_select(0, scales.codes.int()).mul_(outer).add_(scales.offset)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:

@@ -87,8 +87,8 @@ class _AdaptedMatmul(torch.autograd.Function):
         x, narrow, a, b = ctx.saved_tensors
         matmul = ctx.adapter.kernels.dense_matmul
         by_narrow = matmul(gradient, b, None).mul_(ctx.scale)
-        by_b = (narrow.T @ gradient).T  # on a CPU, faster than `gradient.T @ narrow`
-        by_a, by_x = by_narrow.T @ _dropped(ctx, x), None
+        by_b = matmul(narrow.T, gradient, None).T  # on a CPU, faster than `gradient.T @ narrow`
+        by_a, by_x = matmul(by_narrow.T, _dropped(ctx, x), None), None
         if ctx.needs_input_grad[0]:
             by_x = _dropped(ctx, matmul(by_narrow, a, None), in_place=True)
             ctx.adapter.multiply_frozen(gradient, ctx.base, backward=True, into=by_x)

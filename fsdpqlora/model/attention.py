@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ..kernels.attention import attend, can_attend
+from ..kernels.short_attention import are_short, attend_short
 
 FLAT_ATTENTION = "fsdpqlora_documents"
 HARMLESS = ("position_ids", "cache_position")
@@ -21,6 +22,7 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class Rows:
     lengths: tuple[int, ...]
     offsets: Tensor | None = None  # where each starts and the last ends, if FlashAttention may take all at once
+    keep_probabilities: bool = False  # where the documents are short
 
 
 def document_attention(
@@ -43,9 +45,14 @@ def document_attention(
         raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as sinks, or a bias
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if rows.offsets is not None and can_attend(query, value) and not (softcap or dropout):
-        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        return attend(query, key, value, rows.offsets, max(rows.lengths), scale, sliding_window)[None], None
+    if not (softcap or dropout):
+        q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        longest = max(rows.lengths)
+        if rows.offsets is not None and can_attend(query, value):
+            return attend(q, k, v, rows.offsets, longest, scale, sliding_window)[None], None
+        sees_all = (sliding_window or longest) >= longest
+        if rows.keep_probabilities and sees_all and are_short(rows.lengths, query.shape[-1]):
+            return attend_short(q, k, v, rows.lengths, scale)[None], None
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))

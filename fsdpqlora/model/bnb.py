@@ -124,9 +124,9 @@ def with_native_dequantize(kernels: Kernels, dtype: torch.dtype) -> Kernels:
     def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         if weight.affine or not torch.equal(weight.levels, nf4):
             return kernels.dequantize(weight, dtype)
-        scales, (rows, columns) = block_scales(weight.scales), weight.shape
-        values = torch.ops.bitsandbytes.dequantize_4bit(weight.codes, scales, BLOCK, "nf4", (len(scales), BLOCK), dtype)
-        return values.flatten()[: rows * columns].view(rows, columns)
+        scales, padded = block_scales(weight.scales), (weight.codes.shape[0], BLOCK)
+        values = torch.ops.bitsandbytes.dequantize_4bit(weight.codes, scales, BLOCK, "nf4", padded, dtype)
+        return values.as_strided(weight.shape, (weight.shape[1], 1))
 
     sample = replace(Samples(dtype, nf4.device).weight(WeightKind((99, 170), 4, False)), levels=nf4)
     with suppress(AttributeError, RuntimeError):  # the operator is not a documented one

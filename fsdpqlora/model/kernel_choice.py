@@ -29,7 +29,8 @@ def choose_kernels(
 ) -> Kernels:
     """Every rank ends with the same ones. The choices of an `earlier` start are kept."""
     if world.device.type == "cpu" and requested != "triton":
-        return _for_a_cpu(kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
+        kernels = _for_a_cpu(kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
+        return replace(kernels, short_attention=dtype == torch.float32)
     samples = Samples(dtype, world.device)
     to_time = most_tokens if world.is_main and earlier is None else 0
     kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, samples, world)

@@ -78,7 +78,7 @@ class NextTokenLoss(nn.Module):
     ) -> Tensor:
         if self.dropout_keys:
             self.dropout_keys.tokens = dropout_keys
-        rows = Rows(lengths, offsets if self.kernels.flash_attention else None)
+        rows = Rows(lengths, offsets if self.kernels.flash_attention else None, self.kernels.short_attention)
         hidden = self.hidden_states(input_ids, position_ids, rows).index_select(0, predictors)
         with record_function("loss"):
             return chunked_loss(hidden, targets, self.head, self._rows_per_chunk)

@@ -91,3 +91,8 @@ def test_native_code_is_taken_only_if_it_gives_the_same_bits(monkeypatch, factor
 
     monkeypatch.setattr(torch.ops.bitsandbytes, "dequantize_4bit", native)
     assert (choose_on_a_cpu(torch.float32).dequantize is reference.dequantize) == (factor != 1)
+
+
+def test_only_a_cpu_in_fp32_keeps_attentions_probabilities(choose):
+    assert [choose_on_a_cpu(dtype).short_attention for dtype in (torch.float32, torch.bfloat16)] == [True, False]
+    assert not choose("auto")[0].short_attention
