@@ -31,6 +31,10 @@ def describes_a_gpu(config: Config) -> bool:
 
 def find_machine(config: Config, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
     """`held` is the RAM that the run's processes have already, which the plan counts too."""
+    return _as_described(_measure(config, device, ranks, local_ranks, held), config)
+
+
+def _measure(config: Config, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
     host = int(config.host_memory * GIB) if config.host_memory else free_memory() + held
     machine = Machine(ranks, local_ranks, host, None)
     if device.type != "cpu":
@@ -38,18 +42,23 @@ def find_machine(config: Config, device: torch.device, ranks: int, local_ranks: 
         free, total = module.mem_get_info(device)
         context = max(CONTEXT, total - free - module.memory_reserved(device) + LATER_CONTEXT)
         machine = replace(machine, gpu=total, context=context, card=find_card(module.get_device_name(device)))
+    return machine
+
+
+def _as_described(machine: Machine, config: Config) -> Machine:
     if config.gpu:
         machine = replace(machine, gpu=int((card := named_card(config.gpu)).gib * GIB), context=CONTEXT, card=card)
     return replace(machine, gpu=int(config.gpu_memory * GIB), context=CONTEXT) if config.gpu_memory else machine
 
 
 def agree_on_machine(config: Config, world: World) -> Machine:
-    """The tightest of all ranks' views."""
+    """The tightest of all ranks' views. The flags can make a real GPU smaller, and not larger."""
     world.connect()
     held = min(world.gather(own_memory())) * world.local_size
     with world.together():
-        own = find_machine(config, world.device, world.size, world.local_size, held)
-    views = world.gather(own)
+        measured = _measure(config, world.device, world.size, world.local_size, held)
+        own = [_as_described(measured, config), *[measured] * bool(measured.gpu)]
+    views = [view for each in world.gather(own) for view in each]
     return replace(min(views, key=lambda view: (view.gpu or 0) - view.context), host=min(view.host for view in views))
 
 

@@ -1,0 +1,43 @@
+"""What a run takes a GPU to have, with the driver's answers mocked."""
+
+from contextlib import nullcontext
+from unittest.mock import MagicMock, call
+
+import pytest
+import torch
+
+from fsdpqlora import Config
+from fsdpqlora.limits import GIB
+from fsdpqlora.planning.machine import agree_on_machine, find_machine, staying_within
+
+GPU = torch.device("cuda", 0)
+ALONE = MagicMock(size=1, local_size=1, device=GPU, gather=lambda value: [value], together=nullcontext)
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    """A card of 40 GiB, of which others hold 3."""
+    driver = MagicMock(mem_get_info=lambda _: (37 * GIB, 40 * GIB), memory_reserved=lambda _: 0)
+    driver.get_device_name.return_value = "NVIDIA A100"
+    monkeypatch.setattr(torch, "get_device_module", lambda _: driver)
+    return driver
+
+
+@pytest.mark.parametrize(
+    ("flags", "for_tensors"),
+    [({}, 36.85), ({"gpu_memory": 20}, 19.25), ({"gpu": "4090"}, 22.75), ({"gpu_memory": 39}, 36.85)],
+)
+def test_the_flags_make_a_real_gpu_smaller_and_never_larger(flags, for_tensors):
+    machine = agree_on_machine(Config(**flags), ALONE)
+    assert (machine.gpu - machine.context) / GIB == pytest.approx(for_tensors)
+
+
+def test_a_plan_may_be_for_a_larger_one():
+    assert find_machine(Config(gpu_memory=80), GPU, 1, 1, 0).gpu == 80 * GIB
+
+
+@pytest.mark.parametrize(("flags", "shares"), [({}, []), ({"gpu_memory": 20.75}, [0.5, 1])])
+def test_the_allocator_is_held_to_the_described_card(driver, flags, shares):
+    with staying_within(agree_on_machine(config := Config(**flags), ALONE), config, GPU):
+        pass
+    assert driver.set_per_process_memory_fraction.call_args_list == [call(share, GPU) for share in shares]
