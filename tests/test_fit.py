@@ -129,10 +129,10 @@ def test_a_real_gpu_that_runs_out_goes_on(ranks, tmp_path):
 def train_forbidding_waits(config):
     accumulate = Trainer.accumulate_gradients
 
-    def strictly(trainer, number, step):
+    def strictly(trainer, number, *rest):
         torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
         try:
-            return accumulate(trainer, number, step)
+            return accumulate(trainer, number, *rest)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
