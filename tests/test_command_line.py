@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -109,6 +111,21 @@ def test_a_port_that_is_taken(flags):
         port = taken.getsockname()[1]
         result = commands.run([*TRAIN, *flags, "--master_addr=127.0.0.1", f"--master_port={port}"])
     assert_refused(result, f"127.0.0.1:{port}", "in use")
+
+
+@pytest.mark.slow
+def test_the_installed_commands_ranks_meet_where_they_are_told(flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("fsdpqlora"), "train", *flags, "--world_size=2", "--max_steps=1"]
+    with psutil.Popen([*command, "--master_addr=127.0.0.1", f"--master_port={port}"]) as run:
+        peers = set()
+        while run.poll() is None:
+            with suppress(psutil.Error):
+                peers |= {link.raddr for rank in run.children() for link in rank.net_connections() if link.raddr}
+            time.sleep(0.05)
+    assert run.returncode == 0
+    assert ("127.0.0.1", port) in {(peer.ip.removeprefix("::ffff:"), peer.port) for peer in peers}
 
 
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="torch can use this GPU")

@@ -224,6 +224,17 @@ def test_activations_are_offloaded_when_asked(train):
     assert train(1, counting_layers_that_offload, use_activation_cpu_offload=True, **SMALL).record["layers"] == 2
 
 
+def noting_how_layers_are_recomputed(config):
+    with spy(activations, "checkpoint") as checkpoint:
+        return fsdpqlora.train(config) | {"ways": {call.kwargs["use_reentrant"] for call in checkpoint.call_args_list}}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_reentrant_when_asked(train, reentrant):
+    flags = SMALL | {"use_gradient_checkpointing": True, "reentrant_checkpointing": reentrant}
+    assert train(1, noting_how_layers_are_recomputed, **flags).record["ways"] == {reentrant}
+
+
 def counting_collectives(config):
     """Those of the last step."""
     accumulate, counts = Trainer.accumulate_gradients, {}

@@ -2,8 +2,10 @@ import json
 import os
 
 import pytest
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+import fsdpqlora
 from fsdpqlora.errors import Stopped
 from tests.faults import Signalled, with_broken_wandb
 
@@ -15,6 +17,15 @@ def offline(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_PROJECT", "from-variable")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+def with_wandb_afresh(config):
+    """It reads its variables once in a process, and these ranks outlive a test."""
+    wandb.teardown()
+    try:
+        return fsdpqlora.train(config)
+    finally:
+        wandb.teardown()
 
 
 def records_in(path):
@@ -43,6 +54,14 @@ def test_one_wandb_run_has_each_step_once_over_several_starts(train, rows_file, 
     losses = [step["loss"] for step in run.steps]
     assert [json.loads(value) for key, value in logged if key == "loss"] == pytest.approx(losses, rel=1e-4)
     assert [json.loads(value) for key, value in logged if key == "eval_loss"] == run.evaluations
+
+
+def test_wandbs_own_variables_stand_in_for_the_flags(train, monkeypatch):
+    for variable, value in {"WANDB_NAME": "n", "WANDB_RUN_GROUP": "g", "WANDB_ENTITY": "e"}.items():
+        monkeypatch.setenv(variable, value)
+    (path,) = train(1, with_wandb_afresh, log_to="wandb", max_steps=1).folder.glob("wandb/offline-run-*/*.wandb")
+    started = [record.run for record in records_in(path) if record.HasField("run")]
+    assert {(each.display_name, each.run_group, each.entity) for each in started} == {("n", "g", "e")}
 
 
 def test_a_failing_wandb_does_not_stop_the_run(train):
