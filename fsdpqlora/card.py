@@ -46,7 +46,7 @@ def _card(record: Record, name: str) -> str:
     config, base = record["config"], record["base_model"]
     recipe = RECIPES[config["train_type"]]
     header: Record = {
-        "library_name": "peft" if recipe.uses_adapters else "transformers",
+        "library_name": "peft" if recipe.adapter else "transformers",
         "pipeline_tag": "text-generation",
     }
     header |= {"tags": ["fsdpqlora", config["train_type"]]} | ({} if os.path.isabs(base) else {"base_model": base})
@@ -60,7 +60,7 @@ def _card(record: Record, name: str) -> str:
         "Prompt format": ", ".join(record["prompt_formats"]),
     }
     settings = {f"`--{flag}`": config[flag] for flag in RESULT_FLAGS if config[flag] != getattr(Config, flag)}
-    settings |= {f"`--{flag}`": config[flag] for flag in ("lora_rank", "lora_alpha") if recipe.uses_adapters}
+    settings |= {f"`--{flag}`": config[flag] for flag in ("lora_rank", "lora_alpha") if recipe.adapter}
     return "\n".join(
         [
             f"---\n{yaml.safe_dump(header)}---\n",
@@ -83,7 +83,7 @@ def _usage(record: Record, name: str) -> str:
     dtype = "float32" if record["precision"] == "fp32" else "float16" if "fp16" in record["precision"] else "bfloat16"
     commands = f'fsdpqlora generate {name} --prompt "..."\nfsdpqlora merge {name} --output_dir merged\n'
     code = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    if recipe.uses_adapters and recipe.quantizer in (None, "bnb"):
+    if recipe.adapter and recipe.quantizer in (None, "bnb"):
         way, is_quantized = "as it was trained", recipe.quantizer == "bnb"
         code = f"from peft import PeftModel\n{code}{', BitsAndBytesConfig' * is_quantized}\n\n"
         code += NF4.format(double_quant=config["double_quant"], dtype=dtype) * is_quantized
@@ -96,7 +96,7 @@ def _usage(record: Record, name: str) -> str:
         )
         code += f"model = PeftModel.from_pretrained(base, {name!r})\n"
     else:
-        way, folder = ("as it is", name) if recipe.method == "full" else ("once it is merged", "merged")
+        way, folder = ("as it is", name) if recipe.trains_all else ("once it is merged", "merged")
         code += f"\n\ntokenizer = AutoTokenizer.from_pretrained({folder!r})\n"
         code += f"model = AutoModelForCausalLM.from_pretrained({folder!r})\n"
     ends = f"Its answers end with one of the tokens {record['end_tokens']}: give those as `eos_token_id`.\n"

@@ -10,16 +10,19 @@ DEFAULT_CONTEXT_LENGTH, AUTO_ROWS_PER_STEP = 2048, 16
 
 
 class Recipe(NamedTuple):
-    quantizer: str | None  # a key of `model.quantize.QUANTIZERS`
-    method: Literal["full", "lora", "dora", "llama_pro"]
+    """A quantizer or an adapter is named by its file in `model/`."""
+
+    quantizer: str | None = None
+    adapter: str | None = None
+    adds_layers: bool = False
 
     @property
-    def uses_adapters(self) -> bool:
-        return self.method in ("lora", "dora")
+    def trains_all(self) -> bool:
+        return not (self.adapter or self.adds_layers)
 
 
 RECIPES = {
-    "full": Recipe(None, "full"),
+    "full": Recipe(),
     "lora": Recipe(None, "lora"),
     "qlora": Recipe("bnb", "lora"),
     "custom_lora": Recipe(None, "lora"),
@@ -27,8 +30,8 @@ RECIPES = {
     "hqq_lora": Recipe("hqq", "lora"),
     "hqq_dora": Recipe("hqq", "dora"),
     "bnb_dora": Recipe("bnb", "dora"),
-    "bnb_llama_pro": Recipe("bnb", "llama_pro"),
-    "hqq_llama_pro": Recipe("hqq", "llama_pro"),
+    "bnb_llama_pro": Recipe("bnb", adds_layers=True),
+    "hqq_llama_pro": Recipe("hqq", adds_layers=True),
 }
 if TYPE_CHECKING:
     TrainType = str
@@ -359,10 +362,10 @@ def _refuse_flags_without_effect(config: Config) -> None:
     recipe, not_here = recipe_of(config), f"has no meaning with --train_type {config.train_type}"
     evaluates = any((config.eval_dataset, config.eval_split, config.eval_fraction))
     requirements = [
-        (tuple(field.name for field in fields(AdapterFlags)), recipe.uses_adapters, not_here),
+        (tuple(field.name for field in fields(AdapterFlags)), bool(recipe.adapter), not_here),
         (("n_bits",), recipe.quantizer == "hqq", not_here),
         (("double_quant",), recipe.quantizer == "bnb", not_here),
-        (("expansion_rate", "llama_pro_path"), recipe.method == "llama_pro", not_here),
+        (("expansion_rate", "llama_pro_path"), recipe.adds_layers, not_here),
         (("expansion_rate", "revision"), config.llama_pro_path is None, "was settled when --llama_pro_path was made"),
         (("adam_beta1", "adam_beta2", "adam_epsilon"), "adam" in config.optimizer, "needs --optimizer adamw or adam"),
         (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),

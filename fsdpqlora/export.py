@@ -70,7 +70,7 @@ class Exporter:
         }
         if model.plan:
             write_json(folder / CONFIG_FILE, model.plan.peft_config | base)
-        elif recipe_of(config).method == "llama_pro":
+        elif recipe_of(config).adds_layers:
             layers = {"new_layers": getattr(model.architecture, MARK), "base_is_expanded": bool(config.llama_pro_path)}
             write_json(folder / BLOCKS_CONFIG, base | layers)
         if pretrained.tokenizer is not None:
@@ -94,7 +94,7 @@ class Exporter:
 
         if model.plan:
             write_adapter(folder, {name: read(name) for name in list(waiting)})
-        elif recipe_of(config).method == "llama_pro":
+        elif recipe_of(config).adds_layers:
             write_tensors(folder, BLOCKS, ((name, read(name)) for name in list(waiting)))
         else:
             skeleton = build_skeleton(model.architecture, torch.float32, "eager", config.trust_remote_code)

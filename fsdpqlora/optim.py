@@ -20,7 +20,7 @@ def _or(given: T | None, default: T) -> T:
 
 
 def peak_learning_rate(config: Config) -> float:
-    return _or(config.lr, 1e-4 if recipe_of(config).uses_adapters else 1e-5)
+    return _or(config.lr, 1e-4 if recipe_of(config).adapter else 1e-5)
 
 
 def clipping_norm(config: Config) -> float | None:

@@ -138,9 +138,7 @@ class RunFolder:
     def _clear(self) -> None:
         earlier = read_record(self.path).get("config", {})
         stale = ["chat_template.jinja"] * bool(earlier)
-        stale += ["config.json", "generation_config.json"] * (
-            RECIPES[earlier.get("train_type", "qlora")].method == "full"
-        )
+        stale += ["config.json", "generation_config.json"] * (RECIPES[earlier.get("train_type", "qlora")].trains_all)
         for path in self._find(*RESULT_FILES, *stale, "metrics.jsonl", "loss.png", ".wandb-step"):
             path.unlink()
         for path in (

@@ -38,7 +38,7 @@ class Saved:
         if config.random_weights:
             raise UserError(f"{name} was trained on --random_weights, so it has no model to use.")
         recipe, commit = recipe_of(config), record.get("model_commit")
-        if recipe.method == "full" and trained and not is_checkpoint(folder):
+        if recipe.trains_all and trained and not is_checkpoint(folder):
             base, commit = str(folder), None
         elif base:
             commit = None
@@ -51,10 +51,10 @@ class Saved:
             revision=commit,
             use_gradient_checkpointing=False,  # which some families would be refused for
             tokenizer_name=str(folder) if (folder / TOKENIZER_FILE).exists() else config.tokenizer_name,
-            init_adapter=str(folder) if recipe.uses_adapters and trained else config.init_adapter,
+            init_adapter=str(folder) if recipe.adapter and trained else config.init_adapter,
             trust_remote_code=trust_remote_code,  # a folder from anywhere must not decide that
         )
-        if recipe.uses_adapters and trained:  # the adapter says where it goes
+        if recipe.adapter and trained:  # the adapter says where it goes
             config = replace(config, lora_target_modules=Config.lora_target_modules)
         pretrained = Pretrained.open(config)
         layout, precision = find_layout(pretrained.architecture, config), precision_named(record["precision"])

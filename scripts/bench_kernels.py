@@ -17,7 +17,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
 from fsdpqlora.kernels.samples import Samples, WeightKind
 from fsdpqlora.kernels.tuning import seconds
-from fsdpqlora.model.adapters import AdapterSettings, adapt
+from fsdpqlora.model.adapters import adapt
+from fsdpqlora.model.lora import AdapterSettings, Lora
 
 Ways = dict[str, Callable[[], object]]
 
@@ -76,7 +77,7 @@ def others(shape: Shape, tokens: int, triton: Kernels, samples: Samples) -> Iter
 def _adapted(shape: Shape, x: torch.Tensor, gradient: torch.Tensor, triton: Kernels, samples: Samples) -> Ways:
     base = nn.Linear(shape.width, shape.inner, False, x.device, x.dtype).requires_grad_(False)
     theirs = inject_adapter_in_model(LoraConfig(r=16, lora_dropout=0.1, target_modules=["0"]), nn.Sequential(base))
-    adapters, keys = adapt(ours := nn.Sequential(base), ["0"], AdapterSettings(16, 16, 0.1, (), False), x.dtype)
+    adapters, keys = adapt(ours := nn.Sequential(base), ["0"], AdapterSettings(16, 16, 0.1, (), Lora), x.dtype)
     adapters["0"].to_empty(device=x.device).initialize(torch.Generator())
     adapters["0"].kernels, keys.to(x.device).tokens = triton, samples.mask(*x.shape).rows
 

@@ -40,8 +40,8 @@ def hqq_weights(name: str) -> dict[str, torch.Tensor]:
 
 
 def reload(name: str, train_type: str, precision: str, folder: str) -> Any:
-    quantizer, method = RECIPES[train_type]
-    if method == "full":
+    quantizer = RECIPES[train_type].quantizer
+    if RECIPES[train_type].trains_all:
         return plain_model(folder)
     model = quantized_model(name) if quantizer == "bnb" else plain_model(name)
     if precision != "fp32":
@@ -64,7 +64,7 @@ def main() -> None:
     for train_type, precision in runs:
         recipe = RECIPES[train_type]
         flags: dict[str, Any] = {"train_type": train_type, "precision": precision, "lr": 1e-4}
-        if recipe.uses_adapters:
+        if recipe.adapter:
             flags |= {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0, "lr": 5e-4}
         with tempfile.TemporaryDirectory() as folder:
             data = {"dataset": EXAMPLES / "calendar_train.jsonl", "eval_dataset": EXAMPLES / "calendar_eval.jsonl"}
@@ -73,7 +73,7 @@ def main() -> None:
             lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
             before, after = (line["eval_loss"] for line in lines if "eval_loss" in line)
             gap = None
-            if recipe.method != "llama_pro":
+            if not recipe.adds_layers:
                 tokenizer = AutoTokenizer.from_pretrained(folder)
                 model = reload(name, train_type, precision, folder)
                 # In the run's precision: bf16 by itself moves this loss by 0.03.

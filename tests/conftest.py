@@ -90,7 +90,7 @@ def train(ranks, llama, rows_file, tmp_path, pytestconfig):
         defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
         defaults |= {"device": toys.DEVICE, "precision": "fp32", "shuffle": False}
         defaults["kernels"] = pytestconfig.getoption("kernels")
-        if RECIPES[flags.get("train_type", "qlora")].uses_adapters:
+        if RECIPES[flags.get("train_type", "qlora")].adapter:
             defaults["lora_dropout"] = 0
         config = fsdpqlora.Config(**defaults | flags)
         records = ranks.call(world_size, through, config)

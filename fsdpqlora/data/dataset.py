@@ -158,7 +158,7 @@ def _comment(data: Data, config: Config) -> None:
 
 def warn_of_untrained(tokens: Iterable[str], config: Config, evidence: str) -> None:
     added = str(config.add_tokens or "").split(",")
-    if (frozen := sorted(token for token in tokens if token not in added)) and recipe_of(config).method != "full":
+    if (frozen := sorted(token for token in tokens if token not in added)) and not recipe_of(config).trains_all:
         log.warning(
             f"{evidence} has not been trained on the template's {', '.join(frozen)}. Adapters cannot mend that, and "
             f"it may never learn to stop. Give --add_tokens '{' '.join(frozen)}', or --prompt_format plain."

@@ -106,14 +106,14 @@ class Formats:
             "" if cells.get(part) is None else as_text(cells[part], columns[part]) for part in ("input", "context")
         )
         style: str = self._config.prompt_format
-        if style == "auto" and (shape == "alpaca" or self._preset == "question"):
+        if style == "auto" and (shape in WORDINGS or self._preset == "question"):
             style = self._preset or shape
         elif style == "auto" and (plain_name(columns["prompt"]), plain_name(columns["completion"])) == RAW_PAIR:
             style = "raw"
-        if style in ("alpaca", "question", "raw"):
+        if style in (*WORDINGS, "raw"):
             self.unused |= {columns[part] for part in ("system", "tools") if part in columns}
-        if style in ("alpaca", "question"):
-            return Text(style, phrase(style, prompt, given or context, "context" in cells), completion)
+        if style in WORDINGS:
+            return Text(style, WORDINGS[style](prompt, given or context, "context" in cells), completion)
         prompt = "\n\n".join(filter(None, (context, prompt, given)))
         if style == "raw":
             return Text(style, prompt, completion)
@@ -139,10 +139,7 @@ class Formats:
         return Text("response" if self._config.response_template else "guanaco", before + marker, after)
 
 
-def phrase(style: str, request: str, context: str = "", has_context: bool = False) -> str:
-    """The prompts of Stanford Alpaca and of fsdp_qlora, to the letter: models trained on them are asked with them."""
-    if style == "question":
-        return f"###Context:\n{context}\n" * has_context + f"###Question:\n{request}\n###Answer:\n"
+def _alpaca(request: str, context: str, has_context: bool) -> str:
     return (
         "Below is an instruction that describes a task"
         + (", paired with an input that provides further context" if context else "")
@@ -151,6 +148,14 @@ def phrase(style: str, request: str, context: str = "", has_context: bool = Fals
         + (f"### Input:\n{context}\n\n" if context else "")
         + "### Response:"
     )
+
+
+def _question(request: str, context: str, has_context: bool) -> str:
+    return f"###Context:\n{context}\n" * has_context + f"###Question:\n{request}\n###Answer:\n"
+
+
+# By shape or preset. Stanford Alpaca's and fsdp_qlora's are to the letter: models trained on them are asked with them.
+WORDINGS = {"alpaca": _alpaca, "question": _question}
 
 
 def _parsed(cell: Any, name: str) -> Any:

@@ -5,13 +5,13 @@ from typing import Any
 from ..config import Config
 from ..errors import UserError
 from .chats import read_chat
-from .formats import GUANACO_MARKER, Text, phrase
+from .formats import GUANACO_MARKER, WORDINGS, Text
 from .rows import IGNORED, BadRow
 from .templates import Template
 from .tokenizing import Tokenizing
 from .turns import TurnFinder
 
-BY_PREFERENCE = ("chat", "plain", "alpaca", "question", "guanaco", "response")
+BY_PREFERENCE = ("chat", "plain", *WORDINGS, "guanaco", "response")
 
 
 def encode_prompt(prompt: str, system: str | None, formats: list[str], config: Config, tokenizer: Any) -> list[int]:
@@ -26,13 +26,13 @@ def encode_prompt(prompt: str, system: str | None, formats: list[str], config: C
         except BadRow as problem:
             raise UserError(f"--prompt cannot be asked: {problem}") from None
         return tokenizer.encode(text, add_special_tokens=False)
-    if system and style not in ("alpaca", "question"):
+    if system and style not in WORDINGS:
         raise UserError(
             f"--system is for a run on chats, and this one's rows were {' and '.join(formats)}. Leave it out."
         )
     marker = (config.response_template or "").replace("\\n", "\n")
-    if style in ("alpaca", "question"):
-        prompt = phrase(style, prompt, system or "", has_context=config.dataset == "sql" or bool(system))
+    if style in WORDINGS:
+        prompt = WORDINGS[style](prompt, system or "", config.dataset == "sql" or bool(system))
     elif style == "guanaco":
         prompt = f"### Human: {prompt}{GUANACO_MARKER}"
     elif style == "response" and not prompt.endswith(marker):

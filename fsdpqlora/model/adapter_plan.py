@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import Config, is_given, recipe_of
+from ..config import Config, is_given
 from ..console import ONCE, log
 from ..errors import UserError
-from .adapters import AdapterSettings
+from .adapters import adapter_kinds
+from .lora import AdapterSettings
 from .peft_format import SavedAdapter, peft_config
 from .pretrained import Pretrained
 from .skeleton import linear_layers
@@ -24,8 +25,8 @@ class AdapterPlan:
 def plan_adapters(
     model: Any, config: Config, unfit: frozenset[str], pretrained: Pretrained, kept: AdapterSettings | None
 ) -> AdapterPlan:
-    names, dora = tuple(str(config.lora_target_modules).split(",")), recipe_of(config).method == "dora"
-    settings, start = AdapterSettings(config.lora_rank, config.lora_alpha, config.lora_dropout, names, dora), None
+    names, kind = tuple(str(config.lora_target_modules).split(",")), adapter_kinds()[config.train_type]
+    settings, start = AdapterSettings(config.lora_rank, config.lora_alpha, config.lora_dropout, names, kind), None
     if kept:
         settings = kept
     elif config.init_adapter:
@@ -42,9 +43,9 @@ def plan_adapters(
 
 def _check_against_flags(start: SavedAdapter, asked: AdapterSettings, config: Config, pretrained: Pretrained) -> None:
     saved, name = start.settings, f"--init_adapter {config.init_adapter}"
-    if saved.dora != asked.dora:
-        kind, example = ("DoRA", "bnb_dora") if saved.dora else ("LoRA", "qlora")
-        raise UserError(f"{name} is a {kind} adapter. Give a --train_type such as {example}.")
+    if saved.kind is not asked.kind:
+        fitting = ", ".join(train_type for train_type, kind in adapter_kinds().items() if kind is saved.kind)
+        raise UserError(f"{name} is a {saved.kind.title} adapter. Give one of these as --train_type: {fitting}.")
     if ids := start.token_ids:
         names = start.token_names()
         if ids != pretrained.added_ids or (names and names != pretrained.tokenizer.convert_ids_to_tokens(ids)):

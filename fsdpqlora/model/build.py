@@ -15,12 +15,13 @@ from ..kernels.dispatch import Kernels
 from ..world import World
 from .activations import offload_activations, recompute
 from .adapter_plan import AdapterPlan, plan_adapters
-from .adapters import Adapted, AdapterSettings, Lora, adapt, initialize_adapters
+from .adapters import Adapted, adapt, initialize_adapters
 from .blocks import Block, make_blocks, movable_layers
 from .expand import MARK, Expansion
 from .experts import split_experts
 from .fuse import fuse
 from .load import Slot, list_slots, load
+from .lora import AdapterSettings, Lora
 from .loss import NextTokenLoss
 from .match import match
 from .packed import gather_packed
@@ -111,14 +112,14 @@ def outline(blueprint: Blueprint, stored: Sources | None = None, device: Any = H
 
     recipe, architecture = recipe_of(config), pretrained.architecture
     model, unfit = skeleton(architecture), layout.odd | layout.bypassed
-    plan = plan_adapters(model, config, unfit, pretrained, blueprint.kept_adapters) if recipe.uses_adapters else None
+    plan = plan_adapters(model, config, unfit, pretrained, blueprint.kept_adapters) if recipe.adapter else None
     if config.llama_pro_path and not hasattr(architecture, MARK):
         raise UserError(f"{config.llama_pro_path} has no new layers. Make it with scripts/block_expansion.py.")
     sources = (
         random_sources(model, config.seed, device) if stored is None else match(model, stored, pretrained.files.name)
     )
 
-    if recipe.method == "llama_pro" and not config.llama_pro_path:
+    if recipe.adds_layers and not config.llama_pro_path:
         expansion = Expansion.plan(architecture, config.expansion_rate)
         architecture, sources = expansion.architecture(architecture), expansion.sources(sources, model)
     if pretrained.added_ids:
@@ -126,9 +127,9 @@ def outline(blueprint: Blueprint, stored: Sources | None = None, device: Any = H
     if architecture is not pretrained.architecture:
         model = skeleton(architecture)
         grow_sources(model, sources)
-    if recipe.method == "full":
+    if recipe.trains_all:
         unfreeze(text_modules(model))
-    for index in getattr(architecture, MARK) if recipe.method == "llama_pro" else []:
+    for index in getattr(architecture, MARK) if recipe.adds_layers else []:
         unfreeze(find_layers(model)[1][index])
     return Outline(model, architecture, sources, plan)
 
@@ -143,7 +144,7 @@ def assemble(blueprint: Blueprint, outline: Outline) -> Model:
     slots = list_slots(model, sources)
     embedding = next(slot.source for slot in slots if slot.tensor is model.get_input_embeddings().weight)
     adapters, dropout_keys = adapt(model, plan.targets, plan.settings, dtype) if plan else ({}, None)
-    token_rows = train_token_rows(model, added_ids, sources) if added_ids and recipe.method != "full" else {}
+    token_rows = train_token_rows(model, added_ids, sources) if added_ids and not recipe.trains_all else {}
     fuse(model)
     blocks = make_blocks(model)
     loss = NextTokenLoss(model, dtype, dropout_keys)
@@ -180,7 +181,7 @@ def place(model: Model, blueprint: Blueprint, placement: Placement, world: World
 
 
 def initialize_added_weights(model: Model, stream: LayerStream | None, seed: int) -> None:
-    for index, block in enumerate(model.blocks if model.plan and model.plan.settings.dora else ()):
+    for index, block in enumerate(model.blocks if model.plan and model.plan.settings.kind.measures else ()):
         _measure_frozen_weights(block.layer, index, stream)
     initialize_adapters(model.adapters, seed)
     for rows in model.token_rows.values():

@@ -29,8 +29,7 @@ def choose_kernels(
 ) -> Kernels:
     """Every rank ends with the same ones. The choices of an `earlier` start are kept."""
     if world.device.type == "cpu" and requested != "triton":
-        kernels = _for_a_cpu(kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
-        return replace(kernels, short_attention=dtype == torch.float32)
+        return _for_a_cpu(kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
     samples = Samples(dtype, world.device)
     to_time = most_tokens if world.is_main and earlier is None else 0
     kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, samples, world)
@@ -47,6 +46,7 @@ def choose_kernels(
 
 def _for_a_cpu(kinds: list[WeightKind], dtype: torch.dtype, world: World, earlier: dict[str, str] | None) -> Kernels:
     plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
+    plain = replace(plain, short_attention=dtype == torch.float32)
     may_change = dtype == torch.float32 and (earlier is None or "dense" in earlier)
     fastest = with_fastest_cpu_matmul(plain, timed=earlier is None) if may_change else plain
     return fastest if all(world.gather(fastest is not plain)) else plain

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .build import Blueprint, Model, Outline, assemble
 from .load import Slot, load
-from .peft_format import PREFIX, SUFFIXES
+from .peft_format import PREFIX, ROWS
 from .quantized import QuantizedLinear
 from .shard import allocate
 from .skeleton import is_transposed
@@ -36,7 +36,7 @@ class Merged:
         if attribute == "weight" and (module in self._quantized or module in self._model.adapters):
             return self._linear(module, source).to("cpu", dtype)
         values = _read_as(source, dtype)
-        if attribute == "weight" and (rows := self._added.get(PREFIX + module + SUFFIXES["rows"])):
+        if attribute == "weight" and (rows := self._added.get(PREFIX + module + ROWS)):
             values[self._ids] = read_whole(rows).to(dtype)
         return values
 
@@ -48,13 +48,8 @@ class Merged:
             weight = _read_as(source, torch.float32).to(self._device)
             weight = weight.T if flipped else weight
         if adapter := self._model.adapters.get(name):
-            a, b, magnitude = (self._added.get(PREFIX + name + SUFFIXES[part]) for part in ("a", "b", "magnitude"))
-            assert a and b
-            weight.addmm_(self._on_device(b), self._on_device(a), alpha=adapter.scale)
-            if magnitude:
-                weight *= (self._on_device(magnitude) / torch.linalg.vector_norm(weight, dim=1).clamp_min(1e-12))[
-                    :, None
-                ]
+            saved = {part: self._added[PREFIX + name + suffix] for part, suffix in adapter.peft_names.items()}
+            adapter.merge_into(weight, {part: self._on_device(source) for part, source in saved.items()})
         return weight.T if flipped else weight
 
     def _experts(self, name: str, parts: tuple[str, ...], source: Source, dtype: torch.dtype) -> Tensor:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..atomic import replacing
 from ..errors import UserError, some
-from .adapters import AdapterSettings, Lora
+from .adapters import adapter_kinds
 from .checkpoint_format import is_checkpoint, trained_tensors
 from .files import read_json
+from .lora import AdapterSettings, Lora
 from .shards import fill_from_whole
 from .skeleton import is_transposed
 from .sources import Sources, read_whole
@@ -23,12 +24,7 @@ from .weights import list_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
-SUFFIXES = {
-    "a": ".lora_A.weight",
-    "b": ".lora_B.weight",
-    "magnitude": ".lora_magnitude_vector",
-    "rows": ".token_adapter.trainable_tokens_delta",
-}
+ROWS = TokenRows.peft_names["rows"]
 # These change what the same tensors compute. Options that add tensors are refused by the tensors' names.
 UNSUPPORTED_OPTIONS = ("layer_replication", "alora_invocation_tokens", "use_qalora")
 CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -36,7 +32,7 @@ CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def peft_tensors(parts: dict[str, Lora | TokenRows]) -> dict[str, Tensor]:
     return {
-        PREFIX + name + SUFFIXES[attribute]: parameter
+        PREFIX + name + part.peft_names[attribute]: parameter
         for name, part in parts.items()
         for attribute, parameter in part.named_parameters()
     }
@@ -54,7 +50,7 @@ def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> di
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
-        "use_dora": settings.dora,
+        **{kind.peft_switch: kind is settings.kind for kind in adapter_kinds().values() if kind.peft_switch},
         "target_modules": short if selected_by_short == set(targets) else targets,
         "fan_in_fan_out": all(is_transposed(model.get_submodule(name)) for name in targets),
         "bias": "none",
@@ -85,7 +81,7 @@ class SavedAdapter:
         rank, alpha = config.get("r"), config.get("lora_alpha")
         if config.get("peft_type") != "LORA" or not isinstance(rank, int) or not isinstance(alpha, int | float):
             raise UserError(f"--init_adapter {name} is not a LoRA adapter with r and lora_alpha. Give one that is.")
-        suffix = SUFFIXES["a"]
+        suffix = Lora.peft_names["a"]
         targets = tuple(key.removeprefix(PREFIX).removesuffix(suffix) for key in tensors if key.endswith(suffix))
         used = [option for option in UNSUPPORTED_OPTIONS if config.get(option)]
         for option in ("rank_pattern", "alpha_pattern"):  # for a mixture, PEFT writes ones that match nothing
@@ -100,7 +96,8 @@ class SavedAdapter:
         if config.get("use_rslora"):
             alpha *= math.sqrt(rank)  # the same scale, in plain LoRA's terms
         ids = config.get("trainable_token_indices") or []
-        settings = AdapterSettings(rank, alpha, dropout, targets, bool(config.get("use_dora")))
+        kind = next((kind for kind in adapter_kinds().values() if config.get(kind.peft_switch or "")), Lora)
+        settings = AdapterSettings(rank, alpha, dropout, targets, kind)
         return cls(folder, settings, next(iter(ids.values())) if isinstance(ids, dict) else ids, tensors)
 
     def token_names(self) -> list[str] | None:
@@ -115,7 +112,7 @@ class SavedAdapter:
 
     def check_fits(self, wanted: dict[str, Tensor]) -> None:
         """Token rows that it lacks start afresh."""
-        needed = {key for key in wanted if self.token_ids or not key.endswith(SUFFIXES["rows"])}
+        needed = {key for key in wanted if self.token_ids or not key.endswith(ROWS)}
         if odd := needed ^ self.tensors.keys():
             raise UserError(f"--init_adapter {self.folder} is no plain adapter: {some(odd)} has no counterpart.")
         for key, source in self.tensors.items():

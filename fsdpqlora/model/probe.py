@@ -125,7 +125,7 @@ class _Probe:
 
     def _try(self, attention: str) -> Layout:
         config, tiny, weights = self._config, self._tiny, dict(self._weights)
-        expands = recipe_of(config).method == "llama_pro" and not config.llama_pro_path
+        expands = recipe_of(config).adds_layers and not config.llama_pro_path
         if expands:
             expansion = Expansion.plan(tiny, config.expansion_rate)
             tiny, weights = expansion.architecture(tiny), expansion.sources(weights, self._model)

@@ -1,5 +1,6 @@
 """The pass that replaces the frozen linear layers by quantized ones."""
 
+import importlib
 from dataclasses import replace
 from typing import Any
 
@@ -8,20 +9,19 @@ import torch
 from ..config import Config, recipe_of
 from ..console import log
 from ..errors import some
-from .bnb import BnbLinear
 from .experts import Experts
-from .hqq import HqqLinear
 from .packed import Packed, Packing
 from .quantized import QuantizedLinear
 from .skeleton import find_layers, is_transposed, linear_layers, within_layer
 from .sources import Sources, transposed
 
 LARGE = 2**22  # weights: more than any norm or router has
-QUANTIZERS: dict[str | None, type[QuantizedLinear]] = {"bnb": BnbLinear, "hqq": HqqLinear}
 
 
 def quantizer_of(config: Config) -> type[QuantizedLinear] | None:
-    return QUANTIZERS[name] if (name := recipe_of(config).quantizer) else None
+    """`hqq` is the class `HqqLinear` in `hqq.py`."""
+    name = recipe_of(config).quantizer
+    return getattr(importlib.import_module(f".{name}", __package__), f"{name.title()}Linear") if name else None
 
 
 def check_quantizer(config: Config, device: torch.device) -> None:
@@ -33,7 +33,8 @@ def check_quantizer(config: Config, device: torch.device) -> None:
 def quantize(
     model: Any, sources: Sources, config: Config, dtype: torch.dtype, odd: frozenset[str], packing: Packing | None
 ) -> None:
-    linears = linear_layers(model, odd)
+    linears, quantizer = linear_layers(model, odd), quantizer_of(config)
+    assert quantizer
     weights = {name: sources[f"{name}.weight"] for name in linears}
     weights = {name: transposed(source) if is_transposed(linears[name]) else source for name, source in weights.items()}
     nests = {name: source.nested is not None for name, source in weights.items() if isinstance(source, Packed)}
@@ -48,7 +49,7 @@ def quantize(
         if linear.weight.requires_grad or name not in wanted:
             continue
         settings = as_stored[nests[name]] if name in nests else config
-        model.set_submodule(name, QUANTIZERS[recipe_of(config).quantizer].replacing(linear, settings, dtype))
+        model.set_submodule(name, quantizer.replacing(linear, settings, dtype))
         sources[f"{name}.codes"] = weights[name]
     _warn_of_dense_weights(model)
 

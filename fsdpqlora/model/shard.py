@@ -56,7 +56,7 @@ def shard(
             allocate(block.adapters, lambda weight: torch.empty_like(weight, device=device))
     # A gathered head would briefly exist twice, so what is frozen outside the layers stays whole on each device.
     trainable = [weight for weight in root.parameters() if weight.is_meta and weight.requires_grad]
-    offload = recipe_of(config).method == "full" and len(offloaded) == len(blocks)
+    offload = recipe_of(config).trains_all and len(offloaded) == len(blocks)
     if trainable or any(isinstance(module, FSDPModule) for module in root.modules()):
         group(root, trainable, offload, reshard=False, casts=True)
     allocate(root, lambda weight: torch.empty_like(weight, device=HOST if offload and weight.requires_grad else device))

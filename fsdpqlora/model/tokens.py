@@ -1,7 +1,7 @@
 """`--add_tokens`: grows the vocabulary, and trains just those tokens' rows of the embedding and the head."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,7 @@ def grow_sources(model: Any, sources: Sources) -> None:
 class TokenRows(nn.Module):
     """Rows that take the place of some of a frozen table's."""
 
+    peft_names: ClassVar[dict[str, str]] = {"rows": ".token_adapter.trainable_tokens_delta"}
     ids: Tensor
 
     def __init__(self, ids: list[int], source: Source) -> None:

@@ -49,7 +49,7 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
         found.append("--precision bf16")
     if not recipe.quantizer and fits(train_type="qlora"):
         found.append("--train_type qlora")
-    ranks = _halvings(config.lora_rank, 8) if recipe.uses_adapters and not config.init_adapter else []
+    ranks = _halvings(config.lora_rank, 8) if recipe.adapter and not config.init_adapter else []
     found += first(f"--lora_rank {rank}" for rank in ranks if fits(lora_rank=rank))
     found += first(f"--context_length {cut}" for cut in _halvings(workload.longest, 128) if fits(workload.cut_to(cut)))
     if machine.gpu:

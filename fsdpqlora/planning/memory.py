@@ -86,7 +86,7 @@ class MemoryModel:
         away = set(placement.offloaded_layers(self.movable))
         stay = [layer for index, layer in enumerate(layers) if index not in away]
         moved = [layers[index] for index in away]
-        (stay if stay or recipe_of(self._config).method != "full" else moved).append(outside)
+        (stay if stay or not recipe_of(self._config).trains_all else moved).append(outside)
         trained = sum(group.trained for group in stay) + sum(layer.adapters for layer in layers)
         kept_copies, passing_copies = OPTIMIZER_COPIES[self._config.optimizer.removeprefix("fused_")]
         steady = {
@@ -203,7 +203,7 @@ class MemoryModel:
     def _saving(self) -> int:
         """An adapter is written in one piece, and anything else a file at a time."""
         whole = self.trainable_bytes * self._config.save_model
-        return whole if recipe_of(self._config).uses_adapters else min(whole, FILE_BYTES)
+        return whole if recipe_of(self._config).adapter else min(whole, FILE_BYTES)
 
     def _all_on_the_host(self, peak: dict[str, int], moved: list[Group], offloaded: int, copies: int) -> dict[str, int]:
         each = {name: size for name, size in peak.items() if name not in ALLOWANCES}

@@ -134,7 +134,7 @@ def test_every_train_type_holds_what_its_format_takes(plan, tmp_path, train_type
     parts = plan(model, f"--gpu H200 --world_size 2 --train_type {train_type}")["breakdown"]
     bits = {"bnb": 4.127, "hqq": 4.5, None: 16 * (train_type != "full")}[RECIPES[train_type].quantizer]
     layer, adapter = 218_103_808, 64 * 81_920
-    trained = {"full": 10 * layer + 2 * 128256 * 4096, "llama_pro": layer}.get(RECIPES[train_type].method, 10 * adapter)
+    trained = 10 * layer + 2 * 128256 * 4096 if train_type == "full" else layer if "pro" in train_type else 10 * adapter
     assert parts["frozen_layers"] == pytest.approx(10 * layer * bits / 8 / 2 / 2**30, rel=0.01, abs=0.001)
     assert parts["optimizer_state"] == pytest.approx(trained * 8 / 2 / 2**30, rel=0.01)
 

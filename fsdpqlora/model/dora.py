@@ -1,0 +1,45 @@
+"""DoRA: LoRA, with a trained magnitude for each output."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .lora import Lora, dense_weight
+from .shards import fill_from_whole
+
+
+class Dora(Lora):
+    """Rescales each row of `W + scale * B @ A` to a trained magnitude, without ever forming that sum."""
+
+    title, peft_switch, measures = "DoRA", "use_dora", True
+    peft_names = Lora.peft_names | {"magnitude": ".lora_magnitude_vector"}
+    frozen_squares: Tensor
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.magnitude = nn.Parameter(torch.empty(len(self.b), device="meta"))
+        self.register_buffer("frozen_squares", torch.empty(len(self.b)), persistent=False)
+
+    def measure(self, base: Any) -> None:
+        self.frozen_squares.copy_(torch.linalg.vector_norm(dense_weight(base), dim=1, dtype=torch.float32).square())
+
+    def initialize(self, generator: torch.Generator) -> None:
+        super().initialize(generator)
+        fill_from_whole(self.magnitude, self.frozen_squares.sqrt())
+
+    def rescale(self, out: Tensor, base: Any) -> Tensor:
+        # Added as a correction: near 1, a 16-bit factor could not follow the magnitude's small changes.
+        return torch.addcmul(out, out, (self.magnitude / self._row_norms(base) - 1).to(out.dtype))
+
+    def merge_into(self, weight: Tensor, saved: dict[str, Tensor]) -> None:
+        super().merge_into(weight, saved)
+        weight *= (saved["magnitude"] / torch.linalg.vector_norm(weight, dim=1).clamp_min(1e-12))[:, None]
+
+    @torch.no_grad()  # as the DoRA paper and PEFT have it
+    def _row_norms(self, base: nn.Module) -> Tensor:
+        """|w + bA|² = |w|² + b·(2Aw + AAᵀb) for each row, which takes only matmuls of the adapter's rank."""
+        b = self.b * self.scale
+        cross = self.multiply_frozen(self.a.to(self.compute_dtype), base).T.float()
+        squares = self.frozen_squares + (b * (2 * cross + b @ (self.a @ self.a.T))).sum(1)
+        return squares.clamp_min(1e-24).sqrt()
