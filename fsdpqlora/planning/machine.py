@@ -71,5 +71,7 @@ def staying_within(machine: Machine, config: Config, device: torch.device) -> It
     module = torch.get_device_module(device)
     share = (machine.gpu - machine.context) / module.mem_get_info(device)[1]
     module.set_per_process_memory_fraction(min(1.0, max(0.0, share)), device)
-    yield
-    module.set_per_process_memory_fraction(1.0, device)
+    try:
+        yield
+    finally:  # the process may be a caller's, and go on
+        module.set_per_process_memory_fraction(1.0, device)

@@ -6,7 +6,7 @@ from unittest.mock import MagicMock, call
 import pytest
 import torch
 
-from fsdpqlora import Config
+from fsdpqlora import Config, UserError
 from fsdpqlora.limits import GIB
 from fsdpqlora.planning.machine import agree_on_machine, find_machine, staying_within
 
@@ -37,7 +37,8 @@ def test_a_plan_may_be_for_a_larger_one():
 
 
 @pytest.mark.parametrize(("flags", "shares"), [({}, []), ({"gpu_memory": 20.75}, [0.5, 1])])
-def test_the_allocator_is_held_to_the_described_card(driver, flags, shares):
-    with staying_within(agree_on_machine(config := Config(**flags), ALONE), config, GPU):
-        pass
+def test_the_allocator_is_held_to_the_described_card_until_the_run_ends(driver, flags, shares):
+    machine = agree_on_machine(config := Config(**flags), ALONE)
+    with pytest.raises(UserError), staying_within(machine, config, GPU):
+        raise UserError("it does not fit")
     assert driver.set_per_process_memory_fraction.call_args_list == [call(share, GPU) for share in shares]
