@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...config import RECIPES, Config, Recipe, count_rows_per_step
+from ...config import RECIPES, Config, count_rows_per_step
 from ...data.sources import has_split
 from ...errors import UserError, suggestion
 from ...flags import FLAGS
@@ -61,11 +61,6 @@ def _no_equal(flag: str, fix: str = "Remove it") -> UserError:
     return UserError(f"--{flag} would change the result, and has no equal here. {fix}.")
 
 
-def _recipe(train_type: object) -> Recipe:
-    """A name that is none is refused later, with the other flags."""
-    return RECIPES.get(str(train_type), RECIPES[Config.train_type])
-
-
 def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
     peft, in_4_bits, dora, nested, stabilized = map(
         given.switch, ("use_peft", "load_in_4bit", "use_dora", "use_bnb_nested_quant", "use_rslora")
@@ -88,7 +83,7 @@ def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
     adapter = {"lora_rank": rank, "lora_alpha": alpha * (math.sqrt(rank) if stabilized else 1), "lora_dropout": dropout}
     adapter["lora_target_modules"] = "all" if targets == "all-linear" else targets
     if "train_type" in given:
-        if dora and _recipe(given["train_type"]).adapter != "dora":
+        if dora and (recipe := RECIPES.get(str(given["train_type"]))) and recipe.adapter != "dora":
             raise UserError(f"--use_dora contradicts --train_type {given['train_type']}. Remove one of them.")
         return adapter if peft or shapes_adapters else {}
     kind = "bnb_dora" if dora else "qlora" if in_4_bits else "lora"
@@ -118,7 +113,8 @@ def _optimizer(given: Given, flags: Flags, notes: list[str]) -> Flags:
         raise _no_equal(f"optim {name}", "Give adamw_torch or sgd")
     if name in SMALLER_ADAMW:
         notes.append(f"--optim {name} becomes AdamW with its state in fp32.")
-    if (decay := given.take("weight_decay", NonNegative, 0.0)) and _recipe(flags.get("train_type")).trains_all:
+    recipe = RECIPES.get(str(flags.get("train_type")))
+    if (decay := given.take("weight_decay", NonNegative, 0.0)) and recipe and recipe.trains_all:
         notes.append("--weight_decay applies to the norms and biases too.")
     common = {"lr": given.take("learning_rate", NonNegative), "wd": decay, "grad_norm": norm or None}
     is_adam = "adam" in str(given.get("optimizer", name))
