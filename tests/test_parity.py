@@ -51,10 +51,11 @@ def with_every_cpu_shortcut(config):
         return fsdpqlora.train(config)
 
 
-@pytest.mark.parametrize("rank", [1, 16])
-def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank):
+@pytest.mark.parametrize(("rank", "flags"), [(1, KEEP), (16, KEEP), (16, {"use_activation_cpu_offload": True})])
+def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags):
     start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
-    run = train(2, with_every_cpu_shortcut, device="cpu", kernels="auto", init_adapter=start, batch_size=6, **SGD)
+    flags = flags | SGD | {"device": "cpu", "kernels": "auto", "init_adapter": start, "batch_size": 6}
+    run = train(2, with_every_cpu_shortcut, **flags)
     assert run.record["matmuls"] == {"dense": "oneDNN"}
     model = oracle.with_adapter(oracle.dequantized_model(llama), start)
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
