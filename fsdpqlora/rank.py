@@ -37,7 +37,7 @@ def run_rank(config: Config) -> dict[str, Any]:
                 raise
             raise UserError(
                 f"The GPU of rank {world.rank} ran out of memory. Check that nothing else uses it, or give a "
-                f"--gpu_memory below the plan's, or {flags_to_change(config)}."
+                f"--gpu_memory 1 or 2 GiB below what is free on it, or {flags_to_change(config)}."
             ) from None
 
 

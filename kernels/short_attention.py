@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 STRIP = 96  # tokens. With fewer, the calls cost more than the masked values do
-SHORT = 6  # head widths. The probabilities then take at most 4 times the queries' memory, which the plan allows for
+SHORT = 6  # head widths. The probabilities then take about 4 times the queries' memory, within the plan's allowance
 
 
 def are_short(lengths: tuple[int, ...], width: int) -> bool:
