@@ -1,6 +1,7 @@
 """Times the ways to multiply on this device, once before a run, and keeps the fastest."""
 
 import logging
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -70,17 +71,18 @@ def onednn_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
 
 
 def with_fastest_cpu_matmul(kernels: Kernels, timed: bool = True) -> Kernels:
-    """On some CPUs, such as AMD's with AVX-512, oneDNN multiplies in fp32 at twice the rate of torch's default."""
+    """On some CPUs, such as AMD's with AVX-512, oneDNN multiplies in fp32 faster than torch's default."""
     samples = Samples(torch.float32, torch.device("cpu"))
-    x, matrix = samples.normal(512, 768), samples.normal(768, 768)
+    x, matrix = samples.normal(512, 640), samples.normal(640, 1792)  # as in an MLP
 
-    def time_of(matmul: Callable[[Tensor, Tensor, None], Tensor]) -> float:
-        # The best of many rounds, since a shared machine stalls for longer than a few of them take.
-        return seconds(lambda: (matmul(x, matrix, None), matmul(x, matrix.T, None)), samples.device, 1, rounds=20)
+    def time_of(matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> float:
+        return seconds(lambda: matmul(matmul(x, matrix, None), matrix.T, x.clone()), samples.device, 1, rounds=1)
 
     with suppress(AttributeError, RuntimeError, ArithmeticError):  # the operator is private, and some builds lack it
-        for each in (matrix, matrix.T):
-            compare("oneDNN's matmul", onednn_matmul(x, each, None), x @ each)
-        if not timed or time_of(onednn_matmul) < 0.8 * time_of(kernels.dense_matmul):
+        for rows, each in ((x, matrix), (x @ matrix, matrix.T)):
+            compare("oneDNN's matmul", onednn_matmul(rows, each, None), rows @ each)
+        # In turns, since a shared machine's speed drifts by more than the two differ.
+        shares = (time_of(onednn_matmul) / time_of(kernels.dense_matmul) for _ in range(11))
+        if not timed or statistics.median(shares) < MARGIN:
             return replace(kernels, dense_matmul=onednn_matmul)
     return kernels

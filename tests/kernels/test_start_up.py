@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain, cycle
 
 import pytest
 import torch
@@ -48,12 +49,13 @@ def test_the_fastest_right_way_is_kept_for_each_bucket(monkeypatch):
     assert choices == {f"64x64 {way} {size}": name for way in ("forward", "backward") for size, name in best.items()}
 
 
-@pytest.mark.parametrize("speed", [1, 2])
-def test_onednn_is_used_where_it_is_faster(monkeypatch, speed):
-    times = iter([1 / speed, 1])
+@pytest.mark.parametrize(("share", "chosen"), [(1, False), (0.85, True)])
+def test_onednn_is_used_where_it_is_faster(monkeypatch, share, chosen):
+    # In turns with torch's default, which has one lucky moment on a busy machine.
+    times = chain([share, 0.5], cycle([share, 1]))
     monkeypatch.setattr(tuning, "seconds", lambda *_, **__: next(times))
     matmul = tuning.with_fastest_cpu_matmul(dispatch.TORCH_KERNELS).dense_matmul
-    assert (matmul is tuning.onednn_matmul) == (speed == 2)
+    assert (matmul is tuning.onednn_matmul) == chosen
     x, matrix, total = torch.randn(3, 20, 20)
     torch.testing.assert_close(matmul(x, matrix.T, total.clone()), total + x @ matrix.T)
 
