@@ -21,6 +21,12 @@ def test_each_rank_writes_each_cycle_with_named_regions(train, tmp_path):
     assert "aten::mm" in (tmp_path / "p/step-6/rank-0.txt").read_text()
 
 
+def test_without_a_frequency_every_cycle_waits(train, tmp_path):
+    schedule = {"wait_steps": 2, "warmup_steps": 1, "active_steps": 1, "profiling_frequency": 0, "repeat": 2}
+    train(profile=True, profiling_output=tmp_path / "p", max_steps=9, **schedule)
+    assert sorted(path.name for path in (tmp_path / "p").iterdir()) == ["step-4", "step-8"]
+
+
 def test_memory_stacks_and_shapes(train, tmp_path):
     flags = {"profile": True, "profiling_output": tmp_path, "warmup_steps": 0, "active_steps": 1, "max_steps": 1}
     train(profile_memory=True, with_stack=True, with_shapes=True, **flags)

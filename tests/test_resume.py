@@ -114,6 +114,7 @@ def test_a_finished_run_says_so_and_another_is_refused_by_name(train, llama, row
         ({"save_steps": "epoch", "keep_checkpoints": 9}, [3, 5]),
         ({"save_minutes": 1e-9, "keep_checkpoints": 3}, [3, 4, 5]),
         ({}, [5]),
+        ({"save_minutes": 0, "stall_seconds": 0}, [5]),  # never, not at once
     ],
 )
 def test_when_checkpoints_are_written(train, flags, kept):
