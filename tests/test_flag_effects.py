@@ -238,9 +238,12 @@ def test_checkpointing_is_reentrant_when_asked(train, reentrant):
 def counting_collectives(config):
     """Those of the last step."""
     accumulate, counts = Trainer.accumulate_gradients, {}
+    names = ("all_gather_single", "reduce_scatter_single")
+    if not hasattr(dist, names[0]):  # as in torch 2.11
+        names = ("all_gather_into_tensor", "reduce_scatter_tensor")
 
     def counted(*arguments):
-        with spy(dist, "all_gather_single") as gather, spy(dist, "reduce_scatter_single") as scatter:
+        with spy(dist, names[0]) as gather, spy(dist, names[1]) as scatter:
             figures = accumulate(*arguments)
         counts.update(gathers=gather.call_count, reductions=scatter.call_count)
         return figures
