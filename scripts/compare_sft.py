@@ -12,10 +12,11 @@ import tempfile
 from pathlib import Path
 
 EVALUATED_ROWS, TOLERANCE = 8, 0.02
+# One epoch: on a CPU with AVX-512 bf16, bitsandbytes repacks its weights to evaluate, and later steps are wrong.
 SHARED = (
     "--dataset_text_field=text --per_device_train_batch_size 1 --gradient_accumulation_steps 4 --learning_rate 2e-4 "
     "--lora_r 16 --lora_alpha 32 --lora_target_modules q_proj o_proj --load_in_4bit --use_peft --logging_steps=1 "
-    "--report_to wandb --bf16=true --eval_strategy epoch"
+    "--report_to wandb --bf16=true --eval_strategy epoch --num_train_epochs 1"
 )
 OURS = "-m fsdpqlora sft --model_name {model} --max_seq_length 1024 --attn_implementation flash_attention_2"
 # Saving by steps, TRL writes its last state before its last evaluation.
@@ -29,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=48, help="to train on")
+    parser.add_argument("--rows", type=int, default=144, help="to train on")
     parser.add_argument("--characters", type=int, default=120, help="of each row, as bf16 is slow on most CPUs")
     arguments = parser.parse_args()
     rows = map(json.loads, arguments.file.read_text().splitlines())
@@ -51,7 +52,7 @@ def main() -> None:
     before, ours = record["first_eval_loss"], record["eval_loss"]
     print(f"RESULT from {before:.4f}: ours {ours:.4f}, TRL's {theirs:.4f}, {ours / theirs - 1:+.2%}")
     if before / theirs - 1 <= TOLERANCE:
-        sys.exit("The untrained model is within 2% of TRL's too, so this shows nothing. Give more --rows.")
+        sys.exit("TRL's loss did not fall by 2%, so this shows nothing. Give more --rows.")
     sys.exit(abs(ours / theirs - 1) > TOLERANCE)
 
 
