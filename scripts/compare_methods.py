@@ -39,13 +39,12 @@ def hqq_weights(name: str) -> dict[str, torch.Tensor]:
     return weights
 
 
-def reload(name: str, train_type: str, precision: str, folder: str) -> Any:
+def reload(name: str, train_type: str, folder: str) -> Any:
+    """Always in fp32: under bf16 autocast, transformers' own rounding moves this loss by 0.04."""
     quantizer = RECIPES[train_type].quantizer
     if RECIPES[train_type].trains_all:
         return plain_model(folder)
     model = quantized_model(name) if quantizer == "bnb" else plain_model(name)
-    if precision != "fp32":
-        model = model.dequantize()  # bitsandbytes' own matmul would stay in fp32 under autocast
     if quantizer == "hqq":
         model.load_state_dict(hqq_weights(name))
     return PeftModel.from_pretrained(model, folder)
@@ -75,12 +74,7 @@ def main() -> None:
             gap = None
             if not recipe.adds_layers:
                 tokenizer = AutoTokenizer.from_pretrained(folder)
-                model = reload(name, train_type, precision, folder)
-                # In the run's precision: bf16 by itself moves this loss by 0.03.
-                with torch.autocast(
-                    "cpu", torch.float16 if "fp16" in precision else torch.bfloat16, precision != "fp32"
-                ):
-                    gap = abs(mean_loss(model, tokenizer, held_out) - after)
+                gap = abs(mean_loss(reload(name, train_type, folder), tokenizer, held_out) - after)
         sound &= after < before and (gap or 0) < (1e-4 if precision == "fp32" else 2e-2)
         table.append(
             f"| `{train_type}` | `{precision}` | {before:.3f} | {after:.3f} | {'' if gap is None else f'{gap:.0e}'} |"
