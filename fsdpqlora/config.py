@@ -225,7 +225,7 @@ class MachineFlags:
     world_size: Count | Literal[-1] = -1
     # auto is the GPU, or the CPU on a machine that has none
     device: Literal["auto", "cuda", "xpu", "cpu"] = "auto"
-    # auto is triton on a GPU and torch on a CPU. triton never falls back, and uses its interpreter on a CPU
+    # auto is triton on a GPU, and torch with some C on a CPU. triton never falls back, and is interpreted on a CPU
     kernels: Literal["auto", "triton", "torch"] = "auto"
     # GiB of each GPU to plan for and to stay within. Unset: what is free
     gpu_memory: Positive | None = None

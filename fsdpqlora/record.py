@@ -10,7 +10,6 @@ from typing import Any
 
 from .checkpoint import Checkpoint
 from .kernels.dispatch import Kernels
-from .kernels.tuning import onednn_matmul
 from .model.build import Model
 from .planning.planner import Plan
 from .planning.report import as_json
@@ -34,7 +33,7 @@ def describe_run(
         "world_size": world.size,
         "ranks": world.gather({"host": socket.gethostname(), "pid": os.getpid()}),
         "kernels": kernels.name,
-        "matmuls": dict(kernels.choices) | ({"dense": "oneDNN"} if kernels.dense_matmul is onednn_matmul else {}),
+        "matmuls": dict(kernels.choices) | ({"dense": kernels.cpu_matmul} if kernels.cpu_matmul else {}),
         "precision": job.blueprint.precision.name,
         "model_commit": job.blueprint.pretrained.files.commit,
         "prompt_formats": job.formats,

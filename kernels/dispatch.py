@@ -39,6 +39,9 @@ class Kernels:
     rms_norm: Callable[..., Tensor] = reference.rms_norm
     flash_attention: bool = False
     short_attention: bool = False
+    cpu_matmul: str | None = None  # the name of what stands in for torch's
+    # One that needs no choosing by case. It returns None for a case that it cannot take.
+    try_fused: Callable[[Tensor, QuantizedWeight, bool, Tensor | None], Tensor | None] | None = None
     fused_matmuls: Mapping[str, FusedMatmul] = field(default_factory=dict)
     # By `case_name`, which of `fused_matmuls` to use. Any other case is dequantized first.
     choices: Mapping[str, str] = field(default_factory=dict)
@@ -47,6 +50,8 @@ class Kernels:
         """`x @ W.T`, or `x @ W` in the backward pass. If there is an `into`, the product is added to it."""
         if self.choices and len(x) and (choice := self.choices.get(case_name(weight, backward, len(x)))):
             return self.fused_matmuls[choice](x, weight, backward, into)
+        if self.try_fused and (out := self.try_fused(x, weight, backward, into)) is not None:
+            return out
         dense = self.dequantize(weight, x.dtype)
         return self.dense_matmul(x, dense if backward else dense.T, into)
 

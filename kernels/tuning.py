@@ -3,9 +3,7 @@
 import logging
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
 
@@ -63,26 +61,18 @@ def _fastest(kernels: Kernels, x: Tensor, weight: QuantizedWeight, backward: boo
     return min(times, key=times.__getitem__)
 
 
-def onednn_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
-    if x.dtype != torch.float32 or not len(x):
-        return x @ matrix if into is None else into.addmm_(x, matrix)
-    result = torch.ops.mkldnn._linear_pointwise(x, matrix.T, None, "none", [], "")
-    return result if into is None else into.add_(result)
+def fastest_cpu_matmul(candidates: Mapping[str | None, Kernels], weight: QuantizedWeight | Tensor) -> str | None:
+    """Its name, where None is torch's own."""
+    cpu = torch.device("cpu")
+    x = Samples(torch.float32, cpu).normal(512, weight.shape[1])
 
+    def there_and_back(kernels: Kernels) -> Tensor:
+        if isinstance(weight, Tensor):
+            return kernels.dense_matmul(kernels.dense_matmul(x, weight.T, None), weight, x.clone())
+        return kernels.matmul(kernels.matmul(x, weight, False), weight, True, x.clone())
 
-def with_fastest_cpu_matmul(kernels: Kernels, timed: bool = True) -> Kernels:
-    """On some CPUs, such as AMD's with AVX-512, oneDNN multiplies in fp32 faster than torch's default."""
-    samples = Samples(torch.float32, torch.device("cpu"))
-    x, matrix = samples.normal(512, 640), samples.normal(640, 1792)  # as in an MLP
-
-    def time_of(matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> float:
-        return seconds(lambda: matmul(matmul(x, matrix, None), matrix.T, x.clone()), samples.device, 1, rounds=1)
-
-    with suppress(AttributeError, RuntimeError, ArithmeticError):  # the operator is private, and some builds lack it
-        for rows, each in ((x, matrix), (x @ matrix, matrix.T)):
-            compare("oneDNN's matmul", onednn_matmul(rows, each, None), rows @ each)
-        # In turns, since a shared machine's speed drifts by more than the two differ.
-        shares = (time_of(onednn_matmul) / time_of(kernels.dense_matmul) for _ in range(11))
-        if not timed or statistics.median(shares) < MARGIN:
-            return replace(kernels, dense_matmul=onednn_matmul)
-    return kernels
+    # In turns, since a shared machine's speed drifts by more than they differ.
+    works = {name: partial(there_and_back, kernels) for name, kernels in candidates.items()}
+    turns = [{name: seconds(work, cpu, 1, rounds=1) for name, work in works.items()} for _ in range(11)]
+    shares = {name: statistics.median(turn[name] / turn[None] for turn in turns) for name in works} | {None: MARGIN}
+    return min(shares, key=shares.__getitem__)

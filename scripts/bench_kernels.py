@@ -6,6 +6,7 @@ Times are milliseconds a call with its launch, the best of three rounds. On a CP
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import bitsandbytes as bnb
@@ -14,10 +15,12 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from fsdpqlora.kernels.cpu import cpu_candidates
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
 from fsdpqlora.kernels.samples import Samples, WeightKind
 from fsdpqlora.kernels.tuning import seconds
 from fsdpqlora.model.adapters import adapt
+from fsdpqlora.model.bnb import nf4_sample, with_native_dequantize
 from fsdpqlora.model.lora import AdapterSettings, Lora
 
 Ways = dict[str, Callable[[], object]]
@@ -55,6 +58,15 @@ def matmuls(shape: Shape, counts: list[int], triton: Kernels, samples: Samples) 
             yield f"{'backward' if backward else 'forward'} matmul, {tokens} tokens", ways
 
 
+def cpu_matmuls(shape: Shape, counts: list[int]) -> Iterator[tuple[str, Ways]]:
+    samples, weight = Samples(torch.float32, torch.device("cpu")), nf4_sample((shape.inner, shape.width))
+    candidates = cpu_candidates(with_native_dequantize(TORCH_KERNELS, samples.dtype), may_compile=True)
+    for tokens, backward in product(counts, (False, True)):
+        x = samples.normal(tokens, weight.shape[not backward])
+        ways: Ways = {name or "torch": partial(each.matmul, x, weight, backward) for name, each in candidates.items()}
+        yield f"{'backward' if backward else 'forward'} matmul, {tokens} tokens", ways
+
+
 def others(shape: Shape, tokens: int, triton: Kernels, samples: Samples) -> Iterator[tuple[str, Ways]]:
     gate, up, gradient = (samples.normal(tokens, shape.inner) for _ in range(3))
     x, logits = samples.normal(tokens, shape.width), samples.normal(tokens, shape.vocabulary)
@@ -87,11 +99,22 @@ def _adapted(shape: Shape, x: torch.Tensor, gradient: torch.Tensor, triton: Kern
     return {"PEFT": partial(both_passes, theirs), "ours": partial(both_passes, ours)}
 
 
+def report(shape: str, source: Iterator[tuple[str, Ways]], device: torch.device) -> None:
+    for title, ways in source:
+        times = ", ".join(f"{way} {seconds(work, device) * 1e3:.3f}" for way, work in ways.items())
+        print(f"{shape} {title}: {times}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["8B", "70B"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[64, 256, 1024, 4096], help="the last, for all others")
+    parser.add_argument("--cpu_matmuls", action="store_true", help="time only the CPU's ways to multiply, in fp32")
     arguments = parser.parse_args()
+    if arguments.cpu_matmuls:
+        for name in arguments.shapes:
+            report(name, cpu_matmuls(SHAPES[name], arguments.tokens), torch.device("cpu"))
+        return
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     samples, triton = Samples(torch.bfloat16 if has_bf16 else torch.float16, device), triton_kernels(device)
@@ -99,9 +122,7 @@ def main() -> None:
     for name in arguments.shapes:
         shape, counts = SHAPES[name], arguments.tokens
         for source in (matmuls(shape, counts, triton, samples), others(shape, counts[-1], triton, samples)):
-            for title, ways in source:
-                times = ", ".join(f"{way} {seconds(work, device) * 1e3:.3f}" for way, work in ways.items())
-                print(f"{name} {title}: {times}", flush=True)
+            report(name, source, device)
 
 
 if __name__ == "__main__":

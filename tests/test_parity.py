@@ -44,19 +44,19 @@ def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
     assert run.record["kernels"] == {"auto": "torch" if toys.DEVICE == "cpu" else "triton"}.get(asked, asked)
 
 
-def with_every_cpu_shortcut(config):
-    """Those that a toy is too narrow for, and whichever matmul is the faster here."""
-    untimed = partial(kernel_choice.with_fastest_cpu_matmul, timed=False)
-    with patch.multiple(kernel_choice, WORTH_TIMING=0, with_fastest_cpu_matmul=lambda plain, timed: untimed(plain)):
+def with_every_cpu_shortcut(matmul, config):
+    """Those that a toy is too narrow for, whichever matmul is the faster here."""
+    with patch.multiple(kernel_choice, WORTH_TIMING=0, fastest_cpu_matmul=lambda *_: matmul):
         return fsdpqlora.train(config)
 
 
+@pytest.mark.parametrize("matmul", ["oneDNN", pytest.param("AVX2", marks=toys.needs_avx2)])
 @pytest.mark.parametrize(("rank", "flags"), [(1, KEEP), (16, KEEP), (16, {"use_activation_cpu_offload": True})])
-def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags):
+def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
     start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
     flags = flags | SGD | {"device": "cpu", "kernels": "auto", "init_adapter": start, "batch_size": 6}
-    run = train(2, with_every_cpu_shortcut, **flags)
-    assert run.record["matmuls"] == {"dense": "oneDNN"}
+    run = train(2, partial(with_every_cpu_shortcut, matmul), **flags)
+    assert run.record["matmuls"] == {"dense": matmul}
     model = oracle.with_adapter(oracle.dequantized_model(llama), start)
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 

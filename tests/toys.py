@@ -2,8 +2,10 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -12,6 +14,10 @@ from scripts.random_model import END, START, VOCABULARY, byte_tokenizer
 SHAPES = Path(__file__).parent.parent / "examples/shapes"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TWO = 1 if torch.cuda.device_count() == 1 else 2  # for tests whose subject is not the number of ranks
+needs_avx2 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not shutil.which("gcc"),
+    reason="needs AVX2 and gcc",
+)
 
 # 64 does not divide 176, so blocks straddle down_proj's rows; 3 divides none of the sizes, so shards are uneven.
 SIZES = {

@@ -117,18 +117,22 @@ class _Copier:
         layer.fill_scales(self._source.read_scales())
 
 
+def nf4_sample(shape: tuple[int, int]) -> QuantizedWeight:
+    nf4 = _bitsandbytes().get_4bit_type("nf4", device="cpu")
+    return replace(Samples(nf4.dtype, nf4.device).weight(WeightKind(shape, 4, False)), levels=nf4)
+
+
 def with_native_dequantize(kernels: Kernels, dtype: torch.dtype) -> Kernels:
     """bitsandbytes' CPU code for NF4 is several times as fast as PyTorch. It is taken if it gives the same bits."""
-    nf4 = _bitsandbytes().get_4bit_type("nf4", device="cpu")
+    sample = nf4_sample((99, 170))
 
     def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        if weight.affine or not torch.equal(weight.levels, nf4):
+        if weight.affine or not torch.equal(weight.levels, sample.levels):
             return kernels.dequantize(weight, dtype)
         scales, padded = block_scales(weight.scales), (weight.codes.shape[0], BLOCK)
         values = torch.ops.bitsandbytes.dequantize_4bit(weight.codes, scales, BLOCK, "nf4", padded, dtype)
         return values.as_strided(weight.shape, (weight.shape[1], 1))
 
-    sample = replace(Samples(dtype, nf4.device).weight(WeightKind((99, 170), 4, False)), levels=nf4)
     with suppress(AttributeError, RuntimeError):  # the operator is not a documented one
         if torch.equal(dequantize(sample, dtype), kernels.dequantize(sample, dtype)):
             return replace(kernels, dequantize=dequantize)

@@ -5,17 +5,21 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ..console import log
 from ..errors import UserError
+from ..kernels.cpu import cpu_candidates
 from ..kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
 from ..kernels.samples import Samples, WeightKind
-from ..kernels.tuning import choose_fused_matmuls, with_fastest_cpu_matmul
+from ..kernels.storage import QuantizedWeight
+from ..kernels.tuning import choose_fused_matmuls, fastest_cpu_matmul
 from ..kernels.verify import verify, verify_flash_attention
 from ..world import World
-from .bnb import with_native_dequantize
+from .bnb import nf4_sample, with_native_dequantize
 
 WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
+TIMED_SHAPE = (1792, 640)  # as in such a model's MLP
 
 
 def choose_kernels(
@@ -29,7 +33,7 @@ def choose_kernels(
 ) -> Kernels:
     """Every rank ends with the same ones. The choices of an `earlier` start are kept."""
     if world.device.type == "cpu" and requested != "triton":
-        return _for_a_cpu(kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
+        return _for_a_cpu(requested, kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
     samples = Samples(dtype, world.device)
     to_time = most_tokens if world.is_main and earlier is None else 0
     kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, samples, world)
@@ -44,12 +48,23 @@ def choose_kernels(
     return replace(kernels, flash_attention=flash)
 
 
-def _for_a_cpu(kinds: list[WeightKind], dtype: torch.dtype, world: World, earlier: dict[str, str] | None) -> Kernels:
+def _for_a_cpu(
+    requested: str, kinds: list[WeightKind], dtype: torch.dtype, world: World, earlier: dict[str, str] | None
+) -> Kernels:
     plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
-    plain = replace(plain, short_attention=dtype == torch.float32)
-    may_change = dtype == torch.float32 and (earlier is None or "dense" in earlier)
-    fastest = with_fastest_cpu_matmul(plain, timed=earlier is None) if may_change else plain
-    return fastest if all(world.gather(fastest is not plain)) else plain
+    if dtype != torch.float32:
+        return plain
+    candidates = cpu_candidates(replace(plain, short_attention=True), may_compile=requested == "auto")
+    name = fastest_cpu_matmul(candidates, _typical_weight(kinds)) if earlier is None else earlier.get("dense")
+    name = world.gather(name)[0]
+    return candidates[name if all(world.gather(name in candidates)) else None]
+
+
+def _typical_weight(kinds: list[WeightKind]) -> QuantizedWeight | Tensor:
+    samples = Samples(torch.float32, torch.device("cpu"))
+    if not kinds:
+        return samples.normal(*TIMED_SHAPE)
+    return samples.weight(kinds[0]._replace(shape=TIMED_SHAPE)) if kinds[0].affine else nf4_sample(TIMED_SHAPE)
 
 
 def kernels_for_one_process(kinds: list[WeightKind], dtype: torch.dtype, device: torch.device) -> Kernels:

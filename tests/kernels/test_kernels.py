@@ -8,16 +8,19 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from hqq.core.quantize import Quantizer
 
-from fsdpqlora.kernels import dispatch
+from fsdpqlora.kernels import cpu, dispatch
 from fsdpqlora.kernels.storage import NestedScales, QuantizedWeight, can_fuse, pack
-from tests.toys import DEVICE
+from tests.toys import DEVICE, needs_avx2
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+AVX2 = pytest.param("AVX2", marks=[needs_avx2, pytest.mark.skipif(DEVICE != "cpu", reason="the tensors are on a GPU")])
 
 
-@pytest.fixture(params=["torch", "triton", "small", "large", "small on Hopper", "large on Hopper"])
+@pytest.fixture(params=["torch", "triton", "small", "large", "small on Hopper", "large on Hopper", AVX2])
 def matmul(request):
     """Dequantizing first, and each fused kernel. A GPU runs its own tiles, and the interpreter both orientations."""
+    if request.param == "AVX2":
+        return cpu.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)["AVX2"].matmul
     triton, (name, _, card) = dispatch.triton_kernels(torch.device(DEVICE)), request.param.partition(" on ")
     if name in ("torch", "triton"):
         return (triton if name == "triton" else dispatch.TORCH_KERNELS).matmul

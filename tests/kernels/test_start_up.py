@@ -7,10 +7,10 @@ from itertools import chain, cycle
 import pytest
 import torch
 
-from fsdpqlora.kernels import dispatch, tuning
+from fsdpqlora.kernels import avx2, cpu, dispatch, tuning
 from fsdpqlora.kernels.samples import Samples, WeightKind
 from fsdpqlora.kernels.verify import verify
-from tests.toys import DEVICE
+from tests.toys import DEVICE, needs_avx2
 
 KINDS = [WeightKind((64, 64), 3, True), WeightKind((9, 70), 4, False)]
 
@@ -49,15 +49,36 @@ def test_the_fastest_right_way_is_kept_for_each_bucket(monkeypatch):
     assert choices == {f"64x64 {way} {size}": name for way in ("forward", "backward") for size, name in best.items()}
 
 
-@pytest.mark.parametrize(("share", "chosen"), [(1, False), (0.85, True)])
-def test_onednn_is_used_where_it_is_faster(monkeypatch, share, chosen):
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(("shares", "chosen"), [((0.97, 1.2), None), ((0.85, 0.9), "one"), ((0.9, 0.85), "other")])
+def test_a_cpu_takes_the_matmul_that_is_clearly_the_fastest(monkeypatch, shares, chosen, dense):
     # In turns with torch's default, which has one lucky moment on a busy machine.
-    times = chain([share, 0.5], cycle([share, 1]))
-    monkeypatch.setattr(tuning, "seconds", lambda *_, **__: next(times))
-    matmul = tuning.with_fastest_cpu_matmul(dispatch.TORCH_KERNELS).dense_matmul
-    assert (matmul is tuning.onednn_matmul) == chosen
-    x, matrix, total = torch.randn(3, 20, 20)
-    torch.testing.assert_close(matmul(x, matrix.T, total.clone()), total + x @ matrix.T)
+    times = chain([0.5, *shares], cycle([1, *shares]))
+    monkeypatch.setattr(tuning, "seconds", lambda work, *_, **__: work().numel() and next(times))
+    samples = Samples(torch.float32, torch.device("cpu"))
+    weight = samples.normal(9, 70) if dense else samples.weight(KINDS[1])
+    assert tuning.fastest_cpu_matmul(dict.fromkeys([None, "one", "other"], dispatch.TORCH_KERNELS), weight) == chosen
+
+
+@needs_avx2
+@pytest.mark.parametrize(
+    ("module", "kernel", "lost"),
+    [(cpu, "onednn_matmul", "oneDNN"), *((avx2, name, "AVX2") for name in ("dense_matmul", "fused_matmul", "dropout"))],
+)
+def test_a_wrong_cpu_kernel_is_passed_over(monkeypatch, module, kernel, lost):
+    right = getattr(module, kernel)
+    monkeypatch.setattr(module, kernel, lambda *args: None if (out := right(*args)) is None else out.mul_(1.001))
+    assert set(cpu.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)) == {None, "oneDNN", "AVX2"} - {lost}
+
+
+@needs_avx2
+@pytest.mark.parametrize("command", [["no-such-compiler"], ["gcc", "--no-such-flag"]])
+def test_a_cpu_does_without_a_compiler(monkeypatch, capfd, command):
+    monkeypatch.setattr(avx2, "COMPILE", command)
+    avx2.library.cache_clear()
+    candidates = cpu.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)
+    assert set(candidates) == {None, "oneDNN"} and candidates[None] == dispatch.TORCH_KERNELS
+    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")

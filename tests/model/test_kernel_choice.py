@@ -11,6 +11,7 @@ from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.kernels.samples import Samples, WeightKind
 from fsdpqlora.kernels.storage import QuantizedWeight
 from fsdpqlora.model import bnb, kernel_choice
+from tests.toys import needs_avx2
 
 KINDS = [WeightKind((8, 64), 4, False)]
 
@@ -91,6 +92,29 @@ def test_native_code_is_taken_only_if_it_gives_the_same_bits(monkeypatch, factor
 
     monkeypatch.setattr(torch.ops.bitsandbytes, "dequantize_4bit", native)
     assert (choose_on_a_cpu(torch.float32).dequantize is reference.dequantize) == (factor != 1)
+
+
+@needs_avx2
+@pytest.mark.parametrize(
+    ("requested", "earlier", "others_have_it", "expected"),
+    [
+        ("auto", None, True, "AVX2"),
+        ("auto", None, False, None),
+        ("auto", {}, True, None),
+        ("auto", {"dense": "oneDNN"}, True, "oneDNN"),
+        ("auto", {"dense": "AVX2"}, True, "AVX2"),
+        ("torch", {"dense": "AVX2"}, True, None),
+    ],
+)
+def test_a_cpus_matmul_is_one_for_all_ranks_and_all_starts(monkeypatch, requested, earlier, others_have_it, expected):
+    def gather(own):
+        return [own, others_have_it if isinstance(own, bool) else "oneDNN"]
+
+    monkeypatch.setattr(kernel_choice, "fastest_cpu_matmul", lambda *_: "AVX2")
+    world = SimpleNamespace(device=torch.device("cpu"), gather=gather)
+    kernels = kernel_choice.choose_kernels(requested, KINDS, 512, 100, torch.float32, world, earlier)
+    assert kernels.cpu_matmul == expected
+    assert (kernels.dropout is reference.dropout) == (requested == "torch")
 
 
 def test_only_a_cpu_in_fp32_keeps_attentions_probabilities(choose):

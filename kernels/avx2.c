@@ -1,0 +1,141 @@
+// fp32 kernels for CPUs with AVX2. `avx2.py` compiles and calls them, and `reference.py` says what they compute.
+
+#include <immintrin.h>
+#include <stdint.h>
+
+// A tile of sums, ROWS by COLUMNS, fills 12 of the 16 registers. A thread copies a part of the right matrix, which
+// stays in its L2 cache, into panels of a tile's width.
+enum { LANES = 8, ROWS = 6, COLUMNS = 2 * LANES, DEPTH = 768, PANELS = 6, BLOCK = 64 };
+enum { TASKS_A_THREAD = 3, ROWS_A_TASK = 256 };  // tasks that split the rows each copy the same panels again
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Line[COLUMNS];  // of a panel
+
+typedef struct {
+    const float *values;
+    long rows, columns, down, across;  // the last two are its strides
+    const int32_t *codes;              // in place of `values`, 8 to a word
+    const float *scales, *levels;
+    long affine;
+} Matrix;
+
+static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+static const Ints SHIFTS = {4, 0, 12, 8, 20, 16, 28, 24};  // of the codes in a word
+
+static inline Floats level(const Matrix *w, Ints shifted, Floats zeros) {
+    if (w->affine) return __builtin_convertvector(shifted & 15, Floats) - zeros;
+    return __builtin_shuffle(((Floats *)w->levels)[0], ((Floats *)w->levels)[1], shifted);
+}
+
+// Each `pack` fills panels from the `depth` by `width` values at `start`. The last column pads the last panel.
+
+static void pack_floats(const Matrix *w, long start, long depth, long width, Line *panels) {
+    long whole = w->across == 1 ? width / COLUMNS * COLUMNS : 0;
+    for (long k = 0; k < depth; k++)
+        for (long j = 0; j < whole; j += COLUMNS) {
+            const float *from = w->values + start + k * w->down + j;
+            __builtin_prefetch(from + 8 * w->down);
+            UNROLLED for (int half = 0; half < 2; half++)
+                ((Floats *)panels[j / COLUMNS * depth + k])[half] = ((Floats *)from)[half];
+        }
+    for (long j = whole; j < CEIL(width, COLUMNS) * COLUMNS; j += LANES)
+        for (long k = 0; k < depth; k++) {
+            Floats values = {0};
+            UNROLLED for (int lane = 0; lane < LANES; lane++)
+                values[lane] = w->values[start + MIN(j + lane, width - 1) * w->across + k * w->down];
+            *(Floats *)&panels[j / COLUMNS * depth + k][j % COLUMNS] = values;
+        }
+}
+
+static void pack_codes_across(const Matrix *w, long start, long depth, long width, Line *panels) {
+    for (long k = 0; k < depth; k++)
+        for (unsigned long j = 0, at = start + k * w->down; j < width; j += LANES, at += LANES) {
+            Floats zeros = _mm256_set1_ps(w->affine ? w->levels[at / BLOCK] : 0);
+            Floats values = level(w, w->codes[at / LANES] >> SHIFTS, zeros) * w->scales[at / BLOCK];
+            *(Floats *)&panels[j / COLUMNS * depth + k][j % COLUMNS] = values;
+        }
+}
+
+static void pack_codes_down(const Matrix *w, long start, long depth, long width, Line *panels) {
+    for (long j = 0; j < CEIL(width, COLUMNS) * COLUMNS; j += LANES)
+        for (long k = 0; k < depth; k += BLOCK) {
+            Ints words[BLOCK / LANES];
+            Floats scales, zeros;
+            for (int lane = 0; lane < LANES; lane++) {
+                long at = start + MIN(j + lane, width - 1) * w->across + k;
+                scales[lane] = w->scales[at / BLOCK];
+                zeros[lane] = w->affine ? w->levels[at / BLOCK] : 0;
+                UNROLLED for (int word = 0; word < BLOCK / LANES; word++)
+                    words[word][lane] = w->codes[at / LANES + word];
+            }
+            Line *line = panels + j / COLUMNS * depth + k;
+            for (int word = 0; word < BLOCK / LANES; word++)
+                UNROLLED for (int code = 0; code < LANES; code++, line++)
+                    *(Floats *)&(*line)[j % COLUMNS] = level(w, words[word] >> SHIFTS[code], zeros) * scales;
+        }
+}
+
+// `rows` and `columns` are those left before the edges of `out`.
+static inline void tile(const Matrix *x, long start, Line *panel, long depth, float *out, long stride, long rows,
+                        long columns, int adds) {
+    __m256 sums[ROWS][2] = {0};
+    const float *row[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; i++) {
+        row[i] = x->values + start + MIN(i, rows - 1) * x->down;
+        __builtin_prefetch(out + i * stride + COLUMNS - 1);
+    }
+    _Pragma("GCC unroll 4") for (long k = 0; k < depth; k++)
+        UNROLLED for (int i = 0; i < ROWS; i++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                sums[i][half] += row[i][k * x->across] * ((Floats *)panel[k])[half];
+    UNROLLED for (int i = 0; i < ROWS; i++)
+        UNROLLED for (int half = 0; half < 2; half++) {
+            if (i >= rows) return;
+            float *to = out + i * stride + half * LANES;
+            if (columns >= COLUMNS) {
+                if (adds) sums[i][half] += _mm256_loadu_ps(to);
+                _mm256_storeu_ps(to, sums[i][half]);
+            } else {
+                __m256i inside = (__m256i)(LANE + half * LANES < (int)columns);
+                if (adds) sums[i][half] += _mm256_maskload_ps(to, inside);
+                _mm256_maskstore_ps(to, inside, sums[i][half]);
+            }
+        }
+}
+
+// A sum is taken in the same order whatever the threads and the other rows are.
+void matmul(const Matrix *x, const Matrix *w, float *out, int adds, int threads) {
+    long rows = x->rows, columns = w->columns, strip = DEPTH / MIN(DEPTH, w->rows) * PANELS * COLUMNS;
+    long bands = MIN(CEIL(TASKS_A_THREAD * threads, CEIL(columns, strip)), CEIL(rows, ROWS_A_TASK));
+    long band = CEIL(rows, bands * ROWS) * ROWS;
+    __auto_type pack = !w->codes ? pack_floats : w->across == 1 ? pack_codes_across : pack_codes_down;
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+    for (long first = 0; first < rows; first += band)
+        for (long left = 0; left < columns; left += strip)
+            for (long top = 0; top < w->rows; top += DEPTH) {
+                Line panels[PANELS * DEPTH] __attribute__((aligned(64)));
+                long depth = MIN(DEPTH, w->rows - top), width = MIN(strip, columns - left);
+                pack(w, top * w->down + left * w->across, depth, width, panels);
+                for (long i = first; i < MIN(first + band, rows); i += ROWS)
+                    for (long j = 0; j < width; j += COLUMNS)
+                        tile(x, i * x->down + top * x->across, panels + j / COLUMNS * depth, depth,
+                             out + i * columns + left + j, columns, rows - i, width - j, adds || top);
+            }
+}
+
+void dropout(const float *x, long rows, long columns, const uint32_t *row_keys, const uint32_t *column_keys,
+             uint32_t salt, int32_t threshold, float *out, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (long i = 0; i < rows; i++) {
+        uint32_t key = row_keys[i] * salt;
+#pragma omp simd
+        for (long j = 0; j < columns; j++) {
+            float value = x[i * columns + j];
+            out[i * columns + j] = (int32_t)(key * column_keys[j]) > threshold ? value : 0;
+        }
+    }
+}

@@ -1,0 +1,56 @@
+"""The ways to multiply in fp32 on a CPU. Which is fastest depends on its maker and its age."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from . import avx2, reference
+from .dispatch import Kernels
+from .samples import Samples, WeightKind
+from .verify import compare
+
+
+def cpu_candidates(plain: Kernels, may_compile: bool) -> dict[str | None, Kernels]:
+    """Those that give the right results here, by their `cpu_matmul`."""
+    samples = Samples(torch.float32, torch.device("cpu"))
+    others = [{"cpu_matmul": "oneDNN", "dense_matmul": onednn_matmul}]
+    if may_compile:
+        with _unless_it_fails("The AVX2 code"):
+            x, mask = samples.normal(9, 70), samples.mask(9, 70)
+            compare("dropout", avx2.dropout(x, mask, x.clone()), reference.dropout(x, mask, x.clone()))
+            plain = replace(plain, dropout=avx2.dropout)  # it gives the same bits, so it goes with any matmul
+            others.append({"cpu_matmul": "AVX2", "dense_matmul": avx2.dense_matmul, "try_fused": avx2.fused_matmul})
+    candidates: dict[str | None, Kernels] = {None: plain}
+    for kernels in (replace(plain, **changes) for changes in others):  # type: ignore[arg-type]
+        with _unless_it_fails(f"The {kernels.cpu_matmul} matmul"):
+            _verify_matmuls(kernels, plain, samples)
+            candidates[kernels.cpu_matmul] = kernels
+    return candidates
+
+
+def onednn_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
+    if x.dtype != torch.float32 or not len(x):
+        return reference.dense_matmul(x, matrix, into)
+    result = torch.ops.mkldnn._linear_pointwise(x, matrix.T, None, "none", [], "")
+    return result if into is None else into.add_(result)
+
+
+def _verify_matmuls(kernels: Kernels, plain: Kernels, samples: Samples) -> None:
+    for kind in (WeightKind((101, 832), 4, False), WeightKind((101, 832), 4, True), WeightKind((101, 830), 4, False)):
+        weight = samples.weight(kind)
+        for backward in (False, True):
+            x = samples.normal(11, kind.shape[not backward])
+            expected = plain.matmul(x, weight, backward)
+            compare("it", kernels.matmul(x, weight, backward, kernels.matmul(x, weight, backward)), 2 * expected)
+
+
+@contextmanager
+def _unless_it_fails(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, OSError, RuntimeError, ArithmeticError):  # no gcc, or a build without a private operator
+        logging.getLogger("fsdpqlora").debug(f"{what} is passed over", exc_info=True)
