@@ -6,8 +6,9 @@
 // A tile of sums, ROWS by COLUMNS, fills 12 of the 16 registers. A thread copies a part of the right matrix, which
 // stays in its L2 cache, into panels of a tile's width.
 enum { LANES = 8, ROWS = 6, COLUMNS = 2 * LANES, DEPTH = 768, PANELS = 6, BLOCK = 64 };
-enum { TASKS_A_THREAD = 3, ROWS_A_TASK = 256 };  // tasks that split the rows each copy the same panels again
+enum { TASKS_A_THREAD = 3, TALL_BAND = 256, LOW_BAND = 4 * ROWS };
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -110,8 +111,9 @@ static inline void tile(const Matrix *x, long start, Line *panel, long depth, fl
 // A sum is taken in the same order whatever the threads and the other rows are.
 void matmul(const Matrix *x, const Matrix *w, float *out, int adds, int threads) {
     long rows = x->rows, columns = w->columns, strip = DEPTH / MIN(DEPTH, w->rows) * PANELS * COLUMNS;
-    long bands = MIN(CEIL(TASKS_A_THREAD * threads, CEIL(columns, strip)), CEIL(rows, ROWS_A_TASK));
-    long band = CEIL(rows, bands * ROWS) * ROWS;
+    // Each band of rows packs the same panels again, so bands are low only if threads would otherwise be idle.
+    long strips = CEIL(columns, strip), tall = MIN(CEIL(TASKS_A_THREAD * threads, strips), CEIL(rows, TALL_BAND));
+    long bands = MAX(tall, MIN(threads / strips, CEIL(rows, LOW_BAND))), band = CEIL(rows, bands * ROWS) * ROWS;
     __auto_type pack = !w->codes ? pack_floats : w->across == 1 ? pack_codes_across : pack_codes_down;
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (long first = 0; first < rows; first += band)

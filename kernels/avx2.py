@@ -1,4 +1,7 @@
-"""Compiles `avx2.c`, and hands it tensors. Whatever it cannot take goes to the references."""
+"""Compiles `avx2.c`, and hands it tensors. Whatever it cannot take goes to the references.
+
+Like the Triton kernels, these are for use inside autograd functions: they record no graph.
+"""
 
 import subprocess
 import tempfile
@@ -29,8 +32,9 @@ def library() -> CDLL:
     """Compiling takes too little time to be worth keeping. Its OpenMP threads are torch's, which is loaded first."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         raise RuntimeError("this CPU has no AVX2")
-    with tempfile.TemporaryDirectory() as folder:
-        compiled = subprocess.run([*COMPILE, "-o", f"{folder}/avx2.so"], capture_output=True, errors="replace")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is mapped
+        command = [*COMPILE, "-o", f"{folder}/avx2.so"]
+        compiled = subprocess.run(command, capture_output=True, errors="replace", timeout=60)
         if compiled.returncode:
             raise RuntimeError(compiled.stderr)
         return CDLL(f"{folder}/avx2.so")

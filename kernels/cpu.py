@@ -52,5 +52,5 @@ def _verify_matmuls(kernels: Kernels, plain: Kernels, samples: Samples) -> None:
 def _unless_it_fails(what: str) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, OSError, RuntimeError, ArithmeticError):  # no gcc, or a build without a private operator
+    except Exception:  # no gcc, a build without a private operator, a wrong result: the remedy is the same
         logging.getLogger("fsdpqlora").debug(f"{what} is passed over", exc_info=True)

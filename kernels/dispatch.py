@@ -1,4 +1,4 @@
-"""A set of kernels: the PyTorch references, or the Triton ones."""
+"""A set of kernels: the PyTorch references, with a CPU's shortcuts or without, or the Triton ones."""
 
 import os
 from bisect import bisect_left

@@ -61,6 +61,24 @@ def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 
 
+@toys.needs_avx2
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("train_type", ["qlora", "lora", "hqq_dora", "bnb_llama_pro", "full"])
+def test_avx2_trains_as_pytorch_does_and_resumes_to_the_bit(train, tmp_path, train_type):
+    flags = RECOMPUTE | {"train_type": train_type, "device": "cpu", "batch_size": 2, "max_steps": 3, "lr": 1e-3}
+    flags |= {"bnb_llama_pro": {"expansion_rate": 0.5}, "full": {}}.get(train_type, {"lora_dropout": 0.3})
+    plain = train(2, kernels="torch", **flags)
+    flags["kernels"] = "auto"
+    whole = train(2, partial(with_every_cpu_shortcut, "AVX2"), **flags)
+    for key in ("loss", "grad_norm"):
+        assert [step[key] for step in whole.steps] == pytest.approx([step[key] for step in plain.steps], rel=1e-4)
+    train(2, partial(with_every_cpu_shortcut, "AVX2"), output_dir=tmp_path / "halves", **flags | {"max_steps": 1})
+    resumed = train(2, partial(with_every_cpu_shortcut, "oneDNN"), output_dir=tmp_path / "halves", **flags)
+    assert resumed.record["matmuls"] == {"dense": "AVX2"}
+    (saved,) = whole.folder.glob("*.safetensors")
+    assert (resumed.folder / saved.name).read_bytes() == saved.read_bytes()
+
+
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("count", [1, 7])

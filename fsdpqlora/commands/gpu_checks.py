@@ -73,7 +73,7 @@ def check_kernels(device: torch.device) -> Finding:
     except UserError as error:
         return _problem("kernels", error)
     if device.type == "cpu":
-        return Finding("kernels", "ok", "bitsandbytes works; a CPU runs the PyTorch kernels")
+        return Finding("kernels", "ok", "bitsandbytes works; a CPU needs no Triton")
     samples = Samples(choose_precision("auto", device).compute, device)
     try:
         verify(triton_kernels(device), [WeightKind((1024, 1024), 4, affine) for affine in (False, True)], samples)

@@ -57,7 +57,11 @@ def _for_a_cpu(
     candidates = cpu_candidates(replace(plain, short_attention=True), may_compile=requested == "auto")
     name = fastest_cpu_matmul(candidates, _typical_weight(kinds)) if earlier is None else earlier.get("dense")
     name = world.gather(name)[0]
-    return candidates[name if all(world.gather(name in candidates)) else None]
+    if all(world.gather(name in candidates)):
+        return candidates[name]
+    if earlier is not None:
+        log.warning(f"This run began with the {name} matmul, and goes on with PyTorch's, which rounds differently.")
+    return candidates[None]
 
 
 def _typical_weight(kinds: list[WeightKind]) -> QuantizedWeight | Tensor:

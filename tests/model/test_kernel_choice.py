@@ -106,15 +106,29 @@ def test_native_code_is_taken_only_if_it_gives_the_same_bits(monkeypatch, factor
         ("torch", {"dense": "AVX2"}, True, None),
     ],
 )
-def test_a_cpus_matmul_is_one_for_all_ranks_and_all_starts(monkeypatch, requested, earlier, others_have_it, expected):
+def test_a_cpus_matmul_holds_for_all_ranks_and_starts(
+    monkeypatch, capsys, requested, earlier, others_have_it, expected
+):
     def gather(own):
         return [own, others_have_it if isinstance(own, bool) else "oneDNN"]
 
     monkeypatch.setattr(kernel_choice, "fastest_cpu_matmul", lambda *_: "AVX2")
     world = SimpleNamespace(device=torch.device("cpu"), gather=gather)
-    kernels = kernel_choice.choose_kernels(requested, KINDS, 512, 100, torch.float32, world, earlier)
+    with console(speaks=True, verbose=False):
+        kernels = kernel_choice.choose_kernels(requested, KINDS, 512, 100, torch.float32, world, earlier)
+    assert ("began with the AVX2 matmul" in capsys.readouterr().err) == (requested == "torch")
     assert kernels.cpu_matmul == expected
     assert (kernels.dropout is reference.dropout) == (requested == "torch")
+
+
+@pytest.mark.parametrize("kinds", [[], KINDS, [WeightKind((8, 64), 3, True)]], ids=["dense", "bitsandbytes", "HQQ"])
+def test_a_cpu_times_the_models_own_kind_of_weight(monkeypatch, kinds):
+    timed = []
+    monkeypatch.setattr(kernel_choice, "fastest_cpu_matmul", lambda _, weight: timed.append(weight))
+    world = SimpleNamespace(device=torch.device("cpu"), gather=lambda own: [own])
+    kernel_choice.choose_kernels("torch", kinds, 512, 100, torch.float32, world)
+    assert [(each.bits, each.affine) for each in timed if not torch.is_tensor(each)] == [kind[1:] for kind in kinds]
+    assert [each.shape for each in timed] == [kernel_choice.TIMED_SHAPE]
 
 
 def test_only_a_cpu_in_fp32_keeps_attentions_probabilities(choose):
