@@ -33,7 +33,7 @@ def describe_run(
         "world_size": world.size,
         "ranks": world.gather({"host": socket.gethostname(), "pid": os.getpid()}),
         "kernels": kernels.name,
-        "matmuls": dict(kernels.choices) | ({"dense": kernels.cpu_matmul} if kernels.cpu_matmul else {}),
+        "matmuls": kernels.matmuls,
         "precision": job.blueprint.precision.name,
         "model_commit": job.blueprint.pretrained.files.commit,
         "prompt_formats": job.formats,

@@ -1,21 +1,22 @@
-"""Compiles `avx2.c`, and hands it tensors. Whatever it cannot take goes to the references.
+"""Compiles the kernels in `c/`, and hands them tensors. Whatever they cannot take goes to the references.
 
 Like the Triton kernels, these are for use inside autograd functions: they record no graph.
 """
 
 import subprocess
 import tempfile
-from ctypes import CDLL, Structure, byref, c_long, c_void_p
+from ctypes import CDLL, Structure, byref, c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from . import reference
-from .storage import QuantizedWeight, can_fuse
+from .storage import NestedScales, QuantizedWeight, can_fuse
 
-COMPILE = ["gcc", "-O2", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC", str(Path(__file__).with_suffix(".c"))]
+COMPILE = ["gcc", "-O2", "-mavx2", "-mfma", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
 
 
 class _Matrix(Structure):
@@ -24,7 +25,12 @@ class _Matrix(Structure):
         *((name, c_long) for name in ("rows", "columns", "down", "across")),
         *((name, c_void_p) for name in ("codes", "scales", "levels")),
         ("affine", c_long),
+        *((name, c_void_p) for name in ("scale_codes", "scale_table", "scale_offset")),
     )
+
+
+class _Mask(Structure):
+    _fields_ = (("side", c_int), ("salt", c_int), ("threshold", c_int), ("rows", c_void_p), ("columns", c_void_p))
 
 
 @cache
@@ -33,7 +39,7 @@ def library() -> CDLL:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         raise RuntimeError("this CPU has no AVX2")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is mapped
-        command = [*COMPILE, "-o", f"{folder}/avx2.so"]
+        command = [*COMPILE, *map(str, Path(__file__).parent.glob("c/*.c")), "-o", f"{folder}/avx2.so"]
         compiled = subprocess.run(command, capture_output=True, errors="replace", timeout=60)
         if compiled.returncode:
             raise RuntimeError(compiled.stderr)
@@ -52,29 +58,53 @@ def fused_matmul(x: Tensor, weight: QuantizedWeight, backward: bool, into: Tenso
     shape, strides = ((outputs, inputs), (inputs, 1)) if backward else ((inputs, outputs), (1, inputs))
     if not (weight.bits == 4 and can_fuse(weight) and _can_multiply(x, shape, into)):
         return None
-    parts = weight.codes, reference.block_scales(weight.scales).float(), weight.levels.float()
-    contiguous = [part.contiguous() for part in parts]
-    return _matmul(x, _Matrix(None, *shape, *strides, *map(_address, contiguous), weight.affine), into)
+    parts, scales = {"codes": weight.codes, "levels": weight.levels.float()}, weight.scales
+    if isinstance(scales, NestedScales):
+        parts.update(scale_codes=scales.codes, scale_table=scales.table.float(), scale_offset=scales.offset.float())
+        scales = scales.scales
+    parts = {name: part.contiguous() for name, part in (parts | {"scales": scales.float()}).items()}
+    addresses = {name: address(part) for name, part in parts.items()}
+    return _matmul(x, _Matrix(None, *shape, *strides, affine=weight.affine, **addresses), into)
 
 
-def dropout(x: Tensor, mask: reference.Mask, out: Tensor) -> Tensor:
-    rows, columns = mask.rows.contiguous(), mask.columns[: x.shape[1]].contiguous()
-    shape = rows.numel(), columns.numel()
-    if not (x.numel() and _is_plain(x, shape) and _is_plain(out, shape) and rows.dtype == columns.dtype == torch.int32):
-        return reference.dropout(x, mask, out)
-    arguments = _address(x), *map(c_long, shape), _address(rows), _address(columns), mask.salt, mask.threshold
-    library().dropout(*arguments, _address(out), torch.get_num_threads())
+def dropped_matmul(x: Tensor, matrix: Tensor, mask: reference.Mask, side: reference.Side) -> Tensor | None:
+    """Values are dropped in the cache, so no dropped copy is made. None if they cannot be."""
+    if not (matrix.dtype == x.dtype and _can_multiply(x, matrix.shape, None)):
+        return None
+    shape = {"left": x.shape, "right": matrix.shape, "product": (len(x), matrix.shape[1])}[side]
+    rows, columns = mask.rows.contiguous(), mask.columns[: shape[1]].contiguous()
+    fits = (rows.numel(), columns.numel()) == shape and rows.dtype == columns.dtype == torch.int32
+    if not fits or (side == "left" and x.stride(1) != 1):
+        return None
+    described = _Mask(
+        1 + get_args(reference.Side).index(side), mask.salt, mask.threshold, *map(address, (rows, columns))
+    )
+    return _matmul(x, _describe(matrix), None, described)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    if not _are_alike(gate, up):
+        return reference.swiglu(gate, up)
+    out = torch.empty_like(gate)
+    library().swiglu(*map(address, (gate, up, out)), c_long(gate.numel()), torch.get_num_threads())
     return out
 
 
-def _matmul(x: Tensor, matrix: _Matrix, into: Tensor | None) -> Tensor:
+def swiglu_backward(gate: Tensor, up: Tensor, gradient: Tensor) -> None:
+    if not _are_alike(gate, up, gradient):
+        return reference.swiglu_backward(gate, up, gradient)
+    library().swiglu_backward(*map(address, (gate, up, gradient)), c_long(gate.numel()), torch.get_num_threads())
+
+
+def _matmul(x: Tensor, matrix: _Matrix, into: Tensor | None, mask: _Mask | None = None) -> Tensor:
     out = x.new_empty(x.shape[0], matrix.columns) if into is None else into
-    library().matmul(byref(_describe(x)), byref(matrix), _address(out), into is not None, torch.get_num_threads())
+    arguments = byref(_describe(x)), byref(matrix), address(out), into is not None, mask or _Mask()
+    library().matmul(*arguments, torch.get_num_threads())
     return out
 
 
 def _describe(tensor: Tensor) -> _Matrix:
-    return _Matrix(_address(tensor), *tensor.shape, *tensor.stride())
+    return _Matrix(address(tensor), *tensor.shape, *tensor.stride())
 
 
 def _can_multiply(x: Tensor, shape: tuple[int, ...], into: Tensor | None) -> bool:
@@ -82,11 +112,15 @@ def _can_multiply(x: Tensor, shape: tuple[int, ...], into: Tensor | None) -> boo
     return fits and x.dtype == torch.float32 and (into is None or _is_plain(into, (x.shape[0], shape[1])))
 
 
+def _are_alike(*tensors: Tensor) -> bool:
+    return tensors[0].numel() > 0 and all(_is_plain(tensor, tensors[0].shape) for tensor in tensors)
+
+
 def _is_plain(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return tensor.dtype == torch.float32 and tensor.shape == shape and tensor.is_contiguous()
 
 
-def _address(tensor: Tensor) -> c_void_p:
+def address(tensor: Tensor) -> c_void_p:
     if not (tensor.is_cpu and tensor.untyped_storage().data_ptr()):  # such as a weight that FSDP has freed
         raise RuntimeError("a kernel was given a tensor that has no memory on the host")
     return c_void_p(tensor.data_ptr())

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from . import avx2, reference
 from .dispatch import Kernels
 from .samples import Samples, WeightKind
-from .verify import compare
+from .verify import compare, verify, verify_short_attention
 
 
 def cpu_candidates(plain: Kernels, may_compile: bool) -> dict[str | None, Kernels]:
@@ -20,9 +21,7 @@ def cpu_candidates(plain: Kernels, may_compile: bool) -> dict[str | None, Kernel
     others = [{"cpu_matmul": "oneDNN", "dense_matmul": onednn_matmul}]
     if may_compile:
         with _unless_it_fails("The AVX2 code"):
-            x, mask = samples.normal(9, 70), samples.mask(9, 70)
-            compare("dropout", avx2.dropout(x, mask, x.clone()), reference.dropout(x, mask, x.clone()))
-            plain = replace(plain, dropout=avx2.dropout)  # it gives the same bits, so it goes with any matmul
+            plain = _with_compiled_kernels(plain, samples)
             others.append({"cpu_matmul": "AVX2", "dense_matmul": avx2.dense_matmul, "try_fused": avx2.fused_matmul})
     candidates: dict[str | None, Kernels] = {None: plain}
     for kernels in (replace(plain, **changes) for changes in others):  # type: ignore[arg-type]
@@ -37,6 +36,17 @@ def onednn_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
         return reference.dense_matmul(x, matrix, into)
     result = torch.ops.mkldnn._linear_pointwise(x, matrix.T, None, "none", [], "")
     return result if into is None else into.add_(result)
+
+
+def _with_compiled_kernels(plain: Kernels, samples: Samples) -> Kernels:
+    """Those that go with any matmul."""
+    kernels = replace(plain, swiglu=avx2.swiglu, swiglu_backward=avx2.swiglu_backward, try_dropped=avx2.dropped_matmul)
+    verify(kernels, [], samples)
+    verify_short_attention(samples)
+    x, mask = samples.normal(70, 70), samples.mask(70, 70)
+    for side in get_args(reference.Side):
+        compare("dropout", *(each.dropped_matmul(x, x, mask, side) for each in (kernels, plain)))
+    return replace(kernels, short_attention=True)
 
 
 def _verify_matmuls(kernels: Kernels, plain: Kernels, samples: Samples) -> None:

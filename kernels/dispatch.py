@@ -40,11 +40,18 @@ class Kernels:
     flash_attention: bool = False
     short_attention: bool = False
     cpu_matmul: str | None = None  # the name of what stands in for torch's
-    # One that needs no choosing by case. It returns None for a case that it cannot take.
+    # These two need no choosing by case. They return None for a case that they cannot take.
+    try_dropped: Callable[[Tensor, Tensor, reference.Mask, reference.Side], Tensor | None] | None = None
     try_fused: Callable[[Tensor, QuantizedWeight, bool, Tensor | None], Tensor | None] | None = None
     fused_matmuls: Mapping[str, FusedMatmul] = field(default_factory=dict)
     # By `case_name`, which of `fused_matmuls` to use. Any other case is dequantized first.
     choices: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def matmuls(self) -> dict[str, str]:
+        """What a later start has to keep, to give the same bits."""
+        on_a_cpu = {"dense": self.cpu_matmul, "adapters": "AVX2" if self.try_dropped else None}
+        return dict(self.choices) | {use: name for use, name in on_a_cpu.items() if name}
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, backward: bool, into: Tensor | None = None) -> Tensor:
         """`x @ W.T`, or `x @ W` in the backward pass. If there is an `into`, the product is added to it."""
@@ -54,6 +61,18 @@ class Kernels:
             return out
         dense = self.dequantize(weight, x.dtype)
         return self.dense_matmul(x, dense if backward else dense.T, into)
+
+    def dropped_matmul(self, x: Tensor, matrix: Tensor, mask: reference.Mask | None, side: reference.Side) -> Tensor:
+        """`x @ matrix`, with dropout on one of the two or on their product."""
+        if mask is None:
+            return self.dense_matmul(x, matrix, None)
+        if self.try_dropped and (out := self.try_dropped(x, matrix, mask, side)) is not None:
+            return out
+        if side == "left":
+            return self.dense_matmul(self.dropout(x, mask, x.new_empty(x.shape)), matrix, None)
+        if side == "right":
+            return self.dense_matmul(x, self.dropout(matrix, mask, matrix.new_empty(matrix.shape)), None)
+        return self.dropout(out := self.dense_matmul(x, matrix, None), mask, out)
 
 
 TORCH_KERNELS = Kernels()

@@ -1,6 +1,6 @@
 """Each kernel in plain PyTorch: what the Triton ones are held against, and what runs without them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,6 +69,9 @@ class Mask(NamedTuple):
     @property
     def threshold(self) -> int:
         return int(self.rate * 2**32) - 2**31
+
+
+Side = Literal["left", "right", "product"]  # of a matmul, which a mask is laid on
 
 
 def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:

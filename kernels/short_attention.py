@@ -1,76 +1,64 @@
-"""Causal attention over short documents on a CPU, in batched matmuls.
+"""Causal attention over short documents on a CPU, by `c/attention.c`.
 
-torch's fused operator works out the probabilities again in the backward pass, and on a short document it also computes
-the half that is masked. Here they are kept, and a strip of queries meets only the keys up to its own end.
+On a short document torch's fused operator also computes the half that is masked. Here a strip of queries meets only the
+keys up to its own end.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from ctypes import Structure, byref, c_float, c_long, c_void_p
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-STRIP = 96  # tokens. With fewer, the calls cost more than the masked values do
-SHORT = 6  # head widths. The probabilities then take about 4 times the queries' memory, within the plan's allowance
+from .avx2 import address, library
+
+SHORT = 512  # tokens. The gain narrows with the length, and torch's operator can use AVX-512
 
 
-def are_short(lengths: tuple[int, ...], width: int) -> bool:
-    """Whether the average token's document is."""
-    return sum(length * length for length in lengths) <= SHORT * width * sum(lengths)
+class _Attention(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("query", "key", "value", "gradient", "out", "by_key", "by_value")),
+        *((name, c_long) for name in ("tokens", "heads", "width", "key_heads")),
+        ("scale", c_float),
+    )
+
+
+def can_attend_short(query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float) -> bool:
+    """If the average token's document is short."""
+    tokens, heads, width = query.shape
+    fits = key.shape == value.shape == (sum(lengths), key.shape[1], width) and heads % key.shape[1] == 0
+    plain = all(states.dtype == torch.float32 for states in (query, key, value)) and len(key) == tokens and scale > 0
+    return fits and plain and sum(length * length for length in lengths) <= SHORT * tokens
 
 
 def attend_short(query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float) -> Tensor:
     """Takes and returns [tokens, heads, width]."""
-    return _KeptProbabilities.apply(query, key, value, lengths, scale)
+    return _ShortAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), lengths, scale)
 
 
-class _KeptProbabilities(torch.autograd.Function):
+class _ShortAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float) -> Tensor:
-        groups = query.shape[1] // key.shape[1]
-        ctx.strips, ctx.scale = list(_strips(lengths, groups)), scale
-        query, key, value = _folded(query, groups, scale), key.transpose(0, 1), value.transpose(0, 1)
-        future = query.new_full((STRIP, STRIP), -torch.inf).triu_(1).repeat_interleave(groups, 0)
-        kept, outputs = [], []
-        for rows, seen in ctx.strips:
-            scores = torch.bmm(query[:, rows], key[:, seen].mT)
-            tokens = scores.shape[1] // groups
-            scores[:, :, -tokens:].add_(future[: tokens * groups, :tokens])
-            kept.append(torch.softmax(scores, -1, out=scores))
-            outputs.append(torch.bmm(scores, value[:, seen]))
-        ctx.save_for_backward(query, key, value, *kept)
-        return _unfolded(outputs, groups)
+        ctx.lengths, ctx.scale = lengths, scale
+        ctx.save_for_backward(query, key, value)
+        _run(ctx, query, key, value, out=(out := torch.empty_like(query)))
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *kept = ctx.saved_tensors
-        groups = gradient.shape[1] // len(key)
-        gradient = _folded(gradient, groups, 1)
-        by_query, by_key, by_value = [], key.new_zeros(key.shape), value.new_zeros(value.shape)
-        for (rows, seen), probabilities in zip(ctx.strips, kept, strict=True):
-            by_output = gradient[:, rows]
-            by_value[:, seen].add_(torch.bmm(probabilities.mT, by_output))
-            by_probabilities = torch.bmm(by_output, value[:, seen].mT)
-            by_scores = torch.ops.aten._softmax_backward_data(by_probabilities, probabilities, -1, query.dtype)
-            by_key[:, seen].add_(torch.bmm(by_scores.mT, query[:, rows]))
-            by_query.append(torch.bmm(by_scores, key[:, seen]))
-        return _unfolded(by_query, groups).mul_(ctx.scale), by_key.transpose(0, 1), by_value.transpose(0, 1), None, None
+        query, key, value = (states.contiguous() for states in ctx.saved_tensors)
+        by_query = torch.empty_like(query)
+        by_key, by_value = parts = query.new_empty(2, query.shape[1], len(key), key.shape[2])
+        _run(ctx, query, key, value, gradient=gradient.contiguous(), out=by_query, by_key=by_key, by_value=by_value)
+        return by_query, *parts.unflatten(1, (key.shape[1], -1)).sum(2).transpose(1, 2), None, None
 
 
-def _strips(lengths: tuple[int, ...], groups: int) -> Iterator[tuple[slice, slice]]:
-    """Each one's folded rows, and the tokens that they see."""
-    for start, end in pairwise(accumulate(lengths, initial=0)):
-        count = -(-(end - start) // STRIP)
-        for first, last in pairwise(start + (end - start) * index // count for index in range(count + 1)):
-            yield slice(first * groups, last * groups), slice(start, last)
-
-
-def _folded(states: Tensor, groups: int, scale: float) -> Tensor:
-    """[key heads, tokens * groups, width]: the heads that share a key become rows of one matrix."""
-    grouped = states.unflatten(1, (-1, groups)).transpose(0, 1)
-    return torch.mul(grouped, scale, out=states.new_empty(grouped.shape)).flatten(1, 2)
-
-
-def _unfolded(strips: list[Tensor], groups: int) -> Tensor:
-    return torch.cat([strip.unflatten(1, (-1, groups)).transpose(0, 1) for strip in strips]).flatten(1, 2)
+def _run(ctx: Any, query: Tensor, key: Tensor, value: Tensor, **others: Tensor) -> None:
+    tensors = {name: address(tensor) for name, tensor in dict(query=query, key=key, value=value, **others).items()}
+    tokens, heads, width = query.shape
+    work = _Attention(**tensors, tokens=tokens, heads=heads, width=width, key_heads=key.shape[1], scale=ctx.scale)
+    offsets = (c_long * (len(ctx.lengths) + 1))(*accumulate(ctx.lengths, initial=0))
+    sizes = c_long(len(ctx.lengths)), c_long(max(ctx.lengths))
+    if not library().attend(byref(work), offsets, *sizes, torch.get_num_threads()):
+        raise MemoryError("there is no room for attention's scores")

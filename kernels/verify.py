@@ -1,6 +1,7 @@
 """Compares a set of kernels with the references, on the device that is to run them."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import methodcaller
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .attention import attend
 from .dispatch import TORCH_KERNELS, Kernels
 from .samples import Samples, WeightKind
+from .short_attention import attend_short
 
 # Relative error: a few roundings of the result, as the order of the sum differs.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -51,15 +53,23 @@ def verify(kernels: Kernels, kinds: Iterable[WeightKind], samples: Samples) -> N
 
 
 def verify_flash_attention(samples: Samples) -> None:
-    """Outputs and gradients, with shared keys, against attention under a plain mask."""
-    document = torch.arange(100, device=samples.device) >= 30
     offsets = torch.tensor([0, 30, 100], dtype=torch.int32, device=samples.device)
-    query, key, value = states = [samples.normal(100, heads, 64).requires_grad_() for heads in (4, 2, 2)]
-    gradient = samples.normal(100, 4, 64)
     for window in (None, 5):
-        visible = (document[:, None] == document).tril().triu(1 - (window or 100))
-        q, k, v = (each.float().transpose(0, 1) for each in states)
-        masked = scaled_dot_product_attention(q, k, v, visible, scale=0.2, enable_gqa=True)
-        outputs = attend(query, key, value, offsets, 70, 0.2, window), masked.transpose(0, 1).to(samples.dtype)
-        results = (torch.cat([out.detach(), *torch.autograd.grad(out, states, gradient)], 1) for out in outputs)
-        compare("attention", *results)
+        _verify_attention(partial(attend, offsets=offsets, longest=70, window=window), window, samples)
+
+
+def verify_short_attention(samples: Samples) -> None:
+    _verify_attention(partial(attend_short, lengths=(30, 70)), None, samples)
+
+
+def _verify_attention(kernel: Callable[..., Tensor], window: int | None, samples: Samples) -> None:
+    """Outputs and gradients, for documents of 30 and 70 tokens with shared keys, against attention under a mask."""
+    document = torch.arange(100, device=samples.device) >= 30
+    visible = (document[:, None] == document).tril().triu(1 - (window or 100))
+    states = [samples.normal(100, heads, 64).requires_grad_() for heads in (4, 2, 2)]
+    gradient = samples.normal(100, 4, 64)
+    q, k, v = (each.float().transpose(0, 1) for each in states)
+    masked = scaled_dot_product_attention(q, k, v, visible, scale=0.2, enable_gqa=True)
+    outputs = kernel(*states, scale=0.2), masked.transpose(0, 1).to(samples.dtype)
+    results = (torch.cat([out.detach(), *torch.autograd.grad(out, states, gradient)], 1) for out in outputs)
+    compare("attention", *results)

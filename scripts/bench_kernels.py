@@ -20,6 +20,7 @@ from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
 from fsdpqlora.kernels.samples import Samples, WeightKind
 from fsdpqlora.kernels.tuning import seconds
 from fsdpqlora.model.adapters import adapt
+from fsdpqlora.model.attention import Rows, document_attention
 from fsdpqlora.model.bnb import nf4_sample, with_native_dequantize
 from fsdpqlora.model.lora import AdapterSettings, Lora
 
@@ -67,6 +68,26 @@ def cpu_matmuls(shape: Shape, counts: list[int]) -> Iterator[tuple[str, Ways]]:
         yield f"{'backward' if backward else 'forward'} matmul, {tokens} tokens", ways
 
 
+def cpu_others(shape: Shape, tokens: int) -> Iterator[tuple[str, Ways]]:
+    samples = Samples(torch.float32, torch.device("cpu"))
+    sets = {"torch": TORCH_KERNELS, "AVX2": cpu_candidates(TORCH_KERNELS, may_compile=True)[None]}
+    x, (gate, up) = samples.normal(tokens, shape.width), samples.normal(2, tokens, shape.inner)
+    calls = {
+        "swiglu": (gate, up),
+        "dropped_matmul": (x, samples.normal(shape.width, 16), samples.mask(*x.shape), "left"),
+    }
+    for name, arguments in calls.items():
+        yield name, {way: partial(getattr(kernels, name), *arguments) for way, kernels in sets.items()}
+    heads = x.view(1, tokens, shape.heads, -1).transpose(1, 2).requires_grad_()
+    lengths = tuple(len(document) for document in x.split(256))
+
+    def attend(kernels: Kernels) -> None:
+        rows = Rows(lengths, short_attention=kernels.short_attention)
+        document_attention(nn.Identity(), heads, heads, heads, None, rows=rows)[0].sum().backward()
+
+    yield "attention over 256 tokens a document, both passes", {way: partial(attend, sets[way]) for way in sets}
+
+
 def others(shape: Shape, tokens: int, triton: Kernels, samples: Samples) -> Iterator[tuple[str, Ways]]:
     gate, up, gradient = (samples.normal(tokens, shape.inner) for _ in range(3))
     x, logits = samples.normal(tokens, shape.width), samples.normal(tokens, shape.vocabulary)
@@ -109,11 +130,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["8B", "70B"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[64, 256, 1024, 4096], help="the last, for all others")
-    parser.add_argument("--cpu_matmuls", action="store_true", help="time only the CPU's ways to multiply, in fp32")
+    parser.add_argument("--cpu_kernels", action="store_true", help="time the CPU's own kernels instead, in fp32")
     arguments = parser.parse_args()
-    if arguments.cpu_matmuls:
+    if arguments.cpu_kernels:
         for name in arguments.shapes:
-            report(name, cpu_matmuls(SHAPES[name], arguments.tokens), torch.device("cpu"))
+            for source in (cpu_matmuls(SHAPES[name], arguments.tokens), cpu_others(SHAPES[name], arguments.tokens[-1])):
+                report(name, source, torch.device("cpu"))
         return
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -68,7 +68,7 @@ def test_an_installed_copy_runs_its_kernels(clone, llama, tmp_path, origin):
     there = {"cwd": tmp_path, "PYTHONPATH": str(place)}
     found = succeed([sys.executable, "-c", "import fsdpqlora.kernels.matmul as m; print(m.__file__)"], **there)
     assert Path(found.strip()).is_relative_to(place)
-    assert (place / "fsdpqlora/kernels/avx2.c").is_file()
+    assert sorted(os.listdir(place / "fsdpqlora/kernels/c")) == sorted(os.listdir(clone / "kernels/c"))
     flags = as_flags(model_name=llama, dataset="dummy", context_length=8, max_steps=1, kernels="triton", device="cpu")
     assert "with triton kernels" in succeed([place / "bin/fsdpqlora", "train", *flags], **there)
 

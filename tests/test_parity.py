@@ -56,7 +56,7 @@ def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
     start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
     flags = flags | SGD | {"device": "cpu", "kernels": "auto", "init_adapter": start, "batch_size": 6}
     run = train(2, partial(with_every_cpu_shortcut, matmul), **flags)
-    assert run.record["matmuls"] == {"dense": matmul}
+    assert run.record["matmuls"]["dense"] == matmul
     model = oracle.with_adapter(oracle.dequantized_model(llama), start)
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 
@@ -74,7 +74,7 @@ def test_avx2_trains_as_pytorch_does_and_resumes_to_the_bit(train, tmp_path, tra
         assert [step[key] for step in whole.steps] == pytest.approx([step[key] for step in plain.steps], rel=1e-4)
     train(2, partial(with_every_cpu_shortcut, "AVX2"), output_dir=tmp_path / "halves", **flags | {"max_steps": 1})
     resumed = train(2, partial(with_every_cpu_shortcut, "oneDNN"), output_dir=tmp_path / "halves", **flags)
-    assert resumed.record["matmuls"] == {"dense": "AVX2"}
+    assert resumed.record["matmuls"] == {"dense": "AVX2", "adapters": "AVX2"}
     (saved,) = whole.folder.glob("*.safetensors")
     assert (resumed.folder / saved.name).read_bytes() == saved.read_bytes()
 

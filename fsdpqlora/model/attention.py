@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ..kernels.attention import attend, can_attend
-from ..kernels.short_attention import are_short, attend_short
+from ..kernels.short_attention import attend_short, can_attend_short
 
 FLAT_ATTENTION = "fsdpqlora_documents"
 HARMLESS = ("position_ids", "cache_position")
@@ -22,7 +22,7 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class Rows:
     lengths: tuple[int, ...]
     offsets: Tensor | None = None  # where each starts and the last ends, if FlashAttention may take all at once
-    keep_probabilities: bool = False  # where the documents are short
+    short_attention: bool = False  # whether that kernel is at hand
 
 
 def document_attention(
@@ -51,7 +51,7 @@ def document_attention(
         if rows.offsets is not None and can_attend(query, value):
             return attend(q, k, v, rows.offsets, longest, scale, sliding_window)[None], None
         sees_all = (sliding_window or longest) >= longest
-        if rows.keep_probabilities and sees_all and are_short(rows.lengths, query.shape[-1]):
+        if rows.short_attention and sees_all and can_attend_short(q, k, v, rows.lengths, scale):
             return attend_short(q, k, v, rows.lengths, scale)[None], None
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:

@@ -54,14 +54,15 @@ def _for_a_cpu(
     plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
     if dtype != torch.float32:
         return plain
-    candidates = cpu_candidates(replace(plain, short_attention=True), may_compile=requested == "auto")
+    candidates = cpu_candidates(plain, requested == "auto" and (earlier is None or "AVX2" in earlier.values()))
+    if not all(world.gather("AVX2" in candidates)):
+        candidates = cpu_candidates(plain, may_compile=False)
     name = fastest_cpu_matmul(candidates, _typical_weight(kinds)) if earlier is None else earlier.get("dense")
     name = world.gather(name)[0]
-    if all(world.gather(name in candidates)):
-        return candidates[name]
-    if earlier is not None:
-        log.warning(f"This run began with the {name} matmul, and goes on with PyTorch's, which rounds differently.")
-    return candidates[None]
+    kernels = candidates[name if all(world.gather(name in candidates)) else None]
+    if lost := sorted({way for _, way in (earlier or {}).items() - kernels.matmuls.items()}):
+        log.warning(f"This run began with {' and '.join(lost)} kernels, and goes on without, which rounds differently.")
+    return kernels
 
 
 def _typical_weight(kinds: list[WeightKind]) -> QuantizedWeight | Tensor:

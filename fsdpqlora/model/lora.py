@@ -85,25 +85,21 @@ class _AdaptedMatmul(torch.autograd.Function):
         ctx.adapter, ctx.base, ctx.mask = adapter, base, mask
         ctx.scale = adapter.scale / (1 - mask.rate if mask else 1)
         a, b = a.to(x.dtype), b.to(x.dtype)
-        narrow = adapter.kernels.dense_matmul(_dropped(ctx, x), a.T, None).mul_(ctx.scale)
+        narrow = adapter.kernels.dropped_matmul(x, a.T, mask, "left").mul_(ctx.scale)
         ctx.save_for_backward(x, narrow, a, b)
         return adapter.kernels.dense_matmul(narrow, b.T, None)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, a, b = ctx.saved_tensors
-        matmul = ctx.adapter.kernels.dense_matmul
+        matmul, dropped_matmul = ctx.adapter.kernels.dense_matmul, ctx.adapter.kernels.dropped_matmul
         by_narrow = matmul(gradient, b, None).mul_(ctx.scale)
         by_b = matmul(narrow.T, gradient, None).T  # on a CPU, faster than `gradient.T @ narrow`
-        by_a, by_x = matmul(by_narrow.T, _dropped(ctx, x), None), None
+        by_a, by_x = dropped_matmul(by_narrow.T, x, ctx.mask, "right"), None
         if ctx.needs_input_grad[0]:
-            by_x = _dropped(ctx, matmul(by_narrow, a, None), in_place=True)
+            by_x = dropped_matmul(by_narrow, a, ctx.mask, "product")
             ctx.adapter.multiply_frozen(gradient, ctx.base, backward=True, into=by_x)
         return by_x, by_a, by_b, None, None, None
-
-
-def _dropped(ctx: Any, x: Tensor, in_place: bool = False) -> Tensor:
-    return ctx.adapter.kernels.dropout(x, ctx.mask, x if in_place else x.new_empty(x.shape)) if ctx.mask else x
 
 
 def dense_weight(base: Any) -> Tensor:

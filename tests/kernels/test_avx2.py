@@ -4,9 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
 from fsdpqlora.kernels import avx2, reference
+from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.kernels.samples import Samples, WeightKind
+from fsdpqlora.kernels.short_attention import attend_short
 from tests.toys import needs_avx2
 
 pytestmark = needs_avx2
@@ -83,11 +86,74 @@ def test_a_freed_weight_is_an_error_and_no_crash():
         avx2.dense_matmul(x, dense, None)
 
 
-@pytest.mark.parametrize("layout", ["plain", "transposed"])
-@pytest.mark.parametrize("rate", [0.1, 0.9])
-@pytest.mark.parametrize("shape", [(1, 1), (9, 70), (300, 64)], ids=str)
-def test_dropout_gives_the_references_bits(shape, rate, layout):
-    x, mask = matrix(*shape, layout).clone(), SAMPLES.mask(shape[0], 100)._replace(rate=rate)
-    expected = reference.dropout(x, mask, torch.empty(shape))
-    assert torch.equal(avx2.dropout(x, mask, torch.empty(shape)), expected)
-    assert torch.equal(avx2.dropout(x, mask, x), expected) and torch.equal(x, expected)
+@MANY
+@given(
+    SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.sampled_from(["left", "right", "product"]), st.sampled_from([0.1, 0.9])
+)
+def test_dropout_drops_the_references_values(rows, depth, columns, left, right, side, rate):
+    x, dense = matrix(rows, depth, left), matrix(depth, columns, right)
+    mask = SAMPLES.mask(depth if side == "right" else rows, 1600)._replace(rate=rate)
+    apart = Kernels(dense_matmul=avx2.dense_matmul).dropped_matmul(x, dense, mask, side)
+    fused = avx2.dropped_matmul(x, dense, mask, side)
+    assert fused is None if side == "left" and x.stride(1) != 1 else torch.equal(fused, apart)
+
+
+def test_a_mask_that_does_not_fit_is_declined():
+    x = SAMPLES.normal(9, 9)
+    for mask in (SAMPLES.mask(8, 9), SAMPLES.mask(9, 8)):
+        assert avx2.dropped_matmul(x, x, mask, "left") is None
+    assert avx2.dropped_matmul(x.half(), x.half(), SAMPLES.mask(9, 9), "left") is None
+
+
+@pytest.mark.parametrize("layout", ["plain", "every other"])
+@pytest.mark.parametrize("size", [1, 13, 100_001])
+def test_swiglu_is_within_a_few_roundings(size, layout):
+    gate, up, gradient = (matrix(1, size, layout) for _ in range(3))
+    gate[0] = torch.linspace(-100, 100, size)
+    exact = [each.double().requires_grad_() for each in (gate, up)]
+    expected = torch.nn.functional.silu(exact[0]) * exact[1]
+    torch.testing.assert_close(avx2.swiglu(gate, up).double(), expected, rtol=5e-7, atol=1e-30)
+    avx2.swiglu_backward(gate, up, gradient)
+    gradients = torch.autograd.grad(expected, exact, gradient.double())
+    torch.testing.assert_close((gate.double(), up.double()), gradients, rtol=2e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_what_is_not_finite_stays_so(bad):
+    states = SAMPLES.normal(3, 20, 1, 8)
+    states[0, 17, 0, 3] = bad
+    assert torch.equal(avx2.swiglu(states[0], states[1]).isfinite(), states[0].isfinite())
+    finite = attend_short(*states, (20,), 1.0).isfinite().all(2)[:, 0]
+    assert finite.tolist() == [token != 17 for token in range(20)]
+
+
+@settings(MANY, max_examples=60)
+@given(
+    st.lists(st.sampled_from([0, 1, 5, 16, 17, 48, 49, 96, 150]), max_size=3),
+    st.sampled_from([(1, 1), (3, 3), (4, 1), (6, 2)]),
+    st.sampled_from([1, 8, 20, 64, 80, 256]),
+    st.sampled_from([1, 30]),
+)
+def test_attention(others, heads, width, sharpness):
+    lengths, scale = (*others, 7), sharpness * width**-0.5
+    tokens = sum(lengths)
+    states = [SAMPLES.normal(tokens, count, width).requires_grad_() for count in (*heads, heads[1])]
+    visible = torch.block_diag(*(torch.ones(length, length) for length in lengths)).tril().bool()
+    exact = (each.double().transpose(0, 1) for each in states)
+    expected = scaled_dot_product_attention(*exact, visible, scale=scale, enable_gqa=True).transpose(0, 1).float()
+    gradient, ours = SAMPLES.normal(*expected.shape), attend_short(*states, lengths, scale)
+    results = ((out, *torch.autograd.grad(out, states, gradient)) for out in (ours, expected))
+    for actual, wanted in zip(*results, strict=True):
+        assert (actual - wanted).abs().max() <= 3e-6 * sharpness * (wanted.abs().max() + 1)
+
+
+def test_a_documents_bits_depend_on_neither_the_threads_nor_the_other_documents(monkeypatch):
+    def both_passes(first, lengths):
+        inputs = [each[first:].clone().requires_grad_() for each in states]
+        out = attend_short(*inputs, lengths, 0.2)
+        return torch.stack([out, *torch.autograd.grad(out, inputs, gradient[first:])])
+
+    *states, gradient = SAMPLES.normal(4, 300, 2, 20)
+    expected = both_passes(0, (199, 101))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    assert torch.equal(both_passes(199, (101,)), expected[:, 199:])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fsdpqlora.kernels import avx2, cpu, dispatch, tuning
+from fsdpqlora.kernels import verify as verification
 from fsdpqlora.kernels.samples import Samples, WeightKind
 from fsdpqlora.kernels.verify import verify
 from tests.toys import DEVICE, needs_avx2
@@ -63,11 +64,17 @@ def test_a_cpu_takes_the_matmul_that_is_clearly_the_fastest(monkeypatch, shares,
 @needs_avx2
 @pytest.mark.parametrize(
     ("module", "kernel", "lost"),
-    [(cpu, "onednn_matmul", "oneDNN"), *((avx2, name, "AVX2") for name in ("dense_matmul", "fused_matmul", "dropout"))],
+    [
+        (cpu, "onednn_matmul", "oneDNN"),
+        (verification, "attend_short", "AVX2"),
+        *((avx2, name, "AVX2") for name in ("dense_matmul", "fused_matmul", "dropped_matmul", "swiglu")),
+    ],
 )
 def test_a_wrong_cpu_kernel_is_passed_over(monkeypatch, module, kernel, lost):
     right = getattr(module, kernel)
-    monkeypatch.setattr(module, kernel, lambda *args: None if (out := right(*args)) is None else out.mul_(1.001))
+    monkeypatch.setattr(
+        module, kernel, lambda *args, **named: None if (out := right(*args, **named)) is None else out * 1.001
+    )
     assert set(cpu.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)) == {None, "oneDNN", "AVX2"} - {lost}
 
 

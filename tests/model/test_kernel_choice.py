@@ -13,6 +13,7 @@ from fsdpqlora.kernels.storage import QuantizedWeight
 from fsdpqlora.model import bnb, kernel_choice
 from tests.toys import needs_avx2
 
+COMPILED = {"adapters": "AVX2"}
 KINDS = [WeightKind((8, 64), 4, False)]
 
 
@@ -66,7 +67,7 @@ def test_triton_by_name_never_falls_back(choose):
 
 def choose_on_a_cpu(dtype):
     world = SimpleNamespace(device=torch.device("cpu"), gather=lambda own: [own])
-    return kernel_choice.choose_kernels("auto", KINDS, 512, 100, dtype, world, earlier={})
+    return kernel_choice.choose_kernels("auto", KINDS, 512, 100, dtype, world, earlier=COMPILED)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -96,18 +97,20 @@ def test_native_code_is_taken_only_if_it_gives_the_same_bits(monkeypatch, factor
 
 @needs_avx2
 @pytest.mark.parametrize(
-    ("requested", "earlier", "others_have_it", "expected"),
+    ("requested", "earlier", "others_have_it", "expected", "warns"),
     [
-        ("auto", None, True, "AVX2"),
-        ("auto", None, False, None),
-        ("auto", {}, True, None),
-        ("auto", {"dense": "oneDNN"}, True, "oneDNN"),
-        ("auto", {"dense": "AVX2"}, True, "AVX2"),
-        ("torch", {"dense": "AVX2"}, True, None),
+        ("auto", None, True, COMPILED | {"dense": "AVX2"}, False),
+        ("auto", None, False, {}, False),
+        ("auto", {}, True, {}, False),
+        ("auto", COMPILED, True, COMPILED, False),
+        ("auto", {"dense": "oneDNN"}, True, {"dense": "oneDNN"}, False),
+        ("auto", COMPILED | {"dense": "AVX2"}, True, COMPILED | {"dense": "AVX2"}, False),
+        ("torch", COMPILED | {"dense": "AVX2"}, True, {}, True),
+        ("torch", COMPILED | {"dense": "oneDNN"}, True, {"dense": "oneDNN"}, True),
     ],
 )
-def test_a_cpus_matmul_holds_for_all_ranks_and_starts(
-    monkeypatch, capsys, requested, earlier, others_have_it, expected
+def test_a_cpus_kernels_hold_for_all_ranks_and_starts(
+    monkeypatch, capsys, requested, earlier, others_have_it, expected, warns
 ):
     def gather(own):
         return [own, others_have_it if isinstance(own, bool) else "oneDNN"]
@@ -116,9 +119,9 @@ def test_a_cpus_matmul_holds_for_all_ranks_and_starts(
     world = SimpleNamespace(device=torch.device("cpu"), gather=gather)
     with console(speaks=True, verbose=False):
         kernels = kernel_choice.choose_kernels(requested, KINDS, 512, 100, torch.float32, world, earlier)
-    assert ("began with the AVX2 matmul" in capsys.readouterr().err) == (requested == "torch")
-    assert kernels.cpu_matmul == expected
-    assert (kernels.dropout is reference.dropout) == (requested == "torch")
+    assert ("began with AVX2 kernels" in capsys.readouterr().err) == warns
+    assert kernels.matmuls == expected
+    assert kernels.short_attention == ("adapters" in expected)
 
 
 @pytest.mark.parametrize("kinds", [[], KINDS, [WeightKind((8, 64), 3, True)]], ids=["dense", "bitsandbytes", "HQQ"])
@@ -131,6 +134,7 @@ def test_a_cpu_times_the_models_own_kind_of_weight(monkeypatch, kinds):
     assert [each.shape for each in timed] == [kernel_choice.TIMED_SHAPE]
 
 
-def test_only_a_cpu_in_fp32_keeps_attentions_probabilities(choose):
+@needs_avx2
+def test_only_a_cpu_in_fp32_has_the_short_attention(choose):
     assert [choose_on_a_cpu(dtype).short_attention for dtype in (torch.float32, torch.bfloat16)] == [True, False]
     assert not choose("auto")[0].short_attention

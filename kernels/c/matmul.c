@@ -1,28 +1,20 @@
-// fp32 kernels for CPUs with AVX2. `avx2.py` compiles and calls them, and `reference.py` says what they compute.
-
 #include <immintrin.h>
-#include <stdint.h>
 
-// A tile of sums, ROWS by COLUMNS, fills 12 of the 16 registers. A thread copies a part of the right matrix, which
-// stays in its L2 cache, into panels of a tile's width.
-enum { LANES = 8, ROWS = 6, COLUMNS = 2 * LANES, DEPTH = 768, PANELS = 6, BLOCK = 64 };
+#include "shared.h"
+
+// A thread packs a part of the right matrix, which stays in its L2 cache.
+enum { DEPTH = 768, PANELS = 6, BLOCK = 64, NESTED_BLOCK = 256 };
 enum { TASKS_A_THREAD = 3, TALL_BAND = 256, LOW_BAND = 4 * ROWS };
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define CEIL(a, b) (((a) + (b) - 1) / (b))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float Line[COLUMNS];  // of a panel
 
 typedef struct {
-    const float *values;
-    long rows, columns, down, across;  // the last two are its strides
-    const int32_t *codes;              // in place of `values`, 8 to a word
-    const float *scales, *levels;
-    long affine;
-} Matrix;
+    enum { NOWHERE, LEFT, RIGHT, PRODUCT } side;
+    uint32_t salt;
+    int32_t threshold;
+    const uint32_t *rows, *columns;
+} Mask;
 
 static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7};
 static const Ints SHIFTS = {4, 0, 12, 8, 20, 16, 28, 24};  // of the codes in a word
@@ -32,9 +24,21 @@ static inline Floats level(const Matrix *w, Ints shifted, Floats zeros) {
     return __builtin_shuffle(((Floats *)w->levels)[0], ((Floats *)w->levels)[1], shifted);
 }
 
-// Each `pack` fills panels from the `depth` by `width` values at `start`. The last column pads the last panel.
+static inline float scale(const Matrix *w, unsigned long block) {
+    if (!w->scale_codes) return w->scales[block];
+    return w->scale_table[w->scale_codes[block]] * w->scales[block / NESTED_BLOCK] + *w->scale_offset;
+}
 
-static void pack_floats(const Matrix *w, long start, long depth, long width, Line *panels) {
+static inline void drop(Mask mask, long row, long column, const float *from, float *to, long count) {
+    uint32_t key = mask.rows[row] * mask.salt;
+#pragma omp simd
+    for (long j = 0; j < count; j++) {
+        float value = from[j];
+        to[j] = (int32_t)(key * mask.columns[column + j]) > mask.threshold ? value : 0;
+    }
+}
+
+void pack_floats(const Matrix *w, long start, long depth, long width, Line *panels) {
     long whole = w->across == 1 ? width / COLUMNS * COLUMNS : 0;
     for (long k = 0; k < depth; k++)
         for (long j = 0; j < whole; j += COLUMNS) {
@@ -56,7 +60,7 @@ static void pack_codes_across(const Matrix *w, long start, long depth, long widt
     for (long k = 0; k < depth; k++)
         for (unsigned long j = 0, at = start + k * w->down; j < width; j += LANES, at += LANES) {
             Floats zeros = _mm256_set1_ps(w->affine ? w->levels[at / BLOCK] : 0);
-            Floats values = level(w, w->codes[at / LANES] >> SHIFTS, zeros) * w->scales[at / BLOCK];
+            Floats values = level(w, w->codes[at / LANES] >> SHIFTS, zeros) * scale(w, at / BLOCK);
             *(Floats *)&panels[j / COLUMNS * depth + k][j % COLUMNS] = values;
         }
 }
@@ -68,7 +72,7 @@ static void pack_codes_down(const Matrix *w, long start, long depth, long width,
             Floats scales, zeros;
             for (int lane = 0; lane < LANES; lane++) {
                 long at = start + MIN(j + lane, width - 1) * w->across + k;
-                scales[lane] = w->scales[at / BLOCK];
+                scales[lane] = scale(w, at / BLOCK);
                 zeros[lane] = w->affine ? w->levels[at / BLOCK] : 0;
                 UNROLLED for (int word = 0; word < BLOCK / LANES; word++)
                     words[word][lane] = w->codes[at / LANES + word];
@@ -80,19 +84,25 @@ static void pack_codes_down(const Matrix *w, long start, long depth, long width,
         }
 }
 
-// `rows` and `columns` are those left before the edges of `out`.
-static inline void tile(const Matrix *x, long start, Line *panel, long depth, float *out, long stride, long rows,
-                        long columns, int adds) {
+static inline void sum(__m256 sums[ROWS][2], const float *row[ROWS], long across, Line *panel, long depth) {
+    _Pragma("GCC unroll 8") for (long k = 0; k < depth; k++)
+        UNROLLED for (int i = 0; i < ROWS; i++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                sums[i][half] += row[i][k * across] * ((Floats *)panel[k])[half];
+}
+
+// `columns` are those left before the edge of `out`. Inlined, its loop would run short of registers.
+__attribute__((noinline)) static void tile(const Matrix *x, long first, Line *panel, long columns, float *out,
+                                           long stride, int adds) {
+    long rows = x->rows - first;
     __m256 sums[ROWS][2] = {0};
     const float *row[ROWS];
     UNROLLED for (int i = 0; i < ROWS; i++) {
-        row[i] = x->values + start + MIN(i, rows - 1) * x->down;
+        row[i] = x->values + (first + MIN(i, rows - 1)) * x->down;
         __builtin_prefetch(out + i * stride + COLUMNS - 1);
     }
-    _Pragma("GCC unroll 4") for (long k = 0; k < depth; k++)
-        UNROLLED for (int i = 0; i < ROWS; i++)
-            UNROLLED for (int half = 0; half < 2; half++)
-                sums[i][half] += row[i][k * x->across] * ((Floats *)panel[k])[half];
+    if (x->across == 1) sum(sums, row, 1, panel, x->columns);  // a known stride takes fewer instructions
+    else sum(sums, row, x->across, panel, x->columns);
     UNROLLED for (int i = 0; i < ROWS; i++)
         UNROLLED for (int half = 0; half < 2; half++) {
             if (i >= rows) return;
@@ -108,8 +118,14 @@ static inline void tile(const Matrix *x, long start, Line *panel, long depth, fl
         }
 }
 
+void multiply(const Matrix *x, Line *panels, long lines, long width, float *out, long stride, int adds) {
+    for (long i = 0; i < x->rows; i += ROWS)
+        for (long j = 0; j < width; j += COLUMNS)
+            tile(x, i, panels + j / COLUMNS * lines, width - j, out + i * stride + j, stride, adds);
+}
+
 // A sum is taken in the same order whatever the threads and the other rows are.
-void matmul(const Matrix *x, const Matrix *w, float *out, int adds, int threads) {
+void matmul(const Matrix *x, const Matrix *w, float *out, int adds, Mask mask, int threads) {
     long rows = x->rows, columns = w->columns, strip = DEPTH / MIN(DEPTH, w->rows) * PANELS * COLUMNS;
     // Each band of rows packs the same panels again, so bands are low only if threads would otherwise be idle.
     long strips = CEIL(columns, strip), tall = MIN(CEIL(TASKS_A_THREAD * threads, strips), CEIL(rows, TALL_BAND));
@@ -122,22 +138,23 @@ void matmul(const Matrix *x, const Matrix *w, float *out, int adds, int threads)
                 Line panels[PANELS * DEPTH] __attribute__((aligned(64)));
                 long depth = MIN(DEPTH, w->rows - top), width = MIN(strip, columns - left);
                 pack(w, top * w->down + left * w->across, depth, width, panels);
-                for (long i = first; i < MIN(first + band, rows); i += ROWS)
-                    for (long j = 0; j < width; j += COLUMNS)
-                        tile(x, i * x->down + top * x->across, panels + j / COLUMNS * depth, depth,
-                             out + i * columns + left + j, columns, rows - i, width - j, adds || top);
+                for (long k = 0; mask.side == RIGHT && k < depth; k++)
+                    for (long j = 0; j < width; j += COLUMNS) {
+                        float *line = panels[j / COLUMNS * depth + k];
+                        drop(mask, top + k, left + j, line, line, MIN(COLUMNS, width - j));
+                    }
+                for (long i = first; i < MIN(first + band, rows); i += ROWS) {
+                    const float *from = x->values + i * x->down + top * x->across;
+                    float kept[ROWS * DEPTH], *to = out + i * columns + left;
+                    Matrix part = {from, MIN(ROWS, rows - i), depth, x->down, x->across};
+                    if (mask.side == LEFT) {
+                        for (long r = 0; r < part.rows; r++)
+                            drop(mask, i + r, top, from + r * x->down, kept + r * depth, depth);
+                        part.values = kept, part.down = depth;
+                    }
+                    multiply(&part, panels, depth, width, to, columns, adds || top);
+                    for (long r = 0; mask.side == PRODUCT && r < part.rows; r++)
+                        drop(mask, i + r, left, to + r * columns, to + r * columns, width);
+                }
             }
-}
-
-void dropout(const float *x, long rows, long columns, const uint32_t *row_keys, const uint32_t *column_keys,
-             uint32_t salt, int32_t threshold, float *out, int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (long i = 0; i < rows; i++) {
-        uint32_t key = row_keys[i] * salt;
-#pragma omp simd
-        for (long j = 0; j < columns; j++) {
-            float value = x[i * columns + j];
-            out[i * columns + j] = (int32_t)(key * column_keys[j]) > threshold ? value : 0;
-        }
-    }
 }
