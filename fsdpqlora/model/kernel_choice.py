@@ -61,7 +61,10 @@ def _for_a_cpu(
     name = world.gather(name)[0]
     kernels = candidates[name if all(world.gather(name in candidates)) else None]
     if lost := sorted({way for _, way in (earlier or {}).items() - kernels.matmuls.items()}):
-        log.warning(f"This run began with {' and '.join(lost)} kernels, and goes on without, which rounds differently.")
+        log.warning(
+            f"This run began with {' and '.join(lost)} kernels that it cannot use here (--verbose says why). "
+            "It goes on to its end without them, which rounds differently."
+        )
     return kernels
 
 

@@ -1,6 +1,5 @@
 // Causal attention. A task is one head of one document, whose queries meet the keys a strip at a time.
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "shared.h"
@@ -32,7 +31,7 @@ static void softmax(float *scores, long visible, long padded, float scale) {
 static void softmax_backward(const float *probabilities, float *gradient, long padded, float scale) {
     float mean = 0;
 #pragma omp simd reduction(+ : mean)
-    for (long j = 0; j < padded; j++) mean += probabilities[j] * gradient[j];
+    for (long j = 0; j < padded; j++) mean = fmaf(probabilities[j], gradient[j], mean);  // not every gcc would fuse it
 #pragma omp simd
     for (long j = 0; j < padded; j++) gradient[j] = (gradient[j] - mean) * probabilities[j] * scale;
 }

@@ -1,5 +1,6 @@
 // fp32 kernels for CPUs with AVX2. `avx2.py` compiles and calls them, and `reference.py` says what they compute.
 
+#include <math.h>
 #include <stdint.h>
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -32,12 +33,11 @@ void multiply(const Matrix *x, Line *panels, long lines, long width, float *out,
 // Unlike libm's, it is vectorized in a loop. It is 0 where products with it could be subnormal, which is slow.
 static inline float exponential(float x) {
     const float SHIFT = 0x1.8p23f + 127;  // adding it rounds, and leaves a biased exponent in the low bits
-    x = x > 88 ? 88 : x;
     union { float value; uint32_t bits; } power = {x * 1.44269504f + SHIFT};
     float whole = power.value - SHIFT, rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
     float series = 1.f / 5040;
     UNROLLED for (int term = 6, factorial = 720; term >= 0; factorial /= MAX(term, 1), term--)
         series = series * rest + 1.f / factorial;
     power.bits <<= 23;
-    return x < -60 ? 0 : series * power.value;
+    return x < -60 ? 0 : x > 88 ? INFINITY : series * power.value;
 }

@@ -118,6 +118,20 @@ def test_swiglu_is_within_a_few_roundings(size, layout):
     torch.testing.assert_close((gate.double(), up.double()), gradients, rtol=2e-6, atol=1e-6)
 
 
+def test_swiglus_bits_are_the_same_in_a_loops_tail():
+    def both_passes(states):
+        out = avx2.swiglu(*states[:2])
+        avx2.swiglu_backward(*(states := states.clone()))
+        return torch.stack([out, *states])
+
+    states = SAMPLES.normal(3, 300) * 5
+    assert torch.equal(both_passes(states), torch.cat([both_passes(few) for few in states.split(3, 1)], 1))
+
+
+def test_swiglu_shuts_at_any_negative_gate():
+    assert avx2.swiglu(torch.tensor([-90, -1e30, -3e38]), torch.ones(3)).abs().max() < 1e-36
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_what_is_not_finite_stays_so(bad):
     states = SAMPLES.normal(3, 20, 1, 8)

@@ -79,6 +79,12 @@ def test_a_wrong_cpu_kernel_is_passed_over(monkeypatch, module, kernel, lost):
 
 
 @needs_avx2
+def test_so_is_one_that_writes_in_place(monkeypatch):
+    monkeypatch.setattr(avx2, "swiglu_backward", lambda *_: None)
+    assert set(cpu.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)) == {None, "oneDNN"}
+
+
+@needs_avx2
 @pytest.mark.parametrize("command", [["no-such-compiler"], ["gcc", "--no-such-flag"]])
 def test_a_cpu_does_without_a_compiler(monkeypatch, capfd, command):
     monkeypatch.setattr(avx2, "COMPILE", command)
