@@ -154,6 +154,7 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)  # eight starts of two ranks: five minutes on a slow CPU, and more beside other tests
 def test_every_fault_ends_all_processes_and_the_same_command_goes_on(tmp_path):
     faults = ["sigterm", "usr1-rank", "kill-rank", "stall-rank", "kill-launcher", "flip-byte"]
     result = soak.soak(tmp_path, faults, ["--packing", "--streaming", "--device=cpu"], seed=0, aimed=False)
