@@ -14,8 +14,9 @@ def as_flags(**flags):
     return [f"--{name}={value}" for name, value in flags.items()]
 
 
-def run(command, cwd=ROOT, **environment):
-    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+def run(command, cwd=ROOT, timeout=300, **environment):
+    environment = os.environ | environment
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def on_the_fake_accelerator(cases):

@@ -8,8 +8,9 @@ SCRIPT = commands.ROOT / "scripts/gpu_check.sh"
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)  # six steps, each with starts of its own: up to five minutes on a slow CPU
 def test_every_step_runs_at_toy_size(tmp_path):
-    result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, PYTHON=sys.executable)
+    result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, timeout=1100, PYTHON=sys.executable)
     report = (tmp_path / "gpu_check_report.txt").read_text()
     assert result.returncode == 0, report
     assert report.count(": ok (") == 6
