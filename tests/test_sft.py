@@ -53,6 +53,7 @@ def test_the_defaults_are_trls_and_each_of_its_flags_is_known(tmp_path):
         ("--block_size 64 --no_bf16", {"packing": True, "context_length": 64, "precision": "fp32"}),
         ("--auto_find_batch_size --use_cpu --world_size 3", {"batch_size": "auto", "rows_per_step": 24}),
         ("--do_eval --evaluation_strategy steps --eval_steps 7", {"eval_fraction": 0.05, "eval_steps": 7}),
+        ("--eval_fraction 0.1 --eval_steps 7 --max_eval_samples 3", {"eval_steps": 7, "eval_samples": 3}),
         ("--lr_scheduler_type cosine --warmup_steps 20", {"min_lr_ratio": 0, "lr_warmup_steps": 20}),
         ("--lr_scheduler_type constant --warmup_ratio 0.1", {"warmup_ratio": None}),
         ("""--lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{"min_lr": 1e-5}'""", {"min_lr_ratio": 0.5}),
@@ -139,6 +140,22 @@ def test_speed_flags_are_noted_and_a_token_is_not_printed(capsys, monkeypatch):
     for switch in ("", "true", "False"):
         sft(f"--use_auth_token {switch}")
         assert os.environ["HF_TOKEN"] == "s3cret"
+
+
+@pytest.mark.parametrize(
+    ("line", "note", "remedy"),
+    [
+        ("", "would keep every checkpoint", "--save_total_limit 9"),
+        ("--eval_steps 5 --do_eval", "--eval_steps has no effect", "--eval_strategy steps"),
+        ("--hub_model_id a/b", "pushes nothing", "--push_to_hub"),
+        ("--load_in_4bit --train_type lora", "nothing is quantized", "--train_type hqq_lora"),
+    ],
+)
+def test_what_could_surprise_is_noted(capsys, line, note, remedy):
+    sft(line)
+    assert note in capsys.readouterr().out
+    sft(f"{line} {remedy}")
+    assert note not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("logging", "steps"), [("", 10), ("--logging_steps 3", 3), ("--logging_steps 0.1", "epoch")])

@@ -83,8 +83,11 @@ def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
     adapter = {"lora_rank": rank, "lora_alpha": alpha * (math.sqrt(rank) if stabilized else 1), "lora_dropout": dropout}
     adapter["lora_target_modules"] = "all" if targets == "all-linear" else targets
     if "train_type" in given:
-        if dora and (recipe := RECIPES.get(str(given["train_type"]))) and recipe.adapter != "dora":
+        recipe = RECIPES.get(str(given["train_type"]))
+        if dora and recipe and recipe.adapter != "dora":
             raise UserError(f"--use_dora contradicts --train_type {given['train_type']}. Remove one of them.")
+        if in_4_bits and recipe and not recipe.quantizer:
+            notes.append(f"--train_type {given['train_type']} wins over --load_in_4bit, so nothing is quantized.")
         return adapter if peft or shapes_adapters else {}
     kind = "bnb_dora" if dora else "qlora" if in_4_bits else "lora"
     return adapter | {"train_type": kind, "double_quant": nested if in_4_bits else None}
@@ -174,19 +177,22 @@ def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
     share = (
         given.take("test_split_size", NonNegative) or given.take("validation_split_percentage", NonNegative, 5) / 100
     )
-    evaluates, predicts = given.switch("do_eval") or strategy != "no", given.switch("do_predict")
+    has_our_flag = any(map(given.get, ("eval_dataset", "eval_split", "eval_fraction")))
+    evaluates, predicts = given.switch("do_eval") or strategy != "no" or has_our_flag, given.switch("do_predict")
+    steps = {"steps": every, "epoch": "epoch", "no": every if has_our_flag else None}[strategy]
+    if every and steps != every:
+        notes.append("--eval_steps has no effect without --eval_strategy steps, as in Trainer.")
     found: Flags = {"test_split": (named or "test") if predicts else None}
     if not evaluates:
         return found
     dataset, config = flags.get("dataset") or given["dataset"], given.get("dataset_config")
     usual = ("validation",) if predicts else ("validation", "test")[:: 1 if strategy == "no" else -1]
-    if file or given.keys() & {"eval_dataset", "eval_split", "eval_fraction"}:
+    if file or has_our_flag:
         found["eval_dataset"] = file
     elif split := (not predicts and named) or next((name for name in usual if has_split(dataset, config, name)), None):
         found["eval_split"] = split
     else:
         found["eval_fraction"] = share
-    steps = {"steps": every, "epoch": "epoch"}.get(strategy)
     return found | {"eval_steps": steps, "eval_samples": samples}
 
 
@@ -201,8 +207,6 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
         "logging_steps": given.interval("logging_steps", notes, 10, 1) or 1,
         "keep_checkpoints": kept or None,
     }
-    if kept == 0:
-        notes.append(f"--save_total_limit 0: the newest {Config.keep_checkpoints} checkpoints are kept.")
     if "wandb" in services:
         uploads = os.environ.get("WANDB_LOG_MODEL", "false").lower() not in ("false", "0", "")
         found |= {"log_to": "wandb", "name": name, "wandb_log_model": uploads}
@@ -211,6 +215,11 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
         given.strategy("save_strategy", "steps", "best"),
     )
     found["save_steps"] = {"steps": every, "epoch": "epoch"}.get(strategy)
+    if found["save_steps"] and not (kept or given.get("keep_checkpoints")):
+        notes.append(
+            f"Trainer would keep every checkpoint. Here the newest {Config.keep_checkpoints} are kept, "
+            "unless --save_total_limit gives another number."
+        )
     if given.switch("load_best_model_at_end"):
         notes.append("--load_best_model_at_end: the best result is in the run's best/, beside the last one.")
     start, folder = given.take("resume_from_checkpoint", str, "true"), given.get("output_dir")
@@ -222,11 +231,13 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
         )
     if (token := str(given.pop("hub_token", None) or None)).lower() not in ("none", "true", "false"):  # or the login's
         os.environ["HF_TOKEN"] = token  # and so in no printed command and no file
-    repository = given.take("hub_model_id") or (Path(folder).resolve().name if folder else None)
+    repository = given.take("hub_model_id")
     if given.switch("push_to_hub"):
-        if not repository:
+        if not (repository or folder):
             raise UserError("--push_to_hub needs a --hub_model_id.")
-        found["hub_model_id"] = repository
+        found["hub_model_id"] = repository or Path(str(folder)).resolve().name
+    elif repository:
+        notes.append("--hub_model_id pushes nothing without --push_to_hub, as in Trainer.")
     return found
 
 
