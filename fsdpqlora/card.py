@@ -9,6 +9,7 @@ import yaml
 from .atomic import replacing
 from .config import RECIPES, RESULT_FLAGS, Config
 from .console import log
+from .devices import precision_named
 from .run_folder import Record
 
 SIGNATURE = "Trained with fsdpqlora"
@@ -30,6 +31,14 @@ def write_card(folder: Path, record: Record, name: str) -> None:
         return
     with suppress(OSError), replacing(path) as file:
         file.write_text(_card(record, name), encoding="utf-8")
+
+
+def rename_in_card(folder: Path, record: Record, name: str) -> None:
+    """For a result that is pushed after its run. A card that has been edited stays as it is."""
+    earlier = filter(None, (str(folder), record["config"]["hub_model_id"], record.get("pushed_to")))
+    with suppress(OSError):
+        if (folder / "README.md").read_bytes() in (_card(record, each).encode() for each in earlier):
+            write_card(folder, record, name)
 
 
 def write_merged_card(folder: Path, record: Record, base: str) -> None:
@@ -80,7 +89,7 @@ def _table(cells: Record) -> str:
 
 def _usage(record: Record, name: str) -> str:
     config, recipe = record["config"], RECIPES[record["config"]["train_type"]]
-    dtype = "float32" if record["precision"] == "fp32" else "float16" if "fp16" in record["precision"] else "bfloat16"
+    dtype = str(precision_named(record["precision"]).compute).removeprefix("torch.")
     commands = f'fsdpqlora generate {name} --prompt "..."\nfsdpqlora merge {name} --output_dir merged\n'
     code = "from transformers import AutoModelForCausalLM, AutoTokenizer"
     if recipe.adapter and recipe.quantizer in (None, "bnb"):

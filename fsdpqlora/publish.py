@@ -6,6 +6,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
+from .card import rename_in_card
 from .config import Config
 from .console import log
 from .errors import UserError, first_line
@@ -43,9 +44,10 @@ def _refuse_if_public(repository: str) -> None:
 
 def publish(config: Config, folder: RunFolder) -> Record:
     record, name = folder.record or folder.read(), config.hub_model_id
-    if name and record.get("pushed_to") != name and _push(folder.path, name):
-        return folder.update(pushed_to=name)
-    return record
+    if not name or record.get("pushed_to") == name:
+        return record
+    rename_in_card(folder.path, record, name)
+    return folder.update(pushed_to=name) if _push(folder.path, name) else record
 
 
 def _push(folder: Path, name: str) -> bool:

@@ -57,7 +57,22 @@ def holds_a_result(folder: Path) -> bool:
 def result_files(folder: Path) -> list[Path]:
     """By name, since the folder may hold files of the user's too."""
     patterns = (*RESULT_FILES, *DESCRIPTIONS, *TOKENIZER_FILES)
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()} | _own_code(folder))
+
+
+def _own_code(folder: Path) -> set[Path]:
+    """The modules that a model or tokenizer has brought with it: those of its `auto_map`, and what they import."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    modules = set()
+    for name in ("config.json", "tokenizer_config.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            classes = json.dumps(json.loads((folder / name).read_bytes())["auto_map"])
+            modules |= {folder / f"{module}.py" for module in re.findall(r'([\w-]+)\.\w+"', classes)}
+    for module in list(modules):
+        with suppress(OSError):
+            modules |= set(map(Path, get_relative_import_files(module)))
+    return set(filter(Path.is_file, modules))
 
 
 class RunFolder:

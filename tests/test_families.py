@@ -1,6 +1,7 @@
 """One SGD step for each family, against transformers + PEFT on the dequantized weights."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Llama4Config
 
 from fsdpqlora import UserError
+from fsdpqlora.run_folder import result_files
 from tests import oracle, toys
 from tests.oracle import SGD, assert_loss, assert_matches
 from tests.toys import TWO
@@ -161,13 +163,19 @@ class OwnModel(LlamaForCausalLM):
 def test_a_family_that_brings_its_own_code(train, rows, rows_file, tmp_path):
     base = toys.write_model(tmp_path / "base")
     expected = oracle.mean_loss(oracle.plain_model(base), rows).item()
-    (base / "own.py").write_text(OWN_CODE)
+    (base / "own.py").write_text(f"from .part import PART\n{OWN_CODE}")
+    (base / "part.py").write_text("PART = 1")
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | own))
     flags = {"train_type": "full", "trust_remote_code": True, "eval_dataset": rows_file, "max_steps": 1}
     first = train(TWO, model_name=base, **flags)
     assert first.evaluations[0] == pytest.approx(expected, rel=1e-5)
-    assert train(TWO, model_name=first.folder, **flags).evaluations[0] == pytest.approx(first.evaluations[1], rel=1e-6)
+    (first.folder / "the_users.py").touch()
+    (pushed := tmp_path / "pushed").mkdir()
+    for path in result_files(first.folder):
+        shutil.copy(path, pushed)
+    assert {path.name for path in pushed.glob("*.py")} == {"own.py", "part.py"}
+    assert train(TWO, model_name=pushed, **flags).evaluations[0] == pytest.approx(first.evaluations[1], rel=1e-6)
 
 
 def test_layerdrop_cannot_part_the_ranks(train, tmp_path):

@@ -1,12 +1,14 @@
 import json
 from contextlib import ExitStack
 
+import huggingface_hub
 import pytest
 from transformers import AutoTokenizer
 
+import fsdpqlora
 from fsdpqlora import Config, UserError
 from fsdpqlora.run_folder import RunFolder
-from tests import oracle, toys
+from tests import hub, oracle, toys
 
 
 def test_a_runs_folder(train, rows, rows_file):
@@ -37,6 +39,23 @@ def test_max_steps_goes_on_over_epochs_and_logging_steps_thins_the_screen(train)
         "checkpoints",
         ".lock",
     }
+
+
+def train_with_a_hub(config):
+    with hub.accept_pushes("hf_token") as (address, state), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_TOKEN", "hf_token")
+        patch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        patch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        patch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        return fsdpqlora.train(config) | {"card": state["files"]["README.md"].decode()}
+
+
+def test_a_later_push_names_the_repository_in_the_card_unless_that_was_edited(train):
+    flags = {"max_steps": 1, "output_dir": (folder := train(max_steps=1).folder), "through": train_with_a_hub}
+    card = train(hub_model_id="org/mine", **flags).record["card"]
+    assert "PeftModel.from_pretrained(base, 'org/mine')" in card and str(folder) not in card
+    (folder / "README.md").write_text(edited := f"{card}My own words.")
+    assert train(hub_model_id="org/other", **flags).record["card"] == edited
 
 
 def test_verbose_shows_the_model(train):
