@@ -10,7 +10,7 @@ from ..console import console, log
 from ..data.dataset import open_data
 from ..data.sources import FileRows, find_sources
 from ..data.tokenizing import NoTokenizer
-from ..devices import choose_device_type, choose_precision, count_ranks, precision_named
+from ..devices import Precision, choose_device_type, choose_precision, count_ranks, precision_named
 from ..limits import own_memory
 from ..model.build import Blueprint
 from ..model.pretrained import Pretrained
@@ -32,11 +32,7 @@ def main(config: Config, as_json: bool) -> None:
 
 def make_plan(config: Config) -> tuple[Plan, dict[str, Any]]:
     if describes_a_gpu(config):
-        if config.device == "cpu" and config.precision == "auto":
-            precision = precision_named("fp32")  # as `train` would have it
-        else:
-            precision = precision_named("bf16" if config.precision == "auto" else config.precision)
-        device = torch.device("cpu")
+        precision, device = _described_precision(config), torch.device("cpu")
         ranks = config.world_size if config.world_size > 0 else max(1, torch.accelerator.device_count())
     else:
         device, ranks = torch.device(choose_device_type(config.device)), count_ranks(config)
@@ -55,6 +51,15 @@ def make_plan(config: Config) -> tuple[Plan, dict[str, Any]]:
         "faster": faster_strategy(planner, config, workload, plan) if plan.fits else None,
         "projection": _projection(config, workload, rows, plan),
     }
+
+
+def _described_precision(config: Config) -> Precision:
+    """As `train` would have it. Every card that has a name has bf16."""
+    if config.precision != "auto":
+        return precision_named(config.precision)
+    if config.device == "cpu" or (not config.gpu and torch.cuda.is_available()):
+        return choose_precision("auto", torch.device("cpu" if config.device == "cpu" else "cuda"))
+    return precision_named("bf16")
 
 
 def _workload(config: Config, pretrained: Pretrained, rows_per_step: int) -> tuple[Workload, int | None, bool]:

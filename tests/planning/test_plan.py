@@ -4,8 +4,9 @@ import json
 import sys
 
 import pytest
+import torch
 
-from fsdpqlora import UserError, cli
+from fsdpqlora import Config, UserError, cli
 from fsdpqlora.commands import plan as command
 from fsdpqlora.config import RECIPES
 from fsdpqlora.planning.cards import named_card
@@ -157,3 +158,10 @@ def test_ddp_is_suggested_where_the_model_fits_whole_and_time_is_a_projection(pl
     ceiling = 2 * 165.2e12 / (4 * 7.5e9)
     assert slow["projection"]["tokens_per_second"] < fast["projection"]["tokens_per_second"] < ceiling
     assert fast["projection"]["hours"] == pytest.approx(512e3 / fast["projection"]["tokens_per_second"] / 3600, rel=0.1)
+
+
+def test_a_card_without_bf16_is_planned_as_it_would_train(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    names = [command._described_precision(Config(**flags)).name for flags in ({"gpu_memory": 15}, {"gpu": "L4"})]
+    assert names == ["fp16_autocast", "bf16"]
