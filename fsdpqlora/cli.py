@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Literal, NamedTuple, NoReturn
 
-from .config import Config
+from .config import Config, Device
 from .errors import RankError, Stopped, UserError, suggestion
 from .flags import FLAGS, Option, parse_options
 from .launch import train
@@ -30,7 +30,7 @@ JSON = {"json": Option(bool, False, "Print one JSON object, and nothing else, on
 OF_A_RUN = {
     "run_dir": Option(str, ..., "A run's folder, its best/ or one of its checkpoints", is_positional=True),
     "model_name": Option(str | None, None, "Where the base model is now, if it has moved"),
-    "device": Option(Literal["auto", "cuda", "xpu", "cpu"], "auto", "auto is the GPUs, or the CPU if there are none"),
+    "device": Option(Device, "auto", "auto is the GPUs, or the CPU if there are none"),
     "trust_remote_code": Option(bool, False, "Run Python code that comes with the model"),
 }
 MERGE = {

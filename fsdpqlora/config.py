@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     TrainType = str
 else:
     TrainType = Literal[*RECIPES]
+Device = Literal["auto", "cuda", "xpu", "cpu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,7 +225,7 @@ class MachineFlags:
     # The number of processes, one a GPU. -1: all GPUs, or 1 on a CPU
     world_size: Count | Literal[-1] = -1
     # auto is the GPU, or the CPU on a machine that has none
-    device: Literal["auto", "cuda", "xpu", "cpu"] = "auto"
+    device: Device = "auto"
     # auto is triton on a GPU, and torch with some C on a CPU. triton never falls back, and is interpreted on a CPU
     kernels: Literal["auto", "triton", "torch"] = "auto"
     # GiB of each GPU to plan for and to stay within. Unset: what is free
@@ -346,6 +347,10 @@ def recipe_of(config: Config) -> Recipe:
     return RECIPES[config.train_type]
 
 
+def evaluates(config: Config) -> bool:
+    return any((config.eval_dataset, config.eval_split, config.eval_fraction))
+
+
 def count_rows_per_step(config: Config, ranks: int) -> int:
     if config.batch_size == "auto":
         return config.rows_per_step or AUTO_ROWS_PER_STEP
@@ -360,7 +365,6 @@ def count_rows_per_step(config: Config, ranks: int) -> int:
 
 def _refuse_flags_without_effect(config: Config) -> None:
     recipe, not_here = recipe_of(config), f"has no meaning with --train_type {config.train_type}"
-    evaluates = any((config.eval_dataset, config.eval_split, config.eval_fraction))
     requirements = [
         (tuple(field.name for field in fields(AdapterFlags)), bool(recipe.adapter), not_here),
         (("n_bits",), recipe.quantizer == "hqq", not_here),
@@ -370,7 +374,7 @@ def _refuse_flags_without_effect(config: Config) -> None:
         (("adam_beta1", "adam_beta2", "adam_epsilon"), "adam" in config.optimizer, "needs --optimizer adamw or adam"),
         (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),
         (("warmup_ratio",), config.lr_warmup_steps is None, "says the same thing as --lr_warmup_steps"),
-        (("eval_samples", "eval_steps"), evaluates, "needs --eval_dataset, --eval_split or --eval_fraction"),
+        (("eval_samples", "eval_steps"), evaluates(config), "needs --eval_dataset, --eval_split or --eval_fraction"),
         (("eval_dataset", "eval_split"), not config.eval_fraction, "and --eval_fraction both name evaluation data"),
         (("prompt_column", "completion_column"), not config.text_column, "contradicts --text_column"),
         (("chat_template",), config.prompt_format in ("auto", "chat"), "contradicts --prompt_format"),

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .atomic import replacing
-from .config import Config
+from .config import Config, evaluates
 from .console import can_draw_bars, log
 from .errors import Stopped
 from .loop import StepResult
@@ -50,9 +50,10 @@ class Metrics(ExitStack):
             self.sync()
         self.callback(self._plot, folder / "loss.png")
         if config.log_to == "wandb":
-            evaluates = config.eval_dataset or config.eval_split or config.eval_fraction
             self._tracker = tracker = Tracker(config, folder, wandb_id)
-            self.push(lambda kind, *_: tracker.finish(kind not in (None, Stopped), is_whole=not (kind and evaluates)))
+            self.push(
+                lambda kind, *_: tracker.finish(kind not in (None, Stopped), is_whole=not (kind and evaluates(config)))
+            )
             for line in filter(self._is_shown, history):  # what a kill kept from it
                 tracker.log(line)
         if config.log_to != "stdout" and can_draw_bars():

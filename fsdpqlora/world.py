@@ -19,6 +19,7 @@ from .console import log
 from .devices import claim_device
 from .errors import UserError
 from .launchers import choose_gloo_interface
+from .limits import GIB
 from .remedy import apply_remedy
 
 T = TypeVar("T")
@@ -136,8 +137,8 @@ class World:
     def peak_memory_gib(self) -> float:
         """This rank's peak so far: allocated on its GPU, or resident on a CPU."""
         if self.device.type != "cpu":
-            return torch.get_device_module(self.device).max_memory_allocated(self.device) / 2**30
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+            return torch.get_device_module(self.device).max_memory_allocated(self.device) / GIB
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (GIB if sys.platform == "darwin" else 2**20)
 
 
 @contextmanager

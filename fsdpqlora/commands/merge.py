@@ -15,6 +15,7 @@ from ..console import Progress, console, log
 from ..devices import claim_device
 from ..errors import UserError, writing
 from ..heap import tune_heap
+from ..limits import GIB
 from ..model.merge import Merged
 from ..model.model_format import write_model
 from ..model.quantize import check_quantizer, quantizer_of
@@ -67,7 +68,7 @@ def main(
             write_model(folder, skeleton, read, pretrained.files, saved.end_tokens)
             pretrained.tokenizer.save_pretrained(folder)
             write_merged_card(folder, saved.record, base)
-        log.info(f"The model is in {output_dir}: {size / 2**30:,.2f} GiB in {str(wanted).removeprefix('torch.')}")
+        log.info(f"The model is in {output_dir}: {size / GIB:,.2f} GiB in {str(wanted).removeprefix('torch.')}")
 
 
 def _check_target(target: Path, overwrite: bool) -> None:
@@ -103,6 +104,6 @@ def _staged(target: Path) -> Iterator[Path]:
 def _check_room(target: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(next(path for path in (target, *target.parents) if path.exists())).free):
         raise UserError(
-            f"The model needs {math.ceil(size / 2**30):,} GiB, and {target} has {free / 2**30:,.1f} free. "
+            f"The model needs {math.ceil(size / GIB):,} GiB, and {target} has {free / GIB:,.1f} free. "
             "Give an --output_dir on another disk."
         )

@@ -9,7 +9,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..atomic import cache_folder
+from ..config import DataFlags
 from ..console import Progress, log
 from ..errors import UserError
 from .encode import Document, Encoder
@@ -24,16 +25,9 @@ from .sources import Source, digest_of
 from .summary import Summary
 
 TOKENS, STARTS, ABOUT = "tokens.int32", "starts.int64", "about.json"
-FLAGS = (
-    "text_column",
-    "column_order",
-    "prompt_column",
-    "completion_column",
-    "prompt_format",
-    "response_template",
-    "train_on",
-    "on_bad_rows",
-)
+# Every other data flag names a cache entry. The first ones count by what they lead to, and the last ones come later.
+NOT_BY_VALUE = {"dataset", "dataset_config", "dataset_split", "dataset_samples", "chat_template", "context_length"}
+NOT_BY_VALUE |= {"packing", "shuffle", "streaming"}
 STALE_SECONDS = 6 * 3600
 
 Choice = Callable[[Iterator[Document]], Iterator[Document]]
@@ -90,7 +84,7 @@ def place_of(source: Source, encoder: Encoder, choice: Any = None) -> Path | Non
         return None
     config, tokenizer = encoder.config, encoder.tokenizer
     parts = [content, repr(source.rows), source.samples, choice, encoder.context_length, encoder.vocabulary]
-    parts += [getattr(config, flag) for flag in FLAGS]
+    parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in NOT_BY_VALUE]
     parts += [version("transformers"), *(file.read_text() for file in sorted(Path(__file__).parent.glob("*.py")))]
     if tokenizer is not None:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())

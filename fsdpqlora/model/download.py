@@ -10,6 +10,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from ..console import log
 from ..errors import UserError
+from ..limits import GIB
 
 SPARE_BYTES = 2**28
 # A file that a stopped run had not finished starts again, so few are begun at once. Each uses many connections.
@@ -26,8 +27,8 @@ def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
     needed = sum(size for blob, size in blobs.items() if not (repository / "blobs" / blob).exists())
     if needed and needed + SPARE_BYTES > (free := shutil.disk_usage(repository).free):
         raise UserError(
-            f"The weights of {name} need {(needed + SPARE_BYTES) / 2**30:,.1f} GiB more on the disk of "
-            f"{repository.parent}, which has {free / 2**30:,.1f} GiB free. Make room, or set HF_HOME to a folder on a "
+            f"The weights of {name} need {(needed + SPARE_BYTES) / GIB:,.1f} GiB more on the disk of "
+            f"{repository.parent}, which has {free / GIB:,.1f} GiB free. Make room, or set HF_HOME to a folder on a "
             "larger disk."
         )
 
