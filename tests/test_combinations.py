@@ -1,4 +1,4 @@
-"""Every pair of settings, in cases drawn from a seed. `pytest -m all_pairs` runs all, and the quick tests a few."""
+"""Every pair of settings, in cases drawn from a seed. With `-m ""` all of them run, and without it a few."""
 
 import random
 from itertools import combinations, product
