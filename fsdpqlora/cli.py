@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, NoReturn
 from .config import Config, Device
 from .errors import RankError, Stopped, UserError, suggestion
 from .flags import FLAGS, Option, parse_options
+from .imports import importing_libraries
 from .launch import train
 from .launchers import told
 from .rank import own_the_process
@@ -117,7 +118,9 @@ def _run(name: str, arguments: list[str]) -> None:
         _train(config)
     else:  # imported only now, so that a mistake or --help waits for nothing
         options = {"as_json" if option == "json" else option: value for option, value in options.items()}
-        import_module(f".commands.{name}", __package__).main(*[config] * bool(command.flags), **options)
+        with importing_libraries():
+            module = import_module(f".commands.{name}", __package__)
+        module.main(*[config] * bool(command.flags), **options)
 
 
 def _train(config: Config) -> None:

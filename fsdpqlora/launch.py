@@ -18,6 +18,7 @@ import psutil
 
 from .config import Config
 from .errors import RankError, Stopped, UserError
+from .imports import importing_libraries
 from .launchers import adopt_launcher
 from .limits import usable_cores
 from .resume import Earlier
@@ -50,7 +51,8 @@ def train(config: Config) -> dict[str, Any]:
     ModelFiles.locate(earlier.at_its_commit(config) if earlier else config)
     if config.device == "cpu":  # which spares this process the import of torch
         return _run_ranks(config, max(1, config.world_size))
-    from .devices import count_ranks
+    with importing_libraries():
+        from .devices import count_ranks
 
     return _run_ranks(config, count_ranks(config))
 

@@ -15,15 +15,18 @@ from typing import Any, NoReturn
 from .config import Config
 from .console import console
 from .errors import Stopped, UserError
+from .imports import importing_libraries
 
 
 def run_rank(config: Config) -> dict[str, Any]:
     _set_torch_defaults()
-    from .world import join_world  # late, as torch reads its environment on import
+    with importing_libraries():
+        from .world import join_world  # late, as torch reads its environment on import
 
     with join_world(config) as world, console(speaks=world.is_main, verbose=config.verbose):
-        from .engine import run
-        from .fit import flags_to_change, is_out_of_memory
+        with importing_libraries():
+            from .engine import run
+            from .fit import flags_to_change, is_out_of_memory
 
         if config.world_size == -1:
             world.warn_of_idle_gpus()

@@ -1,6 +1,7 @@
 import os
 from collections import Counter
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from fsdpqlora.config import RECIPES
 
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as the command line does, to import faster
 pytest.register_assert_rewrite("tests.oracle", "tests.commands")
+import_module("tests.preloaded")
 from tests import oracle, toys  # noqa: E402
 from tests.ranks import Ranks  # noqa: E402
 

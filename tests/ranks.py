@@ -18,7 +18,7 @@ from tests.toys import DEVICE
 
 # Forked from one process that has done the imports. CUDA would not survive that.
 PROCESSES = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
-multiprocessing.set_forkserver_preload(["fsdpqlora.engine", "bitsandbytes", "matplotlib.figure", "pytest"])
+multiprocessing.set_forkserver_preload(["tests.preloaded"])
 
 
 class Ranks:
