@@ -1,6 +1,7 @@
 """The model card: what was trained, how it went, and how to load it."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,12 +34,19 @@ def write_card(folder: Path, record: Record, name: str) -> None:
         file.write_text(_card(record, name), encoding="utf-8")
 
 
-def rename_in_card(folder: Path, record: Record, name: str) -> None:
-    """For a result that is pushed after its run. A card that has been edited stays as it is."""
-    earlier = filter(None, (str(folder), record["config"]["hub_model_id"], record.get("pushed_to")))
-    with suppress(OSError):
-        if (folder / "README.md").read_bytes() in (_card(record, each).encode() for each in earlier):
-            write_card(folder, record, name)
+def rename_in_card(folder: Path, name: str) -> None:
+    """For a result that is pushed after its run. The rest stays, as the user or an earlier release wrote it."""
+    with suppress(OSError, UnicodeError):
+        text = (path := folder / "README.md").read_text(encoding="utf-8")
+        if SIGNATURE in text and (found := re.search("^fsdpqlora generate (.+) --prompt", text, re.MULTILINE)):
+            for old, new in zip(_mentions(found[1]), _mentions(name), strict=True):
+                text = text.replace(old, new)
+            with replacing(path) as file:
+                file.write_text(text, encoding="utf-8")
+
+
+def _mentions(name: str) -> tuple[str, ...]:
+    return f"\n# {Path(name).name}\n", f"generate {name} --", f"merge {name} --", f"({name!r})", f"(base, {name!r})"
 
 
 def write_merged_card(folder: Path, record: Record, base: str) -> None:

@@ -46,7 +46,7 @@ def publish(config: Config, folder: RunFolder) -> Record:
     record, name = folder.record or folder.read(), config.hub_model_id
     if not name or record.get("pushed_to") == name:
         return record
-    rename_in_card(folder.path, record, name)
+    rename_in_card(folder.path, name)
     return folder.update(pushed_to=name) if _push(folder.path, name) else record
 
 

@@ -50,12 +50,19 @@ def train_with_a_hub(config):
         return fsdpqlora.train(config) | {"card": state["files"]["README.md"].decode()}
 
 
-def test_a_later_push_names_the_repository_in_the_card_unless_that_was_edited(train):
-    flags = {"max_steps": 1, "output_dir": (folder := train(max_steps=1).folder), "through": train_with_a_hub}
-    card = train(hub_model_id="org/mine", **flags).record["card"]
-    assert "PeftModel.from_pretrained(base, 'org/mine')" in card and str(folder) not in card
-    (folder / "README.md").write_text(edited := f"{card}My own words.")
-    assert train(hub_model_id="org/other", **flags).record["card"] == edited
+@pytest.mark.parametrize("train_type", ["qlora", "full"])
+def test_a_later_push_names_the_repository_in_the_card_and_keeps_the_rest(train, train_type):
+    flags = {"max_steps": 1, "train_type": train_type}
+    folder = train(**flags).folder
+    written = (folder / "README.md").read_text()
+    (folder / "README.md").write_text(f"{written}My own words.")
+    record = json.loads((folder / "run.json").read_text())
+    del record["config"]["column_order"]  # as an earlier release wrote it
+    (folder / "run.json").write_text(json.dumps(record))
+    for name in ("mine", "other"):
+        card = train(through=train_with_a_hub, hub_model_id=f"org/{name}", output_dir=folder, **flags).record["card"]
+        expected = written.replace(str(folder), f"org/{name}").replace(f"# {folder.name}", f"# {name}")
+        assert card == f"{expected}My own words."
 
 
 def test_verbose_shows_the_model(train):
