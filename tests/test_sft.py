@@ -54,6 +54,7 @@ def test_the_defaults_are_trls_and_each_of_its_flags_is_known(tmp_path):
         ("--auto_find_batch_size --use_cpu --world_size 3", {"batch_size": "auto", "rows_per_step": 24}),
         ("--do_eval --evaluation_strategy steps --eval_steps 7", {"eval_fraction": 0.05, "eval_steps": 7}),
         ("--eval_fraction 0.1 --eval_steps 7 --max_eval_samples 3", {"eval_steps": 7, "eval_samples": 3}),
+        ("--eval_fraction 0.1 --eval_steps 7 --eval_strategy no", {"eval_steps": None}),
         ("--lr_scheduler_type cosine --warmup_steps 20", {"min_lr_ratio": 0, "lr_warmup_steps": 20}),
         ("--lr_scheduler_type constant --warmup_ratio 0.1", {"warmup_ratio": None}),
         ("""--lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{"min_lr": 1e-5}'""", {"min_lr_ratio": 0.5}),

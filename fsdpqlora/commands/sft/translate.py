@@ -166,6 +166,7 @@ def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
 
 
 def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
+    is_off = given.get("eval_strategy") in ("no", False)
     if (strategy := given.strategy("eval_strategy", "no")) == "steps" and given.get("eval_steps") in (None, "None"):
         given["eval_steps"] = convert_flag("logging_steps", given.get("logging_steps") or 10, NonNegative)
     every = given.interval("eval_steps", notes, None, "epoch")
@@ -179,7 +180,7 @@ def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
     )
     has_our_flag = any(map(given.get, ("eval_dataset", "eval_split", "eval_fraction")))
     evaluates, predicts = given.switch("do_eval") or strategy != "no" or has_our_flag, given.switch("do_predict")
-    steps = {"steps": every, "epoch": "epoch", "no": every if has_our_flag else None}[strategy]
+    steps = {"steps": every, "epoch": "epoch", "no": every if has_our_flag and not is_off else None}[strategy]
     if every and steps != every:
         notes.append("--eval_steps has no effect without --eval_strategy steps, as in Trainer.")
     found: Flags = {"test_split": (named or "test") if predicts else None}
