@@ -1,9 +1,11 @@
 """This rank's place among the others: its device, the mesh, and the ways in which ranks agree."""
 
+import atexit
 import os
 import resource
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -161,6 +163,8 @@ def join_world(config: Config) -> Iterator[World]:
         dist.init_process_group(
             "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}", timeout=timeout
         )
+    atexit.unregister(_let_gloo_finish)
+    atexit.register(_let_gloo_finish)
     host_group = dist.new_group(backend="gloo", timeout=LONG_WAIT)
     assert isinstance(host_group, dist.ProcessGroup)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
@@ -174,6 +178,12 @@ def join_world(config: Config) -> Iterator[World]:
     # Not after a failure: closing a group waits for collectives that may never end.
     world.wait_for_all()
     dist.destroy_process_group(None if ours else host_group)
+
+
+def _let_gloo_finish() -> None:
+    """Its threads drop a collective's tensors after it has returned. That takes the GIL, and aborts a process whose
+    interpreter is shutting down. Neither a barrier nor closing the group waits for them."""
+    time.sleep(0.25)
 
 
 def count_shards(strategy: str, size: int, local_size: int) -> int:

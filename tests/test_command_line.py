@@ -213,3 +213,28 @@ def test_a_push(flags, tmp_path):
     written = [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]
     printed = [(result.stdout + result.stderr).encode() for result in (refused, failed, pushed)]
     assert not any(token.encode() in content for content in written + printed)
+
+
+LATE_THREAD = """
+import ctypes, os, pathlib, sys
+from fsdpqlora import Config
+from fsdpqlora.world import join_world
+
+world = (joined := join_world(Config(device="cpu"))).__enter__()
+core = {min(os.sched_getaffinity(0))}
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(thread.name), core)
+    if "gloo_runloop" in (thread / "comm").read_text():  # it is overtaken as soon as it has woken the main thread
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+world.wait_for_all()
+sys.setswitchinterval(0.05)
+ctypes.PyDLL(None).usleep(3000)  # it now waits for the GIL
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.slow
+def test_a_rank_exits_cleanly_though_gloos_thread_is_late():
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "0"}
+    result = commands.run([sys.executable, "-c", LATE_THREAD], **alone)
+    assert result.returncode == 0, result.stderr
