@@ -25,9 +25,9 @@ from .sources import Source, digest_of
 from .summary import Summary
 
 TOKENS, STARTS, ABOUT = "tokens.int32", "starts.int64", "about.json"
-# Every other data flag names a cache entry. The first ones count by what they lead to, and the last ones come later.
+# A data flag's value is part of an entry's name, unless the name has what it resolves to, such as the rows' content.
 NOT_BY_VALUE = {"dataset", "dataset_config", "dataset_split", "dataset_samples", "chat_template", "context_length"}
-NOT_BY_VALUE |= {"packing", "shuffle", "streaming"}
+NOT_BY_VALUE |= {"packing", "shuffle", "streaming"}  # these change no document's tokens
 STALE_SECONDS = 6 * 3600
 
 Choice = Callable[[Iterator[Document]], Iterator[Document]]
