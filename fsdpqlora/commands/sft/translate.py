@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ...config import RECIPES, Config, count_rows_per_step
 from ...data.sources import has_split
@@ -62,35 +62,38 @@ def _no_equal(flag: str, fix: str = "Remove it") -> UserError:
 
 
 def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    peft, in_4_bits, dora, nested, stabilized = map(
-        given.switch, ("use_peft", "load_in_4bit", "use_dora", "use_bnb_nested_quant", "use_rslora")
-    )
+    peft, in_4_bits, dora, stabilized = map(given.switch, ("use_peft", "load_in_4bit", "use_dora", "use_rslora"))
+    nested = given.switch("use_bnb_nested_quant", None)
     shapes_adapters = given.keys() & {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
     rank, alpha = given.take("lora_r", Count, 16), given.take("lora_alpha", NonNegative, 32)
     dropout, targets = (
         given.take("lora_dropout", NonNegative, 0.05),
         given.take("lora_target_modules", Names, "default"),
     )
-    offloads_optimizer = given.switch("offload_optimizer")
-    if not peft and "train_type" not in given:
-        if in_4_bits:
-            raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
-        return {"train_type": "full", "use_cpu_offload": offloads_optimizer or None}
-    if dora and not in_4_bits and "train_type" not in given:
-        raise _no_equal("use_dora without --load_in_4bit", "Give both")
-    if offloads_optimizer:
-        notes.append("The adapters' optimizer stays on the device, where it is small.")
     adapter = {"lora_rank": rank, "lora_alpha": alpha * (math.sqrt(rank) if stabilized else 1), "lora_dropout": dropout}
     adapter["lora_target_modules"] = "all" if targets == "all-linear" else targets
-    if "train_type" in given:
-        recipe = RECIPES.get(str(given["train_type"]))
-        if dora and recipe and recipe.adapter != "dora":
-            raise UserError(f"--use_dora contradicts --train_type {given['train_type']}. Remove one of them.")
-        if in_4_bits and recipe and not recipe.quantizer:
-            notes.append(f"--train_type {given['train_type']} wins over --load_in_4bit, so nothing is quantized.")
-        return adapter if peft or shapes_adapters else {}
-    kind = "bnb_dora" if dora else "qlora" if in_4_bits else "lora"
-    return adapter | {"train_type": kind, "double_quant": nested if in_4_bits else None}
+    if "train_type" in given:  # which brings our defaults for whatever is not stated
+        kind = convert_flag("train_type", given["train_type"], Literal[tuple(RECIPES)])
+    elif in_4_bits and not peft:
+        raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
+    elif peft and dora and not in_4_bits:
+        raise _no_equal("use_dora without --load_in_4bit", "Give both")
+    else:
+        kind, nested = "full" if not peft else "bnb_dora" if dora else "qlora" if in_4_bits else "lora", bool(nested)
+    recipe = RECIPES[kind]
+    if dora and "train_type" in given and recipe.adapter != "dora":
+        raise UserError(f"--use_dora contradicts --train_type {kind}. Remove one of them.")
+    if in_4_bits and not recipe.quantizer:
+        notes.append(f"--train_type {kind} wins over --load_in_4bit, so nothing is quantized.")
+    if (offloads_optimizer := given.switch("offload_optimizer")) and not recipe.trains_all:
+        notes.append("The optimizer stays on the device: only a full fine-tune offloads it.")
+    found = {
+        "train_type": kind,
+        "double_quant": nested if recipe.quantizer == "bnb" else None,
+        "use_cpu_offload": (offloads_optimizer and recipe.trains_all) or None,
+    }
+    states_adapter = peft or (shapes_adapters and "train_type" in given) or (stabilized and recipe.adapter)
+    return found | adapter if states_adapter else found
 
 
 def _precision(given: Given, flags: Flags, notes: list[str]) -> Flags:
