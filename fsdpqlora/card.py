@@ -14,6 +14,7 @@ from .devices import precision_named
 from .run_folder import Record
 
 SIGNATURE = "Trained with fsdpqlora"
+TRUST = ", trust_remote_code=True"
 NF4 = """\
 nf4 = BitsAndBytesConfig(
     load_in_4bit=True,
@@ -35,7 +36,7 @@ def write_card(folder: Path, record: Record, name: str) -> None:
 
 
 def rename_in_card(folder: Path, name: str) -> None:
-    """For a result that is pushed after its run. The rest stays, as the user or an earlier release wrote it."""
+    """For a result that is pushed. The rest stays, as the user or an earlier release wrote it."""
     with suppress(OSError, UnicodeError):
         text = (path := folder / "README.md").read_text(encoding="utf-8")
         if SIGNATURE in text and (found := re.search("^fsdpqlora generate (.+) --prompt", text, re.MULTILINE)):
@@ -46,7 +47,8 @@ def rename_in_card(folder: Path, name: str) -> None:
 
 
 def _mentions(name: str) -> tuple[str, ...]:
-    return f"\n# {Path(name).name}\n", f"generate {name} --", f"merge {name} --", f"({name!r})", f"(base, {name!r})"
+    calls = f"({name!r})", f"({name!r}{TRUST})", f"(base, {name!r})"
+    return f"\n# {Path(name).name}\n", f"generate {name} --", f"merge {name} --", *calls
 
 
 def write_merged_card(folder: Path, record: Record, base: str) -> None:
@@ -98,23 +100,24 @@ def _table(cells: Record) -> str:
 def _usage(record: Record, name: str) -> str:
     config, recipe = record["config"], RECIPES[record["config"]["train_type"]]
     dtype = str(precision_named(record["precision"]).compute).removeprefix("torch.")
-    commands = f'fsdpqlora generate {name} --prompt "..."\nfsdpqlora merge {name} --output_dir merged\n'
+    trust, flag = (TRUST, " --trust_remote_code") if config["trust_remote_code"] else ("", "")
+    commands = f'fsdpqlora generate {name} --prompt "..."{flag}\nfsdpqlora merge {name} --output_dir merged{flag}\n'
     code = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    if recipe.adapter and recipe.quantizer in (None, "bnb"):
+    if recipe.adapter and recipe.quantizer in (None, "bnb") and not record["quantized_experts"]:
         way, is_quantized = "as it was trained", recipe.quantizer == "bnb"
         code = f"from peft import PeftModel\n{code}{', BitsAndBytesConfig' * is_quantized}\n\n"
         code += NF4.format(double_quant=config["double_quant"], dtype=dtype) * is_quantized
         revision = f", revision={record['model_commit']!r}" * bool(record["model_commit"])
         arguments = f"{record['base_model']!r}{revision}{', quantization_config=nf4' * is_quantized}, dtype={dtype!r}"
-        code += f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        code += f"base = AutoModelForCausalLM.from_pretrained({arguments})\n"
+        code += f"tokenizer = AutoTokenizer.from_pretrained({name!r}{trust})\n"
+        code += f"base = AutoModelForCausalLM.from_pretrained({arguments}{trust})\n"
         code += "base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))\n" * bool(
             config["add_tokens"]
         )
         code += f"model = PeftModel.from_pretrained(base, {name!r})\n"
     else:
         way, folder = ("as it is", name) if recipe.trains_all else ("once it is merged", "merged")
-        code += f"\n\ntokenizer = AutoTokenizer.from_pretrained({folder!r})\n"
-        code += f"model = AutoModelForCausalLM.from_pretrained({folder!r})\n"
+        code += f"\n\ntokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})\n"
+        code += f"model = AutoModelForCausalLM.from_pretrained({folder!r}{trust})\n"
     ends = f"Its answers end with one of the tokens {record['end_tokens']}: give those as `eos_token_id`.\n"
     return f"```sh\n{commands}```\n\nIn transformers, {way}:\n\n```python\n{code}```\n\n{ends}"

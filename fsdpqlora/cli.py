@@ -29,7 +29,7 @@ class Command(NamedTuple):
 
 JSON = {"json": Option(bool, False, "Print one JSON object, and nothing else, on standard output")}
 OF_A_RUN = {
-    "run_dir": Option(str, ..., "A run's folder, its best/ or one of its checkpoints", is_positional=True),
+    "run_dir": Option(str, ..., "A run's folder, its best/, one of its checkpoints or its hub id", is_positional=True),
     "model_name": Option(str | None, None, "Where the base model is now, if it has moved"),
     "device": Option(Device, "auto", "auto is the GPUs, or the CPU if there are none"),
     "trust_remote_code": Option(bool, False, "Run Python code that comes with the model"),

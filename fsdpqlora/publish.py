@@ -1,10 +1,11 @@
-"""Pushes a result to the Hugging Face hub, as a private model."""
+"""Pushes a result to the Hugging Face hub, as a private model, and fetches one from there."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from .card import rename_in_card
 from .config import Config
@@ -46,7 +47,6 @@ def publish(config: Config, folder: RunFolder) -> Record:
     record, name = folder.record or folder.read(), config.hub_model_id
     if not name or record.get("pushed_to") == name:
         return record
-    rename_in_card(folder.path, name)
     return folder.update(pushed_to=name) if _push(folder.path, name) else record
 
 
@@ -55,12 +55,36 @@ def _push(folder: Path, name: str) -> bool:
     try:
         repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
         _refuse_if_public(repository)
+        rename_in_card(folder, repository)  # which has its owner's name, even if `name` lacks it
         files = [path.name for path in result_files(folder)]
         hub.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files, commit_message="Add the result")
     except Exception as error:
+        rename_in_card(folder, str(folder))
         log.warning(f"The push failed ({_cause(error)}). The result is safe in {folder}; the same command tries again.")
         return False
     return True
+
+
+def find_result(name: str) -> Path:
+    """A folder, or else a pushed run. A slip such as output/dmeo must not fetch a stranger's."""
+    folder = Path(name).expanduser()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or folder.parent.exists():
+        return folder
+    try:
+        commit = Path(hub.hf_hub_download(name, "run.json")).parent.name  # first, as another model may be huge
+        return Path(hub.snapshot_download(name, revision=commit))
+    except (RepositoryNotFoundError, HFValidationError):
+        raise UserError(
+            f"{name} is neither a folder in {Path.cwd()} nor a run on the Hugging Face hub. Check the spelling; "
+            "for a private one, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except RemoteEntryNotFoundError:
+        raise UserError(f"{name} on the hub has no run.json. Give a run that --hub_model_id has pushed.") from None
+    except Exception as error:
+        raise UserError(
+            f"{name} is not a folder here and could not be downloaded ({_cause(error)}). "
+            "Check the name, the network and the free disk space."
+        ) from None
 
 
 def _cause(error: Exception) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from .checkpoint import Checkpoint
 from .kernels.dispatch import Kernels
 from .model.build import Model
+from .model.experts import Experts
 from .planning.planner import Plan
 from .planning.report import as_json
 from .prepare import Job
@@ -35,6 +36,7 @@ def describe_run(
         "kernels": kernels.name,
         "matmuls": kernels.matmuls,
         "precision": job.blueprint.precision.name,
+        "quantized_experts": any(isinstance(module, Experts) for module in model.loss.modules()),
         "model_commit": job.blueprint.pretrained.files.commit,
         "prompt_formats": job.formats,
         "rows_per_step": plan.rows_per_step,

@@ -1,4 +1,4 @@
-"""Opens what a run has saved: its folder, its `best/` or one of its checkpoints."""
+"""Opens what a run has saved: its folder, its `best/`, one of its checkpoints or its copy on the hub."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from .model.pretrained import Pretrained
 from .model.probe import find_layout
 from .model.sources import Sources, fingerprint
 from .model.weights import list_tensors
+from .publish import find_result
 from .run_folder import Record, RunFolder, holds_a_result, read_record, result_steps
 
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -31,7 +32,7 @@ class Saved:
     @classmethod
     def open(cls, name: str, base: str | None, trust_remote_code: bool, trained: bool = True) -> "Saved":
         """`base` is where the base model is now. Without `trained`, it is the model that the run began with."""
-        folder = Path(name).expanduser()
+        folder = find_result(name)
         record = _record_of(folder)
         saved = record["config"].keys() & set(RESULT_FLAGS)
         config = Config(**{flag: record["config"][flag] for flag in saved})

@@ -38,7 +38,7 @@ def train_model(
             course.run()
             outcome = {"status": "finished", "steps": course.step} | metrics.outcome()
             if world.is_main and config.save_model:
-                write_card(folder.path, folder.record | outcome, config.hub_model_id or str(folder.path))
+                write_card(folder.path, folder.record | outcome, str(folder.path))
             world.from_main(lambda: folder.update(**outcome))
             watch.rest()
             if config.wandb_log_model:

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import pytest
+from huggingface_hub import constants, hf_api
+
 REVISIONS = {"main": "c" * 40, "v2": "d" * 40}
 
 
@@ -20,7 +23,7 @@ def accept_pushes(token):
     def answer(path, body):
         if path == "/api/repos/create":
             state["made"].append(made := json.loads(body))
-            return {"url": f"{address}/{made['organization']}/{made['name']}"}
+            return {"url": f"{address}/{made['organization'] or 'org'}/{made['name']}"}
         if "/preupload/" in path:
             files = json.loads(body)["files"]
             return {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]}
@@ -61,6 +64,18 @@ def running(handler):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@contextmanager
+def client_of(address, cache):
+    """Points this process's hub client at a stand-in."""
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}).items():
+            patch.setattr(constants, name, value)
+        patch.setattr(hf_api.api, "endpoint", address)
+        yield
 
 
 @contextmanager

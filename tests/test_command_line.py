@@ -202,12 +202,14 @@ def test_a_push(flags, tmp_path):
         state["down"] = True
         failed = commands.run(command, **environment, HF_TOKEN=token)
         assert (failed.returncode, "The push failed" in failed.stderr) == (0, True)
+        assert f"generate {tmp_path}/out " in (tmp_path / "out/README.md").read_text()
         state["down"] = False
         (tmp_path / "out/private-notes.txt").write_text("mine")
         pushed = commands.run(command, **environment, HF_TOKEN=token)
     assert (pushed.returncode, "already finished" in pushed.stdout) == (0, True), pushed.stderr
     assert all(made.get("private") or made.get("visibility") == "private" for made in state["made"])
     assert state["files"]["adapter_model.safetensors"] == (tmp_path / "out/adapter_model.safetensors").read_bytes()
+    assert b"generate org/mine " in state["files"]["README.md"]
     assert {"README.md", "adapter_config.json", "tokenizer.json"} <= state["files"].keys()
     assert not [name for name in state["files"] if "/" in name or "notes" in name]
     written = [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]

@@ -1,6 +1,5 @@
 """One SGD step for each family, against transformers + PEFT on the dequantized weights."""
 
-import json
 import shutil
 
 import pytest
@@ -149,24 +148,10 @@ def test_the_text_half_of_a_model_whose_vision_tower_is_not_built(train, rows, r
     assert run.evaluations[0] == pytest.approx(expected, rel=1e-5)
 
 
-OWN_CODE = """
-from transformers import LlamaConfig, LlamaForCausalLM
-
-class OwnConfig(LlamaConfig):
-    model_type = "own"
-
-class OwnModel(LlamaForCausalLM):
-    config_class = OwnConfig
-"""
-
-
 def test_a_family_that_brings_its_own_code(train, rows, rows_file, tmp_path):
     base = toys.write_model(tmp_path / "base")
     expected = oracle.mean_loss(oracle.plain_model(base), rows).item()
-    (base / "own.py").write_text(f"from .part import PART\n{OWN_CODE}")
-    (base / "part.py").write_text("PART = 1")
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | own))
+    toys.give_own_code(base)
     flags = {"train_type": "full", "trust_remote_code": True, "eval_dataset": rows_file, "max_steps": 1}
     first = train(TWO, model_name=base, **flags)
     assert first.evaluations[0] == pytest.approx(expected, rel=1e-5)

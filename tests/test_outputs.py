@@ -59,8 +59,8 @@ def test_a_later_push_names_the_repository_in_the_card_and_keeps_the_rest(train,
     record = json.loads((folder / "run.json").read_text())
     del record["config"]["column_order"]  # as an earlier release wrote it
     (folder / "run.json").write_text(json.dumps(record))
-    for name in ("mine", "other"):
-        card = train(through=train_with_a_hub, hub_model_id=f"org/{name}", output_dir=folder, **flags).record["card"]
+    for name, given in (("mine", "org/mine"), ("other", "other")):  # the hub adds the token's owner to a bare name
+        card = train(through=train_with_a_hub, hub_model_id=given, output_dir=folder, **flags).record["card"]
         expected = written.replace(str(folder), f"org/{name}").replace(f"# {folder.name}", f"# {name}")
         assert card == f"{expected}My own words."
 

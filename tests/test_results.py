@@ -2,15 +2,18 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fsdpqlora.card import rename_in_card
 from fsdpqlora.cli import main
 from fsdpqlora.model.spread import assign
-from tests import oracle, toys
+from fsdpqlora.run_folder import result_files
+from tests import hub, oracle, toys
 
 MODELS = {
     "tied": {"tie_word_embeddings": True},
@@ -126,9 +129,59 @@ def test_two_answers_come_back_and_end(train, tmp_path, capsys, monkeypatch, col
 def test_the_cards_code_loads_the_result(train, rows, rows_file, flags):
     run = train(max_steps=1, lr=1e-3, eval_dataset=rows_file, **flags)
     card = (run.folder / "README.md").read_text()
-    exec(re.search("```python\n(.*?)```", card, re.S)[1], loaded := {})
-    oracle.assert_loss(loaded["model"].to(toys.DEVICE).eval(), rows, run.evaluations[-1])
+    oracle.assert_loss(model_by_card(card), rows, run.evaluations[-1])
     assert f"| Evaluation loss | {run.evaluations[-1]:.5g} |" in card
+
+
+def follow_commands(card):
+    lines = re.search("```sh\n(.*?)```", card, re.S)[1].splitlines()
+    assert [command(*shlex.split(line)[1:]) for line in lines] == [0, 0]
+
+
+def model_by_card(card):
+    exec(re.search("```python\n(.*?)```", card, re.S)[1], loaded := {})
+    return loaded["model"].to(toys.DEVICE).eval()
+
+
+@pytest.mark.parametrize("train_type", ["hqq_lora", "bnb_llama_pro", "full"])
+@pytest.mark.sampled(every=3)
+def test_a_pushed_cards_commands_fetch_the_run(train, rows, rows_file, tmp_path, monkeypatch, train_type):
+    run = train(train_type=train_type, max_steps=1, lr=1e-3, eval_dataset=rows_file)
+    rename_in_card(run.folder, "org/toy")
+    (pushed := tmp_path / "pushed").mkdir()
+    for path in result_files(run.folder):
+        shutil.copy(path, pushed)
+    shutil.rmtree(run.folder)
+    monkeypatch.chdir(tmp_path)
+    with hub.serve(pushed) as (address, _), hub.client_of(address, tmp_path / "cache"):
+        follow_commands((pushed / "README.md").read_text())
+    oracle.assert_loss(oracle.plain_model("merged"), rows, run.record["eval_loss"])
+
+
+def test_a_name_that_is_no_run_is_refused_before_any_download(llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "output").mkdir()
+    problems = {"org/toy": "has no run.json", "org/none": "nor a run", "output/typo": "is not a folder. Give"}
+    with hub.serve(llama) as (address, downloaded), hub.client_of(address, tmp_path / "cache"):
+        for name, problem in problems.items():
+            assert (command("generate", name, "--prompt=a"), problem in capsys.readouterr().err) == (2, True)
+    assert not downloaded
+
+
+@pytest.mark.parametrize(("model", "train_type"), [("mixture", "qlora"), ("own", "hqq_lora"), ("own", "lora")])
+@pytest.mark.sampled(every=3)
+def test_the_card_of_an_unusual_model_gives_the_runs_loss(
+    train, rows, rows_file, tmp_path, monkeypatch, model, train_type
+):
+    monkeypatch.chdir(tmp_path)
+    base = toys.write_model(tmp_path / "base", **MODELS.get(model, {}))
+    if is_own := model == "own":
+        toys.give_own_code(base)
+    flags = {"train_type": train_type, "trust_remote_code": is_own, "eval_dataset": rows_file}
+    run = train(model_name=base, max_steps=1, lr=1e-3, **flags)
+    follow_commands(card := (run.folder / "README.md").read_text())
+    oracle.assert_loss(model_by_card(card), rows, run.evaluations[-1])
+    assert card.count("trust_remote_code=True") == 2 * is_own, "this process may know the code by now"
 
 
 def test_layers_fill_the_gpus_in_turn_and_then_the_host():

@@ -56,6 +56,24 @@ def write_model(folder, model_type="llama", shard_size="1GB", dtype=torch.bfloat
     return folder
 
 
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def give_own_code(base):
+    (base / "own.py").write_text(f"from .part import PART\n{OWN_CODE}")
+    (base / "part.py").write_text("PART = 1")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | own))
+
+
 def write_shape(folder, name, **settings):
     """The config.json of a large model, and no other file."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@ import fcntl
 from collections import namedtuple
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from fsdpqlora import Config, UserError
 from fsdpqlora.model import download
@@ -11,13 +11,8 @@ from tests import commands, hub
 
 
 @pytest.fixture
-def downloaded(llama, tmp_path, monkeypatch):
-    with hub.serve(llama) as (address, names):
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hf_api.api, "endpoint", address)
+def downloaded(llama, tmp_path):
+    with hub.serve(llama) as (address, names), hub.client_of(address, tmp_path / "cache"):
         yield names
 
 
