@@ -69,12 +69,17 @@ def test_the_defaults_are_trls_and_each_of_its_flags_is_known(tmp_path):
         (f"--accelerate_config {ACCELERATE}/zero2.yaml", {"sharding_strategy": "shard_grad_op"}),
         ("--overwrite_output_dir --save_total_limit 0 --data_seed 42", {"overwrite": False, "keep_checkpoints": 2}),
         ("--train_type hqq_lora --lora_r 4 --lora_dropout 0", {"lora_rank": 4, "lora_dropout": 0}),
-        ("--train_type qlora --use_rslora", {"lora_rank": 16, "lora_alpha": 128}),
+        ("--train_type qlora --use_rslora", {"lora_rank": 64, "lora_alpha": 128, "lora_target_modules": "all"}),
+        ("--use_peft --use_rslora --lora_rank 4", {"lora_rank": 4, "lora_alpha": 64}),
         ("--train_type qlora --load_in_4bit --use_bnb_nested_quant false", {"double_quant": False}),
         ("--train_type hqq_lora --load_in_4bit --use_bnb_nested_quant false", {"train_type": "hqq_lora"}),
         (
             """--train_type full --deepspeed '{"zero_optimization": {"stage": 2, "cpu_offload": true}}'""",
             {"use_cpu_offload": True},
+        ),
+        (
+            """--offload_layers 0 --deepspeed '{"zero_optimization": {"stage": 2, "cpu_offload": true}}'""",
+            {"use_cpu_offload": "auto", "offload_layers": 0},
         ),
         ("--block_size 8 --save_steps 0.1 --logging_steps 0.1", {"lr": 5e-5, "save_steps": "epoch"}),
         (

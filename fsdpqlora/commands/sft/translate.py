@@ -62,38 +62,43 @@ def _no_equal(flag: str, fix: str = "Remove it") -> UserError:
 
 
 def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    peft, in_4_bits, dora, stabilized = map(given.switch, ("use_peft", "load_in_4bit", "use_dora", "use_rslora"))
-    nested = given.switch("use_bnb_nested_quant", None)
-    shapes_adapters = given.keys() & {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
-    rank, alpha = given.take("lora_r", Count, 16), given.take("lora_alpha", NonNegative, 32)
-    dropout, targets = (
-        given.take("lora_dropout", NonNegative, 0.05),
-        given.take("lora_target_modules", Names, "default"),
-    )
-    adapter = {"lora_rank": rank, "lora_alpha": alpha * (math.sqrt(rank) if stabilized else 1), "lora_dropout": dropout}
-    adapter["lora_target_modules"] = "all" if targets == "all-linear" else targets
-    if "train_type" in given:  # which brings our defaults for whatever is not stated
-        kind = convert_flag("train_type", given["train_type"], Literal[tuple(RECIPES)])
-    elif in_4_bits and not peft:
+    peft, in_4_bits, dora = map(given.switch, ("use_peft", "load_in_4bit", "use_dora"))
+    typed = given.take("train_type", Literal[tuple(RECIPES)])  # which brings our defaults in the place of TRL's
+    nested = given.switch("use_bnb_nested_quant", None if typed else False)
+    if not typed and in_4_bits and not peft:
         raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
-    elif peft and dora and not in_4_bits:
+    if not typed and peft and dora and not in_4_bits:
         raise _no_equal("use_dora without --load_in_4bit", "Give both")
-    else:
-        kind, nested = "full" if not peft else "bnb_dora" if dora else "qlora" if in_4_bits else "lora", bool(nested)
+    kind = typed or ("full" if not peft else "bnb_dora" if dora else "qlora" if in_4_bits else "lora")
     recipe = RECIPES[kind]
-    if dora and "train_type" in given and recipe.adapter != "dora":
+    if typed and dora and recipe.adapter != "dora":
         raise UserError(f"--use_dora contradicts --train_type {kind}. Remove one of them.")
     if in_4_bits and not recipe.quantizer:
         notes.append(f"--train_type {kind} wins over --load_in_4bit, so nothing is quantized.")
-    if (offloads_optimizer := given.switch("offload_optimizer")) and not recipe.trains_all:
+    offloads = given.switch("offload_optimizer") and "offload_layers" not in given
+    if offloads and not recipe.trains_all:
         notes.append("The optimizer stays on the device: only a full fine-tune offloads it.")
-    found = {
+    shapes_adapter = given.keys() & {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
+    adapter = _adapter(given, as_in_trl=bool(peft or shapes_adapter))
+    return (adapter if peft or recipe.adapter or (typed and shapes_adapter) else {}) | {
         "train_type": kind,
         "double_quant": nested if recipe.quantizer == "bnb" else None,
-        "use_cpu_offload": (offloads_optimizer and recipe.trains_all) or None,
+        "use_cpu_offload": (offloads and recipe.trains_all) or None,
     }
-    states_adapter = peft or (shapes_adapters and "train_type" in given) or (stabilized and recipe.adapter)
-    return found | adapter if states_adapter else found
+
+
+def _adapter(given: Given, as_in_trl: bool) -> Flags:
+    rank = given.take("lora_r", Count, 16 if as_in_trl else Config.lora_rank)
+    rank = convert_flag("lora_rank", given.get("lora_rank") or rank, Count)
+    alpha = given.take("lora_alpha", NonNegative, 32 if as_in_trl else Config.lora_alpha)
+    dropout = given.take("lora_dropout", NonNegative, 0.05 if as_in_trl else None)
+    targets = given.take("lora_target_modules", Names, "default" if as_in_trl else None)
+    return {
+        "lora_rank": rank,
+        "lora_alpha": alpha * (math.sqrt(rank) if given.switch("use_rslora") else 1),
+        "lora_dropout": dropout,
+        "lora_target_modules": "all" if targets == "all-linear" else targets,
+    }
 
 
 def _precision(given: Given, flags: Flags, notes: list[str]) -> Flags:
