@@ -1,17 +1,17 @@
-"""Pushes a result to the Hugging Face hub, as a private model, and fetches one from there."""
+"""Pushes a result to the Hugging Face hub, as a private model."""
 
-import re
+import fnmatch
 from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import HFValidationError
 
 from .card import rename_in_card
 from .config import Config
 from .console import log
-from .errors import UserError, first_line
-from .run_folder import Record, RunFolder, result_files
+from .errors import UserError, first_line, some
+from .run_folder import RESULT_FILES, Record, RunFolder, result_files
 
 
 def check_hub(name: str | None) -> None:
@@ -62,29 +62,19 @@ def _push(folder: Path, name: str) -> bool:
         rename_in_card(folder, str(folder))
         log.warning(f"The push failed ({_cause(error)}). The result is safe in {folder}; the same command tries again.")
         return False
+    _warn_of_other_weights(repository, files)
     return True
 
 
-def find_result(name: str) -> Path:
-    """A folder, or else a pushed run. A slip such as output/dmeo must not fetch a stranger's."""
-    folder = Path(name).expanduser()
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or folder.parent.exists():
-        return folder
-    try:
-        commit = Path(hub.hf_hub_download(name, "run.json")).parent.name  # first, as another model may be huge
-        return Path(hub.snapshot_download(name, revision=commit))
-    except (RepositoryNotFoundError, HFValidationError):
-        raise UserError(
-            f"{name} is neither a folder in {Path.cwd()} nor a run on the Hugging Face hub. Check the spelling; "
-            "for a private one, run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except RemoteEntryNotFoundError:
-        raise UserError(f"{name} on the hub has no run.json. Give a run that --hub_model_id has pushed.") from None
-    except Exception as error:
-        raise UserError(
-            f"{name} is not a folder here and could not be downloaded ({_cause(error)}). "
-            "Check the name, the network and the free disk space."
-        ) from None
+def _warn_of_other_weights(repository: str, pushed: list[str]) -> None:
+    """They are not ours to delete: the repository may be the user's base model."""
+    with suppress(Exception):
+        held = {file.rfilename for file in hub.model_info(repository).siblings or ()}.difference(pushed)
+        if others := {name for pattern in RESULT_FILES for name in fnmatch.filter(held, pattern)}:
+            log.warning(
+                f"{repository} also holds {some(others)}, which may be loaded in the place of this result. "
+                "Delete what is old there, or give another --hub_model_id."
+            )
 
 
 def _cause(error: Exception) -> str:

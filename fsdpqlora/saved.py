@@ -14,9 +14,9 @@ from .model.model_format import BLOCKS, BLOCKS_CONFIG
 from .model.peft_format import CONFIG_FILE
 from .model.pretrained import Pretrained
 from .model.probe import find_layout
+from .model.pushed import find_result
 from .model.sources import Sources, fingerprint
 from .model.weights import list_tensors
-from .publish import find_result
 from .run_folder import Record, RunFolder, holds_a_result, read_record, result_steps
 
 TOKENIZER_FILE = "tokenizer_config.json"

@@ -31,7 +31,7 @@ def accept_pushes(token):
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             state["files"] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
             return {"commitUrl": f"{address}/org/mine/commit/{'e' * 40}", "commitOid": "e" * 40}
-        return {"id": "org/mine", "private": True}
+        return {"id": "org/mine", "private": True, "siblings": [{"rfilename": name} for name in state["files"]]}
 
     class Handler(Quiet):
         def do_POST(self):

@@ -1,5 +1,6 @@
 import json
 from contextlib import ExitStack
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -41,8 +42,9 @@ def test_max_steps_goes_on_over_epochs_and_logging_steps_thins_the_screen(train)
     }
 
 
-def train_with_a_hub(config):
+def train_with_a_hub(config, holding=()):
     with hub.accept_pushes("hf_token") as (address, state), pytest.MonkeyPatch.context() as patch:
+        state["files"] = dict.fromkeys(holding, b"")
         patch.setenv("HF_TOKEN", "hf_token")
         patch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
         patch.setattr(huggingface_hub.constants, "ENDPOINT", address)
@@ -63,6 +65,12 @@ def test_a_later_push_names_the_repository_in_the_card_and_keeps_the_rest(train,
         card = train(through=train_with_a_hub, hub_model_id=given, output_dir=folder, **flags).record["card"]
         expected = written.replace(str(folder), f"org/{name}").replace(f"# {folder.name}", f"# {name}")
         assert card == f"{expected}My own words."
+
+
+def test_a_push_names_weights_that_the_repository_has_from_elsewhere(train):
+    through = partial(train_with_a_hub, holding=("model.safetensors", "adapter_config.json", "notes.txt"))
+    output = train(through=through, hub_model_id="org/mine", max_steps=1).output
+    assert "org/mine also holds model.safetensors, which" in output
 
 
 def test_verbose_shows_the_model(train):

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -158,14 +159,23 @@ def test_a_pushed_cards_commands_fetch_the_run(train, rows, rows_file, tmp_path,
     oracle.assert_loss(oracle.plain_model("merged"), rows, run.record["eval_loss"])
 
 
-def test_a_name_that_is_no_run_is_refused_before_any_download(llama, tmp_path, monkeypatch, capsys):
+def test_what_is_no_run_or_has_no_room_is_refused_before_its_download(llama, tmp_path, monkeypatch, capsys):
+    def refusal(name):
+        assert command("generate", name, "--prompt=a") == 2
+        return capsys.readouterr().err
+
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "output").mkdir()
-    problems = {"org/toy": "has no run.json", "org/none": "nor a run", "output/typo": "is not a folder. Give"}
+    pushed = shutil.copytree(llama, tmp_path / "mine/pushed")
     with hub.serve(llama) as (address, downloaded), hub.client_of(address, tmp_path / "cache"):
-        for name, problem in problems.items():
-            assert (command("generate", name, "--prompt=a"), problem in capsys.readouterr().err) == (2, True)
+        assert "has no run.json" in refusal("org/toy")
+        assert "nor a run on the" in refusal("org/none")
+        assert all("is not a folder. Give" in refusal(name) for name in ("mine/typo", "output/demo"))
     assert not downloaded
+    (pushed / "run.json").write_text("{}")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
+    with hub.serve(pushed) as (address, downloaded), hub.client_of(address, tmp_path / "other cache"):
+        assert "set HF_HOME" in refusal("org/toy")
+    assert downloaded == ["run.json"]
 
 
 @pytest.mark.parametrize(("model", "train_type"), [("mixture", "qlora"), ("own", "hqq_lora"), ("own", "lora")])

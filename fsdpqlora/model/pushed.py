@@ -1,0 +1,45 @@
+"""Finds a run's result by its name: a folder, or else a copy on the hub, which it downloads."""
+
+import re
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
+
+from ..errors import UserError, first_line
+from .download import FILES_AT_ONCE, check_room
+
+
+def find_result(name: str) -> Path:
+    folder = Path(name).expanduser()
+    # A slip such as output/dmeo must not fetch a stranger's run.
+    if not re.fullmatch(r"(?!output/)\w[\w.-]*/[\w.-]+", name) or folder.parent.exists():
+        return folder
+    try:
+        return _download(name)
+    except UserError:
+        raise
+    except (RepositoryNotFoundError, HFValidationError):
+        raise UserError(
+            f"{name} is neither a folder in {Path.cwd()} nor a run on the Hugging Face hub. Check the spelling; "
+            "for a private one, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except RemoteEntryNotFoundError:
+        raise UserError(f"{name} on the hub has no run.json. Give a run that --hub_model_id has pushed.") from None
+    except Exception as error:  # the hub's client passes on the errors of its HTTP and file layers
+        raise UserError(
+            f"{name} is not a folder here and could not be downloaded ({first_line(error.__cause__ or error)}). "
+            "Check the name, the network and the free disk space."
+        ) from None
+
+
+def _download(name: str) -> Path:
+    snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # first, as a model that is no run may be huge
+    try:
+        files = hub.list_repo_files(name, revision=snapshot.name)
+    except Exception:  # without the hub, the cache may still hold the whole run
+        files = []
+    if missing := [file for file in files if not (snapshot / file).exists()]:
+        check_room(name, snapshot, missing)
+        hub.snapshot_download(name, revision=snapshot.name, allow_patterns=missing, max_workers=FILES_AT_ONCE)
+    return snapshot
