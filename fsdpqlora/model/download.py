@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub.hf_api import RepoFile
 
 from ..console import log
-from ..errors import UserError
+from ..errors import UserError, first_line
 from ..limits import GIB
 
 SPARE_BYTES = 2**28
@@ -36,6 +36,13 @@ def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
 def download(name: str, snapshot: Path, missing: list[str]) -> None:
     log.info(f"Downloading {len(missing)} weight file{'s' * (len(missing) > 1)} of {name}")
     hub.snapshot_download(name, revision=snapshot.name, allow_patterns=missing, max_workers=FILES_AT_ONCE)
+
+
+def failed_download(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"{name} is not a folder here and could not be downloaded ({first_line(error.__cause__ or error)}). "
+        "Check the name, the network and the free disk space."
+    )
 
 
 def _remove_abandoned_parts(repository: Path) -> None:

@@ -14,7 +14,7 @@ from huggingface_hub import errors as hub_errors
 
 from ..config import Config
 from ..errors import UserError, first_line, some
-from .download import check_room, download
+from .download import check_room, download, failed_download
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INSTEAD = "Give the original model, or a bitsandbytes 4-bit copy of it."
@@ -144,7 +144,4 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
     except hub_errors.RemoteEntryNotFoundError:
         raise UserError(f"{name} on the hub has no config.json. Give --model_name a transformers model.") from None
     except Exception as error:  # the hub's client passes on the errors of its HTTP and file layers
-        raise UserError(
-            f"{name} is not a folder here and could not be downloaded ({first_line(error.__cause__ or error)}). "
-            "Check the name, the network and the free disk space."
-        ) from None
+        raise failed_download(name, error) from None

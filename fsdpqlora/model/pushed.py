@@ -6,8 +6,8 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
-from ..errors import UserError, first_line
-from .download import FILES_AT_ONCE, check_room
+from ..errors import UserError
+from .download import FILES_AT_ONCE, check_room, failed_download
 
 
 def find_result(name: str) -> Path:
@@ -27,10 +27,7 @@ def find_result(name: str) -> Path:
     except RemoteEntryNotFoundError:
         raise UserError(f"{name} on the hub has no run.json. Give a run that --hub_model_id has pushed.") from None
     except Exception as error:  # the hub's client passes on the errors of its HTTP and file layers
-        raise UserError(
-            f"{name} is not a folder here and could not be downloaded ({first_line(error.__cause__ or error)}). "
-            "Check the name, the network and the free disk space."
-        ) from None
+        raise failed_download(name, error) from None
 
 
 def _download(name: str) -> Path:
