@@ -1,4 +1,4 @@
-"""Fetches weight files into a snapshot folder of the hub's cache. Nothing here imports torch."""
+"""Fetches files into a snapshot folder of the hub's cache. Nothing here imports torch."""
 
 import fcntl
 import shutil
@@ -8,13 +8,23 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.hf_api import RepoFile
 
-from ..console import log
 from ..errors import UserError, first_line
 from ..limits import GIB
 
 SPARE_BYTES = 2**28
 # A file that a stopped run had not finished starts again, so few are begun at once. Each uses many connections.
 FILES_AT_ONCE = 2
+
+
+def files_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if path.is_file()}
+
+
+def available_files(name: str, snapshot: Path) -> set[str]:
+    try:
+        return set(hub.list_repo_files(name, revision=snapshot.name))
+    except Exception:  # without the hub, the cache may still hold all that is needed
+        return files_in(snapshot)
 
 
 def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
@@ -34,7 +44,6 @@ def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
 
 
 def download(name: str, snapshot: Path, missing: list[str]) -> None:
-    log.info(f"Downloading {len(missing)} weight file{'s' * (len(missing) > 1)} of {name}")
     hub.snapshot_download(name, revision=snapshot.name, allow_patterns=missing, max_workers=FILES_AT_ONCE)
 
 

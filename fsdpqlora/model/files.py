@@ -13,8 +13,9 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from ..config import Config
+from ..console import log
 from ..errors import UserError, first_line, some
-from .download import check_room, download, failed_download
+from .download import available_files, check_room, download, failed_download, files_in
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INSTEAD = "Give the original model, or a bitsandbytes 4-bit copy of it."
@@ -39,7 +40,7 @@ class ModelFiles:
         if folder.is_dir():
             if config.revision:
                 raise UserError(f"--revision is for models on the hub, and {name} is a folder. Remove it.")
-            return cls(str(folder), None, folder, check(_files_in(folder), folder.joinpath))
+            return cls(str(folder), None, folder, check(files_in(folder), folder.joinpath))
         if folder.exists() or name.startswith(("/", ".", "~")) or config.llama_pro_path:
             raise UserError(f"--{flag} {name} is not a folder. Give the folder that holds the model's config.json.")
         with _explaining_hub_errors(name):
@@ -48,11 +49,7 @@ class ModelFiles:
             except hub_errors.RemoteEntryNotFoundError:
                 _refuse_gguf(name, set(hub.list_repo_files(name, revision=config.revision)))
                 raise
-            commit = folder.name
-            try:
-                available = set(hub.list_repo_files(name, revision=commit))
-            except Exception:  # without the hub, the cache may still hold the whole model
-                available = _files_in(folder)
+            commit, available = folder.name, available_files(name, folder)
             weights = check(available, lambda file: Path(hub.hf_hub_download(name, file, revision=commit)))
         return cls(name, commit, folder, weights)
 
@@ -63,9 +60,10 @@ class ModelFiles:
                 check_room(self.name, self.folder, self._missing())
 
     def fetch_weights(self) -> list[Path]:
-        if self._missing():
+        if missing := self._missing():
+            log.info(f"Downloading {len(missing)} weight file{'s' * (len(missing) > 1)} of {self.name}")
             with _explaining_hub_errors(self.name):
-                download(self.name, self.folder, self._missing())
+                download(self.name, self.folder, missing)
         return [self.folder / file for file in self.weights]
 
     def _missing(self) -> list[str]:
@@ -80,10 +78,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a JSON object. Download or copy it again.")
     return content
-
-
-def _files_in(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir() if path.is_file()}
 
 
 def _weight_files(name: str, available: set[str], fetch: Callable[[str], Path], wanted: bool) -> list[str]:

@@ -7,7 +7,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from ..errors import UserError
-from .download import FILES_AT_ONCE, check_room, failed_download
+from .download import available_files, check_room, download, failed_download
 
 
 def find_result(name: str) -> Path:
@@ -32,11 +32,7 @@ def find_result(name: str) -> Path:
 
 def _download(name: str) -> Path:
     snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # first, as a model that is no run may be huge
-    try:
-        files = hub.list_repo_files(name, revision=snapshot.name)
-    except Exception:  # without the hub, the cache may still hold the whole run
-        files = []
-    if missing := [file for file in files if not (snapshot / file).exists()]:
+    if missing := [file for file in available_files(name, snapshot) if not (snapshot / file).exists()]:
         check_room(name, snapshot, missing)
-        hub.snapshot_download(name, revision=snapshot.name, allow_patterns=missing, max_workers=FILES_AT_ONCE)
+        download(name, snapshot, missing)
     return snapshot
