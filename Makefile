@@ -11,23 +11,19 @@ setup: .venv/installed
 	DISABLE_CUDA=1 $(BIN)/python -m pip install -e '.[dev]'
 	touch $@
 
-ASK = $(BIN)/fsdpqlora generate output/demo --max_new_tokens 24 $(if $(findstring cpu,$(FLAGS)),--device cpu) \
-	--prompt "$$(printf 'Note: Yoga on Friday at 7am, at the gym.\nEntry:')"
-
 demo: setup
 	$(BIN)/python train.py --config examples/demo.yaml $(FLAGS)
-	@echo; echo 'Note: Yoga on Friday at 7am, at the gym.'; echo '--- Before:'; $(ASK) --before
-	@echo '--- After:'; $(ASK)
+	$(BIN)/fsdpqlora eval output/demo --before $(if $(findstring cpu,$(FLAGS)),--device cpu)
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-slow: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -m 'slow and not whole_grid'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'slow and not whole_grid'
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy train.py scripts
+	$(BIN)/mypy --explicit-package-bases train.py scripts
 	shellcheck .ci/run scripts/*.sh examples/cluster/*

@@ -2,5 +2,3 @@
 model_name: meta-llama/Llama-2-70b-hf
 dataset: alpaca
 context_length: 512
-batch_size: auto
-lora_rank: 16

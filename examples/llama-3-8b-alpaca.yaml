@@ -4,7 +4,6 @@ train_type: qlora
 dataset: alpaca
 packing: true
 context_length: 1024
-batch_size: auto
 lr_scheduler: cosine
 eval_fraction: 0.01
 eval_steps: 100

@@ -5,9 +5,4 @@ dataset: OpenAssistant/oasst_top1_2023-08-25
 response_template: "<|im_start|>assistant\n"
 eval_split: test
 eval_steps: 200
-batch_size: auto
-lora_rank: 16
-lora_alpha: 32
-lr: 2e-4
-lr_scheduler: linear
 log_to: wandb

@@ -10,7 +10,8 @@ import yaml
 import fsdpqlora
 
 if __name__ == "__main__":
-    config, gpus = fsdpqlora.Config(**yaml.safe_load(Path(sys.argv[1]).read_text())), torch.cuda.device_count()
+    config = fsdpqlora.Config(**yaml.safe_load(Path(sys.argv[1]).read_text()))
+    gpus = torch.cuda.device_count()
     launcher = torchrunx.Launcher(
         hostnames=sys.argv[3:] or ["localhost"],
         workers_per_host=int(sys.argv[2]) if sys.argv[2:] else gpus or 2,

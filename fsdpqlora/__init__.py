@@ -1,7 +1,7 @@
-"""Fine-tune large language models on small GPUs. The names in `__all__` are public; every submodule is private."""
+"""Fine-tunes large language models on small GPUs. The names in `__all__` are public; every submodule is private."""
 
-from .config import Config
-from .errors import RankError, UserError
-from .launch import train
+from fsdpqlora.config.flags import Config
+from fsdpqlora.errors import RankError, UserError
+from fsdpqlora.launcher.spawn import train
 
 __all__ = ["Config", "RankError", "UserError", "train"]

@@ -1,52 +1,77 @@
-"""A run from top to bottom, as every rank goes through it."""
+"""Runs a training job from top to bottom, as every rank goes through it."""
 
 import os
 import time
 from contextlib import ExitStack
 
-from .checkpoint import find_checkpoint
-from .config import Config
-from .console import log
-from .fit import fit
-from .model.build import assemble_from_files, place
-from .planning.machine import agree_on_machine, staying_within
-from .prepare import check_weights, prepare
-from .publish import check_hub, publish
-from .record import announcement, describe_run
-from .resume import Earlier
-from .run_folder import Record, RunFolder
-from .training import train_model
-from .world import World
+from fsdpqlora.checkpoint.save_load import find_checkpoint
+from fsdpqlora.config.flags import Config
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import counted
+from fsdpqlora.export.exporter import result_names
+from fsdpqlora.export.hub import check_hub, push_to_hub
+from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.planning.machine import agree_on_machine, staying_within
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.own_files import Record
+from fsdpqlora.runs.resume import ResumeState, report_inherited, warn_of_a_short_runs_rate
+from fsdpqlora.system.logging import log
+from fsdpqlora.training.preflight import preflight
+from fsdpqlora.training.run_metadata import announcement, describe_run
+from fsdpqlora.training.setup import check_the_finished_runs_base, check_weights, set_up_job
+from fsdpqlora.training.trainer import Trainer
 
 
 def run(config: Config, world: World) -> Record:
     log.debug(config)
     folder = RunFolder(config)
     with ExitStack() as resources:
-        world.from_main(lambda: folder.check_usable(config, resources))
-        earlier = world.from_main(lambda: Earlier.find(folder, config))
-        job = prepare(config, world, earlier)
-        world.from_main(lambda: check_hub(config.hub_model_id))
-        if earlier and earlier.is_done(config, job.steps, job.eval_fingerprint):
-            log.info(f"This run has already finished, after {earlier.record['steps']:,} steps. It is in {folder.path}")
-            return world.from_main(lambda: publish(config, folder))
-        checkpoint = world.from_main(lambda: find_checkpoint(folder)) if earlier else None
-        job = job.going_on_from(checkpoint.path, world) if checkpoint else job
+        # The flags, the folder and the data.
+        world.run_on_main(lambda: folder.check_usable(config, resources))
+        resume = world.run_on_main(lambda: ResumeState.find(folder, config))
+        typed = config
+        if resume:
+            config = resume.with_its_settings(config)
+            report_inherited(typed, config)
+        job = set_up_job(config, world, resume)
+        world.run_on_main(lambda: check_hub(config.hub_model_id))
+        if resume and resume.is_done(config, job.steps, job.eval_fingerprint):
+            resume.check_it_is_what_was_asked(typed, config, job.steps, world.size)
+            world.run_on_main(lambda: check_the_finished_runs_base(job, resume))
+            steps = counted(resume.record["steps"], "step")
+            log.info(f"This run has already finished, after {steps}. It is in {folder.path}")
+            return world.run_on_main(lambda: push_to_hub(config, folder))
+        if resume and job.steps > resume.record["steps"] and resume.record["status"] == "finished":
+            warn_of_a_short_runs_rate(typed, config, job.steps)
+        checkpoint = world.run_on_main(lambda: find_checkpoint(folder)) if resume else None
+        names = world.run_on_main(lambda: result_names(job.spec) if config.save_model else [])
+        step = checkpoint.state["step"] if checkpoint else 0
+        world.run_on_main(lambda: folder.check_names_are_free(job.settled, names, after_step=step))
+        if checkpoint:
+            job = job.resuming_from(checkpoint.path, world)
+
+        # The memory plan and its dry run, and then the download.
         machine = agree_on_machine(config, world)
         resources.enter_context(staying_within(machine, config, world.device))
-        plan, kernels = fit(job, machine, world)
-        model = assemble_from_files(job.blueprint, kernels, world)
-        world.from_main(lambda: check_weights(job, model))
+        plan, kernels, world = preflight(job, machine, world)
+        model = assemble_from_files(job.spec, kernels, world)
+        if untrained := world.run_on_main(lambda: check_weights(job, model)):  # which only the weights could tell
+            job = job.training_rows_of(untrained)
+            plan, kernels, world = preflight(job, machine, world)
+            model = assemble_from_files(job.spec, kernels, world)
 
         # All that the user can have got wrong has been checked, and only now is the run's folder written.
         facts = describe_run(job, model, plan, kernels, checkpoint, world)
-        world.from_main(lambda: folder.start(facts, resources, afresh=not earlier, overwrite=config.overwrite))
+        world.run_on_main(lambda: folder.start(facts, resources, from_scratch=not resume, overwrite=config.overwrite))
         resources.callback(folder.end_if_running, "failed", {os.getpid()})
         if config.overwrite:
-            log.info("--overwrite starts afresh every time. Should this run be stopped, leave it out to go on")
+            log.info("--overwrite starts over every time. Should this run be stopped, leave it out to resume")
         log.info(announcement(facts, job.steps))
+
         started = time.perf_counter()
-        place(model, job.blueprint, plan.placement, world)
-        world.from_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
-        train_model(job, model, plan, checkpoint, folder, world)
-        return world.from_main(lambda: publish(config, folder))
+        parallelize_and_load(model, job.spec, plan.policy, world)
+        world.run_on_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
+        with ExitStack() as training:
+            outcome = Trainer(job, model, plan.batch_size, checkpoint, folder, names, world, training).run()
+        log.info(f"Finished at {outcome['tokens_per_second'] or 0:,.0f} tokens/s. The run is in {folder.path}")
+        return world.run_on_main(lambda: push_to_hub(config, folder))

@@ -1,12 +1,30 @@
-"""The ways in which a run ends early, and the pieces that their messages share."""
+"""Defines the ways in which a run ends early, and the pieces that their messages share."""
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the fix; the command exits 2."""
+    """The user can fix this. The message is the `cause` and then the `fix`, and the command exits 2.
+
+    An error that `is_transient`, such as a lost connection, may go away if the same command is run again.
+    """
+
+    def __init__(self, cause: str, fix: str | None = None, *, is_transient: bool = False) -> None:
+        super().__init__(f"{cause} {fix}" if fix else cause)
+        self.cause = cause
+        self.fix = fix
+        self.is_transient = is_transient
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns the arguments that build this error again in another process."""
+        return {"cause": self.cause, "fix": self.fix, "is_transient": self.is_transient}
+
+
+class Diverged(UserError):
+    """The weights no longer give a finite loss."""
 
 
 class RankError(Exception):
@@ -18,7 +36,7 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def writing(failure: str) -> Iterator[None]:
+def explaining_write_errors(failure: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -32,12 +50,17 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def some(names: Iterable[str], shown: int = 3) -> str:
+def short_list(names: Iterable[str], shown: int = 3) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:shown]) + (f" and {len(ordered) - shown} more" if len(ordered) > shown else "")
 
 
+def counted(number: int, noun: str) -> str:
+    """Returns `1 row` or `2,048 rows`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def first_line(error: BaseException) -> str:
-    """A library's message, cut to fit inside one of ours."""
+    """Returns a library's message, cut to fit inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__

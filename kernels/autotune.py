@@ -10,17 +10,18 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .dispatch import BUCKETS, Kernels, bucket_of, case_name, is_interpreted
-from .samples import Samples, WeightKind
-from .storage import QuantizedWeight, can_fuse
-from .verify import compare
+from fsdpqlora.kernels.dispatch import BUCKETS, Kernels, bucket_of, case_name, is_interpreted
+from fsdpqlora.kernels.quantized_weight import QuantizedWeight, WeightKind, can_fuse
+from fsdpqlora.kernels.random_inputs import RandomInputs
+from fsdpqlora.kernels.verify import compare
 
 MARGIN = 0.95  # of the plain way's time, which a candidate must beat so that noise does not choose
 
 
-def seconds(work: Callable[[], object], device: torch.device, calls: int = 5, rounds: int = 3) -> float:
-    """The best round's time a call, with what it costs to launch."""
-    module, times = torch.get_device_module(device), []
+def time_call(work: Callable[[], object], device: torch.device, calls: int = 5, rounds: int = 3) -> float:
+    """Returns the seconds per call in the best round, with what it costs to launch."""
+    module = torch.get_device_module(device)
+    times = []
     work()
     for _ in range(rounds):
         module.synchronize()
@@ -32,13 +33,17 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int = 5, ro
     return min(times)
 
 
-def choose_fused_matmuls(kernels: Kernels, kinds: Iterable[WeightKind], most: int, samples: Samples) -> dict[str, str]:
-    """`Kernels.choices`, for up to `most` tokens a call."""
+def choose_fused_matmuls(
+    kernels: Kernels, kinds: Iterable[WeightKind], max_tokens: int, inputs: RandomInputs
+) -> dict[str, str]:
+    """Returns `Kernels.choices`, for up to `max_tokens` tokens per call."""
     choices = {}
-    for kind, backward in product(kinds, (False, True)):
-        weight = samples.weight(kind)
-        for tokens in BUCKETS[: BUCKETS.index(bucket_of(most)) + 1] if can_fuse(weight) else ():
-            x = samples.normal(tokens, kind.shape[0 if backward else 1])
+    for kind, backward in product((kind for kind in kinds if not kind.experts), (False, True)):
+        weight = inputs.weight(kind)
+        if not can_fuse(weight):
+            continue
+        for tokens in BUCKETS[: BUCKETS.index(bucket_of(max_tokens)) + 1]:
+            x = inputs.normal(tokens, kind.shape[0 if backward else 1])
             if (fastest := _fastest(kernels, x, weight, backward)) is None:
                 break  # with more tokens, there is even less to gain
             choices[case_name(weight, backward, tokens)] = fastest
@@ -48,23 +53,25 @@ def choose_fused_matmuls(kernels: Kernels, kinds: Iterable[WeightKind], most: in
 def _fastest(kernels: Kernels, x: Tensor, weight: QuantizedWeight, backward: bool) -> str | None:
     if is_interpreted(x.device):  # that is for trying the kernels, so it uses all that it can
         return next(iter(kernels.fused_matmuls))
+    if x.dtype == torch.float32:  # the fused kernel would compute it in TF32
+        return None
     plain = partial(kernels.matmul, x, weight, backward)
-    times: dict[str | None, float] = {None: MARGIN * seconds(plain, x.device)}
-    for name, fused in kernels.fused_matmuls.items() if x.dtype != torch.float32 else ():
+    times: dict[str | None, float] = {None: MARGIN * time_call(plain, x.device)}
+    for name, fused in kernels.fused_matmuls.items():
         try:
             # A count that no tile divides, and a sum to add to.
             expected = kernels.matmul(x[1:], weight, backward)
             compare(f"the {name} matmul", fused(x[1:], weight, backward, expected.clone()), 2 * expected)
-            times[name] = seconds(partial(fused, x, weight, backward, None), x.device)
+            times[name] = time_call(partial(fused, x, weight, backward, None), x.device)
         except Exception:  # such as too little shared memory on this card
-            logging.getLogger("fsdpqlora").debug(f"The {name} matmul is passed over", exc_info=True)
+            logging.getLogger("fsdpqlora").debug(f"The {name} matmul is skipped", exc_info=True)
     return min(times, key=times.__getitem__)
 
 
 def fastest_cpu_matmul(candidates: Mapping[str | None, Kernels], weight: QuantizedWeight | Tensor) -> str | None:
-    """Its name, where None is torch's own."""
+    """Returns its name, where None is torch's own."""
     cpu = torch.device("cpu")
-    x = Samples(torch.float32, cpu).normal(512, weight.shape[1])
+    x = RandomInputs(torch.float32, cpu).normal(512, weight.shape[1])
 
     def there_and_back(kernels: Kernels) -> Tensor:
         if isinstance(weight, Tensor):
@@ -73,6 +80,6 @@ def fastest_cpu_matmul(candidates: Mapping[str | None, Kernels], weight: Quantiz
 
     # In turns, since a shared machine's speed drifts by more than they differ.
     works = {name: partial(there_and_back, kernels) for name, kernels in candidates.items()}
-    turns = [{name: seconds(work, cpu, 1, rounds=1) for name, work in works.items()} for _ in range(11)]
+    turns = [{name: time_call(work, cpu, 1, rounds=1) for name, work in works.items()} for _ in range(11)]
     shares = {name: statistics.median(turn[name] / turn[None] for turn in turns) for name in works} | {None: MARGIN}
     return min(shares, key=shares.__getitem__)

@@ -1,4 +1,4 @@
-"""The ways to multiply in fp32 on a CPU. Which is fastest depends on its maker and its age."""
+"""Offers the ways to multiply in fp32 on a CPU. Which is fastest depends on its maker and its age."""
 
 import logging
 from collections.abc import Iterator
@@ -9,24 +9,27 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from . import avx2, reference
-from .dispatch import Kernels
-from .samples import Samples, WeightKind
-from .verify import compare, verify, verify_short_attention
+from fsdpqlora.kernels import reference
+from fsdpqlora.kernels.cpu import avx2
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.kernels.dropout_mask import DropTarget
+from fsdpqlora.kernels.quantized_weight import WeightKind
+from fsdpqlora.kernels.random_inputs import RandomInputs
+from fsdpqlora.kernels.verify import compare, verify, verify_short_attention
 
 
 def cpu_candidates(plain: Kernels, may_compile: bool) -> dict[str | None, Kernels]:
-    """Those that give the right results here, by their `cpu_matmul`."""
-    samples = Samples(torch.float32, torch.device("cpu"))
+    """Returns the kernel sets that give the right results here, by their `cpu_matmul`."""
+    inputs = RandomInputs(torch.float32, torch.device("cpu"))
     others = [{"cpu_matmul": "oneDNN", "dense_matmul": onednn_matmul}]
     if may_compile:
         with _unless_it_fails("The AVX2 code"):
-            plain = _with_compiled_kernels(plain, samples)
+            plain = _with_compiled_kernels(plain, inputs)
             others.append({"cpu_matmul": "AVX2", "dense_matmul": avx2.dense_matmul, "try_fused": avx2.fused_matmul})
     candidates: dict[str | None, Kernels] = {None: plain}
     for kernels in (replace(plain, **changes) for changes in others):  # type: ignore[arg-type]
         with _unless_it_fails(f"The {kernels.cpu_matmul} matmul"):
-            _verify_matmuls(kernels, plain, samples)
+            _verify_matmuls(kernels, plain, inputs)
             candidates[kernels.cpu_matmul] = kernels
     return candidates
 
@@ -38,22 +41,23 @@ def onednn_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
     return result if into is None else into.add_(result)
 
 
-def _with_compiled_kernels(plain: Kernels, samples: Samples) -> Kernels:
-    """Those that go with any matmul."""
+def _with_compiled_kernels(plain: Kernels, inputs: RandomInputs) -> Kernels:
+    """Adds the C kernels that go with any matmul."""
     kernels = replace(plain, swiglu=avx2.swiglu, swiglu_backward=avx2.swiglu_backward, try_dropped=avx2.dropped_matmul)
-    verify(kernels, [], samples)
-    verify_short_attention(samples)
-    x, mask = samples.normal(70, 70), samples.mask(70, 70)
-    for side in get_args(reference.Side):
-        compare("dropout", *(each.dropped_matmul(x, x, mask, side) for each in (kernels, plain)))
+    verify(kernels, [], inputs)
+    verify_short_attention(inputs)
+    x = inputs.normal(70, 70)
+    mask = inputs.mask(70, 70)
+    for drop in get_args(DropTarget):
+        compare("dropout", *(each.dropped_matmul(x, x, mask, drop) for each in (kernels, plain)))
     return replace(kernels, short_attention=True)
 
 
-def _verify_matmuls(kernels: Kernels, plain: Kernels, samples: Samples) -> None:
+def _verify_matmuls(kernels: Kernels, plain: Kernels, inputs: RandomInputs) -> None:
     for kind in (WeightKind((101, 832), 4, False), WeightKind((101, 832), 4, True), WeightKind((101, 830), 4, False)):
-        weight = samples.weight(kind)
+        weight = inputs.weight(kind)
         for backward in (False, True):
-            x = samples.normal(11, kind.shape[not backward])
+            x = inputs.normal(11, kind.shape[0 if backward else 1])
             expected = plain.matmul(x, weight, backward)
             compare("it", kernels.matmul(x, weight, backward, kernels.matmul(x, weight, backward)), 2 * expected)
 
@@ -62,5 +66,5 @@ def _verify_matmuls(kernels: Kernels, plain: Kernels, samples: Samples) -> None:
 def _unless_it_fails(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception:  # no gcc, a build without a private operator, a wrong result: the remedy is the same
-        logging.getLogger("fsdpqlora").debug(f"{what} is passed over", exc_info=True)
+    except Exception:  # no gcc, a build without a private operator, a wrong result: the fallback is the same
+        logging.getLogger("fsdpqlora").debug(f"{what} is skipped", exc_info=True)

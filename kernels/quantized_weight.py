@@ -1,10 +1,11 @@
-"""A quantized matrix as the kernels see it.
+"""Describes a quantized matrix as the kernels see it.
 
-The matrix is flattened row by row and cut into blocks of 64 values. Blocks straddle rows when 64 does not divide
-the width. This is bitsandbytes' own layout, with the last block padded, and HQQ's groups are the same blocks.
+The matrix is flattened row by row and cut into blocks of 64 values. Blocks straddle rows when 64 does not divide the
+width. This is bitsandbytes' own layout, with the last block padded, and HQQ's groups are the same blocks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,12 @@ NESTED_BLOCK = 256
 
 @dataclass(frozen=True)
 class NestedScales:
-    """Double quantization: the scale of block i is `table[codes[i]] * scales[i // 256] + offset`."""
+    """Holds double quantization: the scale of block i is `table[codes[i]] * scales[i // 256] + offset`.
 
-    codes: Tensor  # uint8, one a block
+    For matrices that were quantized one by one and then stacked, all but the table have a row for each.
+    """
+
+    codes: Tensor  # uint8, one per block
     table: Tensor  # 256 floats
     scales: Tensor
     offset: Tensor  # one float
@@ -36,20 +40,36 @@ class QuantizedWeight:
     scales: Tensor | NestedScales
     levels: Tensor  # bitsandbytes' table of 16 floats, or HQQ's zero of each block
     affine: bool = False  # whether `levels` holds zeros
+    block: int = BLOCK  # MXFP4's have 32 values
 
     @property
     def bits(self) -> int:
-        return self.codes.shape[1] * 8 // BLOCK
+        return self.codes.shape[1] * 8 // self.block
+
+
+@dataclass(frozen=True)
+class QuantizedStack:
+    """Holds a mixture's matrices end to end, one for each expert and each in whole blocks."""
+
+    experts: int
+    all: QuantizedWeight  # with the blocks of all experts, and the shape of one
+
+    def matrix(self, expert: int, scales: Tensor) -> QuantizedWeight:
+        """Returns one expert's. `scales` are those of all blocks, as floats."""
+        count = len(self.all.codes) // self.experts
+        blocks = slice(expert * count, (expert + 1) * count)
+        levels = self.all.levels[blocks] if self.all.affine else self.all.levels
+        return replace(self.all, codes=self.all.codes[blocks], scales=scales[blocks], levels=levels)
 
 
 def can_fuse(weight: QuantizedWeight) -> bool:
-    """The fused matmul needs whole blocks in each row, and counts a weight's values in 32 bits."""
+    """Returns whether the fused matmul takes it: rows have whole blocks, and 32 bits can count its values."""
     rows, columns = weight.shape
     return columns % BLOCK == 0 and rows * columns < 2**31
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """From one uint8 a value, in rows of a block each."""
+    """Packs codes of one uint8 per value, in rows of a block each."""
     if bits == 3:
         return torch.cat([pack(codes >> 1, 2), pack(codes & 1, 1)], dim=1)
     return (codes.unflatten(1, (-1, 8 // bits)) << _shifts(bits, codes.device)).sum(2, dtype=torch.uint8)
@@ -63,3 +83,11 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 def _shifts(bits: int, device: torch.device) -> Tensor:
     return torch.arange(8 - bits, -1, -bits, device=device).to(torch.uint8)
+
+
+class WeightKind(NamedTuple):
+    shape: tuple[int, int]
+    bits: int
+    affine: bool
+    block: int = BLOCK
+    experts: int = 0  # in a stack

@@ -1,22 +1,26 @@
-"""Each kernel in plain PyTorch: what the Triton ones are held against, and what runs without them."""
+"""Writes each kernel in plain PyTorch. The others are checked against these, and these run where they cannot."""
 
-from typing import Any, Literal, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
-from .storage import NESTED_BLOCK, NestedScales, QuantizedWeight, unpack
+from fsdpqlora.kernels.dropout_mask import Mask
+from fsdpqlora.kernels.quantized_weight import NESTED_BLOCK, NestedScales, QuantizedWeight, unpack
 
 
 def block_scales(scales: Tensor | NestedScales) -> Tensor:
     if isinstance(scales, Tensor):
         return scales
-    outer = scales.scales.repeat_interleave(NESTED_BLOCK)[: len(scales.codes)]
-    return scales.table.index_select(0, scales.codes.int()).mul_(outer).add_(scales.offset)
+    outer = scales.scales.repeat_interleave(NESTED_BLOCK, dim=-1)[..., : scales.codes.shape[-1]]
+    inner = scales.table.index_select(0, scales.codes.int().flatten()).view(scales.codes.shape)
+    return inner.mul_(outer).add_(scales.offset).flatten()
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Returns the dense weight, [out, in]. `QuantizedWeight` has the formula."""
     if weight.affine:
         values = unpack(weight.codes, weight.bits).float().sub_(weight.levels[:, None])
     else:
@@ -29,23 +33,40 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def dense_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
+    """Returns `x @ matrix`, which is added to `into` if there is one."""
     return x @ matrix if into is None else into.addmm_(x, matrix)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns `silu(gate) * up`. All tensors are [tokens, intermediate_size]."""
     return silu(gate).mul_(up)
 
 
-def swiglu_backward(gate: Tensor, up: Tensor, gradient: Tensor) -> None:
-    """Overwrites `gate` and `up` with their gradients."""
+def swiglu_backward(gate: Tensor, up: Tensor, grad_out: Tensor) -> None:
+    """Overwrites `gate` with `grad_out * up * silu'(gate)`, and `up` with `grad_out * silu(gate)`."""
     activation = silu(gate)
-    torch.ops.aten.silu_backward.grad_input(up.mul_(gradient), gate, grad_input=gate)
-    torch.mul(gradient, activation, out=up)
+    torch.ops.aten.silu_backward.grad_input(up.mul_(grad_out), gate, grad_input=gate)
+    torch.mul(grad_out, activation, out=up)
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Does what `swiglu` does, with GELU in tanh's approximation."""
+    return gelu(gate, approximate="tanh").mul_(up)
+
+
+def geglu_backward(gate: Tensor, up: Tensor, grad_out: Tensor) -> None:
+    activation = gelu(gate, approximate="tanh")
+    torch.ops.aten.gelu_backward.grad_input(up.mul_(grad_out), gate, approximate="tanh", grad_input=gate)
+    torch.mul(grad_out, activation, out=up)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-    """Rotates [tokens, heads, width] by [tokens, width], pairing each value with the one half a head further."""
-    (low, high), (sin_low, sin_high) = x.chunk(2, -1), sin[:, None].chunk(2, -1)
+    """Returns `x * cos + rotate_half(x) * sin`, or its gradient if x is grad_out.
+
+    x is [tokens, heads, head_dim], and cos and sin are [tokens, head_dim].
+    """
+    low, high = x.chunk(2, -1)
+    sin_low, sin_high = sin[:, None].chunk(2, -1)
     if backward:
         sin_low, sin_high = -sin_high, -sin_low
     out = x * cos[:, None]
@@ -55,27 +76,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     return out.to(x.dtype)
 
 
-class Mask(NamedTuple):
-    """Keeps value (i, j) by the top bits of `rows[i] * salt * columns[j]`, which are random odd 32-bit integers.
-
-    That is multiply-shift hashing: a mask costs one multiplication a value to make again, and is never stored.
-    """
-
-    rows: Tensor
-    columns: Tensor
-    salt: int
-    rate: float
-
-    @property
-    def threshold(self) -> int:
-        return int(self.rate * 2**32) - 2**31
-
-
-Side = Literal["left", "right", "product"]  # of a matmul, which a mask is laid on
-
-
 def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:
-    """Zeroes values, and leaves it to the caller to scale the others. `out` may be `x`."""
+    """Zeroes values of x [tokens, features], and leaves it to the caller to scale the others. `out` may be `x`."""
     keys = (mask.rows * mask.salt)[:, None], mask.columns[: x.shape[1]]
     if x.dtype != torch.float32:
         return torch.mul(x, torch.mul(*keys) > mask.threshold, out=out)
@@ -86,13 +88,22 @@ def dropout(x: Tensor, mask: Mask, out: Tensor) -> Tensor:
     return out
 
 
-def rms_norm(x: Tensor, shape: tuple[int], weight: Tensor, epsilon: float) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32 and not weight.requires_grad:  # where torch's operator is not fused
+def rms_norm(x: Tensor, shape: tuple[int], weight: Tensor | None, epsilon: float) -> Tensor:
+    is_frozen = weight is not None and not weight.requires_grad
+    if x.is_cpu and x.dtype == torch.float32 and is_frozen:  # where torch's operator is not fused
         return _FrozenNorm.apply(x, weight, epsilon)
     return torch.nn.functional.rms_norm(x, shape, weight, epsilon)
 
 
 class _FrozenNorm(torch.autograd.Function):
+    """Computes RMSNorm over the last dimension of x [..., hidden_size], for a weight that does not train.
+
+    scale = rsqrt(mean(x**2) + epsilon)
+    out = x * scale * weight
+    g = grad_out * weight
+    grad_x = scale * (g - x * scale**2 * mean(g * x))
+    """
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
@@ -100,21 +111,60 @@ class _FrozenNorm(torch.autograd.Function):
         return (x * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
         x, weight, scale = ctx.saved_tensors
-        gradient = gradient * weight
-        along_x = torch.linalg.vecdot(gradient, x)[..., None].mul_(scale.square() / -x.shape[-1])
-        return gradient.addcmul_(x, along_x).mul_(scale), None, None
+        g = grad_out * weight
+        along_x = torch.linalg.vecdot(g, x)[..., None].mul_(scale.square() / -x.shape[-1])
+        return g.addcmul_(x, along_x).mul_(scale), None, None
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> Tensor:
-    """Each row's loss on `cap * tanh(scale * logits / cap)`. Overwrites `logits` with the gradient of their sum."""
-    values, targets = logits.float(), targets[:, None]
-    slope = values.mul_(scale / cap).tanh_().square().neg_().add_(1) if cap else None
-    if (cap or scale) != 1:
-        values *= cap or scale
-    chosen = values.sub_(values.amax(1, keepdim=True)).gather(1, targets)
-    total = values.exp_().sum(1, keepdim=True)
-    values.mul_(scale / total).scatter_add_(1, targets, torch.full_like(total, -scale))
-    logits.copy_(values if slope is None else values.mul_(slope))
-    return (total.log() - chosen)[:, 0]
+    """Returns each row's loss as fp32 [tokens], and overwrites `logits` [tokens, vocab_size] with their gradient.
+
+    z = cap * tanh(scale * logits / cap), or scale * logits without a cap
+    loss = logsumexp(z) - z[target]
+    grad_logits = (softmax(z) - onehot(target)) * scale * (1 - (z / cap)**2)
+    """
+    z = logits.float()
+    targets = targets[:, None]
+    slope = None
+    if cap:
+        z.mul_(scale / cap).tanh_()
+        slope = z.square().neg_().add_(1)
+        z.mul_(cap)
+    elif scale != 1:
+        z.mul_(scale)
+    z.sub_(z.amax(1, keepdim=True))
+    target_logits = z.gather(1, targets)
+    sum_exp = z.exp_().sum(1, keepdim=True)
+    grad_logits = z.mul_(scale / sum_exp).scatter_add_(1, targets, torch.full_like(sum_exp, -scale))
+    if slope is not None:
+        grad_logits.mul_(slope)
+    logits.copy_(grad_logits)
+    return (sum_exp.log() - target_logits)[:, 0]
+
+
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, cu_seqlens_cpu: Tensor
+) -> Tensor:
+    """Computes the gated delta rule a token at a time, which is fast enough only for a check.
+
+    query, key and value are [1, tokens, heads, size], where value may have more heads. g and beta have no size.
+    With q and k of length 1, and a state of zero at the start of each document:
+
+    state = state * exp(g)
+    state = state + outer(k, beta * (v - k @ state))
+    out = q @ state / sqrt(size)
+    """
+    sharing = value.shape[2] // key.shape[2]
+    q, k = (each[0].float().repeat_interleave(sharing, dim=1) for each in (query, key))
+    q, k = (each * (each.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
+    outputs = []
+    for start, stop in pairwise(cu_seqlens_cpu.tolist()):
+        state = k.new_zeros(*k.shape[1:], value.shape[3])
+        for token in range(start, stop):
+            state = state * g[0, token, :, None, None].exp()
+            change = beta[0, token, :, None, None] * (value[0, token, :, None] - k[token, :, None] @ state)
+            state = state + k[token, :, :, None] * change
+            outputs.append((q[token, :, None] @ state)[:, 0])
+    return (torch.stack(outputs)[None] * k.shape[2] ** -0.5).to(value.dtype)

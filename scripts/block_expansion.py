@@ -14,32 +14,35 @@ from fsdpqlora import Config, UserError
 
 
 def expand(config: Config, folder: Path) -> list[int]:
-    from fsdpqlora.model.expand import Expansion
-    from fsdpqlora.model.files import read_json
-    from fsdpqlora.model.match import match
-    from fsdpqlora.model.model_format import write_model
-    from fsdpqlora.model.pretrained import Pretrained
-    from fsdpqlora.model.probe import find_layout
-    from fsdpqlora.model.skeleton import build_skeleton
-    from fsdpqlora.model.sources import read_whole
-    from fsdpqlora.model.weights import list_tensors
+    from fsdpqlora.export.hf_model import config_changes, write_model
+    from fsdpqlora.export.hf_tokenizer import write_models_tokenizer
+    from fsdpqlora.model.adapters.llama_pro import Expansion
+    from fsdpqlora.model.hf.meta_model import init_on_meta
+    from fsdpqlora.model.hf.pretrained import Pretrained
+    from fsdpqlora.model.hf.weight_mapping import FileLayout, map_weights
+    from fsdpqlora.model.probe import probe_model
+    from fsdpqlora.system.files import read_json
+    from fsdpqlora.weights.lazy import read_full
+    from fsdpqlora.weights.quantized_files import group_quantized_tensors
+    from fsdpqlora.weights.readers import list_tensors
 
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder. Give another --output_dir.")
+        raise UserError(f"{folder} is not an empty folder.", "Pass another --output_dir.")
     pretrained = Pretrained.open(config)
-    files, original = pretrained.files, pretrained.architecture
+    files = pretrained.files
+    original = pretrained.hf_config
     if read_json(files.folder / "config.json").get("quantization_config"):
-        raise UserError(f"{files.name} is already quantized. Give it to train.py with --expansion_rate instead.")
-    find_layout(original, config)
-    expansion = Expansion.plan(original, config.expansion_rate)
-    before, after = (
-        build_skeleton(architecture, original.dtype, "eager", config.trust_remote_code)
-        for architecture in (original, expansion.architecture(original))
-    )
-    sources = expansion.sources(match(before, list_tensors(files.fetch_weights()), files.name), before)
+        raise UserError(f"{files.name} is already quantized.", "Pass it to train.py with --expansion_rate instead.")
+    probe_model(original, config)
+    expansion = Expansion.of(original, config.expansion_rate)
+    model = init_on_meta(original, original.dtype, "eager", config.trust_remote_code)
+    stored = group_quantized_tensors(list_tensors(files.fetch_weights()), {})
+    sources = expansion.expand_sources(map_weights(model, stored, files.name), model)
+    layout = expansion.expand_layout(FileLayout.of(model, stored), model)
+    changes = config_changes(original, expansion.expand_config(original))
     folder.mkdir(parents=True, exist_ok=True)
-    pretrained.tokenizer.save_pretrained(folder)
-    write_model(folder, after, lambda name: read_whole(sources[name]), files)
+    write_model(folder, layout, lambda name: read_full(sources[name]), files, changes, original.dtype)
+    write_models_tokenizer(folder, pretrained, None, [], config.trust_remote_code)
     return expansion.new_layers
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Takes a bare vast.ai or RunPod instance to a running job. Give it again at every start of the container.
+# Takes a bare vast.ai or RunPod instance to a running job. Run it again at every start of the container.
 #
 #   bootstrap.sh [--stay] [--stop] [--retry] [flags of train.py ...]
 #
@@ -40,6 +40,9 @@ find_volume() {
 home=$(realpath -m "${FSDPQLORA_VOLUME:-$(find_volume)}")/fsdpqlora-state
 job=$home/jobs/$(printf '%s\0' "${flags[@]}" | sha256sum | cut -c1-12)
 log=$job/log venv=$home/venv
+# `hf auth login` keeps its token under HF_HOME, which is about to move.
+login=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+[[ -f $login ]] && export HF_TOKEN_PATH=$login
 export FSDPQLORA_OUTPUT=$home/output HF_HOME=$home/huggingface XDG_CACHE_HOME=$home/cache
 export TRITON_CACHE_DIR=$home/cache/triton PYTHONUNBUFFERED=1 DISABLE_CUDA=1
 
@@ -51,10 +54,10 @@ named_files() { # the start of each is enough for a file of flags, and quick for
 }
 files=$(named_files) # as this start found them, whatever is edited meanwhile
 
-# A mended token or file is another attempt. Only a hash of them is kept.
-attempt() { echo "${HF_TOKEN:-} ${WANDB_API_KEY:-} $files" | sha256sum; }
+# A fixed token or file is another attempt. Only a hash of them is kept.
+attempt() { echo "${HF_TOKEN:-}$(cat "$login" 2>/dev/null) ${WANDB_API_KEY:-} $files" | sha256sum; }
 is_done() { [[ $(cat "$job/done" 2>/dev/null) == "$files" ]]; }
-network_failed() { tail -n 8 "$log" | grep -q 'could not be downloaded'; }
+network_failed() { "$venv/bin/python" -c 'import json, sys; sys.exit(not json.load(open(sys.argv[1]))["is_transient"])' "$job/error.json" 2>/dev/null; }
 
 fail() {
   say "$2 The instance keeps running, and is still billed."
@@ -64,7 +67,7 @@ fail() {
 give_up() {
   network_failed && fail 1 "$1 That may be the network, so the next start tries again."
   attempt >"$job/refused"
-  fail 2 "$1 It is not tried again until the flags, their files or the tokens change, or you give --retry."
+  fail 2 "$1 It is not tried again until the flags, their files or the tokens change, or you pass --retry."
 }
 
 install_system_packages() { # these are on the container's own disk, which may have been wiped
@@ -99,11 +102,19 @@ torch_computes() {
   [[ -z $(driver) ]] || "${1:-$venv/bin/python}" -c 'import torch; torch.ones(1, device="cuda").add(1).item()' 2>/dev/null
 }
 
-install_torch() { # PyPI's build needs driver 580
-  local index=() version
-  version=$(driver)
+capability() { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | head -n1 | tr -dc 0-9; }
+
+install_torch() { # PyPI's build needs driver 580 and has no kernels before Turing. cu126 has none for Blackwell.
+  local index=() version card build=
+  version=$(driver) card=$(capability)
   ((version >= 525)) || give_up "Driver $version is too old for any supported torch. Rent a machine with 525 or later."
-  ((version >= 580)) || index=(--index-url https://download.pytorch.org/whl/cu126)
+  if ((${card:-80} >= 100)); then
+    ((version >= 570)) || give_up "This card needs driver 570 or later, and has $version. Rent another machine."
+    ((version >= 580)) || build=cu128
+  elif ((version < 580 || ${card:-80} < 75)); then
+    build=cu126
+  fi
+  [[ -z $build ]] || index=(--index-url "https://download.pytorch.org/whl/$build")
   say "Installing torch for driver $version"
   "$venv/bin/pip" install -q --no-cache-dir --force-reinstall "${index[@]}" 'torch>=2.11,<2.15'
 }
@@ -124,8 +135,8 @@ ask() { # a Python expression about `config`, `folder` and `record`
   "$venv/bin/python" -P - "$1" "${flags[@]}" <<'PYTHON'
 import os, sys
 from fsdpqlora import UserError
-from fsdpqlora.flags import parse_options
-from fsdpqlora.run_folder import RunFolder
+from fsdpqlora.config.parser import parse_options
+from fsdpqlora.runs.folder import RunFolder
 
 try:
     config = parse_options(sys.argv[2:], "train", "", {})[0]
@@ -138,21 +149,21 @@ PYTHON
 }
 
 check() {
-  local overwrites about plan
+  local overwrites about
   overwrites=$(ask config.overwrite) || give_up "The flags have a mistake."
   [[ $overwrites == False ]] || give_up "--overwrite would delete the run at every restart. Remove it."
   [[ $(ask 'bool(folder.checkpoints())') == True && $(cat "$job/checked" 2>/dev/null) == "gpus $(nvidia-smi -L 2>/dev/null)" ]] && return
   mapfile -t about < <(ask '"\n".join(f"--{name}={value}" for name in ("model_name", "revision", "random_weights", "device") if (value := getattr(config, name))) + f"\n--output_dir={folder.path}"')
   "$venv/bin/fsdpqlora" doctor "${about[@]}" || give_up "This machine has a problem."
-  plan=$("$venv/bin/fsdpqlora" plan "${flags[@]}") || give_up "The run cannot be planned."
-  echo "$plan"
-  [[ $plan != *"DOES NOT FIT"* ]] || give_up "The run does not fit this machine."
+  # If it does not fit, `train` refuses it before the download.
+  "$venv/bin/fsdpqlora" plan "${flags[@]}" || give_up "The run cannot be planned."
   echo "gpus $(nvidia-smi -L 2>/dev/null)" >"$job/checked"
 }
 
 train() {
   local tries status
   for tries in 1 2 3; do
+    rm -f "$job/error.json"
     "$venv/bin/fsdpqlora" train "${flags[@]}" &
     trap 'kill -TERM $! 2>/dev/null' TERM INT
     while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done # a signal ends `wait` early
@@ -160,11 +171,21 @@ train() {
     case $status in
     0) return ;;
     2) if network_failed; then sleep $((tries * 30)); else give_up "The run was refused, for the reason above."; fi ;;
-    75 | 143) say "Stopped. It goes on at the next start." && exit 75 ;;
+    75 | 143) say "Stopped. It resumes at the next start." && exit 75 ;;
     esac
     say "Try $tries ended with status $status."
   done
   give_up "The run has failed three times."
+}
+
+find_instance() { # an SSH login lacks the variables that the container was started with
+  local name value
+  for name in RUNPOD_POD_ID RUNPOD_API_KEY CONTAINER_ID CONTAINER_API_KEY; do
+    [[ -n ${!name:-} ]] && continue
+    value=$({ tr '\0' '\n' </proc/1/environ; cat /etc/environment; } 2>/dev/null | sed -n "s/^\(export \)\?$name=//p" | tail -n1)
+    [[ -z $value ]] || export "$name=${value//\"/}"
+  done
+  [[ -n ${RUNPOD_POD_ID:-} || (-n ${CONTAINER_ID:-} && -n ${CONTAINER_API_KEY:-}) ]]
 }
 
 stop_instance() { # once only, so that the owner can start it again to fetch the result
@@ -191,6 +212,8 @@ stop_instance() { # once only, so that the owner can start it again to fetch the
 
 work() {
   echo $$ >"$job/pid"
+  export FSDPQLORA_ERROR_FILE=$job/error.json
+  rm -f "$FSDPQLORA_ERROR_FILE"
   if ! is_done; then
     rm -f "$job/stopped"
     install || fail 1 "Installing failed. The next start tries again."
@@ -223,7 +246,12 @@ if $worker; then
   work
   exit
 fi
-((${#flags[@]})) || { echo "error: give the flags of train.py. See --help." >&2 && exit 2; }
+((${#flags[@]})) || { echo "error: pass the flags of train.py. See --help." >&2 && exit 2; }
+if $stop && ! find_instance; then
+  echo "error: --stop needs RUNPOD_POD_ID, or vast.ai's CONTAINER_ID and CONTAINER_API_KEY. Export them, or leave it out." >&2
+  $stay && sleep infinity # or the container would start again and again
+  exit 2
+fi
 mkdir -p "$job" && touch "$log" || exit 2
 if [[ -n ${RUNPOD_POD_ID:-} && $(stat -c %d "$home") == "$(stat -c %d /)" ]]; then
   say "WARNING: this pod has no volume, so a restart loses everything."

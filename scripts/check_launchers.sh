@@ -6,5 +6,5 @@ cd "$(dirname "$0")/.."
 pytest=("${PYTHON:-.venv/bin/python}" -m pytest -q -m launchers --timeout 1500)
 export OMP_NUM_THREADS=1
 # SLURM listens on every interface, so these get a network of their own.
-unshare -n sh -c 'ip link set lo up && exec "$@"' sh "${pytest[@]}" tests/test_launchers.py "$@"
-"${pytest[@]}" tests/test_deploying.py "$@"
+unshare -n sh -c 'ip link set lo up && exec "$@"' sh "${pytest[@]}" tests/launcher/test_launchers.py "$@"
+"${pytest[@]}" tests/scripts/test_deploying.py "$@"

@@ -6,20 +6,18 @@ from typing import Any
 from fastcore.docments import docments
 
 from fsdpqlora.cli import COMMANDS
-from fsdpqlora.config import GROUPS
-from fsdpqlora.flags import FLAGS
-from fsdpqlora.values import describe
+from fsdpqlora.config.flags import GROUPS
+from fsdpqlora.config.parser import FLAGS
+from fsdpqlora.config.types import describe
 
 
 def table(title: str, flags: list[tuple[str, Any, Any, str]]) -> str:
     def shown(default: Any) -> str:
-        return (
-            ""
-            if default is None
-            else "required"
-            if default is ...
-            else f"`{default}`".replace("True", "true").replace("False", "false")
-        )
+        if default is None:
+            return ""
+        if default is ...:
+            return "required"
+        return f"`{str(default).lower() if isinstance(default, bool) else default}`"
 
     rows = (
         f"| `{name}` | {describe(hint)} | {shown(default)} | {meaning} |\n" for name, hint, default, meaning in flags

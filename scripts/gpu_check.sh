@@ -1,82 +1,170 @@
 #!/usr/bin/env bash
 # Checks fsdpqlora on this machine's GPUs and writes one report to paste into a bug report.
 #
-#   scripts/gpu_check.sh [--toy] [REPORT]
+#   scripts/gpu_check.sh [--toy] [--only PATTERN] [REPORT]
 #
-# Needs no network, and ends within ten minutes: the steps' time limits add up to less. Run `make setup` first.
-# --toy runs every step at a small size, on the CPU if there is no GPU. PYTHON names another interpreter.
+# Needs no network, and ends within ten minutes. The most telling steps come first, and the report ends with what was
+# not exercised. A step that needs a missing package is skipped; `make setup` installs them all.
+# --toy runs every step at a small size, on the CPU if there is no GPU. --only runs the steps whose names match.
+# PYTHON names another interpreter.
 set -uo pipefail
 
-toy=false
-if [[ ${1:-} == --toy ]]; then
-  toy=true
-  shift
-fi
-if [[ $# -gt 1 || ${1:-} == -* ]]; then
-  echo "usage: $0 [--toy] [REPORT]" >&2
+usage() {
+  echo "usage: $0 [--toy] [--only PATTERN] [REPORT]" >&2
   exit 2
-fi
+}
+toy=false
+only=.
+while [[ ${1:-} == -* ]]; do
+  case $1 in
+  --toy) toy=true ;;
+  --only)
+    [[ $# -gt 1 ]] || usage
+    only=$2
+    shift
+    ;;
+  *) usage ;;
+  esac
+  shift
+done
+[[ $# -le 1 ]] || usage
 report=${1:-gpu_check_report.txt}
 [[ $report == /* ]] || report=$PWD/$report
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
 export HF_HUB_OFFLINE=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
-if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["torch", "xdist", "peft", "trl"])))'; then
-  echo "error: $python lacks torch, pytest-xdist, peft or trl. Run \`make setup\` first." >&2
+missing() { # prints those of the modules that are not installed
+  "$python" -c 'import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))' "$@"
+}
+if [[ -n $(missing torch) ]]; then
+  echo "error: $python lacks torch. Run \`make setup\` first." >&2
   exit 2
 fi
-if ! $toy && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-  echo "error: torch can use no GPU here. Check nvidia-smi, or give --toy to try this script on the CPU." >&2
+read -r gpus gib card < <("$python" -c '
+import torch
+card = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+print(*((torch.cuda.device_count(), card.total_memory // 2**30, card.name) if card else (0, 0, "CPU")))')
+if ! $toy && ((${gpus:=0} == 0)); then
+  echo "error: torch can use no GPU here. Check nvidia-smi, or pass --toy to try this script on the CPU." >&2
   exit 2
 fi
 
+deadline=580
+$toy && deadline=3600 # a slow CPU must still reach every step
 summary=()
+not_exercised=()
 failed=0
 output=$(mktemp)
 trap 'rm -f "$output"' EXIT
 trap 'kill "${running:-}" 2>/dev/null; exit 130' INT TERM # `timeout` has its own process group, which Ctrl-C misses
-step() { # name, seconds, command...
-  local name=$1 limit=$2 started=$SECONDS verdict=ok
-  shift 2
+step() { # name, seconds, the modules that it needs, command... Succeeds if the step ran and passed.
+  local name=$1 limit=$2 left=$((deadline - SECONDS)) started=$SECONDS verdict=ok modules lacking
+  read -ra modules <<<"$3"
+  shift 3
+  $toy && limit=$((4 * limit))
+  if [[ ! $name =~ $only ]]; then
+    not_exercised+=("The step '$name': --only left it out")
+    return 1
+  fi
+  if lacking=$(missing "${modules[@]}") && [[ -n $lacking ]]; then
+    not_exercised+=("The step '$name': it needs $lacking")
+    return 1
+  fi
+  if ((left < 20)); then
+    not_exercised+=("The step '$name': no time was left. Run it with --only")
+    return 1
+  fi
   echo "== $name" | tee -a "$report"
   # An interrupt rather than a kill, so that pytest still prints the failures that it has met.
-  timeout --signal INT --kill-after 5 "$limit" "$@" </dev/null >"$output" 2>&1 &
+  timeout --signal INT --kill-after 5 $((limit < left ? limit : left)) "$@" </dev/null >"$output" 2>&1 &
   running=$!
   wait "$running"
   case $? in
   0) ;;
-  124 | 137) verdict="TIMED OUT" failed=1 ;;
+  124 | 137)
+    if ((limit <= left)); then
+      verdict="TIMED OUT" failed=1
+    else
+      verdict="cut short"
+      not_exercised+=("The rest of the step '$name': no time was left. Run it with --only")
+    fi
+    ;;
   *) verdict=FAILED failed=1 ;;
   esac
   tail -n 80 "$output" | sed "s|${HOME:-/nowhere}|~|g" | tee -a "$report"
   summary+=("$name: $verdict ($((SECONDS - started)) s)")
+  [[ $verdict == ok ]]
 }
 
+engine="transformers bitsandbytes fastcore"
+tests="$engine pytest peft hqq"
 pytest=("$python" -m pytest -q --tb=short -rfEs -p no:cacheprovider)
 if $toy; then
+  defaults=(--width 64 --layers 2)
+  ranks=(-k "full_shard or auto")
+  large=(examples/shapes/toy --context_length 8 --batch_size 1 --kernels triton)
   kernels=(tests/kernels/test_kernels.py -k "exact or no_dense")
-  parity=(tests/test_parity.py -k "bf16-0.05-1")
+  parity=(tests/parity/test_parity.py -k "bf16-0.05-1")
+  options=(tests/parity/test_int8_runs.py tests/model/test_host_memory.py -m "gpu_check and not slow")
+  mixture=(examples/shapes/toy-mixture --layers 1 --context_length 8 --batch_size 1)
+  experts=(tests/parity/test_mixtures.py -k "its_merge and torch and gpt_oss")
+  preferences=(-k "dpo-1")
+  answers=(-k "streamed and qlora")
   shapes=(--shapes toy --tokens 8)
   peer=(--shape examples/shapes/toy --lengths 8 16 --steps 1 --cases ours-default peer-default)
-  large=(examples/shapes/toy --context_length 8 --kernels triton)
 else
-  kernels=(-n 4 tests/kernels --ignore tests/kernels/test_compile.py)
-  parity=(-n 3 tests/test_parity.py tests/test_methods.py tests/test_fit.py tests/model/test_loading.py -m gpu_check)
+  workers=()
+  [[ -z $(missing xdist) ]] && workers=(-n 3)
+  defaults=()
+  ranks=(tests/model/test_loading.py::test_codes_that_spell_a_nan_survive_fsdp)
+  large=(examples/shapes/llama-2-70b --context_length 512 --rows_per_step $((2 * gpus)))
+  ((gib >= 25)) && large+=(--gpu_memory 23.5) # a larger card is held to what a 24 GB one has
+  kernels=("${workers[@]}" tests/kernels --ignore tests/kernels/test_compile.py)
+  parity=("${workers[@]}" tests/parity/test_parity.py tests/parity/test_methods.py tests/training/test_preflight.py tests/model/test_loading.py -m gpu_check)
+  options=("${workers[@]}" tests/parity/test_int8_runs.py tests/parity/test_slices.py tests/model/test_host_memory.py -m gpu_check)
+  mixture=(examples/shapes/gpt-oss-120b --layers 4 --context_length 2048 --rows_per_step $((2 * gpus)))
+  experts=("${workers[@]}" tests/parity/test_mixtures.py tests/weights/test_quantized_files.py tests/model/test_mixers.py -k "(its_merge and triton) or flash")
+  preferences=("${workers[@]}" -k "dpo-1 or kto-1 or orpo-1 or simpo-1 or 16_bits")
+  answers=("${workers[@]}" -k "llama or gpt_oss or qwen3_5 or streamed or pefts")
   shapes=()
   peer=(--shape examples/shapes/llama-3.1-8b --layers 8 --cases ours-recompute peer-default ours-default peer-keep)
-  large=(examples/shapes/llama-2-70b --context_length 512 --batch_size 2 --lora_rank 16)
-  # A larger card is held to what a 24 GB one has.
-  "$python" -c 'import sys, torch; sys.exit(torch.cuda.mem_get_info()[1] < 25 * 2**30)' && large+=(--gpu_memory 23.5)
 fi
 
 echo "fsdpqlora GPU check, $(date -u +%F), commit $(git rev-parse --short HEAD 2>/dev/null || echo unknown)" >"$report" || exit 2
-step machine 15 "$python" scripts/describe_machine.py
-step kernels 80 "${pytest[@]}" "${kernels[@]}"
-step "parity in fp32 and bf16" 150 "${pytest[@]}" "${parity[@]}"
-step "kernel timings" 60 "$python" scripts/bench_kernels.py "${shapes[@]}"
-step "beside TRL" 110 "$python" scripts/bench_peer.py --rounds 1 "${peer[@]}"
-step "70B, planned and measured" 170 "$python" scripts/check_plan.py "${large[@]}"
-printf '%s\n' "== summary" "${summary[@]}" | tee -a "$report"
+step machine 30 torch "$python" -m scripts.checks.describe_machine
+step "train.py with no flags" 150 "$engine" "$python" -m scripts.checks.check_defaults "${defaults[@]}"
+
+backend=nccl
+if ((gpus < 2)); then
+  backend=
+  step "two ranks: the backend" 120 torch "$python" -m scripts.checks.find_shared_backend && backend=$(sed -n 's/^BACKEND //p' "$output")
+fi
+if [[ -z $backend ]] || ! SHARE_GPU=$backend step "two ranks: FSDP's gathers, through $backend" 150 "$tests" \
+  "${pytest[@]}" -m "" tests/distributed/test_two_ranks.py "${ranks[@]}"; then
+  not_exercised+=("A whole run on two ranks, with FSDP's gathers")
+fi
+
+step "70B, planned and measured" 200 "$engine" "$python" -m scripts.checks.check_plan "${large[@]}"
+step "kernels, with the 4090's tiles" 120 "$tests" "${pytest[@]}" "${kernels[@]}"
+step "parity in fp32 and bf16" 180 "$tests" "${pytest[@]}" "${parity[@]}"
+step "a template's new tokens, and divergence" 120 "$tests trl" \
+  "${pytest[@]}" -m gpu_check tests/data/test_chat_runs.py tests/runs/test_good_results.py
+step "INT8, slices and the host's embedding" 150 "$tests" "${pytest[@]}" "${options[@]}"
+step "a mixture, planned and measured" 150 "$engine" "$python" -m scripts.checks.check_plan "${mixture[@]}"
+step "adapters on experts, FP8 and MXFP4" 150 "$tests" "${pytest[@]}" -m gpu_check "${experts[@]}"
+step "preference tuning, against TRL" 120 "$tests trl datasets" \
+  "${pytest[@]}" -m gpu_check tests/objectives/test_against_trl.py "${preferences[@]}"
+step "eval, streamed layers and NF4" 120 "$tests trl" \
+  "${pytest[@]}" -m gpu_check tests/generation tests/evaluation tests/export/test_nf4.py "${answers[@]}"
+step "kernel timings" 90 "$engine peft" "$python" -m scripts.benchmarks.bench_kernels "${shapes[@]}"
+step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmarks.bench_peer --rounds 1 "${peer[@]}"
+
+((gpus == 0)) && not_exercised+=("Any GPU: compiled kernels, pinned memory, copy streams, the dry run and the GPU's allowances")
+[[ $backend == nccl ]] || not_exercised+=("NCCL")
+((gpus < 2)) && not_exercised+=("Traffic between two GPUs: peer-to-peer, its speed, and NCCL's buffers for it")
+[[ $card == *4090* ]] || not_exercised+=("The speed of the 4090's tiles on a 4090")
+not_exercised+=("Several machines, downloads, wandb, doctor, and the tests that are marked SKIPPED above")
+printf '%s\n' "== summary" "${summary[@]}" "== not exercised" "${not_exercised[@]}" | tee -a "$report"
 echo "The report is in $report"
 exit $failed

@@ -1,6 +1,8 @@
+import json
 import os
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -9,13 +11,15 @@ import huggingface_hub.constants
 import pytest
 
 import fsdpqlora
-from fsdpqlora.config import RECIPES
+from fsdpqlora import cli
+from fsdpqlora.runs.folder import RunFolder
 
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as the command line does, to import faster
-pytest.register_assert_rewrite("tests.oracle", "tests.commands")
-import_module("tests.preloaded")
-from tests import oracle, toys  # noqa: E402
-from tests.ranks import Ranks  # noqa: E402
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.commands")
+import_module("tests.support.preloaded")
+from tests.support import oracle, toys  # noqa: E402
+from tests.support.commands import as_flags  # noqa: E402
+from tests.support.ranks import Ranks  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -30,6 +34,9 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % sampled.kwargs["every"]:
                 item.add_marker("slow")
             seen[item.function] += 1
+        is_interpreted_run = toys.DEVICE == "cpu" and "triton" in item.name and "train" in item.fixturenames
+        if is_interpreted_run and not item.get_closest_marker("all_pairs"):
+            item.add_marker("slow")  # tests/kernels has the quick checks of Triton
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -85,18 +92,45 @@ class Run:
 
 @pytest.fixture
 def train(ranks, llama, rows_file, tmp_path, pytestconfig):
-    """Trains the toy Llama on the uneven rows, in file order, in fp32 and without dropout, unless told otherwise."""
+    """Trains the toy Llama on the uneven rows, in file order and in fp32, unless told otherwise.
+
+    FSDP shards it, a micro-batch is one row, and the update is plain. `...` gives a flag back to the product.
+    """
     numbers = count()
 
     def run(world_size=1, through=fsdpqlora.train, **flags):
         defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
         defaults |= {"device": toys.DEVICE, "precision": "fp32", "shuffle": False}
         defaults["kernels"] = pytestconfig.getoption("kernels")
-        if RECIPES[flags.get("train_type", "qlora")].adapter:
-            defaults["lora_dropout"] = 0
-        config = fsdpqlora.Config(**defaults | flags)
+        defaults |= {"sharding_strategy": "full_shard", "batch_size": 1, "lr_scheduler": "constant"}
+        if "grad_norm" not in flags:
+            defaults["apply_gradient_clipping"] = False
+        config = fsdpqlora.Config(**{name: value for name, value in (defaults | flags).items() if value is not ...})
         records = ranks.call(world_size, through, config)
         assert all(record == records[0] for record in records)
-        return Run(Path(config.output_dir), records[0], ranks.output)
+        return Run(RunFolder(config).path, records[0], ranks.output)
 
     return run
+
+
+@pytest.fixture
+def as_json(capsys):
+    def run(*command, **flags):
+        assert cli.main([*map(str, command), "--json", *as_flags(**flags)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def dataset_hub(tmp_path, monkeypatch):
+    """`datasets` takes a folder in place of a hub id."""
+    import datasets
+
+    def in_the_folder(real, hub_id, *more, **named):
+        return real(str(tmp_path / "hub" / hub_id), *more, cache_dir=tmp_path / "cache", **named)
+
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    for name in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, name, partial(in_the_folder, getattr(datasets, name)))
+    return tmp_path / "hub"

@@ -2,54 +2,90 @@
 
 import ast
 import graphlib
-import importlib.util
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
 
 import fsdpqlora
 from scripts.flag_reference import reference
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
-# A part may import only those in later groups, and the small modules that any may.
-ORDER = [
-    {"__main__"},
-    {"cli"},
-    {"commands"},
-    {"launch"},
-    {"rank"},
-    {"engine"},
-    {"training"},
-    {"course", "record"},
-    {"fit", "export", "checkpoint", "metrics", "saved"},
-    {"prepare", "loop"},
-    {"planning", "feed"},
-    {"model", "data"},
-    {"kernels"},
-]
-LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts}
+# Each part of a package may import only from later groups of that package.
+ORDER = {
+    "fsdpqlora": "__main__ > __init__ cli > commands > launcher evaluation > engine > training > planning"
+    " > objectives generation > export > model > checkpoint > data weights > distributed > runs > config > system"
+    " > errors kernels",
+    "fsdpqlora.model": "build > calibration > spec > probe > causal_lm > parallel"
+    " > load adapters select_kernels lm_head > experts > quantization > hf precision tiny_config untrained_tokens",
+    "fsdpqlora.data": "dataset loader > sampler > cache > mixing > encode > tokenize cutting > formats > chat stats"
+    " > readers batch packing > document",
+    "fsdpqlora.kernels": "autotune cpu_backends > verify > dispatch > cpu gpu random_inputs > grouped_reference"
+    " > reference int8_reference > dropout_mask quantized_weight",
+}
+SOURCES = [*(ROOT / "fsdpqlora").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "fsdpqlora" else ("fsdpqlora", *parts))
+
+
+MODULES = {module_name(path): path for path in SOURCES}
 
 
 def imports():
-    for path in [*(ROOT / "fsdpqlora").rglob("*.py"), *(ROOT / "fsdpqlora/kernels").glob("*.py")]:
-        *package, _ = parts = path.relative_to(ROOT).with_suffix("").parts
+    """Every import of one of our modules by another, also those inside functions."""
+    for module, path in MODULES.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                name = importlib.util.resolve_name(
-                    "." * node.level + (node.module or node.names[0].name), ".".join(package)
-                )
-                if parts[1] not in (imported := name.split(".")[1], "__init__"):
-                    yield parts[1], imported
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                names = [name if name in MODULES else node.module for name in names]
+            else:
+                continue
+            for name in names:
+                if name.split(".")[0] == "fsdpqlora":
+                    yield module, name if name in MODULES else f"{name}.__init__"
 
 
-def test_imports_go_one_way():
-    small = len(ORDER) - 1.5  # above the kernels, which import nothing of ours
-    wrong = {(one, other) for one, other in imports() if LEVELS.get(one, small) >= LEVELS.get(other, small)}
-    assert not {pair for pair in wrong if LEVELS.keys() & set(pair)}
+@pytest.mark.parametrize("package", ORDER)
+def test_imports_go_one_way(package):
+    levels = {part: level for level, group in enumerate(ORDER[package].split(">")) for part in group.split()}
+
+    def part_of(module):
+        return module.removeprefix(f"{package}.").split(".")[0] if module.startswith(f"{package}.") else None
+
+    assert {part_of(module) for module in MODULES} - {None, "__init__"} == levels.keys() - {"__init__"}
+    edges = {(part_of(one), part_of(other)) for one, other in imports()}
+    edges = {(one, other) for one, other in edges if one and other and one != other}
+    assert len(edges) >= len(levels)
+    assert not {(one, other) for one, other in edges if levels[one] >= levels[other]}
 
 
 def test_no_imports_go_in_a_circle():
     graph = graphlib.TopologicalSorter()
     for one, other in set(imports()):
         graph.add(one, other)
-    assert len(list(graph.static_order())) > len(LEVELS)
+    assert len(list(graph.static_order())) > 100
+
+
+def test_no_folder_is_crowded():
+    paths = [*SOURCES, *(ROOT / "tests").rglob("*.py"), *(ROOT / "scripts").rglob("*.py")]
+    counts = Counter(str(path.parent.relative_to(ROOT)) for path in paths)
+    assert counts["fsdpqlora"] <= 6
+    assert {folder: count for folder, count in counts.items() if count > 16} == {}
+
+
+def test_a_mistake_in_the_flags_or_the_paths_is_found_without_importing_torch():
+    light = [name for name in MODULES if re.match(r"fsdpqlora\.(cli|config|runs|data\.readers|weights\.locate)", name)]
+    code = (
+        f"import sys, {', '.join(name.removesuffix('.__init__') for name in light)}; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
 def test_the_public_names():

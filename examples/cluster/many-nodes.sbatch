@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# sbatch examples/cluster/many-nodes.sbatch FLAGS, with fsdpqlora on the PATH. Give as many tasks a node as GPUs.
+# sbatch examples/cluster/many-nodes.sbatch FLAGS, with fsdpqlora on the PATH. Request one task per GPU.
 #SBATCH --job-name=fsdpqlora
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4

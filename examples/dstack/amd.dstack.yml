@@ -3,7 +3,9 @@
 type: task
 name: fsdpqlora-amd
 image: rocm/pytorch:latest
-repos: [../..]
+# The image's own working directory is not empty, so the checkout gets another.
+working_dir: /fsdpqlora
+repos: ["../..:/fsdpqlora"]
 env: [HF_TOKEN, HUB_MODEL_ID, DISABLE_CUDA=1]
 commands:
   # PyPI's Triton would overwrite ROCm's.

@@ -1,4 +1,4 @@
-"""A checkpoint's files: torch.distributed.checkpoint's own, and a manifest with the checksum of each."""
+"""Defines a checkpoint's files: torch.distributed.checkpoint's own, and a manifest with the checksum of each."""
 
 import hashlib
 import io
@@ -19,12 +19,15 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import StorageMeta, TensorStorageMetadata
 from torch.futures import Future
 
-from ..errors import UserError, first_line
-from .sources import Sources
+from fsdpqlora.errors import UserError, first_line
+from fsdpqlora.runs.own_files import MANIFEST
+from fsdpqlora.weights.lazy import LazyStateDict
 
-FORMAT_VERSION, MANIFEST = 1, "checkpoint.json"
+FORMAT_VERSION = 1
 FILE_BYTES = 2**28
-WEIGHTS, OPTIMIZER = "weights/", "optimizer/"  # and then a tensor's name in the saved result
+# A key is one of these, and then the tensor's name in the saved result.
+WEIGHTS_PREFIX = "weights/"
+OPTIMIZER_PREFIX = "optimizer/"
 # All that the index, which torch pickles, may name.
 PLAIN_DATA = {
     "torch": {"Size", "float32"},
@@ -37,7 +40,7 @@ PLAIN_DATA = {
 }
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     pass
 
 
@@ -58,9 +61,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, AttributeError, TypeError):
         is_whole = False
     if not is_whole:
-        raise Damaged(f"{MANIFEST} is missing or does not match its checksum")
+        raise DamagedCheckpoint(f"{MANIFEST} is missing or does not match its checksum")
     if content["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a later release of fsdpqlora. Upgrade to open it.")
+        raise UserError(f"{folder} was written by a later release of fsdpqlora.", "Upgrade to open it.")
     return content
 
 
@@ -68,29 +71,32 @@ def verify(folder: Path, files: Iterable[tuple[str, str]]) -> None:
     for name, expected in files:
         try:
             if checksum(folder / name) != expected:
-                raise Damaged(f"{name} does not match its checksum")
+                raise DamagedCheckpoint(f"{name} does not match its checksum")
         except OSError as error:
-            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
+            raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from None
 
 
 def _own_checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-class Writer(dcp.FileSystemWriter):
+class CheckpointWriter(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
-        """In several files, since torch keeps a pinned copy of all that goes into one until it is closed."""
-        parts, size = [list[Any]()], 0
+        """Writes several files, since torch keeps a pinned copy of all that goes into one until it is closed."""
+        parts = [list[Any]()]
+        size = 0
         for item in plan.items:
             if size > FILE_BYTES:
-                parts, size = [*parts, []], 0
+                parts = [*parts, []]
+                size = 0
             parts[-1].append(item)
             size += 4 * item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
         results: list[Any] = []
         for number, items in enumerate(parts):
             names = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number or ''}")
             results += super().write_data(replace(plan, items=items, storage_data=names), planner).wait()
-        (done := Future[list[Any]]()).set_result(results)
+        done = Future[list[Any]]()
+        done.set_result(results)
         return done
 
     def storage_meta(self) -> StorageMeta:
@@ -104,12 +110,15 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class Reader(dcp.FileSystemReader):
-    """torch reads the tensors with `weights_only`, but would unpickle whatever the index holds."""
+class CheckpointReader(dcp.FileSystemReader):
+    """Reads a checkpoint safely. torch reads the tensors with `weights_only`, but would unpickle whatever the index
+    holds.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._lock, self._last = threading.Lock(), dict[str, Tensor]()
+        self._lock = threading.Lock()
+        self._last = dict[str, Tensor]()
 
     @cached_property
     def index(self) -> dcp.Metadata:
@@ -125,7 +134,7 @@ class Reader(dcp.FileSystemReader):
         return self.index
 
     def whole(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        """The last one is kept, as its pieces are asked for in turn."""
+        """Returns a full tensor. The last one is cached, as its chunks are asked for in turn."""
         with self._lock:
             if key not in self._last:
                 self._last = {key: torch.empty(shape)}
@@ -140,7 +149,7 @@ class Reader(dcp.FileSystemReader):
 
 @dataclass(frozen=True, eq=False)
 class CheckpointTensor:
-    reader: Reader
+    reader: CheckpointReader
     key: str
     shape: tuple[int, ...]
 
@@ -152,10 +161,13 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
-def trained_tensors(folder: Path) -> Sources:
+def trained_tensors(folder: Path) -> LazyStateDict:
     try:
         verify(folder, read_manifest(folder)["files"].items())
-    except Damaged as damage:
-        raise UserError(f"The checkpoint {folder} is damaged: {damage}. Give another one.") from None
-    reader = Reader(folder)
-    return {name: CheckpointTensor(reader, WEIGHTS + name, shape) for name, shape in reader.shapes(WEIGHTS).items()}
+    except DamagedCheckpoint as damage:
+        raise UserError(f"The checkpoint {folder} is damaged: {damage}.", "Pass another one.") from None
+    reader = CheckpointReader(folder)
+    return {
+        name: CheckpointTensor(reader, WEIGHTS_PREFIX + name, shape)
+        for name, shape in reader.shapes(WEIGHTS_PREFIX).items()
+    }

@@ -1,1 +1,1 @@
-"""The commands other than `train`."""
+"""Implements the commands other than `train`."""

@@ -1,109 +1,105 @@
-"""`fsdpqlora merge`: a run's result as a plain transformers model, computed a tensor at a time."""
+"""`fsdpqlora merge` writes a run's result as a transformers model, one tensor at a time, or as a GGUF file."""
 
-import math
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import shlex
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from ..atomic import sync
-from ..card import SIGNATURE, write_merged_card
-from ..console import Progress, console, log
-from ..devices import claim_device
-from ..errors import UserError, writing
-from ..heap import tune_heap
-from ..limits import GIB
-from ..model.merge import Merged
-from ..model.model_format import write_model
-from ..model.quantize import check_quantizer, quantizer_of
-from ..model.skeleton import build_skeleton
-from ..run_folder import RESULT_FILES
-from ..saved import Saved
+from fsdpqlora.config.flags import Config
+from fsdpqlora.data.chat.chat_template import own_template
+from fsdpqlora.data.encode import Encoder
+from fsdpqlora.distributed.devices import claim_device
+from fsdpqlora.errors import UserError, explaining_write_errors
+from fsdpqlora.export.gguf import LlamaCpp
+from fsdpqlora.export.hf_tokenizer import SAMPLE
+from fsdpqlora.export.merge_folder import check_disk_space, check_target, replacing_merge
+from fsdpqlora.export.merged_model import Merge
+from fsdpqlora.export.modelfile import asked, modelfile
+from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.system.files import read_json
+from fsdpqlora.system.logging import console, log
+from fsdpqlora.system.resources import GIB
+from fsdpqlora.weights.stop_tokens import stop_tokens
 
-STAGE = ".merging"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+GGUF_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def main(
     run_dir: str,
-    output_dir: str,
-    base: str,
+    output_dir: str | None,
+    gguf: str | None,
+    quantize: str | None,
+    base: str | None,
     dtype: str | None,
     overwrite: bool,
     model_name: str | None,
     device: str,
     trust_remote_code: bool,
 ) -> None:
-    with console(speaks=True, verbose=False):
-        target, place = Path(output_dir).expanduser().resolve(), claim_device(device, 0)
-        _check_target(target, overwrite)
-        saved = Saved.open(run_dir, model_name, trust_remote_code)
-        blueprint, pretrained = saved.blueprint, saved.blueprint.pretrained
-        if pretrained.files.folder.resolve() == target:
-            raise UserError(f"{target} is the base model of this run. Give another --output_dir.")
-        if base == "dequantized":
-            check_quantizer(blueprint.config, place)
-            quantizer = quantizer_of(blueprint.config)
-            if quantizer and quantizer.depends_on_device and place.type != saved.record["device"]:
-                log.warning(f"The quantizer finds slightly other codes on a {place.type} than it did in the run.")
-        tune_heap(pretrained.width)
-        wanted = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else blueprint.precision.compute
-        outline = saved.outline()
-        skeleton = build_skeleton(outline.architecture, wanted, "eager", trust_remote_code)
-        weights, merged = dict(skeleton.named_parameters()), Merged(blueprint, outline, base == "dequantized", place)
-        _check_room(target, size := sum(weight.nbytes for weight in weights.values()))
-        with (
-            writing(f"{target} cannot be written"),
-            _staged(target) as folder,
-            Progress("Merging", size) as progress,
-        ):
-
-            def read(name: str) -> Tensor:
-                progress.advance(weights[name].nbytes if name in weights else 0)
-                return merged.read(name, weights[name].dtype if name in weights else None)
-
-            write_model(folder, skeleton, read, pretrained.files, saved.end_tokens)
-            pretrained.tokenizer.save_pretrained(folder)
-            write_merged_card(folder, saved.record, base)
-        log.info(f"The model is in {output_dir}: {size / GIB:,.2f} GiB in {str(wanted).removeprefix('torch.')}")
-
-
-def _check_target(target: Path, overwrite: bool) -> None:
-    if not target.exists() or (target.is_dir() and {path.name for path in target.iterdir()} <= {STAGE}):
-        return
-    card = target / "README.md"
-    if not (card.is_file() and SIGNATURE.encode() in card.read_bytes()) or (target / "run.json").exists():
-        raise UserError(f"{target} exists and is not empty. Give another --output_dir.")
-    if not overwrite:
-        raise UserError(f"{target} already holds a merged model. Give another --output_dir, or --overwrite.")
+    with console(is_main=True, verbose=False):
+        if gguf and quantize:
+            raise UserError("--gguf and --quantize are two ways to write the model.", "Pass one.")
+        llama_cpp = LlamaCpp.find(gguf) if gguf else None
+        source = _named_after(run_dir)
+        shown = Path(output_dir or f"{source}-{'gguf' if gguf else quantize or 'merged'}")
+        target = shown.expanduser().resolve()
+        torch_device = claim_device(device, 0)
+        check_target(target, overwrite)
+        run = TrainedRun.open(run_dir, model_name, trust_remote_code)
+        files = run.spec.pretrained.files
+        if files.folder.resolve() == target:
+            raise UserError(f"{target} is the base model of this run.", "Pass another --output_dir.")
+        if llama_cpp:
+            llama_cpp.check_it_converts(read_json(files.folder / "config.json").get("architectures"))
+        target_dtype = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else run.spec.precision.compute
+        # Weights that were NF4 values would be rounded back to them, and lose what the adapter added.
+        base = base or ("original" if quantize else "dequantized")
+        merge = Merge(run, base, target_dtype, bool(quantize), torch_device)
+        check_disk_space(target, llama_cpp.bytes_needed(merge.disk_bytes) if llama_cpp else merge.disk_bytes)
+        name = re.sub(r"[^\w.-]+", "-", source.name).strip(".-") or "model"
+        file_name = f"{name}-{(gguf or '').upper()}.gguf"
+        with explaining_write_errors(f"{target} cannot be written"), replacing_merge(target) as folder:
+            if llama_cpp:
+                (folder / name).mkdir()
+                merge.write(folder / name)
+                llama_cpp.write(folder / name, folder / file_name, name, GGUF_TYPES[target_dtype])
+                _finish_gguf(folder / file_name, run, llama_cpp)
+            else:
+                merge.write(folder)
+        if llama_cpp:
+            size = (target / file_name).stat().st_size
+            log.info(
+                f"The model is {shown / file_name}: {size / GIB:,.2f} GiB. Run it with either of:\n"
+                f"  {shlex.join(['llama-server', '-m', str(shown / file_name)])}\n"
+                f"  {shlex.join(['ollama', 'create', name.lower(), '-f', str(shown / 'Modelfile')])}"
+            )
+        else:
+            stored = quantize or str(target_dtype).removeprefix("torch.")
+            log.info(f"The model is in {shown}: {merge.disk_bytes / GIB:,.2f} GiB in {stored}")
 
 
-@contextmanager
-def _staged(target: Path) -> Iterator[Path]:
-    """Inside the target, which may be a mount point. Without its config.json, a half-replaced model does not load."""
-    shutil.rmtree(stage := target / STAGE, ignore_errors=True)
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        for path in stage.iterdir():
-            sync(path)
-        for pattern in ("config.json", "chat_template.jinja", *RESULT_FILES):
-            for path in target.glob(pattern):
-                path.unlink()
-        for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
-            shutil.rmtree(target / path.name, ignore_errors=True)
-            path.replace(target / path.name)
-        sync(target)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+def _named_after(run_dir: str) -> Path:
+    """Returns the path that a default folder's name begins with: beside the run, even for its best/ or a checkpoint."""
+    folder = Path(run_dir).expanduser()
+    if not folder.is_dir():  # on the hub
+        return Path("output", folder.name)
+    folder = folder if folder.name not in ("", "..") else folder.resolve()
+    above = [parent for parent in folder.resolve().parents[:2] if (parent / "run.json").exists()]
+    return Path(f"{above[0]}-{folder.name}") if above else folder
 
 
-def _check_room(target: Path, size: int) -> None:
-    if size > (free := shutil.disk_usage(next(path for path in (target, *target.parents) if path.exists())).free):
-        raise UserError(
-            f"The model needs {math.ceil(size / GIB):,} GiB, and {target} has {free / GIB:,.1f} free. "
-            "Give an --output_dir on another disk."
-        )
+def _finish_gguf(file: Path, run: TrainedRun, llama_cpp: LlamaCpp) -> None:
+    pretrained = run.spec.pretrained
+    tokenizer = pretrained.tokenizer
+    encoder = Encoder(Config(), tokenizer, 0, 0)
+    template = encoder.template if own_template(tokenizer) or run.record["has_own_template"] else None
+    ends = stop_tokens(run.end_tokens, pretrained.files)
+    sample = asked(template, SAMPLE) if template else SAMPLE
+    in_the_sample = tokenizer(sample, add_special_tokens=False)["input_ids"]
+    needed = {*run.end_tokens, *pretrained.added_ids, *in_the_sample} & set(encoder.added_tokens.values())
+    llama_cpp.compare_tokens(file, tokenizer, sample, sorted(needed))
+    start = tokenizer.decode(encoder.tokenizing.start)
+    text = modelfile(file.name, template, start, tokenizer.convert_ids_to_tokens(ends))
+    file.with_name("Modelfile").write_text(text, encoding="utf-8")

@@ -1,60 +1,130 @@
-"""`fsdpqlora plan`: whether a run fits, and with which settings."""
+"""`fsdpqlora plan` says whether a run fits, with which settings, and how long it takes."""
 
 import json
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..config import Config, count_rows_per_step
-from ..console import console, log
-from ..data.dataset import open_data
-from ..data.sources import FileRows, find_sources
-from ..data.tokenizing import NoTokenizer
-from ..devices import Precision, choose_device_type, choose_precision, count_ranks, precision_named
-from ..limits import own_memory
-from ..model.build import Blueprint
-from ..model.pretrained import Pretrained
-from ..model.probe import find_layout
-from ..planning import report
-from ..planning.advice import changes_that_fit, faster_strategy
-from ..planning.machine import describes_a_gpu, find_machine
-from ..planning.planner import Plan, Planner
-from ..planning.speed import assumptions
-from ..planning.workload import Workload, count_steps
-from ..prepare import comment_on_flags, encoder_for
+from fsdpqlora.config.flags import Config, recipe_of, typed_rows_per_step, with_objective
+from fsdpqlora.data.dataset import TrainingData
+from fsdpqlora.data.readers.resolve import DUMMY, FileRows, find_sources
+from fsdpqlora.data.tokenize import NoTokenizer
+from fsdpqlora.distributed.devices import choose_device_type, count_ranks
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.model.hf.pretrained import Pretrained
+from fsdpqlora.model.precision import Precision, choose_precision, precision_named
+from fsdpqlora.model.probe import probe_model
+from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.planning import report
+from fsdpqlora.planning.advice import changes_that_fit
+from fsdpqlora.planning.machine import describes_a_gpu, find_machine
+from fsdpqlora.planning.planner import Plan, Planner
+from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
+from fsdpqlora.planning.time_and_cost import PlannedRun, describe_projection, project
+from fsdpqlora.planning.workload import Workload, count_steps
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.resume import ResumeState, report_inherited
+from fsdpqlora.system.logging import console, log
+from fsdpqlora.system.resources import own_memory
+from fsdpqlora.training.setup import comment_on_flags, context_length, data_for
+from fsdpqlora.training.template_tokens import with_template_tokens
+
+WORTH_INT8 = 1.1  # times the speed without it
+SHORT_ROW = 64  # tokens: the other end of the range, for rows whose lengths are not known
 
 
-def main(config: Config, as_json: bool) -> None:
-    with console(speaks=True, verbose=config.verbose, keep_stdout_clean=as_json):
-        plan, found = make_plan(config)
+def main(config: Config, as_json: bool, price: float | None) -> None:
+    with console(is_main=True, verbose=config.verbose, keep_stdout_clean=as_json):
+        plan, found = make_plan(config, price)
     print(json.dumps(report.as_json(plan) | found) if as_json else _in_words(config, plan, found))
 
 
-def make_plan(config: Config) -> tuple[Plan, dict[str, Any]]:
+def make_plan(config: Config, price: float | None) -> tuple[Plan, dict[str, Any]]:
+    resume = None
+    with suppress(UserError):  # a folder that `train` would refuse does not change what these flags need
+        resume = ResumeState.find(RunFolder(config), config)
+    if resume:
+        typed = config
+        config = resume.with_its_settings(config)
+        report_inherited(typed, config)
     if describes_a_gpu(config):
-        precision, device = _described_precision(config), torch.device("cpu")
+        precision = _described_precision(config)
+        device = torch.device("cpu")
         ranks = config.world_size if config.world_size > 0 else max(1, torch.accelerator.device_count())
     else:
-        device, ranks = torch.device(choose_device_type(config.device)), count_ranks(config)
+        device = torch.device(choose_device_type(config.device))
+        ranks = count_ranks(config)
         precision = choose_precision(config.precision, device)
     machine = find_machine(config, device, ranks, ranks, own_memory())
+    if price and not machine.gpu_spec:
+        raise UserError("--price needs a GPU whose speed is known.", "Pass --gpu, such as --gpu 4090.")
     find_sources(config)
     comment_on_flags(config, defaults=("model_name",))
-    pretrained = Pretrained.open(config, description_only=True)
-    workload, rows, from_data = _workload(config, pretrained, count_rows_per_step(config, ranks))
-    planner = Planner(Blueprint(config, pretrained, find_layout(pretrained.architecture, config), precision))
-    plan = planner.plan(config, workload, machine)
+    if resume:
+        config = resume.with_its_rows_per_step(config, ranks)
+    pretrained = with_template_tokens(config, Pretrained.open(config, description_only=True))
+    typed_rows = typed_rows_per_step(config, ranks)
+    data = _local_data(config, pretrained)
+    if data:
+        config = with_objective(config, data.encoder.config.objective)
+    from_data = data is not None and not config.streaming
+    if data and from_data:
+        workload = Workload.of(data, typed_rows)
+        rows: int | None = data.training.rows
+    else:
+        workload, rows = _full_rows(config, pretrained, typed_rows)
+    probe = probe_model(pretrained.hf_config, config)
+    planner = Planner(
+        ModelSpec(config, pretrained, probe, precision, None, bool(resume and resume.predates_grouped_experts))
+    )
+
+    def run_of(workload: Workload) -> PlannedRun:
+        steps = count_steps(config, rows or 0, workload.rows_per_step)
+        return PlannedRun(planner.plan(config, workload, machine), steps or None)
+
+    run = run_of(workload)
+    plan = run.plan
+    is_resumed = resume is not None
+    short = None
+    slow = None
+    idle = None
+    if plan.fits:
+        slow = slow_flags(planner, config, workload, plan, is_resumed)
+        idle = idle_gpus(plan, is_resumed)
+    if plan.fits and machine.gpu_spec and not (from_data or config.packing or config.dataset == DUMMY):
+        short_rows = Workload.of_equal_rows(config, min(SHORT_ROW, workload.longest), rows, typed_rows)
+        short = run_of(short_rows)
+        if not slow and (slow := slow_flags(planner, config, short_rows, short.plan, is_resumed)):
+            slow = f"On rows of {SHORT_ROW} tokens, {slow}"
     return plan, {
         "precision": precision.name,
+        "objective": config.objective,
         "lengths": "data" if from_data else "context_length",
+        "steps": run.steps,
         "changes_that_fit": [] if plan.fits else changes_that_fit(planner, config, workload, plan),
-        "faster": faster_strategy(planner, config, workload, plan) if plan.fits else None,
-        "projection": _projection(config, workload, rows, plan),
+        "faster": " ".join(filter(None, (slow, idle))) or None,
+        "projection": project(run, short, price),
+        "int8_tokens_per_second": _speed_with_int8(planner, config, workload, plan),
     }
 
 
+def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan: Plan) -> float | None:
+    """Returns the speed that `--int8_matmul` is projected to give, if it could be added and would be faster."""
+    if config.int8_matmul or not (plan.fits and plan.machine.gpu_spec and recipe_of(config).quantizer):
+        return None
+    with_int8 = replace(config, int8_matmul=True)
+    try:
+        faster = planner.for_flags(with_int8).plan(with_int8, workload, plan.machine)
+    except UserError:  # the model has no layer for it
+        return None
+    is_worth_saying = faster.fits and faster.tokens_per_second > WORTH_INT8 * plan.tokens_per_second
+    return round(faster.tokens_per_second, 1) if is_worth_saying else None
+
+
 def _described_precision(config: Config) -> Precision:
-    """As `train` would have it. Every card that has a name has bf16."""
+    """Returns the precision that `train` would have. Every GPU that `--gpu` can name has bf16."""
     if config.precision != "auto":
         return precision_named(config.precision)
     if config.device == "cpu" or (not config.gpu and torch.cuda.is_available()):
@@ -62,53 +132,64 @@ def _described_precision(config: Config) -> Precision:
     return precision_named("bf16")
 
 
-def _workload(config: Config, pretrained: Pretrained, rows_per_step: int) -> tuple[Workload, int | None, bool]:
-    """Files on this machine are read. Nothing is downloaded, and rows that are not at hand fill the context."""
-    encoder, sources = encoder_for(config, pretrained), find_sources(config)
-    if all(isinstance(source.rows, FileRows) for source in sources if source) and not config.streaming:
+def _local_data(config: Config, pretrained: Pretrained) -> TrainingData | None:
+    """Reads local files, or of a stream only their first rows."""
+    sources = find_sources(config)
+    if all(isinstance(source.rows, FileRows) for source in (*sources.training, *sources.evaluation)):
         try:
-            data = open_data(encoder, counts_a_stream=False)
-            return Workload.of(data, rows_per_step), data.training.rows, True
+            return data_for(config, pretrained, counts_a_stream=False)
         except NoTokenizer:
-            log.warning(f"The rows of {config.dataset} are not measured: give a --tokenizer_name to read them with.")
-    return Workload.of_full_rows(encoder.context_length, rows_per_step), sources[0].samples, False
+            log.warning("The rows are not measured: pass a --tokenizer_name to read them with.")
+    return None
 
 
-def _projection(config: Config, workload: Workload, rows: int | None, plan: Plan) -> dict[str, Any] | None:
-    if not (plan.fits and (card := plan.machine.card)):
-        return None
-    speed = workload.mean_length * workload.rows_in_a_full_step / plan.step_seconds
-    steps = count_steps(config, rows or 0, workload.rows_per_step)
-    return {
-        "gpu": card.name,
-        "tokens_per_second": round(speed, 1),
-        "hours": round(steps * plan.step_seconds / 3600, 3) if steps else None,
-        "hours_per_million_tokens": round(1e6 / speed / 3600, 4),
-        "assumptions": assumptions(card),
-    }
+def _full_rows(config: Config, pretrained: Pretrained, typed_rows: int | None) -> tuple[Workload, int | None]:
+    """Takes rows that were not measured to fill the context. Returns their number too, if it is known."""
+    sources = find_sources(config)
+    is_unpacked = not config.packing or config.dataset == DUMMY  # how many rows documents fill is not known
+    counts = [source.samples or 0 for source in sources.training]
+    rows = sum(counts) if all(counts) and not config.dataset_weights and is_unpacked else None
+    length = context_length(config.context_length, pretrained.max_positions)
+    return Workload.of_equal_rows(config, length, rows, typed_rows), rows
 
 
 def _in_words(config: Config, plan: Plan, found: dict[str, Any]) -> str:
+    needs_the_rows = config.packing or config.dataset_weights
+    counting = (
+        "--max_steps, or local files without --streaming"
+        if needs_the_rows
+        else "the number of rows as --dataset_samples"
+    )
+    method = config.train_type + ("" if found["objective"] in ("auto", "sft") else f" and {found['objective']}")
     lines = [
-        f"{config.llama_pro_path or config.model_name} by {config.train_type} in {found['precision']} on "
-        f"{plan.machine.ranks} x {'GPU' if plan.machine.gpu else 'CPU'} "
+        f"{config.llama_pro_path or config.model_name} by {method} in {found['precision']} on "
+        f"{plan.machine.ranks} x {'GPU' if plan.machine.gpu_memory else 'CPU'} "
         f"{'fits' if plan.fits else 'DOES NOT FIT'}: {report.sizes(plan)}.",
         f"{'Settings' if plan.fits else 'The closest settings'}: {report.settings(plan)}.",
+        f"Steps: {found['steps']:,} of {counted(plan.rows_per_step, 'row')}."
+        if found["steps"]
+        else f"Steps of {counted(plan.rows_per_step, 'row')}. To count them, pass {counting}.",
         "",
         report.tables(plan),
         "",
         "These are estimates, for "
         + ("the data's own lengths." if found["lengths"] == "data" else "rows that all fill the context."),
     ]
-    if not plan.machine.gpu and config.device == "auto":
-        lines.append("This machine has no GPU. To plan for one that has, give --gpu or --gpu_memory, and --world_size.")
+    if found["objective"] == "auto":
+        lines.append("The rows were not read, and are taken to be supervised. For preference data, pass --objective.")
+    if not plan.machine.gpu_memory and config.device == "auto":
+        lines.append("This machine has no GPU. To plan for one that has, pass --gpu or --gpu_memory, and --world_size.")
     if describes_a_gpu(config) and not config.host_memory:
-        lines.append("The RAM is what this machine has free. For another machine, give --host_memory.")
+        lines.append("The RAM is what this machine has free. For another machine, pass --host_memory.")
     if found["changes_that_fit"]:
         lines += ["It would fit with any one of:", *(f"  {change}" for change in found["changes_that_fit"])]
     if projection := found["projection"]:
-        hours = "{hours_per_million_tokens:,.2f} hours a million tokens"
-        hours = hours if projection["hours"] is None else "{hours:,.1f} hours in all"
-        sentence = "Projection for the {gpu}, not a measurement: {tokens_per_second:,.0f} tokens/s, "
-        lines.append(f"{sentence}{hours}. It assumes {{assumptions}}.".format(**projection))
-    return "\n".join(lines + [found["faster"]] * bool(found["faster"]))
+        lines += ["", *describe_projection(projection, SHORT_ROW)]
+    if speed := found["int8_tokens_per_second"]:
+        lines.append(
+            f"--int8_matmul is projected at {speed:,.0f} tokens/s in place of {plan.tokens_per_second:,.0f}. "
+            "It changes the result slightly, and has not yet been timed on a GPU."
+        )
+    if found["faster"]:
+        lines.append(found["faster"])
+    return "\n".join(lines)

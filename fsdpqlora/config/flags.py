@@ -1,43 +1,42 @@
-"""Every flag, declared once. The comment above a field is its help. Nothing here imports torch."""
+"""Declares every flag, once. The comment above a field is its help. Nothing here imports torch."""
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from .errors import UserError
-from .values import BelowOne, Count, Fraction, Names, Natural, NonNegative, Part, Port, Positive, Share, convert_flag
+from fsdpqlora.config.objectives import OBJECTIVE_SPECS, ObjectiveSpec
+from fsdpqlora.config.recipes import RECIPES, Recipe
+from fsdpqlora.config.types import (
+    BelowHalf,
+    BelowOne,
+    Count,
+    Datasets,
+    Encoding,
+    Fraction,
+    JsonObject,
+    Names,
+    Natural,
+    NonNegative,
+    Part,
+    Port,
+    Positive,
+    Several,
+    Share,
+    Weights,
+    convert_flag,
+)
+from fsdpqlora.errors import UserError, counted
 
-DEFAULT_CONTEXT_LENGTH, AUTO_ROWS_PER_STEP = 2048, 16
+DEFAULT_CONTEXT_LENGTH = 2048
 
 
-class Recipe(NamedTuple):
-    """A quantizer or an adapter is named by its file in `model/`."""
-
-    quantizer: str | None = None
-    adapter: str | None = None
-    adds_layers: bool = False
-
-    @property
-    def trains_all(self) -> bool:
-        return not (self.adapter or self.adds_layers)
-
-
-RECIPES = {
-    "full": Recipe(),
-    "lora": Recipe(None, "lora"),
-    "qlora": Recipe("bnb", "lora"),
-    "custom_lora": Recipe(None, "lora"),
-    "custom_qlora": Recipe("bnb", "lora"),
-    "hqq_lora": Recipe("hqq", "lora"),
-    "hqq_dora": Recipe("hqq", "dora"),
-    "bnb_dora": Recipe("bnb", "dora"),
-    "bnb_llama_pro": Recipe("bnb", adds_layers=True),
-    "hqq_llama_pro": Recipe("hqq", adds_layers=True),
-}
 if TYPE_CHECKING:
     TrainType = str
 else:
     TrainType = Literal[*RECIPES]
 Device = Literal["auto", "cuda", "xpu", "cpu"]
+Destination = Literal["tqdm", "stdout", "wandb", "tensorboard"]
+Strategy = Literal["auto", "full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,16 +51,24 @@ class ModelFlags:
     tokenizer_name: str | None = None
     # Tokens to add to the tokenizer. Their rows of the embedding and the head are trained
     add_tokens: Names | None = None
+    # The chat template's tokens whose rows are trained too. auto: those that the model has never seen. none: no token
+    template_tokens: Several = "auto"
+    # The token that ends a text or a completion. Unset: the tokenizer's
+    eos_token: str | None = None
     # How the frozen weights are stored, and what is trained. The custom_ names are synonyms
     train_type: TrainType = "qlora"
-    # HQQ's bits a weight
+    # HQQ's bits per weight
     n_bits: Literal[2, 3, 4, 8] = 4
     # LLaMA-Pro: new layers as a share of the model's, at least one
     expansion_rate: Share = 0.1
     # LLaMA-Pro: a folder from scripts/block_expansion.py, to train in place of expanding while loading
     llama_pro_path: str | None = None
-    # bitsandbytes: quantize the blocks' scales too, which saves 0.37 bits a weight
+    # bitsandbytes: quantize the blocks' scales too, which saves 0.37 bits per weight
     double_quant: bool = True
+    # Train with the frozen matmuls on INT8 tensor cores. It is projected to be faster, and changes the result slightly
+    int8_matmul: bool = False
+    # The weight of a mixture's balancing loss. Unset: the model's own if its routers train, and else 0
+    router_aux_loss_coef: NonNegative | None = None
     # auto is bf16 on a GPU that has it, else fp16_autocast, and fp32 on a CPU
     precision: Literal["auto", "fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"] = "auto"
     # Run Python code that comes with the model
@@ -75,13 +82,15 @@ class AdapterFlags:
     """Adapters"""
 
     # The adapters' inner width
-    lora_rank: Count = 64
+    lora_rank: Count = 16
     # An adapter's output is scaled by lora_alpha / lora_rank
-    lora_alpha: Positive = 16
+    lora_alpha: Positive = 32
     # Dropout on the adapters' input
-    lora_dropout: BelowOne = 0.1
-    # all (every linear layer of a block), default (PEFT's choice for the family), or module names
+    lora_dropout: BelowOne = 0
+    # all (every linear layer of a block), default (PEFT's choice for the architecture), or module names
     lora_target_modules: Names = "all"
+    # The rank of the adapters on a mixture's experts, or 0 for none. Unset: lora_rank / the experts per token
+    expert_lora_rank: Natural | None = None
     # A PEFT adapter folder to start from. Its rank, alpha and targets apply
     init_adapter: str | None = None
 
@@ -90,13 +99,17 @@ class AdapterFlags:
 class DataFlags:
     """Data"""
 
-    # A file, folder, glob or hub id, or a preset: alpaca, alpaca_sample, dummy, guanaco, sql or orca_math
-    dataset: str = "alpaca_sample"
-    # Which of a hub dataset's configs, or of a folder's subfolders
-    dataset_config: str | None = None
-    # Unset: train
-    dataset_split: str | None = None
-    # Use the first N rows. Unset: 512 for alpaca_sample, dummy and orca_math, else all
+    # Files, folders, globs, hub ids or presets: alpaca, alpaca_sample, dummy, guanaco, sql or orca_math
+    dataset: Datasets = "alpaca_sample"
+    # Each dataset's share of an epoch's rows. Smaller sets repeat to fill theirs. Unset: every row once
+    dataset_weights: Weights | None = None
+    # Which of a hub dataset's configs, or of a folder's subfolders. One for all datasets, or one each: default is none
+    dataset_config: Several | None = None
+    # A split, or a workbook's sheet. One for all datasets, or one each. Unset: train
+    dataset_split: Several | None = None
+    # The encoding of text files, such as cp1252. Unset: UTF-8, UTF-16 or UTF-32
+    encoding: Encoding | None = None
+    # Use the first N rows of each dataset. Unset: 512 for alpaca_sample, dummy and orca_math, else all
     dataset_samples: Count | None = None
     # The column that holds the text, or the whole chat. Unset: found by its name
     text_column: str | None = None
@@ -104,17 +117,35 @@ class DataFlags:
     prompt_column: str | None = None
     # Unset: found by its name
     completion_column: str | None = None
+    # The prompt, as Jinja over a row's columns, such as 'Tide at {{ port }}?'
+    prompt_template: str | None = None
+    # The answer, in the same way
+    completion_template: str | None = None
+    # The better answer of a pair. Unset: found by its name
+    chosen_column: str | None = None
+    # The worse one. Unset: found by its name
+    rejected_column: str | None = None
+    # The better answer, as Jinja over a row's columns
+    chosen_template: str | None = None
+    # The worse one, in the same way
+    rejected_template: str | None = None
+    # Columns to ignore, although their names say that they bear on the answer
+    ignore_columns: Several | None = None
+    # auto is dpo for pairs, kto for answers with a true or false label, and else sft, which trains only good answers
+    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto"] = "auto"
     # For rows that fit several shapes. trl takes tokens, then prompt and completion, then a chat, then the text column
     column_order: Literal["auto", "trl"] = "auto"
-    # How a pair is written: joined as it is, by the chat template, or under plain headings. auto: by its columns
-    prompt_format: Literal["auto", "raw", "chat", "plain"] = "auto"
+    # How a pair is written: as it is, by the chat template, under plain headings or in Alpaca's words. auto: by columns
+    prompt_format: Literal["auto", "raw", "chat", "plain", "alpaca"] = "auto"
     # A Jinja file, or a model to borrow the template from. Unset: the tokenizer's
     chat_template: str | None = None
+    # Variables for the chat template, such as '{"reasoning_effort": "low"}'. A column of this name wins over them
+    chat_template_kwargs: JsonObject | None = None
     # In plain text, the targets start after this marker
     response_template: str | None = None
     # auto is the completion or every assistant turn, and all of a plain text. all_but_prompts is TRL's default
     train_on: Literal["auto", "all", "completion", "last_turn", "all_but_prompts"] = "auto"
-    # Longer rows are cut, and plain text is made into windows. Unset: 2048, or the model's own limit if shorter
+    # Longer rows are cut, and plain text is made into windows. Unset: 2048, or as much more as the rows need
     context_length: Count | None = None
     # Fill rows of context_length with several documents, none of which sees another
     packing: bool = False
@@ -127,12 +158,32 @@ class DataFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PreferenceFlags:
+    """Preference tuning"""
+
+    # The scale of the rewards. For orpo, the weight of the odds ratio. Unset: 0.1, and 2 for simpo
+    beta: Positive | None = None
+    # Unset: sigmoid
+    dpo_loss: Literal["sigmoid", "ipo", "hinge", "robust"] | None = None
+    # The share of pairs that are taken to be the wrong way round, for --dpo_loss robust and simpo. Unset: 0
+    label_smoothing: BelowHalf | None = None
+    # The margin that simpo asks for. Unset: 0.5
+    simpo_gamma: NonNegative | None = None
+    # The weight of the supervised loss on the chosen answers. Unset: 0, and 1 for orpo
+    sft_weight: NonNegative | None = None
+    # kto's weight for a good answer. Unset: 1
+    desirable_weight: NonNegative | None = None
+    # And for a bad one. Unset: 1
+    undesirable_weight: NonNegative | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvaluationFlags:
     """Evaluation"""
 
     # Data to evaluate on, before the first step and after the last
-    eval_dataset: str | None = None
-    # A split of eval_dataset, or else of dataset. Unset: eval_dataset's validation, test or train
+    eval_dataset: Datasets | None = None
+    # A split of eval_dataset, or else of dataset. Unset: eval_dataset's validation, test or untrained train
     eval_split: str | None = None
     # Hold this share of the training rows out, to evaluate on
     eval_fraction: Part | None = None
@@ -149,10 +200,10 @@ class StepFlags:
     """Steps"""
 
     # Rows per device and micro-step. auto splits rows_per_step in the fastest way that fits
-    batch_size: Count | Literal["auto"] = 1
-    # Micro-steps per optimizer step
+    batch_size: Count | Literal["auto"] = "auto"
+    # Micro-steps per optimizer step. Without batch_size, each has one row per device
     gradient_accumulation_steps: Count = 1
-    # Rows per optimizer step, over all devices. Unset: what the two flags above imply, or 16 with batch_size auto
+    # Rows per optimizer step, over all devices. Unset: what the two flags above imply, or else the data decides
     rows_per_step: Count | None = None
     # Passes over the data
     num_epochs: Count = 1
@@ -168,27 +219,27 @@ class OptimizerFlags:
 
     # The fused_ names are synonyms: a GPU always gets the fused form
     optimizer: Literal["adamw", "adam", "sgd", "adadelta", "fused_adam", "fused_adamw"] = "adamw"
-    # Peak learning rate. Unset: 1e-4 for adapters, else 1e-5
+    # Peak learning rate. Unset: the objective's (sft: 2e-4 for adapters, else 1e-5), and more in a short run
     lr: NonNegative | None = None
-    # Weight decay. Unset: 0.1 for adamw, else 0
+    # Weight decay. Unset: 0
     wd: NonNegative | None = None
     # Unset: 0.9
     adam_beta1: BelowOne | None = None
     # Unset: 0.95 for adamw, 0.999 for adam
     adam_beta2: BelowOne | None = None
-    # Unset: 1e-5 for adamw, 1e-8 for adam
+    # Unset: 1e-8
     adam_epsilon: Positive | None = None
     # What the learning rate does after the warm-up
-    lr_scheduler: Literal["constant", "linear", "cosine"] = "constant"
+    lr_scheduler: Literal["constant", "linear", "cosine"] = "linear"
     # The share of the steps that warm up. Unset: 0 for constant, else 0.1
     warmup_ratio: Fraction | None = None
     # The warm-up as a number of steps, in place of warmup_ratio
     lr_warmup_steps: Natural | None = None
     # Where the decay ends, as a share of lr. Unset: 0 for linear, 0.1 for cosine
     min_lr_ratio: Fraction | None = None
-    # Clip the gradient's norm. Unset: on if grad_norm is given
+    # Clip the gradient's norm. Unset: true
     apply_gradient_clipping: bool | None = None
-    # The norm to clip at. Unset: 0.3
+    # The norm to clip at. Unset: 1
     grad_norm: Positive | None = None
 
 
@@ -206,10 +257,10 @@ class MemoryFlags:
     offload_layers: Natural | None = None
     # Keep what the layers save for the backward pass in host memory. auto: as few layers as needed
     use_activation_cpu_offload: Literal["auto"] | bool = "auto"
-    # shard_grad_op keeps layers gathered between the passes, ddp shards nothing, hybrid_ shards within a machine
-    sharding_strategy: Literal["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"] = (
-        "full_shard"
-    )
+    # Tokens that a layer's MLP works through at a time, which bounds its memory. 0: all. Unset: all, if that fits
+    slice_tokens: Natural | None = None
+    # auto is the fastest that fits. shard_grad_op gathers once, ddp shards nothing, hybrid_ shards within a machine
+    sharding_strategy: Strategy = "auto"
     # Reduce gradients only on a step's last micro-step, and hold them unsharded until then
     no_sync: bool = False
     # false lets the loading threads read further ahead
@@ -222,7 +273,7 @@ class MemoryFlags:
 class MachineFlags:
     """Machine"""
 
-    # The number of processes, one a GPU. -1: all GPUs, or 1 on a CPU
+    # The number of processes, one per GPU. -1: all GPUs, or 1 on a CPU
     world_size: Count | Literal[-1] = -1
     # auto is the GPU, or the CPU on a machine that has none
     device: Device = "auto"
@@ -232,11 +283,11 @@ class MachineFlags:
     gpu_memory: Positive | None = None
     # GiB of RAM on each machine to plan for. Unset: what is free, within the container's limit
     host_memory: Positive | None = None
-    # A card to plan for, such as 4090, 3090, A100 or H100. It sets gpu_memory, and the projected speed
+    # A GPU to plan for, such as 4090, 3090, A100 or H100. It sets gpu_memory, and the projected speed
     gpu: str | None = None
     # End the run, with stack traces, if a micro-step or a checkpoint takes this long. 0: never
     stall_seconds: NonNegative = 1800
-    # Where the ranks meet. Unset: localhost
+    # The rendezvous address. Unset: localhost
     master_addr: str | None = None
     # Unset: a free port
     master_port: Port | None = None
@@ -254,17 +305,17 @@ class OutputFlags:
     save_steps: Count | Literal["epoch"] | None = None
     # Write one when the last is this old. 0: never by the clock
     save_minutes: NonNegative = 15
-    # Older ones are deleted, once a new one is whole
+    # Older ones are deleted, once a new one is complete
     keep_checkpoints: Count = 2
-    # Go on with the run that the folder holds. false refuses such a folder
+    # Resume the run that the folder holds. false refuses such a folder
     resume: bool = True
-    # Start afresh in a folder that already holds a run, and delete that
+    # Start over in a folder that already holds a run, and delete that
     overwrite: bool = False
     # Push the result to this private repository on the hub, with the token of HF_TOKEN or `hf auth login`
     hub_model_id: str | None = None
-    # Where progress goes. Without a terminal, tqdm prints plain lines
-    log_to: Literal["tqdm", "stdout", "wandb"] = "tqdm"
-    # Report every N steps on the screen and to wandb. metrics.jsonl gets every step
+    # Any of tqdm, stdout, wandb and tensorboard. The screen gets a bar, or with stdout or no terminal plain lines
+    log_to: Names = "tqdm"
+    # Report every N steps on the screen, to wandb and to TensorBoard. metrics.jsonl gets every step
     logging_steps: Count = 1
     # wandb project. Unset: WANDB_PROJECT, then fsdp_qlora
     project_name: str | None = None
@@ -310,16 +361,28 @@ class ProfileFlags:
     profiling_frequency: Natural = 10
 
 
-RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, EvaluationFlags, StepFlags, OptimizerFlags)
+RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, PreferenceFlags, EvaluationFlags, StepFlags, OptimizerFlags)
 GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
 MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps", "test_split"}
-# The flags that make a run what it is, as opposed to how long it goes on and how and where it is computed.
+# The flags that make a run what it is, as opposed to how long it trains and how and where it is computed.
 RESULT_FLAGS = [field.name for group in RESULT_GROUPS for field in fields(group) if field.name not in MAY_CHANGE]
+
+
+class _KnowsWhatWasTyped:
+    """Remembers the typed flags. One that is typed with its default value is not inherited from a resumed run."""
+
+    _typed: frozenset[str]
+
+    def __new__(cls, **flags: Any) -> Self:
+        config = super().__new__(cls)
+        object.__setattr__(config, "_typed", frozenset(flags))
+        return config
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(
+    _KnowsWhatWasTyped,
     ProfileFlags,
     OutputFlags,
     MachineFlags,
@@ -327,19 +390,49 @@ class Config(
     OptimizerFlags,
     StepFlags,
     EvaluationFlags,
+    PreferenceFlags,
     DataFlags,
     AdapterFlags,
     ModelFlags,
 ):
-    """A run's settings, with the flags' names as keywords. A bad value raises `UserError`."""
+    """Holds a run's settings, with the flags' names as keywords. A bad value raises `UserError`."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, convert_flag(field.name, getattr(self, field.name), field.type))
-        _refuse_flags_without_effect(self)
+        object.__setattr__(
+            self, "log_to", ",".join(convert_flag("log_to", each, Destination) for each in str(self.log_to).split(","))
+        )
+        if logs_to(self, "tqdm") and logs_to(self, "stdout"):
+            raise UserError("--log_to tqdm and stdout are two ways to use the screen.", "Pass one.")
+        # People accumulate to get a larger step, and auto would only split the same one.
+        if self.gradient_accumulation_steps > 1 and "batch_size" not in self._typed:
+            object.__setattr__(self, "batch_size", 1)
+        for flag, requirement in flags_without_effect(vars(self)).items():
+            raise UserError(f"--{flag} {requirement}.", "Remove it, or change the other flag.")
 
 
-def is_given(config: Config, flag: str) -> bool:
+def typed_flags(config: Config) -> dict[str, Any]:
+    """Returns the keywords that it was made with. After `dataclasses.replace`, that is all of them."""
+    return {field.name: getattr(config, field.name) for field in fields(config) if field.name in config._typed}
+
+
+def with_objective(config: Config, objective: Any) -> Config:
+    """Puts what the data calls for in auto's place. Unlike `replace`, it keeps which flags were typed."""
+    return Config(**typed_flags(config) | {"objective": objective})
+
+
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    """Returns the flags as the words of a command line."""
+    arguments = []
+    for name, value in flags.items():
+        items = value if isinstance(value, list) else [value]
+        arguments += [f"--{name}={str(item).lower() if isinstance(item, bool) else item}" for item in items]
+    return arguments
+
+
+def is_non_default(config: Config, flag: str) -> bool:
+    """Returns whether it differs from its default."""
     return getattr(config, flag) != getattr(Config, flag)
 
 
@@ -347,27 +440,68 @@ def recipe_of(config: Config) -> Recipe:
     return RECIPES[config.train_type]
 
 
+def objective_spec(config: Config) -> ObjectiveSpec:
+    """Takes auto as sft. Reading the data puts the objective that it calls for in auto's place."""
+    return OBJECTIVE_SPECS["sft" if config.objective == "auto" else config.objective]
+
+
+def logs_to(config: Config, destination: Destination) -> bool:
+    return destination in str(config.log_to).split(",")
+
+
 def evaluates(config: Config) -> bool:
     return any((config.eval_dataset, config.eval_split, config.eval_fraction))
 
 
-def count_rows_per_step(config: Config, ranks: int) -> int:
+def typed_rows_per_step(config: Config, ranks: int) -> int | None:
+    """Returns the rows per step that the flags ask for, or None if they leave it to the data."""
     if config.batch_size == "auto":
-        return config.rows_per_step or AUTO_ROWS_PER_STEP
+        return config.rows_per_step
     implied = config.batch_size * config.gradient_accumulation_steps * ranks
-    if is_given(config, "gradient_accumulation_steps") and config.rows_per_step not in (None, implied):
+    if is_non_default(config, "gradient_accumulation_steps") and config.rows_per_step not in (None, implied):
         raise UserError(
             f"--rows_per_step is {config.rows_per_step}, but --batch_size and --gradient_accumulation_steps make "
-            f"{implied} on {ranks} rank(s). Leave out --gradient_accumulation_steps."
+            f"{implied} on {counted(ranks, 'rank')}.",
+            "Leave out --gradient_accumulation_steps.",
         )
     return config.rows_per_step or implied
 
 
-def _refuse_flags_without_effect(config: Config) -> None:
-    recipe, not_here = recipe_of(config), f"has no meaning with --train_type {config.train_type}"
+def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
+    """Returns the flags among the converted `values` that the others make meaningless, each with the reason."""
+    config: Any = SimpleNamespace(**{field.name: field.default for field in fields(Config)} | values)
+    recipe = recipe_of(config)
+    not_here = f"has no meaning with --train_type {config.train_type}"
+    objective = objective_spec(config)
+    is_open = config.objective == "auto"
+    answers = ("chosen_column", "rejected_column", "chosen_template", "rejected_template")
     requirements = [
+        (
+            tuple(field.name for field in fields(PreferenceFlags) if field.name not in objective.defaults),
+            is_open,
+            f"has no meaning with the objective {config.objective}",
+        ),
+        (
+            ("label_smoothing",),
+            is_open or config.objective == "simpo" or config.dpo_loss == "robust" or not config.label_smoothing,
+            "needs --dpo_loss robust",
+        ),
+        (
+            ("train_on",),
+            not objective.rows or config.train_on in ("completion", "last_turn"),
+            f"{config.train_on} has no meaning with the objective {config.objective}",
+        ),
+        (answers, not config.text_column, "contradicts --text_column"),
+        (("chosen_column",), not config.chosen_template, "contradicts --chosen_template"),
+        (("rejected_column",), not config.rejected_template, "contradicts --rejected_template"),
+        (
+            ("completion_column", "completion_template"),
+            not (config.chosen_column or config.chosen_template),
+            "contradicts --chosen_column and --chosen_template",
+        ),
         (tuple(field.name for field in fields(AdapterFlags)), bool(recipe.adapter), not_here),
         (("n_bits",), recipe.quantizer == "hqq", not_here),
+        (("int8_matmul",), bool(recipe.quantizer), not_here),
         (("double_quant",), recipe.quantizer == "bnb", not_here),
         (("expansion_rate", "llama_pro_path"), recipe.adds_layers, not_here),
         (("expansion_rate", "revision"), config.llama_pro_path is None, "was settled when --llama_pro_path was made"),
@@ -377,7 +511,15 @@ def _refuse_flags_without_effect(config: Config) -> None:
         (("eval_samples", "eval_steps"), evaluates(config), "needs --eval_dataset, --eval_split or --eval_fraction"),
         (("eval_dataset", "eval_split"), not config.eval_fraction, "and --eval_fraction both name evaluation data"),
         (("prompt_column", "completion_column"), not config.text_column, "contradicts --text_column"),
-        (("chat_template",), config.prompt_format in ("auto", "chat"), "contradicts --prompt_format"),
+        (("prompt_template", "completion_template"), not config.text_column, "contradicts --text_column"),
+        (("prompt_column",), not config.prompt_template, "contradicts --prompt_template"),
+        (("completion_column",), not config.completion_template, "contradicts --completion_template"),
+        (("dataset_weights",), isinstance(config.dataset, list), "needs --dataset more than once"),
+        (
+            ("chat_template", "chat_template_kwargs"),
+            config.prompt_format in ("auto", "chat"),
+            "contradicts --prompt_format",
+        ),
         (("hub_model_id", "wandb_log_model"), config.save_model, "has nothing to push with --save_model false"),
         (("response_template",), config.train_on != "all", "contradicts --train_on all"),
         (
@@ -391,12 +533,5 @@ def _refuse_flags_without_effect(config: Config) -> None:
             "is the profiler's, and needs --profile; the learning rate has --warmup_ratio",
         ),
     ]
-    for flags, met, requirement in requirements:
-        for flag in flags:
-            if is_given(config, flag) and not met:
-                raise UserError(f"--{flag} {requirement}. Remove it, or change the other flag.")
-
-
-def result_settings(config: Config) -> dict[str, Any]:
-    # Leaving out the defaults keeps a run's identity when a later release adds a flag.
-    return {name: getattr(config, name) for name in RESULT_FLAGS if is_given(config, name)}
+    unmet = [(flag, requirement) for flags, met, requirement in requirements if not met for flag in flags]
+    return {flag: requirement for flag, requirement in unmet if is_non_default(config, flag)}

@@ -3,27 +3,29 @@
 import argparse
 import json
 from collections.abc import Collection
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import yaml
 from fastcore.docments import docments
 
-from .config import GROUPS, RESULT_FLAGS, Config
-from .errors import UserError, suggestion
-from .values import Names, alternatives, convert_flag, describe
+from fsdpqlora.config.flags import GROUPS, RESULT_FLAGS, Config, flags_without_effect
+from fsdpqlora.config.migrations import migrate
+from fsdpqlora.config.types import REPEATABLE, Names, Several, alternatives, convert_flag, describe
+from fsdpqlora.errors import UserError, suggestion
 
-FLAGS = [field.name for field in fields(Config)]
+TYPES: dict[str, Any] = {field.name: field.type for field in fields(Config)}
+FLAGS = list(TYPES)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
+        raise UserError(f"{message}.", "See --help.")
 
 
 class Option(NamedTuple):
-    """A flag of one command's own, which is no setting of a run."""
+    """Declares a flag of one command's own, which is no setting of a run."""
 
     type: Any
     default: Any  # `...` if it must be given
@@ -43,19 +45,56 @@ def parse_options(
     values = vars(given)
     if missing := [name for name, option in options.items() if option.default is ... and name not in values]:
         name = missing[0].upper() if options[missing[0]].is_positional else f"--{missing[0]}"
-        raise UserError(f"{command} needs {name}. See --help.")
+        raise UserError(f"{command} needs {name}{'' if name.startswith('-') else ', before its flags'}.", "See --help.")
     own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
-    from_file = _read_file(path := Path(values.pop("config"))) if "config" in values else {}
-    config = Config(**from_file | values)
+    if "config" in values:
+        path = Path(values.pop("config"))
+        values = _with_file(path, values)
+    return Config(**values), own
+
+
+def _with_file(path: Path, typed: dict[str, Any]) -> dict[str, Any]:
+    content = read_settings(path, "config")
+    if not (isinstance(content.get("format_version"), int) and isinstance(content.get("config"), dict)):
+        return _flags_in(content, path) | typed
+    recorded = _converted(_flags_in(migrate(content, path)["config"], path))
+    recorded["overwrite"] = False  # or resuming a run by its record would delete it
+    typed = _converted(typed)
     # A record has its defaults filled in, and so would hash to another folder than its run's.
-    is_a_runs_record = from_file and path.name == "run.json" and path.with_name("checkpoints").is_dir()
-    if is_a_runs_record and "output_dir" not in values and _goes_on(config, Config(**from_file)):
-        config = replace(config, output_dir=str(path.parent))
-    return config, own
+    is_same_run = all(recorded.get(flag) == typed[flag] for flag in RESULT_FLAGS if flag in typed)
+    if (
+        is_same_run
+        and not typed.get("overwrite")
+        and path.name == "run.json"
+        and path.with_name("checkpoints").is_dir()
+    ):
+        recorded["output_dir"] = str(path.parent)
+    overruled = _overruled(recorded, typed)
+    return {flag: value for flag, value in recorded.items() if flag not in overruled} | typed
 
 
-def _goes_on(config: Config, recorded: Config) -> bool:
-    return not config.overwrite and all(getattr(config, flag) == getattr(recorded, flag) for flag in RESULT_FLAGS)
+def _overruled(recorded: dict[str, Any], typed: dict[str, Any]) -> set[str]:
+    """Returns the recorded flags that contradict the command line, and so must yield to it."""
+    flags = recorded | typed
+    overruled = set(flags_without_effect(flags))
+    if "num_epochs" in typed:
+        overruled.add("max_steps")
+    if "grad_norm" in typed:
+        overruled.add("apply_gradient_clipping")
+    if (
+        typed.get("gradient_accumulation_steps", 1) > 1
+        and "batch_size" not in typed
+        and flags.get("batch_size") == "auto"
+    ):
+        return overruled | {"batch_size", "rows_per_step"}
+    is_split_by_hand = "batch_size" in typed or flags.get("gradient_accumulation_steps", 1) > 1
+    if is_split_by_hand and flags.get("batch_size") != "auto":  # then these imply the step
+        overruled.add("rows_per_step")
+    return overruled
+
+
+def _converted(values: dict[str, Any]) -> dict[str, Any]:
+    return {flag: convert_flag(flag, value, TYPES[flag]) for flag, value in values.items()}
 
 
 def _with_underscores(argument: str) -> str:
@@ -65,9 +104,11 @@ def _with_underscores(argument: str) -> str:
 
 def _parser(command: str, purpose: str, options: dict[str, Option], flags: Collection[str]) -> argparse.ArgumentParser:
     positional = "".join(f"{name.upper()} " for name, option in options.items() if option.is_positional)
+    usage = f"fsdpqlora {command} {positional}[--flag value ...]"
+    if command == "train":
+        usage = f"python train.py [--flag value ...], or: {usage}"
     parser = _Parser(
-        usage="python train.py [--flag value ...], or: " * (command == "train")
-        + f"fsdpqlora {command} {positional}[--flag value ...]",
+        usage=usage,
         description=f"{purpose}. A true/false flag without a value is true.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
@@ -79,7 +120,8 @@ def _parser(command: str, purpose: str, options: dict[str, Option], flags: Colle
     for name, option in options.items():
         _add(parser, name, option)
     for group in GROUPS:
-        section, comments = parser.add_argument_group(group.__doc__), docments(group)
+        section = parser.add_argument_group(group.__doc__)
+        comments = docments(group)
         for field in (field for field in fields(group) if field.name in flags):
             _add(section, field.name, Option(field.type, field.default, comments[field.name]))
     return parser
@@ -87,13 +129,15 @@ def _parser(command: str, purpose: str, options: dict[str, Option], flags: Colle
 
 def _add(section: Any, name: str, option: Option) -> None:
     if option.is_positional:
-        section.add_argument(name, metavar=name.upper(), nargs="?", help=option.help)
+        section.add_argument(name, metavar=name.upper(), nargs="*" if option.type == Several else "?", help=option.help)
         return
     shape: dict[str, Any] = {}
     if bool in alternatives(option.type):
         shape = {"nargs": "?", "const": True}
     elif Names in alternatives(option.type):
         shape = {"nargs": "+"}
+    elif any(hint in alternatives(option.type) for hint in REPEATABLE):
+        shape = {"nargs": "+", "action": "extend"}
     takes = describe(option.type) + ("" if option.default in (None, ...) else f"; default {option.default}")
     section.add_argument(f"--{name}", metavar="X", help=f"{option.help} ({takes})".replace("%", "%%"), **shape)
 
@@ -103,18 +147,15 @@ def read_settings(path: Path, flag: str) -> dict[str, Any]:
         # Bytes let both parsers detect the encoding. JSON is not left to YAML, which rejects tabs.
         content = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
     except OSError as error:
-        raise UserError(f"--{flag} {path} cannot be read: {error.strerror}. Check the path.") from None
+        raise UserError(f"--{flag} {path} cannot be read: {error.strerror}.", "Check the path.") from None
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"--{flag} {path} is not valid: {' '.join(str(error).split())}.") from None
     if not isinstance(content, dict):
-        raise UserError(f"--{flag} {path} holds no flags. Write one `flag: value` on each line.")
+        raise UserError(f"--{flag} {path} holds no flags.", "Write one `flag: value` on each line.")
     return content
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    content = read_settings(path, "config")
-    if "format_version" in content and isinstance(content.get("config"), dict):
-        content = content["config"] | {"overwrite": False}  # or going on with a run by its record would delete it
+def _flags_in(content: dict[str, Any], path: Path) -> dict[str, Any]:
     values = {str(key).lstrip("-").replace("-", "_"): value for key, value in content.items()}
     for key in values:
         if key not in FLAGS:

@@ -1,5 +1,7 @@
 """Turns what was typed, or read from YAML, or passed from Python into the type that a flag declares."""
 
+import codecs
+import json
 import math
 import os
 from dataclasses import dataclass
@@ -8,12 +10,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from fastcore.script import bool_arg
 
-from .errors import UserError
+from fsdpqlora.errors import UserError
 
 
 @dataclass(frozen=True)
 class Range:
-    wording: str
+    description: str
     low: float
     high: float = math.inf  # excluded
 
@@ -23,11 +25,31 @@ Natural = Annotated[int, Range("a whole number from 0", 0, 2**63)]
 Port = Annotated[int, Range("a port from 1 to 65535", 1, 65536)]
 NonNegative = Annotated[float, Range("a number from 0", 0)]
 Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
+BelowHalf = Annotated[float, Range("a number from 0 to below 0.5", 0, 0.5)]
 BelowOne = Annotated[float, Range("a number from 0 to below 1", 0, 1)]
 Fraction = Annotated[float, Range("a number from 0 to 1", 0, math.nextafter(1, 2))]
 Part = Annotated[float, Range("a number between 0 and 1", math.ulp(0), 1)]
 Share = Annotated[float, Range("a number above 0, up to 1", math.ulp(0), math.nextafter(1, 2))]
 Names = Annotated[str | list[str], "names"]  # held as one string, joined by commas
+Several = Annotated[str | list[str], "one or more values"]  # held as a string if it is one, and else as a list
+Datasets = Annotated[Any, "one or more names"]  # the same, or from Python the rows themselves
+Weights = Annotated[list[float], "numbers above 0"]
+JsonObject = Annotated[Any, "a JSON object"]  # held as its text
+Encoding = Annotated[str, "the name of an encoding"]
+REPEATABLE = (Several, Datasets, Weights)
+
+
+def listed(value: str | list[str] | None) -> list[str]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else list(value)
+
+
+def is_rows(value: Any) -> bool:
+    """Returns whether it is a list of rows, or a `datasets.Dataset`."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], dict | list)
+    return hasattr(value, "with_format") and isinstance(getattr(value, "num_rows", None), int)
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:
@@ -35,7 +57,7 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 
 def describe(hint: Any) -> str:
-    """What the type accepts, in words."""
+    """Returns what the type accepts, in words."""
     if hint == Names:
         return "one or more names"
     if len(alternatives(hint)) > 1:
@@ -43,18 +65,19 @@ def describe(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return ", ".join(map(str, get_args(hint)))
     if get_origin(hint) is Annotated:
-        return get_args(hint)[1].wording
+        return getattr(get_args(hint)[1], "description", get_args(hint)[1])
     return {bool: "true or false", str: "text"}[hint]
 
 
 def convert_flag(name: str, value: Any, hint: Any) -> Any:
-    """`value` as the first of the type's alternatives that takes it."""
+    """Returns `value` as the first of the type's alternatives that takes it."""
     for option in alternatives(hint):
         try:
             return _convert_to(value, option)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, LookupError):
             continue
-    raise UserError(f"--{name} cannot be {value!r}. It takes {describe(hint)}.")
+    shown = repr(value) if len(repr(value)) < 200 else f"that {type(value).__name__}"
+    raise UserError(f"--{name} cannot be {shown}.", f"It takes {describe(hint)}.")
 
 
 def _convert_to(value: Any, hint: Any) -> Any:
@@ -65,6 +88,25 @@ def _convert_to(value: Any, hint: Any) -> Any:
     if hint == Names:
         names = (value if isinstance(value, str) else " ".join(value)).replace(",", " ").split()
         return _convert_to(",".join(names), str)
+    if hint == Datasets and is_rows(value):
+        return value
+    if hint in (Several, Datasets):
+        items = value if isinstance(value, list | tuple) else [value]
+        if not items or not all(isinstance(item, str | int | os.PathLike) for item in items):
+            raise ValueError(value)
+        texts = [_convert_to(item, str) for item in items]
+        return texts if len(texts) > 1 else texts[0]
+    if hint == Weights:
+        text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        return [_convert_to(number, Positive) for number in text.replace(",", " ").split() or [""]]
+    if hint == JsonObject:
+        parsed = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(parsed, dict):
+            raise ValueError(value)
+        return json.dumps(parsed, sort_keys=True)
+    if hint == Encoding:
+        "".encode(value)  # which refuses codecs that are not for text
+        return codecs.lookup(value).name
     # Everything goes through its text, so that True is no number, 1.5 is no count and YAML's "1e-4" is a float.
     text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     if not text or isinstance(value, list | tuple | dict):

@@ -1,1 +1,1 @@
-"""From a file, a folder or the hub to each rank's micro-batches: sources, formats, encode, corpus, loader."""
+"""Turns a file, a folder or a hub dataset into each rank's micro-batches."""

@@ -7,39 +7,50 @@ import shutil
 import tempfile
 import time
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from importlib.metadata import version
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..atomic import cache_folder
-from ..config import DataFlags
-from ..console import Progress, log
-from ..errors import UserError
-from .encode import Document, Encoder
-from .sources import Source, digest_of
-from .summary import Summary
+from fsdpqlora.config.flags import DataFlags
+from fsdpqlora.data.document import Branch, Document
+from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.mixing import interleaved, total_size
+from fsdpqlora.data.readers.resolve import DataSource, digest_of
+from fsdpqlora.data.stats import DataStats
+from fsdpqlora.errors import UserError
+from fsdpqlora.system.files import cache_folder
+from fsdpqlora.system.logging import Progress, log
 
-TOKENS, STARTS, ABOUT = "tokens.int32", "starts.int64", "about.json"
+TOKENS = "tokens.int32"
+STARTS = "starts.int64"
+KEYS = "keys.int64"
+BRANCHES = "branches.int32"
+ABOUT = "about.json"
 # A data flag's value is part of an entry's name, unless the name has what it resolves to, such as the rows' content.
 NOT_BY_VALUE = {"dataset", "dataset_config", "dataset_split", "dataset_samples", "chat_template", "context_length"}
-NOT_BY_VALUE |= {"packing", "shuffle", "streaming"}  # these change no document's tokens
+NOT_BY_VALUE |= {"packing", "shuffle", "streaming", "dataset_weights"}  # these change no document's tokens
+NOT_BY_VALUE |= {"objective"}  # a resumed run has what auto came to, and finds the same entry
 STALE_SECONDS = 6 * 3600
 
 Choice = Callable[[Iterator[Document]], Iterator[Document]]
 
 
 @dataclass(frozen=True)
-class Cached:
-    """Documents end to end in a file. It is not mapped, as mapped pages would pile up in the resident size."""
+class CacheEntry:
+    """Reads documents that lie end to end in a file. It is not mapped, as mapped pages pile up in the resident size."""
 
     file: Any
     starts: np.ndarray  # document i is the tokens from starts[i] to starts[i + 1]
-    summary: Summary
+    keys: Any  # the file of the documents' keys
+    branches: np.ndarray  # rows of a document's index and a `Branch`, in order
+    stats: DataStats
     digest: str
 
     def __len__(self) -> int:
@@ -48,44 +59,73 @@ class Cached:
     def __getitem__(self, index: int) -> Document:
         start, stop = map(int, self.starts[index : index + 2])
         content = os.pread(self.file.fileno(), 8 * (stop - start), 8 * start)
-        return Document(np.frombuffer(content, np.int32).reshape(-1, 2), start)
+        first, last = (bisect_left(self.branches[:, 0], each) for each in (index, index + 1))
+        branches = tuple(Branch(*branch) for branch in self.branches[first:last, 1:].tolist())
+        return Document(np.frombuffer(content, np.int32).reshape(-1, 2), start, 0, branches)
 
     def __del__(self) -> None:
         self.file.close()
+        self.keys.close()
 
 
-def tokenize_once(source: Source, encoder: Encoder, choose: Choice = iter, choice: Any = None) -> Cached:
-    """`choice` stands for what `choose` does."""
-    folder = place_of(source, encoder, choice)
+class CachedDocuments:
+    """Indexes the documents of one or more entries, as one series."""
+
+    def __init__(self, entries: list[CacheEntry]) -> None:
+        self._entries = entries
+        self.firsts = [0, *accumulate(map(len, entries[:-1]))]  # each entry's first document
+        self.all_stats = [entry.stats for entry in entries]
+        self.digest = " ".join(entry.digest for entry in entries)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._entries))
+
+    def __getitem__(self, index: int) -> Document:
+        entry = bisect_right(self.firsts, index) - 1
+        return self._entries[entry][index - self.firsts[entry]]
+
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([np.diff(entry.starts) for entry in self._entries], dtype=np.int32)
+
+    def keys(self) -> np.ndarray:
+        contents = (os.pread(entry.keys.fileno(), 8 * len(entry), 0) for entry in self._entries)
+        return np.frombuffer(b"".join(contents), np.int64)
+
+
+def tokenize_once(sources: list[DataSource], encoder: Encoder, choose: Choice = iter, choice: Any = None) -> CacheEntry:
+    """Opens the cached tokens, and makes them first if need be. In the cache's key, `choice` stands for `choose`."""
+    folder = place_of(sources, encoder, choice)
     with suppress(OSError, ValueError, TypeError, KeyError, UserError):  # if it is damaged, it is made again
         if folder:
-            return _open(folder)
-    partial = _scratch()
+            return _open(folder, encoder.config.objective)
+    scratch = _scratch()
     try:
-        _write(partial, source, encoder, choose)
-        cached = _open(partial)
+        _write(scratch, sources, encoder, choose)
+        cached = _open(scratch, encoder.config.objective)
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):  # another run has just done the same
-                partial.rename(folder)
+                scratch.rename(folder)
         return cached
     except OSError as error:
         raise UserError(
-            f"The tokens cannot be written to {partial.parent} ({error.strerror}). "
-            "Make room there, set XDG_CACHE_HOME to another disk, or give --streaming."
+            f"The tokens cannot be written to {scratch.parent} ({error.strerror}).",
+            "Make room there, set XDG_CACHE_HOME to another disk, or pass --streaming.",
         ) from None
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def place_of(source: Source, encoder: Encoder, choice: Any = None) -> Path | None:
-    """None if the content cannot be known without reading it."""
-    if (content := source.rows.fingerprint()) is None:
+def place_of(sources: list[DataSource], encoder: Encoder, choice: Any = None) -> Path | None:
+    """Returns the entry's folder, or None if the content cannot be known without reading it."""
+    if None in (contents := [source.rows.fingerprint() for source in sources]):
         return None
-    config, tokenizer = encoder.config, encoder.tokenizer
-    parts = [content, repr(source.rows), source.samples, choice, encoder.context_length, encoder.vocabulary]
+    config = encoder.config
+    tokenizer = encoder.tokenizer
+    parts: list[Any] = [contents, [(repr(source.rows), source.samples) for source in sources], choice]
+    parts += [encoder.context_length, encoder.vocab_size, encoder.stop_ids, sources[1:] and config.dataset_weights]
     parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in NOT_BY_VALUE]
-    parts += [version("transformers"), *(file.read_text() for file in sorted(Path(__file__).parent.glob("*.py")))]
+    parts += [version("transformers"), *(file.read_text() for file in sorted(Path(__file__).parent.rglob("*.py")))]
     if tokenizer is not None:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         template = encoder.template.source if config.chat_template else tokenizer.chat_template
@@ -94,6 +134,7 @@ def place_of(source: Source, encoder: Encoder, choice: Any = None) -> Path | Non
 
 
 def _scratch() -> Path:
+    """Makes a folder that only this user can read, as the data may be private."""
     parent = cache_folder() / "tokens"
     with suppress(OSError):  # what a killed run has left
         for file in parent.glob(f".partial-*/{TOKENS}"):
@@ -107,23 +148,45 @@ def _scratch() -> Path:
         return Path(tempfile.mkdtemp(prefix="fsdpqlora-"))
 
 
-def _write(folder: Path, source: Source, encoder: Encoder, choose: Choice) -> None:
-    summary, starts = Summary(), array("q", [0])
-    with (folder / TOKENS).open("wb") as file, Progress("Tokenizing", source.rows.size()) as progress:
-        for document in choose(encoder.documents(source, summary, progress.advance)):
+def _write(folder: Path, sources: list[DataSource], encoder: Encoder, choose: Choice) -> None:
+    all_stats = [DataStats() for _ in sources]
+    starts = array("q", [0])
+    branches = array("i")
+    weights = encoder.config.dataset_weights if len(sources) > 1 else None
+    with (
+        (folder / TOKENS).open("wb") as file,
+        (folder / KEYS).open("wb") as keys,
+        Progress("Tokenizing", total_size(sources)) as progress,
+    ):
+        for document in choose(interleaved(encoder, sources, all_stats, weights, progress.advance)):
             file.write(document.tokens.tobytes())
+            keys.write(array("q", [document.key]))
+            for branch in document.branches:
+                branches.extend((len(starts) - 1, *branch))
             starts.append(starts[-1] + len(document.tokens))
     (folder / STARTS).write_bytes(starts)
-    (folder / ABOUT).write_text(json.dumps({"summary": vars(summary), "digest": _digest(folder)}))
+    (folder / BRANCHES).write_bytes(branches)
+    stats = DataStats.total(all_stats)
+    about = {"summary": vars(stats), "digest": _digest(folder), "keys": digest_of(folder / KEYS)}
+    (folder / ABOUT).write_text(json.dumps(about | {"objectives": [encoder.config.objective, stats.objective]}))
 
 
 def _digest(folder: Path) -> str:
-    return hashlib.sha256("".join(digest_of(folder / name) for name in (TOKENS, STARTS)).encode()).hexdigest()
+    """Returns the data's fingerprint. Without branches it is the one that runs of format 1 have."""
+    names = [name for name in (TOKENS, STARTS, BRANCHES) if name != BRANCHES or (folder / name).stat().st_size]
+    return hashlib.sha256("".join(digest_of(folder / name) for name in names).encode()).hexdigest()
 
 
-def _open(folder: Path) -> Cached:
+def _open(folder: Path, objective: str) -> CacheEntry:
     about = json.loads((folder / ABOUT).read_text())
-    if about["digest"] != _digest(folder):
+    is_whole = (about["digest"], about["keys"]) == (_digest(folder), digest_of(folder / KEYS))
+    if not is_whole or objective not in about["objectives"]:
         raise ValueError(folder)
-    starts, summary = np.fromfile(folder / STARTS, np.int64), Summary(**about["summary"])
-    return Cached((folder / TOKENS).open("rb"), starts, summary, about["digest"])
+    return CacheEntry(
+        file=(folder / TOKENS).open("rb"),
+        starts=np.fromfile(folder / STARTS, np.int64),
+        keys=(folder / KEYS).open("rb"),
+        branches=np.fromfile(folder / BRANCHES, np.int32).reshape(-1, 1 + len(Branch._fields)),
+        stats=DataStats(**about["summary"]),
+        digest=about["digest"],
+    )

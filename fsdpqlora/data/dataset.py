@@ -1,165 +1,247 @@
 """Opens a run's training and evaluation data, and says what it found."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 
-from ..config import Config, is_given, recipe_of
-from ..console import log
-from ..errors import UserError, some
-from .cache import Cached, tokenize_once
-from .corpus import Corpus, Order, Stored, Streamed, part_of
-from .encode import Document, Encoder
-from .rows import IGNORED
-from .sources import Source, find_sources, find_test_source
+from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.data.cache import CachedDocuments, tokenize_once
+from fsdpqlora.data.chat.chat_template import TemplateSource, own_template
+from fsdpqlora.data.chat.prompt_formats import USER_TURNS, as_chat_template
+from fsdpqlora.data.document import IGNORED, Document
+from fsdpqlora.data.encode import Encoder, NothingLeft
+from fsdpqlora.data.mixing import held_out_among, one_side, repeated
+from fsdpqlora.data.readers.resolve import DataSource, find_sources
+from fsdpqlora.data.sampler import CachedSampler, Order, Sampler, StreamingSampler
+from fsdpqlora.data.stats import DataStats
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.system.logging import log
 
 TEMPLATED = {"chat", "plain"}
+BY_PREFERENCE = ("chat", "plain", *USER_TURNS)  # where a run had several formats, it is asked in the first
 # The formats that each flag has an effect on.
-EFFECTS = {"chat_template": {"chat"}, "response_template": {"response"}, "prompt_format": {"raw", *TEMPLATED}}
+EFFECTS = {
+    "chat_template": {"chat"},
+    "chat_template_kwargs": {"chat"},
+    "response_template": {"response"},
+    "prompt_format": {"raw", "alpaca", *TEMPLATED},
+}
+MAX_LOST_SHARE = 0.01  # of the targets, before an unset context grows
+MAX_IMBALANCE = 1.5  # of KTO's good and bad answers, before a warning
 SHOWN_CHARACTERS = 160
+LEAD = 8  # tokens that a span is decoded behind, as by itself it may lose its first space
 
 
 @dataclass(frozen=True)
-class Data:
-    training: Corpus
-    evaluation: Stored | None
-    test: Stored | None
-    encoder: Encoder
+class TrainingData:
+    training: Sampler
+    evaluation: CachedSampler | None
+    test: CachedSampler | None
+    encoder: Encoder  # whose config has the objective that auto came to
+    names: list[str]  # of the training sets
 
     @property
-    def held_out(self) -> dict[str, Stored]:
+    def held_out(self) -> dict[str, CachedSampler]:
         return {kind: rows for kind, rows in (("eval", self.evaluation), ("test", self.test)) if rows}
 
     @property
     def formats(self) -> list[str]:
-        return sorted(self.training.summary.formats)
+        return sorted(self.training.stats.formats)
 
-    @property
-    def is_templated(self) -> bool:
-        return bool(TEMPLATED & set(self.formats))
+    def template_to_ship(self) -> TemplateSource | None:
+        """Returns a template that writes prompts as they were trained, or None if the model's own is to stay."""
+        encoder = self.encoder
+        stats = self.training.stats
+        style = next((style for style in BY_PREFERENCE if style in self.formats), None)
+        if style in TEMPLATED:
+            return encoder.template.with_defaults(stats.usual_mode)
+        if style is None or self._was_rendered_beforehand(style):
+            return None
+        marker = (encoder.config.response_template or "").replace("\\n", "\n")
+        return as_chat_template(style, marker, encoder.tokenizing.start_text, encoder.tokenizing.joins_spaces)
 
     def end_tokens(self) -> list[int]:
-        """Those that the model learns to stop with."""
-        tokenizer = self.encoder.tokenizer
-        if tokenizer is None:
+        """Returns the tokens that the model learns to stop with."""
+        encoder = self.encoder
+        if encoder.tokenizer is None:
             return []
-        turns = self.encoder.turns if self.is_templated else None
-        tags = [tag for tag in turns.ends if tag != turns.inner_end] if turns else []
-        spelled = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
-        ends = [*(ids[0] for ids in spelled if len(ids) == 1), tokenizer.eos_token_id]
-        return [token for token in dict.fromkeys(ends) if token is not None]
+        is_chat = any(style in TEMPLATED or self._was_rendered_beforehand(style) for style in self.formats)
+        stops = encoder.tokenizer.convert_tokens_to_ids(encoder.answers.stops) if is_chat else []
+        return [token for token in dict.fromkeys([*stops, encoder.tokenizer.eos_token_id]) if token is not None]
 
     def template_tokens(self) -> dict[str, int]:
-        """The tokenizer's own tokens that the template puts around turns, without the start token."""
-        if "chat" not in self.formats:
+        """Returns the tokenizer's added tokens that the chats have, without the start token."""
+        if not (used := self.training.stats.added_ids("chat")):
             return {}
-        tokenizer, tags = self.encoder.tokenizer, {*self.encoder.turns.tags, *self.encoder.turns.ends}
-        usual = self.encoder.tokenizing.start
-        return {tag: index for tag, index in tokenizer.get_added_vocab().items() if tag in tags and index not in usual}
+        used -= set(self.encoder.tokenizing.start)
+        return {token: index for token, index in self.encoder.added_tokens.items() if index in used}
+
+    def _was_rendered_beforehand(self, style: str) -> bool:
+        """Returns whether these rows were rendered by the model's own template, as their tokens show."""
+        encoder = self.encoder
+        if style == "tokenized" or not own_template(encoder.tokenizer):
+            return False
+        used = self.training.stats.added_ids(style) - {encoder.tokenizing.end, *encoder.tokenizing.start}
+        return bool(used) and any(encoder.added_tokens.get(token) in used for token in encoder.answers.turn_tokens)
 
 
-def open_data(encoder: Encoder, counts_a_stream: bool) -> Data:
-    config, (source, eval_source) = encoder.config, find_sources(encoder.config)
-    test_source = find_test_source(config)
-    order = Order(config.seed if config.shuffle else None, encoder.context_length if config.packing else None)
-    training: Corpus
-    held: Cached | None = None
-    if config.streaming:
-        if counts_a_stream and config.max_steps == -1:
-            log.info("The stream is read through once, to count its steps. --max_steps would save that")
-        training = Streamed(source, encoder, config.eval_fraction, order, counts_a_stream)
-    else:
-        held = tokenize_once(source, encoder)
-        training = Stored(held, _indices(held, config.eval_fraction, held_out=False), order)
+def open_data(encoder: Encoder, counts_a_stream: bool, longest_context: int = 0) -> TrainingData:
+    """Opens the data. The context grows up to `longest_context` if the rows need it, and the encoder has the result."""
+    config = encoder.config
+    sources = find_sources(encoder.config)
+    if config.streaming and counts_a_stream and config.max_steps == -1:
+        log.info("The stream is read through once, to count its steps. --max_steps would save that")
+    while True:
+        try:
+            training, held = _training(sources.training, encoder, counts_a_stream)
+            stats = training.stats
+        except NothingLeft as error:
+            stats = error.stats
+            if not stats.lost_targets or encoder.context_length >= longest_context:
+                raise
+        if stats.lost_share() < MAX_LOST_SHARE or encoder.context_length >= longest_context:
+            break
+        encoder = _with_a_longer_context(encoder, stats, longest_context)
+    names = [source.name for source in sources.training]
     if not training.rows:
-        raise UserError(f"--eval_fraction leaves no row of {source.name} to train on. Lower it, or give more rows.")
-    is_whole = counts_a_stream or not config.streaming
-    training.summary.report(source.name if is_whole else f"The start of {source.name}", encoder.context_length)
-    if config.packing:
-        fill = training.tokens / training.rows / encoder.context_length
-        log.info(f"Packed into {training.rows:,} rows of {encoder.context_length} tokens, {fill:.1%} full")
-    evaluation = _evaluation(source, eval_source, held, encoder, replace(order, seed=None))
-    test = _evaluation(source, test_source, None, encoder, replace(order, seed=None)) if test_source else None
-    _comment(data := Data(training, evaluation, test, encoder), config)
+        raise UserError(f"--eval_fraction leaves no row of {names[0]} to train on.", "Lower it, or add rows.")
+    _report(training, names, encoder, is_whole=counts_a_stream or not config.streaming)
+    objective = _objective(training.all_stats, names, encoder)
+    settled = replace(encoder, config=replace(config, objective=objective))
+    evaluation = _whole(sources.evaluation, settled) or _held_out(sources.training, held, settled)
+    data = TrainingData(training, evaluation, _whole(sources.test, settled), settled, names)
+    _comment_on_flags(data, config)
     return data
 
 
-def show_first_row(data: Data) -> None:
+def show_first_row(data: TrainingData) -> None:
     if data.encoder.tokenizer is None or data.encoder.config.dataset == "dummy":
         return
     parts = []
-    for text, is_target in stretches(next(data.training.documents()), data.encoder)[:4]:
+    for text, is_target in islice(target_spans(next(data.training.documents()).sequences()[0], data.encoder), 4):
         half = SHOWN_CHARACTERS // 2
         text = repr(text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}")
         parts.append(f"\n  {'target ' if is_target else 'context'} {text}")
     log.info(f"The first row begins as follows. `fsdpqlora data` shows more.{''.join(parts)}")
 
 
-def stretches(document: Document, encoder: Encoder) -> list[tuple[str, bool]]:
-    """Its text, in stretches that are all targets or all context."""
-    is_target, tokenizer = document.tokens[:, 1] != IGNORED, encoder.tokenizer
-    edges = [0, *(np.flatnonzero(np.diff(is_target)) + 1), len(is_target)]
-    found, before = [], ""
-    for start, stop in pairwise(edges):
-        ids = document.tokens[:stop, 0].tolist()
-        if tokenizer is None:
-            text = " ".join(map(str, ids))
-        else:  # from the start, as a stretch by itself may lose its first space
-            text = tokenizer.decode(ids, clean_up_tokenization_spaces=False).rstrip("\ufffd")
-        found.append((text[len(before) :], bool(is_target[start])))
-        before = text
-    return found
+def target_spans(document: Document, encoder: Encoder) -> Iterator[tuple[str, bool]]:
+    """Yields a document's text, in spans that are all targets or all context."""
+
+    def decode(ids: np.ndarray) -> str:
+        if encoder.tokenizer is None:
+            return " ".join(map(str, ids))
+        return encoder.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False).rstrip("\ufffd")
+
+    ids = document.tokens[:, 0]
+    is_target = document.tokens[:, 1] != IGNORED
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(is_target)) + 1), len(ids)]):
+        lead = max(0, start - LEAD)
+        yield decode(ids[lead:stop])[len(decode(ids[lead:start])) :], bool(is_target[start])
 
 
-def _indices(cached: Cached, fraction: float | None, held_out: bool) -> np.ndarray:
-    return np.fromiter(part_of(range(len(cached)), fraction, held_out), np.int32)
+def _order(encoder: Encoder, shuffles: bool) -> Order:
+    config = encoder.config
+    return Order(config.seed if shuffles else None, encoder.context_length if config.packing else None)
 
 
-def _evaluation(
-    training: Source, source: Source | None, held: Cached | None, encoder: Encoder, order: Order
-) -> Stored | None:
-    """It is read many times, so it is stored even beside a stream."""
-    fraction, samples = encoder.config.eval_fraction, encoder.config.eval_samples
+def _training(
+    sources: list[DataSource], encoder: Encoder, counts_a_stream: bool
+) -> tuple[Sampler, CachedSampler | None]:
+    """Returns the training rows, and those that --eval_fraction holds out if they are cached with them."""
+    config = encoder.config
+    order = _order(encoder, encoder.config.shuffle)
+    if config.streaming:
+        return StreamingSampler(sources, encoder, order, counts_a_stream), None
+    cached = CachedDocuments([tokenize_once([source], encoder) for source in sources])
+    keys = cached.keys() if config.eval_fraction else np.zeros(len(cached), bool)
+    is_held = held_out_among(keys, config.eval_fraction)
+    kept = np.flatnonzero(~is_held).astype(np.int32)
+    parts = repeated(np.split(kept, np.searchsorted(kept, cached.firsts[1:])), config.dataset_weights)
+    # Format 1 held out other rows where some were equal, so such a run must not resume on these.
+    variant = " held out by rows" if config.eval_fraction and len(np.unique(keys)) < len(keys) else ""
+    training = CachedSampler(cached, np.concatenate(parts), order, variant)
+    held = np.flatnonzero(is_held)[: config.eval_samples]
+    return training, CachedSampler(cached, held, _order(encoder, False)) if len(held) else None
 
-    def hold_out(documents: Iterator[Document]) -> Iterator[Document]:
-        return islice(part_of(documents, fraction, held_out=True), samples)
 
-    if source:
-        cached = tokenize_once(source, encoder)
-        cached.summary.report(source.name, encoder.context_length)
-        return Stored(cached, _indices(cached, None, held_out=False), order)
+def _objective(all_stats: list[DataStats], names: list[str], encoder: Encoder) -> Any:
+    """Returns the one that was typed, or else the one that the rows call for."""
+    called_for = {stats.objective: name for stats, name in zip(all_stats, names, strict=True) if stats.objective}
+    if len(called_for) > 1:
+        found = ", and ".join(f"{name} calls for {objective}" for objective, name in called_for.items())
+        other = " --objective kto takes pairs too." if "sft" not in called_for else ""
+        raise UserError(f"{found}.", f"Pass --objective sft to train on all good answers.{other}")
+    (objective,) = called_for
+    config = encoder.config
+    if config.objective == "auto" and objective != "sft":
+        log.info(f"The rows are preference data, so --objective is {objective}. With sft, only the good answers train")
+    if objective == "kto":
+        labels = DataStats.total(all_stats).labels
+        good, bad = labels.get("good", 0), labels.get("bad", 0)
+        is_weighted = config.desirable_weight is not None or config.undesirable_weight is not None
+        if max(good, bad) > MAX_IMBALANCE * min(good, bad) and not is_weighted:
+            flag = "undesirable_weight" if good > bad else "desirable_weight"
+            fix = f"--{flag} {max(good, bad) / min(good, bad):.3g} evens that out" if good and bad else "KTO needs both"
+            log.warning(f"{good:,} answers are labelled good and {bad:,} bad. {fix}.")
+    return objective
+
+
+def _with_a_longer_context(encoder: Encoder, stats: DataStats, longest: int) -> Encoder:
+    length = 2 * encoder.context_length
+    while stats.lost_share(length) >= MAX_LOST_SHARE and length < longest:
+        length *= 2
+    length = min(length, longest)
+    log.info(
+        f"A context of {encoder.context_length} tokens would cut off {stats.lost_share():.0%} of the targets, "
+        f"so --context_length is {length}"
+    )
+    return replace(encoder, context_length=length)
+
+
+def _report(training: Sampler, names: list[str], encoder: Encoder, is_whole: bool) -> None:
+    for name, stats in zip(names, training.all_stats, strict=True):
+        stats.report(name if is_whole else f"The start of {name}", encoder.context_length)
+    if encoder.config.dataset_weights and isinstance(training, CachedSampler):
+        shares = (f"{rows:,} of {name}" for name, rows in zip(names, training.rows_of_each_set, strict=True))
+        log.info(f"By --dataset_weights, an epoch has these rows: {', '.join(shares)}")
+    if encoder.config.packing:
+        fill = training.tokens / training.rows / encoder.context_length
+        log.info(f"Packed into {counted(training.rows, 'row')} of {encoder.context_length} tokens, {fill:.1%} full")
+
+
+def _whole(sources: list[DataSource], encoder: Encoder) -> CachedSampler | None:
+    """Caches evaluation data, even beside a stream, as it is read many times."""
+    if not sources:
+        return None
+    cached = CachedDocuments([tokenize_once([source], encoder) for source in sources])
+    for source, stats in zip(sources, cached.all_stats, strict=True):
+        stats.report(source.name, encoder.context_length)
+    return CachedSampler(cached, np.arange(len(cached), dtype=np.int32), _order(encoder, False))
+
+
+def _held_out(sources: list[DataSource], held: CachedSampler | None, encoder: Encoder) -> CachedSampler | None:
+    fraction = encoder.config.eval_fraction
+    samples = encoder.config.eval_samples
     if not fraction:
         return None
-    cached = held or tokenize_once(training, encoder, hold_out, (fraction, samples))
-    chosen = _indices(cached, fraction, held_out=True)[:samples] if held else _indices(cached, None, held_out=False)
-    log.info(f"Evaluating on {len(chosen):,} of those rows, which are held out")
-    return Stored(cached, chosen, order)
+
+    def hold_out(documents: Iterator[Document]) -> Iterator[Document]:
+        return islice(one_side(documents, fraction, held_out=True), samples)
+
+    if not held:
+        cached = CachedDocuments([tokenize_once(sources, encoder, hold_out, (fraction, samples))])
+        held = CachedSampler(cached, np.arange(len(cached), dtype=np.int32), _order(encoder, False))
+    log.info(f"Evaluating on {sum(held.rows_of_each_set):,} of those rows, which are held out")
+    return held
 
 
-def _comment(data: Data, config: Config) -> None:
-    formats = {*data.formats, *(data.evaluation.summary.formats if data.evaluation else ())}
+def _comment_on_flags(data: TrainingData, config: Config) -> None:
+    formats = {*data.formats, *(data.evaluation.stats.formats if data.evaluation else ())}
     for flag, effects in EFFECTS.items():
-        if is_given(config, flag) and not effects & formats:
-            fix = " Give --prompt_format chat too." if flag == "chat_template" and formats & {"raw", "alpaca"} else ""
+        if is_non_default(config, flag) and not effects & formats:
+            fix = " Pass --prompt_format chat too." if flag == "chat_template" and "raw" in formats else ""
             log.warning(f"--{flag} has no effect on {' or '.join(sorted(formats))} rows.{fix}")
-    if data.is_templated and config.chat_template and not data.encoder.tokenizer.chat_template:
-        tokens = data.template_tokens().keys() - {data.encoder.tokenizer.eos_token}
-        warn_of_untrained(tokens, config, "The model has no template of its own, so it probably")
-    if data.is_templated and config.chat_template:
-        known = data.encoder.tokenizer.get_vocab()
-        if pieces := [tag for tag in data.encoder.turns.ends if tag not in known]:
-            log.warning(
-                f"The template ends a turn with {some(pieces)}, which the tokenizer spells in pieces, so no one token "
-                f"can stop generation. Give --add_tokens '{' '.join(pieces)}'."
-            )
-
-
-def warn_of_untrained(tokens: Iterable[str], config: Config, evidence: str) -> None:
-    added = str(config.add_tokens or "").split(",")
-    if (frozen := sorted(token for token in tokens if token not in added)) and not recipe_of(config).trains_all:
-        log.warning(
-            f"{evidence} has not been trained on the template's {', '.join(frozen)}. Adapters cannot mend that, and "
-            f"it may never learn to stop. Give --add_tokens '{' '.join(frozen)}', or --prompt_format plain."
-        )

@@ -1,41 +1,42 @@
 """Turns a source's rows into documents that fit the context, and counts what becomes of each row."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any
 
-import numpy as np
+from fsdpqlora.config.flags import Config, objective_spec
+from fsdpqlora.config.objectives import OBJECTIVE_SPECS
+from fsdpqlora.data.chat.answers import AnswerFormat
+from fsdpqlora.data.chat.assistant_mask import RenderedChat, TurnWriter
+from fsdpqlora.data.chat.chat_template import ChatTemplate, choose_template, own_template
+from fsdpqlora.data.chat.fallbacks import ChatFallbacks
+from fsdpqlora.data.chat.messages import Chat
+from fsdpqlora.data.cutting import Cutter
+from fsdpqlora.data.document import Document
+from fsdpqlora.data.formats.examples import Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
+from fsdpqlora.data.formats.parse_row import ExampleParser
+from fsdpqlora.data.readers.resolve import DataSource, DummyRows
+from fsdpqlora.data.readers.rows import BadRow, ReadOptions, check_text, is_empty
+from fsdpqlora.data.stats import DataStats
+from fsdpqlora.data.tokenize import PIECE, TargetTokenizer
+from fsdpqlora.errors import UserError
 
-from ..config import Config
-from ..errors import UserError
-from .chats import REASONING_KEYS, Chat
-from .formats import Formats, Prose, Text, Tokens
-from .rows import IGNORED, BadRow, check_text, is_empty
-from .sources import DummyRows, Source
-from .summary import Summary
-from .templates import Template, choose_template
-from .tokenizing import PIECE, Tokenizing
-from .turns import TurnFinder, Written
+BATCH_ROWS = 1024
+BATCH_CHARACTERS = 2**20
+KINDS = ("an answer alone", "an answer with a true or false label", "a chosen and a rejected answer")
 
-BATCH_ROWS, BATCH_CHARACTERS = 1024, 2**20
-THINK_TAGS = re.compile("</?think>")
-
-Ready = Text | Prose | Written | Tokens | BadRow
+Written = Pair | PlainText | RenderedChat | Tokens | SkippedRow
+Ready = Written | Preference[Written] | BadRow
+Encoded = Iterable[Tokens] | SkippedRow | BadRow
 
 
-class Document(NamedTuple):
-    """Has at least one target."""
+class NothingLeft(UserError):
+    """No row of a source can be trained on. Its `stats` say why."""
 
-    tokens: np.ndarray  # int32 pairs of an id and its label: unshifted, and IGNORED at the first, which none predicts
-    offset: int  # the tokens before it in its source
-
-    @property
-    def targets(self) -> int:
-        return int(np.count_nonzero(self.tokens[:, 1] != IGNORED))
+    stats: DataStats
 
 
 @dataclass(frozen=True)
@@ -43,191 +44,244 @@ class Encoder:
     config: Config
     tokenizer: Any
     context_length: int
-    vocabulary: int
+    vocab_size: int
+    stop_ids: Sequence[int] = ()  # the model's own
 
     @cached_property
-    def tokenizing(self) -> Tokenizing:
-        return Tokenizing(self.tokenizer)
+    def tokenizing(self) -> TargetTokenizer:
+        return TargetTokenizer(self.tokenizer)
 
     @cached_property
-    def template(self) -> Template:
+    def template(self) -> ChatTemplate:
         start = self.tokenizing.start
-        return choose_template(self.config, self.tokenizer, self.tokenizer.decode(start))
+        template = choose_template(self.config, self.tokenizer, self.tokenizer.decode(start))
+        template.check_kwargs(json.loads(self.config.chat_template_kwargs or "{}"))
+        return template
 
     @cached_property
-    def turns(self) -> TurnFinder:
-        try:
-            return TurnFinder(self.template)
-        except BadRow as problem:
-            raise UserError(f"On a short trial chat, {problem} Give another --chat_template.") from None
+    def answers(self) -> AnswerFormat:
+        return AnswerFormat(self.template, self.added_tokens)
+
+    @cached_property
+    def fallbacks(self) -> ChatFallbacks:
+        return ChatFallbacks(self.template)
+
+    @cached_property
+    def writer(self) -> TurnWriter:
+        named = (getattr(self.tokenizer, f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
+        stops = {*filter(None, named), *(token for token, index in self.added_tokens.items() if index in self.stop_ids)}
+        return TurnWriter(
+            self.template, self.answers, stops, lambda prompt: self.tokenizing.count(prompt) < self.context_length
+        )
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return self.tokenizer.get_added_vocab() if self.tokenizer is not None else {}
 
     def documents(
-        self, source: Source, summary: Summary, advance: Callable[[int], None] = lambda _: None
+        self, source: DataSource, stats: DataStats, advance: Callable[[int], None] = lambda _: None
     ) -> Iterator[Document]:
-        """Counts into `summary` as it goes. `advance` is told of the progress, in the units of the source's size."""
-        yield from islice(self._documents(source, summary, advance), source.samples)
-        if not summary.rows:
-            raise UserError(self._why_nothing_is_left(source.name, summary))
+        """Counts into `stats` as it goes. `advance` is told of the progress, in the units of the source's size."""
+        yield from chain.from_iterable(islice(self._rows(source, stats, advance), source.samples))
+        if not stats.rows:
+            error = self._why_nothing_is_left(source.name, stats)
+            error.stats = stats
+            raise error
 
-    def _documents(self, source: Source, summary: Summary, advance: Callable[[int], None]) -> Iterator[Document]:
-        for batch in _batches(islice(self._examples(source, summary, advance), source.samples)):
-            for (place, _), encoded in zip(batch, self._tokenized([example for _, example in batch]), strict=True):
-                try:
-                    if isinstance(encoded, BadRow):
-                        raise encoded
-                    for tokens in encoded:
-                        if document := self._cut(tokens, summary):
-                            yield document
-                except BadRow as problem:
-                    self._skip(place, problem, summary)
+    def _rows(self, source: DataSource, stats: DataStats, advance: Callable[[int], None]) -> Iterator[list[Document]]:
+        """Yields the documents of each row. Each window of a plain text is a row."""
+        cutter = Cutter(self.config, self.context_length, self.vocab_size, set(self.added_tokens.values()), stats)
+        for batch in _batches(islice(self._examples(source, stats, advance), source.samples)):
+            results = list(self._tokenized([part for _, example in batch for part in _parts_of(example)]))
+            has_good_rows = any(not isinstance(each, BadRow | SkippedRow) for each in results)
+            upcoming = iter(results)
+            for place, example in batch:
+                parts: list[Any] = [next(upcoming) for _ in _parts_of(example)]
+                if skipped := [part for part in parts if isinstance(part, SkippedRow)]:
+                    stats.skipped[skipped[0].reason] += 1
+                elif isinstance(example, BadRow):
+                    self._skip(place, example, stats, has_good_rows)
+                else:
+                    try:
+                        if isinstance(example, Preference):
+                            rows = iter([cutter.preference(dict(zip(example.answers, parts, strict=True)))])
+                        elif isinstance(example, PlainText):
+                            rows = (cutter.supervised([window]) for window in parts[0])
+                        else:
+                            rows = iter([cutter.supervised(parts[0])])
+                        yield from filter(None, rows)
+                    except BadRow as problem:
+                        self._skip(place, problem, stats, has_good_rows=False)
+
+    def parser(self, source: DataSource, stats: DataStats) -> ExampleParser:
+        return ExampleParser(self.config, self.tokenizer, source.rows.format, stats.note)
 
     def _examples(
-        self, source: Source, summary: Summary, advance: Callable[[int], None]
+        self, source: DataSource, stats: DataStats, advance: Callable[[int], None]
     ) -> Iterator[tuple[str, Ready]]:
-        def warn(warning: str) -> None:
-            summary.warnings[warning] += 1
-
-        formats, rows = Formats(self.config, source.rows.format, summary.note), source.rows
+        formats = self.parser(source, stats)
+        rows = source.rows
         if isinstance(rows, DummyRows):
-            rows = replace(rows, length=self.context_length, vocabulary=self.vocabulary)
-        for place, row in rows.read(formats.flags.is_header, warn, advance):
+            are_pairs = bool(objective_spec(self.config).rows)
+            rows = replace(rows, length=self.context_length, vocab_size=self.vocab_size, are_pairs=are_pairs)
+        for place, row in rows.read(ReadOptions(formats.columns.is_header, self.config.encoding, stats.warn, advance)):
             if isinstance(row, BadRow):
                 yield place, row
             elif not is_empty(row) and not (isinstance(row, dict) and all(map(is_empty, row.values()))):
                 try:
                     example = formats.example(row)
-                    if len(formats.unused) > len(summary.unused_columns):
-                        summary.unused_columns = sorted(formats.unused)
-                    ready = self._written(example, summary) if isinstance(example, Chat) else example
-                    check_text(_text_of(ready))
+                    if len(formats.unused) > len(stats.unused_columns):
+                        stats.unused_columns = sorted(formats.unused)
+                    ready: Ready
+                    if isinstance(example, Preference):
+                        ready = Preference({side: self._ready(each, stats) for side, each in example.answers.items()})
+                    else:
+                        ready = self._ready(example, stats)
+                    if not isinstance(ready, SkippedRow):
+                        self._check_kind(place, ready, stats)
+                    for text in _texts_of(ready):
+                        check_text(text)
                     yield place, ready
                 except BadRow as problem:
                     yield place, problem
 
-    def _written(self, chat: Chat, summary: Summary) -> Written | Tokens:
+    def _ready(self, example: Supervised, stats: DataStats) -> Written:
+        return self.written(example, stats) if isinstance(example, Chat) else self._ended(example)
+
+    def written(self, chat: Chat, stats: DataStats) -> RenderedChat | SkippedRow:
         if not chat.messages:
-            return Tokens("empty", [], [])
+            return SkippedRow("empty")
         if self.template.format == "plain" and self.config.prompt_format != "plain":
-            summary.note(
-                "The model has no chat template, so turns go under plain headings. --chat_template gives it one"
-            )
-        is_all_trained = self.config.train_on == "all_but_prompts" and not chat.has_prompt
-        written = self.turns.write(chat := self.template.adapt(chat, summary.note))
-        turns = [(index, turn) for index, turn in written.turns.items() if index not in chat.untrained]
-        turns = turns[-1:] if self.config.train_on == "last_turn" else turns
-        for index, turn in turns:
-            said = (
-                part
-                for key in ("content", *REASONING_KEYS)
-                for part in THINK_TAGS.split(chat.messages[index].get(key, ""))
-            )
-            text, called = (
-                written.text[turn.start : turn.stop],
-                Counter(call["function"]["name"] for call in chat.messages[index].get("tool_calls", ())),
-            )
-            if not all(part.strip() in text for part in said) or any(
-                text.count(name) < called[name] for name in called
-            ):
-                summary.warnings[
-                    "The chat template leaves out some of what the assistant wrote, as many do with the reasoning of "
-                    "earlier turns. That is not trained. `fsdpqlora data` shows what is."
-                ] += 1
-        return replace(written, turns={0: range(len(written.text))} if is_all_trained else dict(turns))
-
-    def _tokenized(self, batch: list[Ready]) -> Iterator[Iterable[Tokens] | BadRow]:
-        if not all(isinstance(each, Tokens | BadRow) for each in batch):
-            pairs = self.tokenizing.pairs([each for each in batch if isinstance(each, Text)])
-            chats = self.tokenizing.chats([each for each in batch if isinstance(each, Written)])
-            texts = iter(self.tokenizing.short_texts([_text_of(each) for each in batch if _is_short_prose(each)]))
-        for each in batch:
-            if isinstance(each, Prose):
-                parts = [each.text] if isinstance(each.text, str) else each.text
-                yield self._windows([next(texts)] if _is_short_prose(each) else self.tokenizing.long_text(parts))
-            elif isinstance(each, Text | Written):
-                yield [next(pairs if isinstance(each, Text) else chats)]
-            else:
-                yield each if isinstance(each, BadRow) else [each]
-
-    def _windows(self, pieces: Iterable[list[int]]) -> Iterator[Tokens]:
-        """A later window has the start token and the token before it as context, so every token is a target once."""
-        length, held = self.context_length, list[int]()
-        start = self.tokenizing.start if length > len(self.tokenizing.start) + 1 else []
-        lead: list[int] = []
-        for piece in pieces:
-            held, at = held + piece, 0
-            while len(held) - at > (room := max(1, length - len(lead))):
-                yield Tokens("text", lead + (window := held[at : at + room]), [IGNORED] * len(lead) + window)
-                lead, at = [*start, window[-1]], at + room
-            held = held[at:]
-        yield Tokens("text", lead + held, [IGNORED] * len(lead) + held)
-
-    def _cut(self, tokens: Tokens, summary: Summary) -> Document | None:
-        ids, length = tokens.input_ids, self.context_length
-        labels = ids if self.config.train_on == "all" and tokens.format != "text" else tokens.labels
-        self._check_vocabulary(ids, labels)
-        kept, lost = [IGNORED, *labels[1:length]], labels[max(1, length) :]
-        targets, lost_targets = (len(part) - part.count(IGNORED) for part in (kept, lost))
-        summary.lost_targets += lost_targets
-        summary.truncated += bool(targets and lost)
-        if ids:
-            summary.lengths[str(2 ** (len(ids) - 1).bit_length())] += 1
-        if not targets:
-            summary.skipped["empty" if not ids else "cut before its targets" if lost_targets else "no targets"] += 1
-            return None
-        document = Document(np.array([ids[:length], kept], dtype=np.int32).T, summary.tokens)
-        summary.rows += 1
-        summary.formats[tokens.format] += 1
-        summary.tokens += len(kept)
-        summary.target_tokens += targets
-        summary.longest = max(summary.longest, len(kept))
-        return document
-
-    def _check_vocabulary(self, ids: list[int], labels: list[int]) -> None:
-        """On a GPU an id out of range is a device-side assertion that names nothing."""
-        used = {*ids, *(set(labels) - {IGNORED})}
-        for token in (min(used, default=0), max(used, default=0)):
-            if not 0 <= token < self.vocabulary:
-                raise BadRow(
-                    "outside the vocabulary",
-                    f"token {token} is outside the model's vocabulary of {self.vocabulary}. "
-                    "Use the tokenizer that belongs to this model.",
+            stats.note("The model has no chat template, so turns go under plain headings. --chat_template gives it one")
+        chat = self.fallbacks.adapt(chat, stats.note)
+        thoughts = [chat.messages[index].get("reasoning", "").strip() for index in chat.trained]
+        trains_all = self.config.train_on == "all_but_prompts" and not chat.has_prompt
+        if trains_all or (self.config.train_on == "all" and not chat.trained):
+            written = self.writer.write_whole(chat)
+            if not all(thought in written.documents[0][0].text for thought in thoughts):
+                stats.warn(
+                    "As in TRL, the chat template leaves out some reasoning, which is then not trained. "
+                    "--train_on auto trains all of it."
                 )
+        else:
+            written = self.writer.write(
+                chat, chat.trained[-1:] if self.config.train_on == "last_turn" else chat.trained
+            )
+            if any(thoughts) and not self.answers.may_think(self.template.mode(thinks=True) | chat.kwargs):
+                stats.warn("Some reasoning is not trained, as chat_template_kwargs turn thinking off.")
+        stats.count_modes(written.modes)
+        return written if written.documents else SkippedRow("no targets")
 
-    def _skip(self, place: str, problem: BadRow, summary: Summary) -> None:
+    def _ended(self, example: Pair | PlainText | Tokens | SkippedRow) -> Written:
+        """Marks text that was rendered beforehand and has its end token already, often with a line break after it."""
+        if isinstance(example, Pair) and self._has_an_end(example.completion):
+            return replace(example, completion=example.completion.rstrip(), is_ended=True)
+        if isinstance(example, PlainText) and isinstance(example.text, str) and self._has_an_end(example.text):
+            return PlainText(example.text.rstrip(), is_ended=True)
+        return example
+
+    def _has_an_end(self, text: str) -> bool:
+        text = text.rstrip()
+        if text.endswith(self._end):
+            return True
+        has_template = self.config.chat_template or own_template(self.tokenizer)
+        return bool(has_template) and text.endswith(">") and text.endswith(tuple(self.answers.stops))
+
+    @cached_property
+    def _end(self) -> str:
+        end = self.tokenizing.end  # which says so if there is no tokenizer
+        return self.tokenizer.decode(end)
+
+    def _tokenized(self, batch: list[Written | BadRow]) -> Iterator[Encoded]:
+        if any(isinstance(each, Pair | RenderedChat | PlainText) for each in batch):
+            pairs = self.tokenizing.pairs([each for each in batch if isinstance(each, Pair)])
+            chats = self.tokenizing.chats(
+                [each for each in batch if isinstance(each, RenderedChat)], self.context_length
+            )
+            texts = self.tokenizing.short_texts([text for each in batch if (text := _short_prose(each))])
+        for each in batch:
+            if isinstance(each, PlainText):
+                parts = [each.text] if isinstance(each.text, str) else each.text
+                pieces = [next(texts)] if _short_prose(each) else self.tokenizing.long_text(parts)
+                yield self.tokenizing.windows(pieces, self.context_length, each.is_ended)
+            elif isinstance(each, Pair | RenderedChat):
+                yield [next(pairs)] if isinstance(each, Pair) else next(chats)
+            else:
+                yield [each] if isinstance(each, Tokens) else each
+
+    def _check_kind(self, place: str, example: Ready, stats: DataStats) -> None:
+        """Refuses a row that the objective cannot use. Under auto, the first row decides the objective."""
+        objective = self.config.objective
+        kind = len(example.answers) if isinstance(example, Preference) else 0
+        called_for = ("sft", "kto", "dpo")[kind]
+        stats.objective = stats.objective or (called_for if objective == "auto" else objective)
+        rows = OBJECTIVE_SPECS[stats.objective].rows
+        if objective == "auto" and not rows and kind:
+            raise UserError(
+                f"{place}: it has {KINDS[kind]}, and the rows before it have {KINDS[0]}.",
+                f"Pass --objective sft to train on all good answers, or --objective {called_for} --on_bad_rows skip."
+                + (" If its label says nothing of the answer, pass it to --ignore_columns." if kind == 1 else ""),
+            )
+        if rows and kind < (2 if rows == "pairs" else 1):
+            needed = KINDS[2] if rows == "pairs" else f"{KINDS[1]}, or {KINDS[2]}"
+            cause = f"it has {KINDS[kind]}, and the objective {stats.objective} needs {needed}."
+            if objective == "auto":
+                cause += " The first row decided that. --objective sft trains on all good answers."
+            raise BadRow("not preference data", cause)
+
+    def _skip(self, place: str, problem: BadRow, stats: DataStats, has_good_rows: bool) -> None:
         if self.config.on_bad_rows == "error":
-            is_one_of_many = summary.rows or "column" not in problem.reason
-            raise UserError(f"{place}: {problem}" + " --on_bad_rows skip leaves such rows out." * bool(is_one_of_many))
-        summary.skipped[problem.reason] += 1
-        summary.first_bad_row = summary.first_bad_row or f"{place}: {problem}"
+            can_skip = stats.rows or (has_good_rows and "column" not in problem.reason)
+            raise UserError(f"{place}: {problem}", "--on_bad_rows skip leaves such rows out." if can_skip else None)
+        stats.skipped[problem.reason] += 1
+        stats.first_bad_row = stats.first_bad_row or f"{place}: {problem}"
 
-    def _why_nothing_is_left(self, name: str, summary: Summary) -> str:
-        if summary.lost_targets:
-            return f"A --context_length of {self.context_length} cuts every row of {name} before its targets. Raise it."
-        if summary.first_bad_row:
-            return f"No row of {name} can be used. The first is at {summary.first_bad_row}"
-        if summary.skipped.keys() - {"empty"}:
-            return f"No row of {name} has a target: an assistant's turn, or a label other than -100 after the first."
-        return f"{name} has no rows. Check that it is the right file, and whole."
+    def _why_nothing_is_left(self, name: str, stats: DataStats) -> NothingLeft:
+        if stats.lost_targets:
+            cause = f"A --context_length of {self.context_length} cuts every row of {name} before its targets."
+            return NothingLeft(cause, "Raise it.")
+        if stats.first_bad_row:
+            return NothingLeft(f"No row of {name} can be used. The first is at {stats.first_bad_row}")
+        if "marked bad" in stats.skipped:
+            return NothingLeft(f"Every answer in {name} is marked bad, so none is left to train on.")
+        if stats.skipped.keys() - {"empty"}:
+            return NothingLeft(
+                f"No row of {name} has a target: an assistant's turn, or a label other than -100 after the first."
+            )
+        return NothingLeft(f"{name} has no rows.", "Check that it is the right file, and complete.")
 
 
-def _text_of(example: Ready) -> str:
-    if isinstance(example, Text):
-        return example.prompt + example.completion
-    return example.text if isinstance(example, Prose | Written) and isinstance(example.text, str) else ""
+def _parts_of(example: Ready) -> list[Written | BadRow]:
+    return list(example.answers.values()) if isinstance(example, Preference) else [example]
 
 
-def _is_short_prose(example: Ready) -> bool:
-    return isinstance(example, Prose) and isinstance(example.text, str) and len(example.text) <= PIECE
+def _texts_of(example: Ready) -> list[str]:
+    if isinstance(example, Preference):
+        return [text for answer in example.answers.values() for text in _texts_of(answer)]
+    if isinstance(example, Pair):
+        return [example.prompt, example.completion]
+    if isinstance(example, RenderedChat):
+        return [piece.text for document in example.documents for piece in document]
+    return [example.text] if isinstance(example, PlainText) and isinstance(example.text, str) else []
+
+
+def _short_prose(example: Ready) -> str:
+    """Returns a plain text that is short enough to tokenize in a batch, and otherwise nothing."""
+    if isinstance(example, PlainText) and isinstance(example.text, str) and len(example.text) <= PIECE:
+        return example.text
+    return ""
 
 
 def _batches(examples: Iterator[tuple[str, Ready]]) -> Iterator[list[tuple[str, Ready]]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for place, example in examples:
         batch.append((place, example))
-        size += len(example.input_ids if isinstance(example, Tokens) else _text_of(example))
-        is_still_being_read = isinstance(example, Prose) and not isinstance(example.text, str)
+        size += len(example.input_ids) if isinstance(example, Tokens) else sum(map(len, _texts_of(example)))
+        is_still_being_read = isinstance(example, PlainText) and not isinstance(example.text, str)
         if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS or is_still_being_read:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

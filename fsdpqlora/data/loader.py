@@ -1,37 +1,20 @@
-"""Which rows make up each step, and how they are dealt to ranks and micro-steps as flat batches."""
+"""Decides which rows make up each step, and splits them over ranks and micro-steps."""
 
 import heapq
+import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..errors import UserError
-from .corpus import Corpus, Row
-from .encode import Document
-from .rows import IGNORED
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """Documents end to end in one row, without padding. Arrays are cheaper than tensors to send to a rank."""
-
-    lengths: tuple[int, ...]  # Python integers: reading a tensor back would wait for the GPU at every layer
-    input_ids: np.ndarray
-    position_ids: np.ndarray
-    offsets: np.ndarray  # where each document starts, and the last one ends
-    dropout_keys: np.ndarray  # random, and fixed by the seed, the epoch and the token's place in the data
-    predictors: np.ndarray  # the positions whose next token is a target
-    targets: np.ndarray
-
-    def tensors(self) -> list[Tensor]:
-        arrays = self.input_ids, self.position_ids, self.offsets, self.dropout_keys, self.predictors, self.targets
-        return [torch.tensor(values) for values in arrays]
+from fsdpqlora.config.objectives import OBJECTIVE_SPECS, ObjectiveSpec
+from fsdpqlora.data.batch import MicroBatch, collate, with_answers, with_prompt_targets
+from fsdpqlora.data.document import IGNORED, Document, Side, first_target
+from fsdpqlora.data.sampler import PackedRow, Sampler
+from fsdpqlora.errors import UserError
 
 
 class Position(NamedTuple):
@@ -44,91 +27,151 @@ START = Position()
 
 @dataclass(frozen=True)
 class Step:
-    micro_batches: list[MicroBatch]  # one rank's. Every rank has equally many
+    micro_batches: list[MicroBatch[np.ndarray]]  # one rank's. Every rank has equally many
     tokens: int  # over all ranks
     target_tokens: int
     after: Position = START
+    # Of preference data:
+    examples: int = 0  # pairs, or labelled answers
+    sft_targets: int = 0  # that the supervised part of the loss is a mean over
+    mismatched: list[MicroBatch[np.ndarray]] = field(default_factory=list)  # each prompt with another row's answer
+    kl: float = 0  # KTO's baseline, once it has been computed from those
 
 
 @dataclass(frozen=True)
 class Loader:
     """Makes each step for all ranks. Its rows depend only on the seed and the rows per step, not on their split."""
 
-    corpus: Corpus
+    sampler: Sampler
     batch_size: int
     rows_per_step: int
     ranks: int
-    flat: bool = True  # whether the model can keep documents apart
+    supports_varlen: bool = True  # whether the model can keep documents apart
+    shares_prefixes: bool = False  # whether it can compute a prefix once for several sequences
+    objective: ObjectiveSpec = OBJECTIVE_SPECS["sft"]
+    context_length: int | None = None  # which mismatched answers are cut to
 
     def epoch(self, start: Position = START, salt: int = 0) -> Iterator[list[Step]]:
-        rows, taken = self.corpus.epoch(*start), start.rows
+        rows = self.sampler.epoch(*start)
+        taken = start.rows
         upcoming = list(islice(rows, self.rows_per_step))
         if not upcoming:
-            raise UserError(f"The data now ends before row {taken + 1:,}, where the run stopped. Give the same data.")
+            raise UserError(
+                f"The data now ends before row {taken + 1:,}, where the run stopped.", "Pass the same data."
+            )
         while current := upcoming:
-            upcoming, taken = list(islice(rows, self.rows_per_step)), taken + len(current)
+            upcoming = list(islice(rows, self.rows_per_step))
+            taken += len(current)
             yield self._deal(current, salt, Position(start.epoch, taken) if upcoming else Position(start.epoch + 1))
 
     def endless(self, seed: int, start: Position = START) -> Iterator[list[Step]]:
         for epoch in count(start.epoch):
             yield from self.epoch(max(start, Position(epoch)), salt=zlib.crc32(f"{seed} {epoch}".encode()))
 
-    def _deal(self, rows: list[Row], salt: int, after: Position) -> list[Step]:
+    def _deal(self, rows: list[PackedRow], salt: int, after: Position) -> list[Step]:
         documents = [document for row in rows for document in row]
-        rows = rows if self.flat else [[document] for document in documents]
-        hands = _hands(rows, -(-len(rows) // (self.batch_size * self.ranks)) * self.ranks)
-        counts = _tokens(documents), sum(document.targets for document in documents)
-        batches = [_flatten(hand, salt) for hand in hands]
-        return [Step(batches[rank :: self.ranks], *counts, after) for rank in range(self.ranks)]
+        batches = self._micro_batches(rows, salt)
+        mismatched = []
+        if self.objective.needs_mismatches:
+            mismatched = self._micro_batches(_mismatched(rows, self.context_length), salt)
+        spared = sum(document.shared_tokens for document in documents) if self.shares_prefixes else 0
+        return [
+            Step(
+                micro_batches=batches[rank :: self.ranks],
+                tokens=_tokens(documents) - spared,
+                target_tokens=sum(document.targets for document in documents),
+                after=after,
+                examples=len(documents),
+                sft_targets=sum(map(_sft_targets, batches)),
+                mismatched=mismatched[rank :: self.ranks],
+            )
+            for rank in range(self.ranks)
+        ]
+
+    def _micro_batches(self, rows: list[PackedRow], salt: int) -> list[MicroBatch[np.ndarray]]:
+        filler = _filler(rows[0][0])
+        if not self.supports_varlen:
+            documents = [document for row in rows for document in row]
+            if not self.objective.rows:  # an answer's sequences stay together, and so do a pair's answers
+                documents = [sequence for document in documents for sequence in document.sequences()]
+            rows = [[document] for document in documents]
+        bins = _fill_bins(rows, math.ceil(len(rows) / (self.batch_size * self.ranks)) * self.ranks)
+        bins = [contents or [filler] for contents in bins]
+        if not self.supports_varlen:  # each sequence is a call of the model, and all ranks must make equally many
+            calls = [sum(len(document.sequences()) for document in contents) for contents in bins]
+            bins = [contents + [filler] * (max(calls) - own) for contents, own in zip(bins, calls, strict=True)]
+        return [self._collate(contents, salt) for contents in bins]
+
+    def _collate(self, documents: list[Document], salt: int) -> MicroBatch[np.ndarray]:
+        batch = collate(documents, salt, self.shares_prefixes)
+        if self.objective.rows:
+            batch = with_answers(batch, documents)
+        return with_prompt_targets(batch, documents) if self.objective.trains_prompts else batch
 
 
-def most_tokens(lengths: np.ndarray, batch_size: int, rows_per_step: int, ranks: int) -> int:
-    """A bound on the tokens of any micro-batch in an epoch whose rows, in order, have these lengths."""
+def _sft_targets(batch: MicroBatch[np.ndarray]) -> int:
+    if batch.is_chosen is None:
+        return len(batch.targets)
+    return len(batch.targets) - int(np.dot(batch.target_counts, ~batch.is_chosen))
+
+
+def _mismatched(rows: list[PackedRow], context_length: int | None) -> list[PackedRow]:
+    """Gives each prompt the answer of the nearest document before it that has another prompt, around the step."""
+    sequences = [document.sequences()[0] for row in rows for document in row]
+    prompts, answers = zip(*(np.split(each.tokens, [first_target(each.tokens)]) for each in sequences), strict=True)
+    documents = []
+    for index, prompt in enumerate(prompts):
+        earlier = range(index - 1, index - len(prompts), -1)
+        other = next((at for at in earlier if not np.array_equal(prompts[at], prompt)), index - 1)
+        tokens = np.concatenate([prompt, answers[other]])[:context_length]
+        documents.append(Document.joining([tokens], [Side.REJECTED], sequences[index].offset))
+    upcoming = iter(documents)
+    return [[next(upcoming) for _ in row] for row in rows]
+
+
+def _filler(document: Document) -> Document:
+    """Returns two tokens without targets, for a rank that has no rows but must still join every collective.
+
+    They are real ones: a padding token's embedding can be zero, which makes some models' gradients NaN.
+    """
+    tokens = document.tokens[:2].copy()
+    tokens[:, 1] = IGNORED
+    return Document(tokens, 0)
+
+
+def max_tokens(lengths: np.ndarray, batch_size: int, rows_per_step: int, ranks: int) -> int:
+    """Returns a bound on the tokens of any micro-batch in an epoch whose rows, in order, have these lengths."""
     steps = np.pad(lengths, (0, -len(lengths) % rows_per_step)).reshape(-1, rows_per_step)
     steps = np.pad(-np.sort(-steps), ((0, 0), (0, 1)))  # longest first, and then a zero
-    hands = -(-np.count_nonzero(steps, axis=1) // (batch_size * ranks)) * ranks
-    # The first rows get a hand each. Any other joins one that is no heavier than the average.
-    joining = np.take_along_axis(steps, np.minimum(hands, rows_per_step)[:, None], 1)[:, 0]
-    dealt = np.maximum(steps[:, 0], (steps.sum(1) - joining) // hands + joining)
+    bins = np.ceil(np.count_nonzero(steps, axis=1) / (batch_size * ranks)).astype(int) * ranks
+    # The first rows get a bin each. Any other joins one that is no heavier than the average.
+    joining = np.take_along_axis(steps, np.minimum(bins, rows_per_step)[:, None], 1)[:, 0]
+    dealt = np.maximum(steps[:, 0], (steps.sum(1) - joining) // bins + joining)
     return max(2, int(np.minimum(dealt, steps[:, :batch_size].sum(1)).max()))
 
 
-def filler_batch(tokens: int, longest: int, vocabulary: int) -> MicroBatch:
-    """The most that a micro-batch of so many tokens can ask: the longest documents, and every token a target."""
-    ids = np.arange(tokens) % vocabulary
-    pairs = np.stack([ids, np.where(np.arange(tokens) % longest, ids, IGNORED)], axis=1)
-    return _flatten([Document(pairs[first : first + longest], first) for first in range(0, tokens, longest)], salt=0)
+def max_rows(lengths: np.ndarray, tokens: int, rows_per_step: int) -> int:
+    """Returns a bound on the rows of any micro-batch of up to so many `tokens`: the shortest of a step that fit
+    together.
+    """
+    too_long = tokens + 1
+    steps = np.pad(lengths.astype(np.int64), (0, -len(lengths) % rows_per_step), constant_values=too_long)
+    totals = np.sort(steps.reshape(-1, rows_per_step)).cumsum(1)
+    return max(1, int((totals <= tokens).sum(1).max()))
 
 
 def _tokens(documents: list[Document]) -> int:
     return sum(len(document.tokens) for document in documents)
 
 
-def _hands(rows: list[Row], hands: int) -> list[list[Document]]:
-    """Longest row first, each to the lightest hand. No hand gets more tokens than `batch_size` longest rows have."""
-    heap: list[tuple[int, int, list[Document]]] = [(0, index, []) for index in range(hands)]
+def _fill_bins(rows: list[PackedRow], bins: int) -> list[list[Document]]:
+    """Puts the longest row first, each into the lightest bin.
+
+    No bin gets more tokens than `batch_size` longest rows have.
+    """
+    heap: list[tuple[int, int, list[Document]]] = [(0, index, []) for index in range(bins)]
     for row in sorted(rows, key=lambda row: -_tokens(row)):
-        tokens, index, hand = heap[0]
-        heapq.heapreplace(heap, (tokens + _tokens(row), index, hand + row))
-    # Ranks wait for each other at every layer, so hands of like weight go into the same micro-step.
-    return [hand for *_, hand in sorted(heap, reverse=True)]
-
-
-def _flatten(documents: list[Document], salt: int) -> MicroBatch:
-    # A rank without rows must still join every collective, so it runs a few tokens that have no target.
-    documents = documents or [Document(np.array([[0, IGNORED], [1, IGNORED]]), 0)]
-    lengths = tuple(len(document.tokens) for document in documents)
-    input_ids, labels = np.concatenate([document.tokens for document in documents]).T.astype(np.int64, order="C")
-    positions = np.concatenate([np.arange(length) for length in lengths])
-    places = positions + np.repeat([document.offset for document in documents], lengths)
-    targets = np.flatnonzero(labels != IGNORED)
-    keys = _scramble(places.astype(np.uint64) + np.uint64(salt << 32)) | 1
-    offsets = np.cumsum([0, *lengths], dtype=np.int32)
-    return MicroBatch(lengths, input_ids, positions, offsets, keys, targets - 1, labels[targets])
-
-
-def _scramble(numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64's mixing function, cut to 32 bits."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        numbers = (numbers ^ numbers >> np.uint64(shift)) * np.uint64(factor)
-    return (numbers >> np.uint64(32)).astype(np.int32)
+        tokens, index, contents = heap[0]
+        heapq.heapreplace(heap, (tokens + _tokens(row), index, contents + row))
+    # Ranks wait for each other at every layer, so bins of like weight go into the same micro-step.
+    return [contents for *_, contents in sorted(heap, reverse=True)]

@@ -5,38 +5,49 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-POOL_ROWS, POOL_TOKENS, POOL_ROWS_PACKED = 2**13, 2**21, 64
-FULL, SLACKS = 0.99, (0.02, 0.04, 0.08, 0.16)
+POOL_ROWS = 2**13
+POOL_TOKENS = 2**21
+POOL_ROWS_PACKED = 64
+FULL = 0.99
+SLACKS = (0.02, 0.04, 0.08, 0.16)
 
 
 def pools(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
-    """Runs of neighbours that are few enough to hold, and enough to fill many rows."""
-    pool, tokens = [], 0
+    """Yields runs of neighbours that are few enough to hold, and enough to fill many rows."""
+    pool = []
+    tokens = 0
     for item in items:
         pool.append(item)
         tokens += length(item)
-        if tokens >= POOL_ROWS_PACKED * capacity and (tokens >= POOL_TOKENS or len(pool) >= POOL_ROWS):
+        if fills_a_pool(len(pool), tokens, capacity):
             yield pool
-            pool, tokens = [], 0
+            pool = []
+            tokens = 0
     if pool:
         yield pool
 
 
+def fills_a_pool(documents: int, tokens: int, capacity: int) -> bool:
+    return tokens >= POOL_ROWS_PACKED * capacity and (tokens >= POOL_TOKENS or documents >= POOL_ROWS)
+
+
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """The documents' indices for each row."""
+    """Returns the documents' indices for each row."""
     rows = _fill_rows(lengths, capacity, 0)
     # Where few documents share a row, filling the first rows to the brim uses up the short ones that the last need.
-    for share in SLACKS if sum(lengths) < FULL * capacity * (len(rows) - 1) else ():
-        rows = min(rows, _fill_rows(lengths, capacity, int(share * capacity)), key=len)
+    if sum(lengths) < FULL * capacity * (len(rows) - 1):
+        for share in SLACKS:
+            rows = min(rows, _fill_rows(lengths, capacity, int(share * capacity)), key=len)
     return rows
 
 
 def _fill_rows(lengths: Sequence[int], capacity: int, slack: int) -> list[list[int]]:
-    """A row takes the longest that waits, and then the longest ones that fill it to within `slack`."""
+    """Gives each row the longest document that waits, and then the longest ones that fill it to within `slack`."""
     waiting: dict[int, list[int]] = {}
     for index in reversed(range(len(lengths))):
         waiting.setdefault(lengths[index], []).append(index)
-    sizes, rows = sorted(waiting), []
+    sizes = sorted(waiting)
+    rows = []
 
     def take(size: int) -> int:
         if len(waiting[size]) == 1:
@@ -44,7 +55,8 @@ def _fill_rows(lengths: Sequence[int], capacity: int, slack: int) -> list[list[i
         return waiting[size].pop()
 
     while sizes:
-        room, row = capacity, list[int]()
+        room = capacity
+        row = list[int]()
         while sizes and (not row or room >= 8 * sizes[-1]):  # with that much room, the choice does not matter yet
             room -= sizes[-1]
             row.append(take(sizes[-1]))
@@ -55,13 +67,17 @@ def _fill_rows(lengths: Sequence[int], capacity: int, slack: int) -> list[list[i
 
 
 def _fullest(sizes: Iterable[int], room: int, slack: int) -> list[int]:
-    """Those whose sum comes closest to `room`, taken from as early as possible. Bit n of `sums` says that n is one."""
-    sums, within, steps = 1, 2 ** (room + 1) - 1, []
+    """Returns the earliest sizes whose sum comes closest to `room`. Bit n of `sums` says that n is a possible sum."""
+    sums = 1
+    within = 2 ** (room + 1) - 1
+    steps = []
     for size in sizes:
         steps.append((size, sums))
-        if (sums := (sums | sums << size) & within) >> max(0, room - slack):
+        sums = (sums | sums << size) & within
+        if sums >> max(0, room - slack):
             break
-    total, chosen = sums.bit_length() - 1, []
+    total = sums.bit_length() - 1
+    chosen = []
     for size, without in reversed(steps):
         if not without >> total & 1:
             chosen.append(size)

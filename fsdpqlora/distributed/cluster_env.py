@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import psutil
 
-from .config import Config
-from .errors import UserError
-from .limits import usable_cores
+from fsdpqlora.config.flags import Config
+from fsdpqlora.errors import UserError
+from fsdpqlora.system.resources import usable_cores
 
 JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE")
 PORTS = range(20000, 32000)  # below those that the system hands out
@@ -24,7 +24,7 @@ class Launcher(NamedTuple):
     rank: str  # the variables' names
     local_rank: str
     sizes: Callable[[], tuple[int, int]]  # all ranks, and those on this machine
-    meeting_place: Callable[[], tuple[str | None, int]]  # rank 0's address, if it is known, and a port
+    rendezvous: Callable[[], tuple[str | None, int]]  # rank 0's address, if it is known, and a port
 
 
 def _numbers(*names: str) -> tuple[int, int]:
@@ -52,22 +52,22 @@ def _pals_sizes() -> tuple[int, int]:
     return int(os.environ.get("PMI_SIZE") or local_size * max(1, len(_pbs_hosts()))), local_size
 
 
-def _by_the_scheduler(nodes_variable: str) -> tuple[str | None, int]:
+def _scheduler_rendezvous(nodes_variable: str) -> tuple[str | None, int]:
     job = " ".join(os.environ.get(name, "") for name in JOB_IDS)
     nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get(nodes_variable, ""))  # containers often lack scontrol
     return nodes.partition(",")[0] or next(iter(_pbs_hosts()), None), PORTS[zlib.crc32(job.encode()) % len(PORTS)]
 
 
-def _open_mpis_place() -> tuple[str | None, int]:
-    address, port = _by_the_scheduler("SLURM_JOB_NODELIST")  # its helpers' step leaves out the first machine
+def _open_mpi_rendezvous() -> tuple[str | None, int]:
+    address, port = _scheduler_rendezvous("SLURM_JOB_NODELIST")  # its helpers' step leaves out the first machine
     mpirun = re.search(r"tcp4?://([\d.]+)", os.environ.get("OMPI_MCA_orte_hnp_uri", ""))  # noqa: SIM112
     return address or (mpirun[1] if mpirun else None), port
 
 
-def _ask_mpich() -> tuple[str | None, int]:
+def _mpich_rendezvous() -> tuple[str | None, int]:
     """Rank 0 finds a free port, and tells the others through the launcher's key-value store."""
     if "PMI_FD" not in os.environ:
-        return _by_the_scheduler("SLURM_JOB_NODELIST")
+        return _scheduler_rendezvous("SLURM_JOB_NODELIST")
     with open(int(os.environ["PMI_FD"]), "r+b", buffering=0, closefd=False) as launcher:
 
         def ask(command: str) -> dict[str, str]:
@@ -92,11 +92,11 @@ LAUNCHERS = (
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_LOCAL_RANK",
         partial(_numbers, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-        _open_mpis_place,
+        _open_mpi_rendezvous,
     ),
-    Launcher("PALS_RANKID", "PALS_LOCAL_RANKID", _pals_sizes, partial(_by_the_scheduler, "SLURM_STEP_NODELIST")),
-    Launcher("PMI_RANK", "MPI_LOCALRANKID", partial(_numbers, "PMI_SIZE", "MPI_LOCALNRANKS"), _ask_mpich),
-    Launcher("SLURM_PROCID", "SLURM_LOCALID", _slurm_sizes, partial(_by_the_scheduler, "SLURM_STEP_NODELIST")),
+    Launcher("PALS_RANKID", "PALS_LOCAL_RANKID", _pals_sizes, partial(_scheduler_rendezvous, "SLURM_STEP_NODELIST")),
+    Launcher("PMI_RANK", "MPI_LOCALRANKID", partial(_numbers, "PMI_SIZE", "MPI_LOCALNRANKS"), _mpich_rendezvous),
+    Launcher("SLURM_PROCID", "SLURM_LOCALID", _slurm_sizes, partial(_scheduler_rendezvous, "SLURM_STEP_NODELIST")),
 )
 
 
@@ -104,46 +104,51 @@ def _find_launcher() -> tuple[Launcher | None, dict[str, str]]:
     for launcher in LAUNCHERS:
         with suppress(KeyError):
             numbers = (os.environ[launcher.rank], os.environ[launcher.local_rank], *map(str, launcher.sizes()))
-            place = dict(zip(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), numbers, strict=True))
-            return (launcher, place) if place["WORLD_SIZE"] != "1" else (None, {})
+            variables = dict(zip(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), numbers, strict=True))
+            return (launcher, variables) if variables["WORLD_SIZE"] != "1" else (None, {})
     return None, {}
 
 
-def find_place() -> dict[str, str]:
-    """Nothing for a process that is alone, as in a batch script or under `srun -n1`: it starts its own ranks."""
+def cluster_variables() -> dict[str, str]:
+    """Returns torchrun's variables under srun or MPI.
+
+    A lone process, as under `srun -n1`, gets none and starts its ranks.
+    """
     return _find_launcher()[1]
 
 
-def told(variable: str) -> str:
-    """One of torchrun's variables, from whichever launcher there is."""
-    return os.environ.get(variable) or find_place().get(variable, "")
+def launcher_env(variable: str) -> str:
+    """Returns one of torchrun's variables, from whichever launcher there is."""
+    return os.environ.get(variable) or cluster_variables().get(variable, "")
 
 
 def adopt_launcher(config: Config) -> None:
-    """torchrun's own variables win, as it may itself run under srun."""
-    launcher, place = _find_launcher()
+    """Sets torchrun's variables under srun or MPI. Those of torchrun itself win, as it may run under srun."""
+    launcher, variables = _find_launcher()
     if "RANK" in os.environ or not launcher:
         return
-    if int(place["RANK"]) >= int(place["WORLD_SIZE"]):
-        raise UserError("The launcher does not say how many ranks it started. Set PMI_SIZE to their number.")
+    if int(variables["RANK"]) >= int(variables["WORLD_SIZE"]):
+        raise UserError("The launcher does not say how many ranks it started.", "Set PMI_SIZE to their number.")
     address = config.master_addr or os.environ.get("MASTER_ADDR")
     port = config.master_port or os.environ.get("MASTER_PORT")
     if not (address and port):
-        is_local, (found_address, found_port) = (
-            place["WORLD_SIZE"] == place["LOCAL_WORLD_SIZE"],
-            launcher.meeting_place(),
-        )
-        address, port = address or ("localhost" if is_local else found_address), port or found_port
+        is_local = variables["WORLD_SIZE"] == variables["LOCAL_WORLD_SIZE"]
+        found_address, found_port = launcher.rendezvous()
+        address = address or ("localhost" if is_local else found_address)
+        port = port or found_port
     if not address:
-        raise UserError("The launcher does not say which machine has rank 0. Give it as --master_addr.")
-    os.environ.update(place, MASTER_ADDR=address, MASTER_PORT=str(port))
+        raise UserError("The launcher does not say which machine has rank 0.", "Pass it as --master_addr.")
+    os.environ.update(variables, MASTER_ADDR=address, MASTER_PORT=str(port))
     # Ranks that the launcher has not bound to cores of their own share them all.
-    sharing = int(place["LOCAL_WORLD_SIZE"]) if usable_cores() == os.cpu_count() else 1
+    sharing = int(variables["LOCAL_WORLD_SIZE"]) if usable_cores() == os.cpu_count() else 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // sharing)))
 
 
 def choose_gloo_interface() -> None:
-    """gloo listens at whatever the host's name resolves to, which other machines often cannot reach."""
+    """Names an interface that other machines can reach.
+
+    By itself gloo listens at whatever the host's name resolves to.
+    """
     if os.environ.get("LOCAL_WORLD_SIZE") in (None, os.environ.get("WORLD_SIZE")) or "GLOO_SOCKET_IFNAME" in os.environ:
         return
     if interface := _interface_to(os.environ["MASTER_ADDR"]) or _default_interface():
@@ -161,7 +166,7 @@ def _interface_to(host: str) -> str | None:
 
 
 def _default_interface() -> str | None:
-    """For rank 0's machine, where its own name may stand for the loopback address."""
+    """Returns the default route's interface. On rank 0's machine, its own name may stand for the loopback address."""
     with suppress(OSError):
         routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
         return next((name for name, destination, *_ in routes if destination == "00000000"), None)

@@ -1,58 +1,18 @@
-"""Which device a run computes on, and in which number formats."""
+"""Chooses the device that a rank computes on."""
 
 import glob
 import os
 import shutil
 import subprocess
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
 import torch
 
-from .config import Config
-from .errors import UserError, first_line
-from .launchers import find_place
+from fsdpqlora.config.flags import Config
+from fsdpqlora.distributed.cluster_env import cluster_variables
+from fsdpqlora.errors import UserError, counted, first_line
 
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-
-
-@dataclass(frozen=True)
-class Precision:
-    name: str
-    compute: torch.dtype  # matmuls
-    frozen: torch.dtype  # frozen weights that are not quantized. Trainable ones and buffers are always fp32
-    autocast: bool
-
-    def casting(self, device: torch.device) -> AbstractContextManager[object]:
-        # The cache would keep a 16-bit copy of every trainable layer, unsharded, until the forward pass ends.
-        return torch.autocast(device.type, self.compute, cache_enabled=False) if self.autocast else nullcontext()
-
-
-PRECISIONS = (
-    Precision("fp32", torch.float32, torch.float32, autocast=False),
-    Precision("bf16", torch.bfloat16, torch.bfloat16, autocast=False),
-    Precision("fp16_autocast", torch.float16, torch.float32, autocast=True),
-    Precision("bf16_autocast", torch.bfloat16, torch.float32, autocast=True),
-    Precision("bf16_buffers_autocast", torch.bfloat16, torch.bfloat16, autocast=True),
-)
-
-
-def precision_named(name: str) -> Precision:
-    return next(precision for precision in PRECISIONS if precision.name == name)
-
-
-def choose_precision(name: str, device: torch.device, gather: Callable[[bool], list[bool]] | None = None) -> Precision:
-    """`gather` brings every rank's answer, since ranks on different cards must still send each other the same dtype."""
-    has_bf16 = device.type == "cpu" or torch.get_device_module(device).is_bf16_supported(including_emulation=False)
-    has_bf16 = all(gather(has_bf16)) if gather else has_bf16
-    if name == "auto":
-        name = "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16_autocast"
-    precision = precision_named(name)
-    if precision.compute == torch.bfloat16 and not has_bf16:
-        raise UserError(f"This GPU has no bf16, which --precision {name} needs. Use --precision fp16_autocast.")
-    return precision
 
 
 def choose_device_type(requested: str) -> str:
@@ -70,8 +30,9 @@ def choose_device_type(requested: str) -> str:
     )
     cause = first_line(Warning(complaints[0].message)) if complaints else f"this is torch {torch.__version__}"
     raise UserError(
-        f"{found} ({cause}). Install the build of torch that suits the GPU and its driver (for NVIDIA, "
-        "nvidia-smi shows the newest CUDA that it runs). To train on the CPU, give --device cpu."
+        f"{found} ({cause}).",
+        "Install the build of torch that suits the GPU and its driver (for NVIDIA, nvidia-smi shows the newest CUDA "
+        "that it runs). To train on the CPU, pass --device cpu.",
     )
 
 
@@ -90,13 +51,15 @@ def _machine_has_gpu() -> bool:
 
 
 def count_ranks(config: Config) -> int:
-    """How many ranks to start on this machine."""
+    """Returns how many ranks to start on this machine."""
     kind = choose_device_type(config.device)
     if kind == "cpu":
         return max(1, config.world_size)
     gpus = torch.get_device_module(kind).device_count()
     if config.world_size > gpus:
-        raise UserError(f"--world_size is {config.world_size}, but torch sees {gpus} GPU(s). Lower it or leave it out.")
+        raise UserError(
+            f"--world_size is {config.world_size}, but torch sees {counted(gpus, 'GPU')}.", "Lower it or leave it out."
+        )
     return gpus if config.world_size == -1 else config.world_size
 
 
@@ -105,17 +68,19 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     module = torch.get_device_module(kind)
-    if module.device_count() == 1 and find_place() and any(map(os.environ.get, VISIBLE_DEVICES)):
+    if module.device_count() == 1 and cluster_variables() and any(map(os.environ.get, VISIBLE_DEVICES)):
         local_rank = 0  # as under `srun --gpus-per-task=1`, where each rank sees only its own
     device = torch.device(kind, local_rank)
     if local_rank >= module.device_count():
-        raise UserError(f"torch sees {module.device_count()} GPU(s), too few for this many ranks. Start one a GPU.")
+        raise UserError(
+            f"torch sees {counted(module.device_count(), 'GPU')}, too few for this many ranks.", "Start one per GPU."
+        )
     try:
         module.set_device(device)
         torch.ones(1, device=device).add(1).item()  # a build without code for this card fails only when it computes
     except RuntimeError as error:
         raise UserError(
-            f"torch {torch.__version__} cannot compute on GPU {local_rank} ({first_line(error)}). Check with "
-            "nvidia-smi that the GPU is free, and install a build of torch that supports it."
+            f"torch {torch.__version__} cannot compute on GPU {local_rank} ({first_line(error)}).",
+            "Check with nvidia-smi that the GPU is free, and install a build of torch that supports it.",
         ) from None
     return device

@@ -1,39 +1,55 @@
-"""This rank's part of a parameter, whether FSDP has sharded it by rows or left it whole."""
+"""Reaches this rank's part of a parameter, whether FSDP has sharded it by rows or left it whole."""
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 
-def local(parameter: Tensor) -> Tensor:
-    parameter = parameter.detach()
-    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+def local_tensor(parameter: Tensor) -> Tensor:
+    if isinstance(parameter, DTensor):
+        with torch.no_grad():  # then it is a plain look-up, where any operator on a DTensor is slow
+            parameter = parameter.to_local()
+    return parameter.detach()
 
 
-def own_rows(parameter: Tensor) -> slice:
+@torch.no_grad()
+def sharded_like(parameter: Tensor, local: Tensor) -> Tensor:
+    """Returns a tensor that is sharded as `parameter` is, and whose part on this rank is `local` itself."""
+    if not isinstance(parameter, DTensor):
+        return local
+    # `DTensor.from_local` would move a tensor on the host to the device.
+    sharded: Any = torch.empty_like(parameter, device=local.device)
+    sharded.to_local().set_(local)
+    return sharded
+
+
+def local_rows(parameter: Tensor) -> slice:
     rows = len(parameter)
     if not isinstance(parameter, DTensor):
         return slice(0, rows)
     mesh = parameter.device_mesh
-    each = -(-rows // mesh.size(-1))
+    each = math.ceil(rows / mesh.size(-1))
     first = min(rows, each * mesh.get_local_rank(mesh.ndim - 1))
     return slice(first, min(rows, first + each))
 
 
-def fill_from_whole(parameter: Tensor, whole: Tensor) -> None:
-    local(parameter).copy_(whole[own_rows(parameter)])
+def copy_local_shard(parameter: Tensor, whole: Tensor) -> None:
+    local_tensor(parameter).copy_(whole[local_rows(parameter)])
 
 
 def gather_rows(own: Tensor, like: Tensor) -> Tensor:
-    """Joins one value a row from every rank, for rows that are spread as those of `like` are."""
+    """Joins one value per row from every rank, for rows that are spread as those of `like` are."""
     if not isinstance(like, DTensor):
         return own
     size = torch.Size([len(like)])
     return DTensor.from_local(own, like.device_mesh, like.placements, shape=size, stride=(1,)).full_tensor()
 
 
-def whole(parameter: Tensor) -> Tensor:
-    """Every rank must call this."""
+def full_tensor(parameter: Tensor) -> Tensor:
+    """Gathers a parameter. Every rank must call this."""
     parameter = parameter.detach()
     if not isinstance(parameter, DTensor):
         return parameter

@@ -8,56 +8,74 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .errors import writing
-from .world import World
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import explaining_write_errors
 
 CHUNK = 2**26
 
 
-def who_is_apart(folder: Path, world: World) -> list[int]:
-    """The ranks that do not see what rank 0 writes into this folder of theirs."""
+def ranks_without_shared_disk(folder: Path, world: World) -> list[int]:
+    """Returns the ranks that do not see what rank 0 writes into this folder of theirs."""
     if world.size == world.local_size:
         return []
 
-    def leave_a_sign() -> str:
-        with writing(f"{folder} cannot be written"):
-            (sign := folder / f".{secrets.token_hex(8)}.sign.partial").touch()
-        return sign.name
+    def leave_a_marker() -> str:
+        marker = folder / f".{secrets.token_hex(8)}.marker.partial"
+        with explaining_write_errors(f"{folder} cannot be written"):
+            marker.touch()
+        return marker.name
 
-    sign = folder / world.from_main(leave_a_sign)
-    seen = world.gather(sign.exists())
+    marker = folder / world.run_on_main(leave_a_marker)
+    seen = world.all_gather_object(marker.exists())
     if world.is_main:
-        sign.unlink()
+        marker.unlink()
     return [rank for rank, sees in enumerate(seen) if not sees]
 
 
 def scratch_in(folder: Path, purpose: str) -> Path:
-    """This machine's own, even if a network file system was only slow to show the sign."""
+    """Returns a folder of this machine's own, even if a network file system was only slow to show the marker."""
     return folder / f".{socket.gethostname()}.{purpose}.partial"
 
 
-def carry(files: Iterable[Path], source: int, target: int, folder: Path, world: World) -> OSError | None:
-    """From one rank into another's folder. Others pass through. An error is returned, once all has been sent."""
-    failure = None
+def send_files(files: Iterable[Path], source: int, target: int, folder: Path, world: World) -> OSError | None:
+    """Copies files from the rank `source` into `folder` on the rank `target`. Other ranks do nothing.
+
+    An error is returned and not raised, so that neither side is left waiting for the other.
+    """
     if world.rank == source:
-        try:
-            for path in files:
-                with path.open("rb") as file:
-                    while True:
-                        dist.send_object_list([path.name, chunk := file.read(CHUNK)], target, world.host_group)
-                        if len(chunk) < CHUNK:
-                            break
-        except OSError as error:
-            failure = error
-        dist.send_object_list([None, None], target, world.host_group)
-    while world.rank == target:
-        dist.recv_object_list(message := list[Any]([None, None]), source, world.host_group)
-        if message[0] is None:
-            break
+        return _send(files, target, world)
+    if world.rank == target:
+        return _receive(source, folder, world)
+    return None
+
+
+def _send(files: Iterable[Path], target: int, world: World) -> OSError | None:
+    failure = None
+    try:
+        for path in files:
+            with path.open("rb") as file:
+                while True:
+                    chunk = file.read(CHUNK)
+                    dist.send_object_list([path.name, chunk], target, world.cpu_group)
+                    if len(chunk) < CHUNK:
+                        break
+    except OSError as error:
+        failure = error
+    dist.send_object_list([None, None], target, world.cpu_group)
+    return failure
+
+
+def _receive(source: int, folder: Path, world: World) -> OSError | None:
+    failure = None
+    while True:
+        message: list[Any] = [None, None]
+        dist.recv_object_list(message, source, world.cpu_group)
+        name, chunk = message
+        if name is None:
+            return failure
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with (folder / message[0]).open("ab") as output:
-                output.write(message[1])
+            with (folder / name).open("ab") as output:
+                output.write(chunk)
         except OSError as error:
             failure = error
-    return failure

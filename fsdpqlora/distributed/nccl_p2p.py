@@ -1,23 +1,26 @@
-"""What `doctor` found that this machine's GPUs need in order to talk, kept for `train` to apply."""
+"""Turns NCCL's peer-to-peer off where `doctor` has found it broken."""
 
 import os
 from pathlib import Path
 
 import torch
 
-from .atomic import cache_folder
+from fsdpqlora.system.files import cache_folder
 
 WITHOUT_PEER_TO_PEER = {"NCCL_P2P_DISABLE": "1"}
 
 
-def remedy_file(device: torch.device) -> Path:
-    """It exists if this card needs the remedy. The cache may outlive the machine, hence the card's own id."""
-    card = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else device.type
-    return cache_folder() / f"no-peer-to-peer-{card}"
+def workaround_file(device: torch.device) -> Path:
+    """Returns the marker that exists if this GPU needs the workaround.
+
+    It has the GPU's id, as the cache may be shared.
+    """
+    gpu_id = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else device.type
+    return cache_folder() / f"no-peer-to-peer-{gpu_id}"
 
 
-def apply_remedy(device: torch.device) -> None:
-    """Before NCCL starts. A variable that the user has set wins."""
-    if os.path.exists(remedy_file(device)):
+def apply_p2p_workaround(device: torch.device) -> None:
+    """Applies the workaround, before NCCL starts. A variable that the user has set wins."""
+    if os.path.exists(workaround_file(device)):
         for name, value in WITHOUT_PEER_TO_PEER.items():
             os.environ.setdefault(name, value)

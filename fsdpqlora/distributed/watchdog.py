@@ -1,4 +1,4 @@
-"""What ranks agree on before each micro-step: whether to stop, and that none of them has stalled."""
+"""Lets the ranks agree to stop on a signal, and ends a rank that has stalled."""
 
 import faulthandler
 import os
@@ -9,42 +9,44 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 
-from .errors import Stopped
-from .signals import STACKS, handling_stop_signals
-from .world import World
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import Stopped
+from fsdpqlora.system.signals import STACKS, handling_stop_signals
 
 
-class Watch(ExitStack):
+class Watchdog(ExitStack):
     def __init__(self, stall_seconds: float, world: World) -> None:
         super().__init__()
-        self._seconds, self._world, self._is_asked = stall_seconds, world, False
+        self._seconds = stall_seconds
+        self._world = world
+        self._has_signal = False
         self._stacks = self.enter_context(open(os.environ[STACKS], "w")) if STACKS in os.environ else sys.__stderr__  # noqa: SIM115
-        self.enter_context(handling_stop_signals(self._note))
-        self.callback(self.rest)
-        world.wait_for_all()  # from here on, a signal to any rank finds its handler
+        self.enter_context(handling_stop_signals(self._on_signal))
+        self.callback(self.pause)
+        world.barrier()  # from here on, a signal to any rank finds its handler
 
     def check(self) -> None:
         """Raises `Stopped` on every rank if any has had a signal."""
-        if self.any(self._is_asked):
+        if self.any_rank(self._has_signal):
             raise Stopped
 
-    def any(self, flag: bool) -> bool:
-        self.show_progress()
+    def any_rank(self, flag: bool) -> bool:
+        self.feed()
         flags = torch.tensor([int(flag)])
-        dist.all_reduce(flags, group=self._world.host_group)
+        dist.all_reduce(flags, group=self._world.cpu_group)
         return bool(flags)
 
-    def show_progress(self) -> None:
-        """The timer is a thread outside Python, so it fires even in a rank that is blocked on its GPU."""
+    def feed(self) -> None:
+        """Restarts the timer, which is a thread outside Python and so fires even if a rank is blocked on its GPU."""
         if self._seconds and self._stacks:
             faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._stacks)
 
-    def rest(self) -> None:
-        """Until the next check, a wait is no stall."""
+    def pause(self) -> None:
+        """Stops the timer until the next check."""
         if self._seconds:
             faulthandler.cancel_dump_traceback_later()
 
-    def _note(self, number: int) -> None:
-        self._is_asked = True
+    def _on_signal(self, number: int) -> None:
+        self._has_signal = True
         if number == signal.SIGINT and STACKS not in os.environ:  # our launcher sees to the second one itself
             signal.signal(number, signal.SIG_DFL)

@@ -1,101 +1,156 @@
 """Saves what was trained: a PEFT adapter, LLaMA-Pro's new layers, or a whole model."""
 
-import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .atomic import commit_folder, partial_folder, start_folder, sync, write_json
-from .card import write_card
-from .config import recipe_of
-from .errors import writing
-from .model.build import Blueprint, Model
-from .model.expand import MARK
-from .model.model_format import BLOCKS, BLOCKS_CONFIG, write_model, write_tensors
-from .model.peft_format import CONFIG_FILE, write_adapter
-from .model.shards import whole
-from .model.skeleton import build_skeleton
-from .model.sources import read_whole
-from .run_folder import Record, RunFolder, result_files
-from .watch import Watch
-from .world import World
+from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.distributed.dtensor import full_tensor
+from fsdpqlora.distributed.watchdog import Watchdog
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import UserError, explaining_write_errors
+from fsdpqlora.export.hf_model import COMPANIONS, config_changes, write_model
+from fsdpqlora.export.hf_tokenizer import TOKENIZER_FILES, write_models_tokenizer
+from fsdpqlora.export.model_card import CARD, model_card
+from fsdpqlora.model.adapters.llama_pro import BLOCKS, BLOCKS_CONFIG, LLAMA_PRO_KEY
+from fsdpqlora.model.adapters.serialization import CONFIG_FILE, write_adapter
+from fsdpqlora.model.build import Model, file_layout_of
+from fsdpqlora.model.hf.weight_mapping import FileLayout
+from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.own_files import Record, checksum_of, has_been_edited, read_record
+from fsdpqlora.runs.subfolders import commit_folder, partial_folder, recover_folder
+from fsdpqlora.system.atomic import staging_folder, write_json
+from fsdpqlora.system.files import names_in
+from fsdpqlora.weights.lazy import read_full
+from fsdpqlora.weights.locate import ModelFiles
+from fsdpqlora.weights.stop_tokens import GENERATION
+from fsdpqlora.weights.writer import write_tensors
 
 
 @dataclass(frozen=True)
 class Exporter:
     model: Model
-    blueprint: Blueprint
+    spec: ModelSpec
     run: RunFolder
-    watch: Watch
+    watchdog: Watchdog
     world: World
 
-    def save(self, folder: Path) -> None:
-        """All ranks gather the trained tensors, one at a time and in the same order. Rank 0 writes them."""
-        waiting = self.model.trained_tensors()
-        with self.world.together(), writing(f"The result cannot be written to {folder}"):
-            try:
-                if self.world.is_main:
-                    self._write(waiting, folder)
-                    self.describe(folder)
-                    for path in (*result_files(folder), folder):
-                        sync(path)
-            finally:
-                for name in list(waiting):  # on rank 0, what a failure left
-                    self._gather(waiting, name)
+    def save_result(self, step: int) -> None:
+        self._save(self.run.replacing_the_result(step), f"The result cannot be written to {self.run.path}")
 
     def save_best(self, facts: Record) -> None:
-        best, world, failure = self.run.best, self.world, f"{self.run.best} cannot be written"
-        try:
-            with world.together(), writing(failure):
-                if world.is_main:
-                    write_json(start_folder(best) / "run.json", self.run.record | facts)
-                    write_card(partial_folder(best), self.run.record | facts, str(best))
-            self.save(partial_folder(best))
-            with world.together(), writing(failure):
-                if world.is_main:
-                    commit_folder(best)
-        finally:
-            if world.is_main:
-                shutil.rmtree(partial_folder(best), ignore_errors=True)
+        self._save(self._replacing_best(facts), f"{self.run.best} cannot be written")
 
     def describe(self, folder: Path) -> None:
-        """The small files that say how to use the trained tensors."""
-        model, config, pretrained = self.model, self.blueprint.config, self.blueprint.pretrained
+        """Writes the small files that say how to use the trained tensors."""
+        model = self.model
+        config = self.spec.config
+        pretrained = self.spec.pretrained
+        tables = [
+            model.adapter_spec.saved_names.name(name) if model.adapter_spec else name for name in model.token_rows
+        ]
         base = {
             "base_model_name_or_path": pretrained.files.name,
             "revision": config.revision,
-            "trainable_token_indices": dict.fromkeys(model.token_rows, pretrained.added_ids) or None,
+            "trainable_token_indices": dict.fromkeys(tables, pretrained.added_ids) or None,
         }
-        if model.plan:
-            write_json(folder / CONFIG_FILE, model.plan.peft_config | base)
+        if model.adapter_spec:
+            write_json(folder / CONFIG_FILE, model.adapter_spec.peft_config | base)
         elif recipe_of(config).adds_layers:
-            layers = {"new_layers": getattr(model.architecture, MARK), "base_is_expanded": bool(config.llama_pro_path)}
+            layers = {
+                "new_layers": getattr(model.hf_config, LLAMA_PRO_KEY),
+                "base_is_expanded": bool(config.llama_pro_path),
+            }
             write_json(folder / BLOCKS_CONFIG, base | layers)
         if pretrained.tokenizer is not None:
-            pretrained.tokenizer.save_pretrained(folder)
+            pretrained.shipped_tokenizer.save_pretrained(folder)
+
+    def _save(self, place: AbstractContextManager[Path], failure: str) -> None:
+        """All ranks gather the trained tensors, one at a time and in the same order. Rank 0 writes them."""
+        waiting = self.model.trained_tensors()
+        order = list(self._layout.parts) if recipe_of(self.spec.config).trains_all else list(waiting)
+        with self.world.together(), explaining_write_errors(failure):
+            try:
+                if self.world.is_main:
+                    with place as folder:
+                        self._write(waiting, folder)
+            finally:
+                for name in [name for name in order if name in waiting]:  # on rank 0, what a failure left
+                    self._gather(waiting, name)
+
+    @contextmanager
+    def _replacing_best(self, facts: Record) -> Iterator[Path]:
+        best = self.run.best
+        if best.exists() and not read_record(best):
+            raise UserError(f"{best} is someone else's, so the best result is not saved.")
+        recover_folder(best)
+        with staging_folder(partial_folder(best)) as folder:
+            yield folder
+            record = self.run.record | facts | {"files": [*names_in(folder), CARD, "run.json"]}
+            text = model_card(record, str(best)).encode()
+            earlier = read_record(best)
+            record["card_checksums"] = [checksum_of(text)]
+            is_edited = "card_checksums" in earlier and has_been_edited(best / CARD, earlier)
+            (folder / CARD).write_bytes((best / CARD).read_bytes() if is_edited else text)
+            write_json(folder / "run.json", record)
+            commit_folder(best)
+
+    @cached_property
+    def _layout(self) -> FileLayout:
+        return file_layout_of(self.spec, self.model.stored)
 
     def _gather(self, waiting: dict[str, Tensor], name: str) -> Tensor:
-        self.watch.show_progress()
-        tensor = whole(waiting.pop(name))
+        self.watchdog.feed()
+        tensor = full_tensor(waiting.pop(name))
         # Or the other ranks would run ahead, and take rank 0's writing for a stall.
         torch.get_device_module(self.world.device).synchronize()
         return tensor
 
     def _write(self, waiting: dict[str, Tensor], folder: Path) -> None:
-        model, config = self.model, self.blueprint.config
+        model = self.model
+        config = self.spec.config
 
         def read(name: str) -> Tensor:
-            """A whole model's buffers and vision tower are not trained, and come from its files."""
+            """Returns a trained tensor.
+
+            A full fine-tune's buffers and vision tower are not trained, and come from its files.
+            """
             return (
-                self._gather(waiting, name).to("cpu", copy=True) if name in waiting else read_whole(model.sources[name])
+                self._gather(waiting, name).to("cpu", copy=True) if name in waiting else read_full(model.sources[name])
             )
 
-        if model.plan:
-            write_adapter(folder, {name: read(name) for name in list(waiting)})
-        elif recipe_of(config).adds_layers:
-            write_tensors(folder, BLOCKS, ((name, read(name)) for name in list(waiting)))
+        if recipe_of(config).trains_all:
+            pretrained = self.spec.pretrained
+            ends = self.run.record["end_tokens"]
+            changes = config_changes(pretrained.hf_config, model.hf_config)
+            write_model(folder, self._layout, read, pretrained.files, changes, torch.float32, ends)
+            write_models_tokenizer(folder, pretrained, config.tokenizer_name, ends, config.trust_remote_code)
+            return
+        if model.adapter_spec:
+            write_adapter(folder, {name: read(name) for name in list(waiting)}, model.adapter_spec.saved_names)
         else:
-            skeleton = build_skeleton(model.architecture, torch.float32, "eager", config.trust_remote_code)
-            write_model(folder, skeleton, read, self.blueprint.pretrained.files, self.run.record["end_tokens"])
+            write_tensors(folder, BLOCKS, ((name, read(name)) for name in list(waiting)))
+        self.describe(folder)
+
+
+def result_names(spec: ModelSpec) -> list[str]:
+    """Returns the names of the files that a result will have, apart from its weights'."""
+    config = spec.config
+    pretrained = spec.pretrained
+    recipe = recipe_of(config)
+    if recipe.trains_all:
+        origin = ModelFiles.of_a_tokenizer(config.tokenizer_name) if config.tokenizer_name else pretrained.files
+        paths = [*pretrained.files.fetch_files(COMPANIONS), *pretrained.files.fetch_code()]
+        paths += [*origin.fetch_files(TOKENIZER_FILES), *origin.fetch_code()]
+        return ["config.json", GENERATION, "tokenizer_config.json", *(path.name for path in paths)]
+    with tempfile.TemporaryDirectory() as scratch:
+        if pretrained.tokenizer is not None:
+            pretrained.shipped_tokenizer.save_pretrained(scratch)
+        return [CONFIG_FILE if recipe.adapter else BLOCKS_CONFIG, *names_in(Path(scratch))]

@@ -1,36 +1,42 @@
-"""Pushes a result to the Hugging Face hub, as a private model."""
+"""Pushes a result to the Hugging Face hub as a private model, and downloads one from there."""
 
-import fnmatch
+import re
 from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
-from .card import rename_in_card
-from .config import Config
-from .console import log
-from .errors import UserError, first_line, some
-from .run_folder import RESULT_FILES, Record, RunFolder, result_files
+from fsdpqlora.config.flags import Config
+from fsdpqlora.errors import UserError, short_list
+from fsdpqlora.export.model_card import public_card
+from fsdpqlora.export.redact import public_copy
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.own_files import WEIGHTS, Record, read_record
+from fsdpqlora.system.files import names_in
+from fsdpqlora.system.hub_errors import explaining_hub_errors, hub_cause, status_of
+from fsdpqlora.system.logging import log
+from fsdpqlora.weights.download import check_room, download, with_its_files
 
 
 def check_hub(name: str | None) -> None:
-    """Making the repository is the one sure test of a token's rights. A hub that is down can be back by the end."""
+    """Makes the repository, and tests the token's right to write there. A hub that is down can be back by the end."""
     if not name:
         return
     if not hub.get_token():
-        raise UserError("--hub_model_id needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+        raise UserError("--hub_model_id needs a token that may write.", "Run `hf auth login`, or set HF_TOKEN.")
     try:
         repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
+        hub.auth_check(repository, write=True)  # one that exists is made without a word, even for a read-only token
     except HFValidationError:
-        raise UserError(f"--hub_model_id {name} is no valid id. Give one like user/model.") from None
+        raise UserError(f"--hub_model_id {name} is no valid id.", "Pass one like user/model.") from None
     except Exception as error:  # the hub's client passes on the errors of its HTTP layer
-        if getattr(getattr(error, "response", None), "status_code", None) in (400, 401, 403, 404):
+        if status_of(error) in (400, 401, 403, 404):
             raise UserError(
-                f"The hub refuses --hub_model_id {name} to this token ({_cause(error)}). "
-                "Check the name, and that the token may write there."
+                f"The hub refuses --hub_model_id {name} to this token ({hub_cause(error)}).",
+                "Check the name, and that the token may write there.",
             ) from None
-        log.warning(f"The hub does not answer ({_cause(error)}). The run goes on, and tries to push at its end.")
+        log.warning(f"The hub does not answer ({hub_cause(error)}). The run continues, and tries to push at its end.")
         return
     _refuse_if_public(repository)
 
@@ -40,42 +46,64 @@ def _refuse_if_public(repository: str) -> None:
     with suppress(Exception):
         is_public = hub.model_info(repository).private is False
     if is_public:
-        raise UserError(f"{repository} exists and is public. Make it private, or give another --hub_model_id.")
+        raise UserError(f"{repository} exists and is public.", "Make it private, or pass another --hub_model_id.")
 
 
-def publish(config: Config, folder: RunFolder) -> Record:
-    record, name = folder.record or folder.read(), config.hub_model_id
+def push_to_hub(config: Config, folder: RunFolder) -> Record:
+    record = folder.record or folder.read()
+    name = config.hub_model_id
     if not name or record.get("pushed_to") == name:
         return record
-    return folder.update(pushed_to=name) if _push(folder.path, name) else record
+    return folder.update(pushed_to=name) if _upload(folder.path, record, name) else record
 
 
-def _push(folder: Path, name: str) -> bool:
+def _upload(folder: Path, record: Record, name: str) -> bool:
     log.info(f"Pushing the result to {name}")
     try:
-        repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
+        repository = hub.create_repo(name, private=True, exist_ok=True).repo_id  # with its owner's name
         _refuse_if_public(repository)
-        rename_in_card(folder, repository)  # which has its owner's name, even if `name` lacks it
-        files = [path.name for path in result_files(folder)]
-        hub.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files, commit_message="Add the result")
+        with public_copy(folder, record, public_card(folder, record, repository)) as copy:
+            files = names_in(copy)
+            additions = [hub.CommitOperationAdd(file, copy / file) for file in files]
+            hub.create_commit(repository, additions, commit_message="Add the result")
     except Exception as error:
-        rename_in_card(folder, str(folder))
-        log.warning(f"The push failed ({_cause(error)}). The result is safe in {folder}; the same command tries again.")
+        log.warning(
+            f"The push failed ({hub_cause(error)}). The result is safe in {folder}; the same command tries again."
+        )
         return False
     _warn_of_other_weights(repository, files)
     return True
 
 
 def _warn_of_other_weights(repository: str, pushed: list[str]) -> None:
-    """They are not ours to delete: the repository may be the user's base model."""
+    """Warns of weights that are not ours to delete: the repository may be the user's base model."""
     with suppress(Exception):
         held = {file.rfilename for file in hub.model_info(repository).siblings or ()}.difference(pushed)
-        if others := {name for pattern in RESULT_FILES for name in fnmatch.filter(held, pattern)}:
+        if others := [name for name in held if WEIGHTS.fullmatch(name) or name == "adapter_config.json"]:
             log.warning(
-                f"{repository} also holds {some(others)}, which may be loaded in the place of this result. "
-                "Delete what is old there, or give another --hub_model_id."
+                f"{repository} also holds {short_list(others)}, which may be loaded in the place of this result. "
+                "Delete what is old there, or pass another --hub_model_id."
             )
 
 
-def _cause(error: Exception) -> str:
-    return first_line(error).replace(hub.get_token() or "\0", "***")
+def find_result(name: str) -> Path:
+    folder = Path(name).expanduser()
+    # A slip such as output/dmeo must not fetch a stranger's run.
+    if not re.fullmatch(r"(?!output/)\w[\w.-]*/[\w.-]+", name) or folder.parent.exists():
+        return folder
+    with explaining_hub_errors(name, "run", "run.json"):
+        return _download_run(name)
+
+
+def _download_run(name: str) -> Path:
+    snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # first, as a model that is no run may be huge
+
+    def checked(files: set[str]) -> set[str]:
+        if lacking := {file for file in read_record(snapshot).get("files", ()) if file[0] != "."} - files:
+            raise UserError(f"{name} on the hub lacks {short_list(lacking)}.", "Push the run again.")
+        return files
+
+    if missing := [file for file in with_its_files(name, snapshot, checked) if not (snapshot / file).exists()]:
+        check_room(name, snapshot, missing)
+        download(name, snapshot, missing)
+    return snapshot

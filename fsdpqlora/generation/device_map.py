@@ -1,7 +1,6 @@
 """Builds a model for one process to generate with, its layers spread over as many devices as they need."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,46 +8,66 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..console import log
-from ..kernels.dispatch import TORCH_KERNELS, Kernels
-from .build import Model, initialize_added_weights, use_kernels
-from .load import load
-from .shard import allocate
-from .transfer import HOST
+from fsdpqlora.errors import counted
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.model.build import Model, initialize_added_weights
+from fsdpqlora.model.load import load_weights
+from fsdpqlora.model.parallel.fsdp import allocate
+from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
+from fsdpqlora.model.parallel.weight_offload import WeightOffloader
+from fsdpqlora.system.logging import log
 
 SPARE = 2 * 2**30  # on each GPU, for a dequantized weight, the cache and the activations
 
 
-def assign(sizes: list[int], outside: int, rooms: dict[torch.device, int]) -> list[torch.device]:
-    """Fills the devices in turn, the first beside what is `outside` the layers. What is left over goes to the host."""
-    waiting, places, used = list(rooms), [], outside
+def infer_device_map(sizes: list[int], outside: int, free_bytes: dict[torch.device, int]) -> list[torch.device | None]:
+    """Fills the devices in turn, the first beside what is `outside` the layers.
+
+    A layer that is left over gets None: it waits on the host, and is streamed to the first device whenever it runs.
+    """
+    devices = _fill_in_turn(sizes, outside, free_bytes)
+    return _fill_in_turn(sizes, outside + 2 * max(sizes), free_bytes) if None in devices else devices
+
+
+def _fill_in_turn(sizes: list[int], used: int, free_bytes: dict[torch.device, int]) -> list[torch.device | None]:
+    waiting = list(free_bytes)
+    devices = []
     for size in sizes:
-        while waiting and used + size > rooms[waiting[0]]:
-            waiting, used = waiting[1:], 0
-        places.append(waiting[0] if waiting else HOST)
+        while waiting and used + size > free_bytes[waiting[0]]:
+            waiting = waiting[1:]
+            used = 0
+        devices.append(waiting[0] if waiting else None)
         used += size
-    return places
+    return devices
 
 
-def spread(model: Model, whole: nn.Module, gpus: list[torch.device], kernels: Kernels, seed: int) -> torch.device:
-    """`whole` is transformers' model that `model` was assembled from. Returns the device of its inputs."""
-    home, sizes = gpus[0] if gpus else HOST, [_bytes(block.parameters()) for block in model.blocks]
-    rooms = {gpu: _free_bytes(gpu) - SPARE for gpu in gpus}
-    places = assign(sizes, _bytes(model.loss.parameters()) - sum(sizes), rooms)
-    if gpus and HOST in places:
-        log.warning(f"{places.count(HOST)} layers do not fit the GPUs, and run on the CPU, slowly.")
-    for block, place in zip(model.blocks, places, strict=True):
-        _put(block, place)
-        if place != home:
-            block.forward = partial(_run_on, place, home, block.forward)  # type: ignore[method-assign]
-    _put(model.loss, home, besides=[module for block in model.blocks for module in block.modules()])
+def dispatch_model(model: Model, hf_model: nn.Module, gpus: list[torch.device], kernels: Kernels, seed: int) -> None:
+    """Loads the model onto the devices. The first gets its inputs. It was assembled from `hf_model`."""
+    main_device = gpus[0] if gpus else HOST
+    blocks = model.blocks
+    sizes = [_bytes(block.layer.parameters()) for block in blocks]
+    devices: list[torch.device | None] = [HOST] * len(blocks)
+    if gpus:
+        free_bytes = {gpu: _free_bytes(gpu) - SPARE for gpu in gpus}
+        devices = infer_device_map(sizes, _bytes(model.module.parameters()) - sum(sizes), free_bytes)
+    streamed = [index for index, device in enumerate(devices) if device is None]
+    if streamed:
+        log.info(f"The GPUs have no room for {counted(len(streamed), 'layer')}, which are streamed from the host")
+    host = HostMemory(main_device)
+    host.reserve(weight.nbytes for index in streamed for weight in blocks[index].layer.parameters())
+    for block, device in zip(blocks, devices, strict=True):
+        if device is None:
+            allocate(block.layer, lambda weight: host.empty(weight.shape, weight.dtype))
+        _put(block, device or main_device)
+        if device not in (None, main_device):
+            block.forward = partial(_run_on, device, main_device, block.forward)  # type: ignore[method-assign, arg-type]
+    _put(model.module, main_device, besides=[module for block in blocks for module in block.modules()])
     # A vision tower is never run, but transformers asks the model's first weight for its device.
-    allocate(whole, lambda weight: weight.new_empty((), device=home).expand(weight.shape))
-    load(model.slots, home, shards=1, workers=2, low_memory=True)
-    initialize_added_weights(model, None, seed)
-    for block, place in zip(model.blocks, places, strict=True):
-        use_kernels(block, TORCH_KERNELS if place == HOST else kernels)
-    return home
+    allocate(hf_model, lambda weight: weight.new_empty((), device=main_device).expand(weight.shape))
+    load_weights(model.load_targets, main_device, shards=1, workers=2, low_memory=True)
+    initialize_added_weights(model, WeightOffloader(blocks, streamed, main_device) if streamed else None, seed)
+    model.load_init_adapter()
+    model.use_kernels(kernels)
 
 
 def _free_bytes(gpu: torch.device) -> int:
@@ -68,8 +87,8 @@ def _put(root: nn.Module, device: torch.device, besides: Iterable[nn.Module] = (
             setattr(module, name, buffer.to(device))
 
 
-def _run_on(device: torch.device, home: torch.device, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_on(device: torch.device, main_device: torch.device, forward: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
     # Triton launches on the current device.
-    with nullcontext() if device == HOST else torch.get_device_module(device).device(device):
-        return tree_map_only(Tensor, lambda tensor: tensor.to(home), forward(*args, **kwargs))
+    with torch.get_device_module(device).device(device):
+        return tree_map_only(Tensor, lambda tensor: tensor.to(main_device), forward(*args, **kwargs))

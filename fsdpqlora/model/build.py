@@ -1,96 +1,116 @@
-"""The passes that build the model, in their order: outline, assemble, place."""
+"""Builds the model in three stages, each a series of short passes.
+
+1. `build_meta_model` makes transformers' model on the meta device, and finds a lazy source for each weight.
+2. `assemble` replaces its modules: quantized layers, adapters, fused kernels and blocks.
+3. `parallelize_and_load` shards it, gives it memory and streams the weights in.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..config import Config, recipe_of
-from ..console import log
-from ..devices import Precision
-from ..errors import UserError
-from ..kernels.dispatch import Kernels
-from ..world import World
-from .activations import offload_activations, recompute
-from .adapter_plan import AdapterPlan, plan_adapters
-from .adapters import Adapted, adapt, initialize_adapters
-from .blocks import Block, make_blocks, movable_layers
-from .expand import MARK, Expansion
-from .experts import split_experts
-from .fuse import fuse
-from .load import Slot, list_slots, load
-from .lora import AdapterSettings, Lora
-from .loss import NextTokenLoss
-from .match import match
-from .packed import gather_packed
-from .peft_format import peft_tensors
-from .placement import Placement
-from .pretrained import Pretrained
-from .probe import Layout
-from .quantize import quantize
-from .random_weights import random_sources
-from .shard import shard
-from .skeleton import build_skeleton, find_layers, text_modules, unfreeze
-from .sources import Source, Sources, fingerprint
-from .stream import LayerStream
-from .tokens import TokenRows, grow_sources, train_token_rows, with_vocabulary
-from .transfer import HOST, HostMemory
-from .weights import list_tensors
+from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import UserError
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.model.adapters.apply import apply_adapters, initialize_adapters
+from fsdpqlora.model.adapters.experts import ExpertLora, apply_expert_adapters
+from fsdpqlora.model.adapters.linear import AdaptedLinear
+from fsdpqlora.model.adapters.llama_pro import LLAMA_PRO_KEY, Expansion
+from fsdpqlora.model.adapters.lora import Lora
+from fsdpqlora.model.adapters.serialization import peft_tensors
+from fsdpqlora.model.adapters.spec import AdapterSpec, resolve_adapters
+from fsdpqlora.model.adapters.trainable_tokens import TrainableTokens, grow_sources, train_token_rows, with_vocab_size
+from fsdpqlora.model.calibration import calibrate_int8
+from fsdpqlora.model.causal_lm import CausalLM
+from fsdpqlora.model.experts.balance import aux_loss_coef
+from fsdpqlora.model.experts.layer import Experts, replace_experts
+from fsdpqlora.model.experts.quantize import quantize_experts
+from fsdpqlora.model.hf.meta_model import init_on_meta
+from fsdpqlora.model.hf.mixers import patch_mixers
+from fsdpqlora.model.hf.modules import find_layers, text_modules, unfreeze
+from fsdpqlora.model.hf.moe import ExpertsLayout, find_experts
+from fsdpqlora.model.hf.patch import patch_modules
+from fsdpqlora.model.hf.weight_mapping import FileLayout, map_weights
+from fsdpqlora.model.load import LoadTarget, list_load_targets, load_weights
+from fsdpqlora.model.parallel.activations import apply_checkpointing, offload_activations
+from fsdpqlora.model.parallel.block import Block, make_blocks, movable_layers
+from fsdpqlora.model.parallel.fsdp import allocate, apply_fsdp
+from fsdpqlora.model.parallel.host_embedding import HostEmbedding, movable_embedding
+from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
+from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.model.parallel.slices import SlicedMlp, can_slice
+from fsdpqlora.model.parallel.weight_offload import WeightOffloader
+from fsdpqlora.model.quantization.apply import apply_int8, quantize, warn_of_dense_weights
+from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.system.logging import log
+from fsdpqlora.weights.fingerprint import fingerprint
+from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor
+from fsdpqlora.weights.quantized_files import group_quantized_tensors
+from fsdpqlora.weights.random_init import random_sources
+from fsdpqlora.weights.readers import list_tensors
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """All that decides a model's structure."""
-
-    config: Config
-    pretrained: Pretrained
-    layout: Layout
-    precision: Precision
-    kept_adapters: AdapterSettings | None = None  # a continued run's, in the place of its --init_adapter's
-
-
-@dataclass(frozen=True)
-class Outline:
+class MetaModel:
     model: Any  # transformers' own, with any new layers and tokens, and what is to train unfrozen
-    architecture: Any
-    sources: Sources
-    plan: AdapterPlan | None
-    token_rows: Sources = field(default_factory=dict)  # trained ones, where no adapter brings them
+    hf_config: Any
+    sources: LazyStateDict
+    experts: dict[str, ExpertsLayout]
+    adapter_spec: AdapterSpec | None
+    aux_loss_coef: float
+    token_rows: LazyStateDict = field(default_factory=dict)  # trained ones, where no adapter brings them
 
 
 @dataclass(frozen=True)
 class Model:
-    loss: NextTokenLoss
+    module: CausalLM
     blocks: list[Block]
-    architecture: Any
-    sources: Sources
-    slots: list[Slot]
-    plan: AdapterPlan | None
-    adapters: dict[str, Lora]
-    token_rows: dict[str, TokenRows]
-    embedding: Source
-    stored: Sources | None = None  # the tensors in the base's files
+    hf_config: Any
+    sources: LazyStateDict
+    load_targets: list[LoadTarget]
+    adapter_spec: AdapterSpec | None
+    adapters: dict[str, Lora | ExpertLora]
+    experts: list[Experts]
+    token_rows: dict[str, TrainableTokens]
+    embedding: LazyTensor
+    movable_embedding: nn.Embedding | None
+    sliced_mlps: list[SlicedMlp | Experts]
+    stored: LazyStateDict | None = None  # the tensors in the base's files
 
     @cached_property
     def fingerprint(self) -> str | None:
         return fingerprint(self.stored) if self.stored else None
 
     def trained_tensors(self) -> dict[str, Any]:
-        """By their names in the saved result."""
-        return {slot.name: slot.tensor for slot in self.slots if slot.tensor.requires_grad} | self.added_tensors()
+        """Returns all trainable weights, by their names in the saved result."""
+        unfrozen = {target.name: target.tensor for target in self.load_targets if target.tensor.requires_grad}
+        return unfrozen | self.added_tensors()
 
     def added_tensors(self) -> dict[str, Any]:
-        """The trainable weights that transformers' model has no place for, by PEFT's names."""
+        """Returns the trainable weights that transformers' model has no place for, by PEFT's names."""
         return peft_tensors({**self.adapters, **self.token_rows})
 
-    def check_its_start_fits(self) -> None:
-        if self.plan and self.plan.start:
-            self.plan.start.check_fits(self.added_tensors())
+    def check_init_adapter(self) -> None:
+        if self.adapter_spec and self.adapter_spec.init_adapter:
+            self.adapter_spec.init_adapter.check_fits(self.added_tensors())
 
-    def use(self, kernels: Kernels) -> None:
-        use_kernels(self.loss, kernels)
+    def load_init_adapter(self) -> None:
+        if self.adapter_spec and self.adapter_spec.init_adapter:
+            self.adapter_spec.init_adapter.fill(self.added_tensors())
+
+    def use_kernels(self, kernels: Kernels) -> None:
+        use_kernels(self.module, kernels)
+
+    def use_slices(self, slice_tokens: int) -> None:
+        """Makes the layers work through so many tokens at a time, or with 0 through all at once."""
+        self.module.slice_tokens = slice_tokens
+        for mlp in self.sliced_mlps:
+            mlp.use_slices(slice_tokens)
 
 
 def use_kernels(root: nn.Module, kernels: Kernels) -> None:
@@ -99,104 +119,180 @@ def use_kernels(root: nn.Module, kernels: Kernels) -> None:
             module.kernels = kernels  # type: ignore[assignment]
 
 
-def stored_tensors(blueprint: Blueprint) -> Sources:
-    return gather_packed(list_tensors(blueprint.pretrained.files.fetch_weights()))
+def stored_tensors(spec: ModelSpec) -> LazyStateDict:
+    """Lists the tensors in the model's files, and downloads the files if need be."""
+    return group_quantized_tensors(list_tensors(spec.pretrained.files.fetch_weights()), spec.pretrained.quantization)
 
 
-def outline(blueprint: Blueprint, stored: Sources | None = None, device: Any = HOST) -> Outline:
-    """Without the tensors that the files have `stored`, the weights are random ones, drawn for `device`."""
-    config, pretrained, layout = blueprint.config, blueprint.pretrained, blueprint.layout
-
-    def skeleton(architecture: Any) -> Any:
-        return build_skeleton(architecture, blueprint.precision.frozen, layout.attention, config.trust_remote_code)
-
-    recipe, architecture = recipe_of(config), pretrained.architecture
-    model, unfit = skeleton(architecture), layout.odd | layout.bypassed
-    plan = plan_adapters(model, config, unfit, pretrained, blueprint.kept_adapters) if recipe.adapter else None
-    if config.llama_pro_path and not hasattr(architecture, MARK):
-        raise UserError(f"{config.llama_pro_path} has no new layers. Make it with scripts/block_expansion.py.")
-    sources = (
-        random_sources(model, config.seed, device) if stored is None else match(model, stored, pretrained.files.name)
-    )
+def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, device: Any = HOST) -> MetaModel:
+    """Runs stage 1. Without `stored` tensors, the weights are random ones, drawn for `device`."""
+    config = spec.config
+    pretrained = spec.pretrained
+    recipe = recipe_of(config)
+    hf_config = pretrained.hf_config
+    if config.llama_pro_path and not hasattr(hf_config, LLAMA_PRO_KEY):
+        raise UserError(f"{config.llama_pro_path} has no new layers.", "Make it with scripts/block_expansion.py.")
+    model = init_on_meta(hf_config, spec.precision.frozen, spec.probe.attention, config.trust_remote_code)
+    if stored is None:
+        sources = random_sources(model, config.seed, device)
+    else:
+        sources = map_weights(model, stored, pretrained.files.name)
 
     if recipe.adds_layers and not config.llama_pro_path:
-        expansion = Expansion.plan(architecture, config.expansion_rate)
-        architecture, sources = expansion.architecture(architecture), expansion.sources(sources, model)
+        expansion = Expansion.of(hf_config, config.expansion_rate)
+        hf_config = expansion.expand_config(hf_config)
+        sources = expansion.expand_sources(sources, model)
     if pretrained.added_ids:
-        architecture = with_vocabulary(architecture, pretrained.vocabulary)
-    if architecture is not pretrained.architecture:
-        model = skeleton(architecture)
+        hf_config = with_vocab_size(hf_config, pretrained.vocab_size)
+    if hf_config is not pretrained.hf_config:
+        model = init_on_meta(hf_config, spec.precision.frozen, spec.probe.attention, config.trust_remote_code)
         grow_sources(model, sources)
-    if recipe.trains_all:
+
+    experts = find_experts(model)
+    adapter_spec = None
+    if recipe.adapter:
+        excluded = spec.probe.nonstandard_linears | spec.probe.unused_linears
+        asked = replace(config, expert_lora_rank=0) if spec.predates_grouped_experts else config
+        adapter_spec = resolve_adapters(model, experts, asked, excluded, pretrained, spec.resumed_adapters)
+    elif recipe.adds_layers:
+        _, layers = find_layers(model)
+        for index in getattr(hf_config, LLAMA_PRO_KEY):
+            unfreeze(layers[index])
+    else:
         unfreeze(text_modules(model))
-    for index in getattr(architecture, MARK) if recipe.adds_layers else []:
-        unfreeze(find_layers(model)[1][index])
-    return Outline(model, architecture, sources, plan)
+    adapted = adapter_spec.targets if adapter_spec else []
+    coef = aux_loss_coef(model, adapted, config, by_default=not spec.predates_grouped_experts)
+    return MetaModel(model, hf_config, sources, experts, adapter_spec, coef)
 
 
-def assemble(blueprint: Blueprint, outline: Outline) -> Model:
-    """The model holds no memory yet, and uses the PyTorch kernels."""
-    config, added_ids, dtype = blueprint.config, blueprint.pretrained.added_ids, blueprint.precision.compute
-    model, sources, plan, recipe = outline.model, outline.sources, outline.plan, recipe_of(config)
+def file_layout_of(spec: ModelSpec, stored: LazyStateDict | None) -> FileLayout:
+    """Returns how to write this model so that its files look like those of its base."""
+    config = spec.config
+    hf_config = spec.pretrained.hf_config
+    model = init_on_meta(hf_config, spec.precision.frozen, "eager", config.trust_remote_code)
+    layout = FileLayout.of(model, stored)
+    if recipe_of(config).adds_layers and not config.llama_pro_path:
+        return Expansion.of(hf_config, config.expansion_rate).expand_layout(layout, model)
+    return layout
+
+
+def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
+    """Runs stage 2. The model holds no memory yet, and uses the PyTorch kernels."""
+    model = meta_model.model
+    sources = meta_model.sources
+    adapter_spec = meta_model.adapter_spec
+    recipe = recipe_of(spec.config)
+    dtype = spec.precision.compute
+    patch_mixers(model)
+    replace_experts(model, meta_model.experts, dtype)
+    experts = [model.get_submodule(name) for name in meta_model.experts]
     if recipe.quantizer:
-        split_experts(model, sources)
-        quantize(model, sources, config, dtype, blueprint.layout.odd, blueprint.pretrained.packing)
-    slots = list_slots(model, sources)
-    embedding = next(slot.source for slot in slots if slot.tensor is model.get_input_embeddings().weight)
-    adapters, dropout_keys = adapt(model, plan.targets, plan.settings, dtype) if plan else ({}, None)
-    token_rows = train_token_rows(model, added_ids, sources) if added_ids and not recipe.trains_all else {}
-    fuse(model)
+        _quantize(model, meta_model, spec)
+    if spec.config.int8_matmul:
+        apply_int8(model)
+    load_targets = list_load_targets(model, sources)
+    embedding = next(target.source for target in load_targets if target.tensor is model.get_input_embeddings().weight)
+
+    adapters: dict[str, Lora | ExpertLora] = {}
+    dropout_keys = None
+    if adapter_spec:
+        on_linears, dropout_keys = apply_adapters(model, adapter_spec.targets, adapter_spec.settings, dtype)
+        adapters = {**on_linears, **apply_expert_adapters(model, adapter_spec.expert_targets, dtype)}
+    token_rows = {}
+    if spec.pretrained.added_ids and not recipe.trains_all:
+        token_rows = train_token_rows(model, spec.pretrained.added_ids, sources)
+    patch_modules(model)
     blocks = make_blocks(model)
-    loss = NextTokenLoss(model, dtype, dropout_keys)
-    return Model(loss, blocks, outline.architecture, sources, slots, plan, adapters, token_rows, embedding)
+    module = CausalLM(model, dtype, dropout_keys, meta_model.aux_loss_coef)
+    return Model(
+        module=module,
+        blocks=blocks,
+        hf_config=meta_model.hf_config,
+        sources=sources,
+        load_targets=load_targets,
+        adapter_spec=adapter_spec,
+        adapters=adapters,
+        experts=experts,
+        token_rows=token_rows,
+        embedding=embedding,
+        movable_embedding=movable_embedding(model.get_input_embeddings(), module),
+        sliced_mlps=[*(SlicedMlp(block.layer, spec.precision) for block in blocks if can_slice(block.layer)), *experts],
+    )
 
 
-def assemble_from_files(blueprint: Blueprint, kernels: Kernels, world: World) -> Model:
-    """Downloads the weights, once on each machine, and refuses any that do not fit the model."""
+def _quantize(model: Any, meta_model: MetaModel, spec: ModelSpec) -> None:
+    config = spec.config
+    pretrained = spec.pretrained
+    sources = meta_model.sources
+    is_old = spec.predates_grouped_experts
+    quantize(
+        model, sources, config, spec.precision.compute, spec.probe.nonstandard_linears, pretrained.bnb_settings, is_old
+    )
+    wanted = [name for name, layout in meta_model.experts.items() if layout.is_plain or not is_old]
+    quantize_experts(
+        {name: model.get_submodule(name) for name in wanted}, sources, config, pretrained.has_mxfp4_experts
+    )
+    warn_of_dense_weights(model)
+
+
+def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Model:
+    """Runs stages 1 and 2. It downloads the weights once on each machine, and refuses any that do not fit."""
     stored = None
-    if not blueprint.config.random_weights:
-        stored = world.leaders_first(lambda: stored_tensors(blueprint))
-    model = assemble(blueprint, outline(blueprint, stored, world.device))
-    model.use(kernels)
-    model.check_its_start_fits()
+    if not spec.config.random_weights:
+        stored = world.local_main_first(lambda: stored_tensors(spec))
+    model = assemble(spec, build_meta_model(spec, stored, world.device))
+    model.use_kernels(kernels)
+    model.check_init_adapter()
     return replace(model, stored=stored)
 
 
-def place(model: Model, blueprint: Blueprint, placement: Placement, world: World, filled: bool = True) -> None:
-    """Gives the model its memory, and then its weights unless it is only to be tried."""
-    config, blocks, host = blueprint.config, model.blocks, HostMemory(world.device)
-    offloaded = placement.offloaded_layers(movable_layers([block.trains for block in blocks]))
-    recompute((blocks[index] for index in placement.recomputed_layers()), config.reentrant_checkpointing)
-    offload_activations(blocks, placement.activation_layers(len(blocks)), placement.most_tokens, host, world.device)
-    shard(model.loss, blocks, offloaded, host, config, blueprint.precision, world)
-    if filled:
+def parallelize_and_load(model: Model, spec: ModelSpec, policy: MemoryPolicy, world: World, load: bool = True) -> None:
+    """Runs stage 3. Without `load`, as for the dry run, the memory stays uninitialized."""
+    config = spec.config
+    blocks = model.blocks
+    host = HostMemory(world.device)
+    offloaded = policy.offloaded_layers(movable_layers([block.trains for block in blocks]))
+    apply_checkpointing((blocks[index] for index in policy.recomputed_layers()), config.reentrant_checkpointing)
+    offload_activations(blocks, policy.activation_layers(len(blocks)), policy.max_tokens, host, world.device)
+    if policy.embedding_on_host:
+        assert model.movable_embedding
+        allocate(model.movable_embedding, lambda weight: torch.empty_like(weight, device=HOST), recurse=False)
+        model.module.host_embedding = HostEmbedding(model.movable_embedding, world.device)
+    apply_fsdp(model.module, blocks, offloaded, host, config, spec.precision, world)
+    if load:
         workers = 2 if config.loading_workers == -1 else config.loading_workers
-        load(model.slots, world.device, world.mesh.size(-1), workers, config.low_memory)
-        world.wait_for_all()  # for a rank with a slower disk
-    streamed = [index for index in offloaded if not isinstance(blocks[index].layer, FSDPModule)]
-    stream = LayerStream(blocks, streamed, world.device) if streamed else None
-    if filled:
-        initialize_added_weights(model, stream, config.seed)
-        log.debug(str(model.loss))
+        load_weights(model.load_targets, world.device, world.mesh.size(-1), workers, config.low_memory)
+        world.barrier()  # for a rank with a slower disk
+    unsharded = [index for index in offloaded if not isinstance(blocks[index].layer, FSDPModule)]
+    offloader = WeightOffloader(blocks, unsharded, world.device) if unsharded else None
+    if load:
+        initialize_added_weights(model, offloader, config.seed)
+    if config.int8_matmul:
+        calibrate_int8(model.module, spec, world.device)
+    model.use_slices(policy.slice_tokens)  # only now, as calibrating must see its whole text at once
+    if load:
+        model.load_init_adapter()
+        log.debug(str(model.module))
 
 
-def initialize_added_weights(model: Model, stream: LayerStream | None, seed: int) -> None:
-    for index, block in enumerate(model.blocks if model.plan and model.plan.settings.kind.measures else ()):
-        _measure_frozen_weights(block.layer, index, stream)
+def initialize_added_weights(model: Model, offloader: WeightOffloader | None, seed: int) -> None:
+    adapter_spec = model.adapter_spec
+    if adapter_spec and adapter_spec.settings.kind.needs_frozen_weight:
+        for index, block in enumerate(model.blocks):
+            if offloader:
+                offloader.enter(index)
+            _show_frozen_weights(block.layer)
     initialize_adapters(model.adapters, seed)
     for rows in model.token_rows.values():
         rows.initialize()
-    if model.plan and model.plan.start:
-        model.plan.start.fill(model.added_tensors())
 
 
-def _measure_frozen_weights(layer: Any, index: int, stream: LayerStream | None) -> None:
-    if stream:
-        stream.enter(index)
-    if sharded := isinstance(layer, FSDPModule):
+def _show_frozen_weights(layer: Any) -> None:
+    is_sharded = isinstance(layer, FSDPModule)
+    if is_sharded:
         layer.unshard()
     for module in layer.modules():
-        if isinstance(module, Adapted):
-            module.adapter.measure(module.base)
-    if sharded:
+        if isinstance(module, AdaptedLinear):
+            module.adapter.read_frozen_weight(module.base)
+    if is_sharded:
         layer.reshard()

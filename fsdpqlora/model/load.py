@@ -1,4 +1,4 @@
-"""The last pass: each rank streams its own part of each tensor into its shard, a few megabytes at a time."""
+"""Streams each rank's own part of each tensor into its shard, a few megabytes at a time."""
 
 import math
 from collections import deque
@@ -6,24 +6,26 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..console import Progress
-from .quantized import Filler, QuantizedLinear
-from .shards import local, own_rows
-from .skeleton import text_modules
-from .sources import Source, Sources, pieces
+from fsdpqlora.distributed.dtensor import local_rows, local_tensor
+from fsdpqlora.model.hf.modules import text_modules
+from fsdpqlora.model.quantization.experts import QuantizedExperts
+from fsdpqlora.model.quantization.linear import QuantizedLinear, ShardWriter
+from fsdpqlora.system.logging import Progress
+from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, Transposed, chunk_ranges
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Where a source goes. FSDP replaces parameters, so this holds their module instead."""
+class LoadTarget:
+    """Says where a source goes. FSDP replaces parameters, so this holds their module instead."""
 
     name: str
-    source: Source
+    source: LazyTensor
     module: nn.Module
     attribute: str
 
@@ -32,22 +34,25 @@ class Slot:
         return getattr(self.module, self.attribute)
 
 
-def list_slots(model: Any, sources: Sources) -> list[Slot]:
-    """One for each weight of the text model. Call it before adapters and blocks change the modules' names."""
+def list_load_targets(model: Any, sources: LazyStateDict) -> list[LoadTarget]:
+    """Returns one for each weight of the text model. Call it before adapters and blocks change the modules' names."""
     waiting = {id(tensor) for tensor in text_modules(model).state_dict(keep_vars=True).values()}
-    slots = []
+    load_targets = []
     for name, tensor in model.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
-        comes_with_the_codes = isinstance(module, QuantizedLinear) and attribute not in ("codes", "bias")
+        comes_with_the_codes = isinstance(module, QuantizedLinear | QuantizedExperts) and attribute not in (
+            "codes",
+            "bias",
+        )
         if id(tensor) in waiting and not comes_with_the_codes:
             waiting.remove(id(tensor))  # a tied weight is loaded once
-            slots.append(Slot(name, sources[name], module, attribute))
-    return slots
+            load_targets.append(LoadTarget(name, sources[name], module, attribute))
+    return load_targets
 
 
-def load(
-    slots: list[Slot],
+def load_weights(
+    load_targets: list[LoadTarget],
     device: torch.device,
     shards: int,
     workers: int,
@@ -55,31 +60,30 @@ def load(
     label: str | None = "Loading weights",
 ) -> None:
     # Like weights side by side, so that ranks which take turns at them have like work.
-    slots = sorted(slots, key=lambda slot: (slot.attribute, slot.source.shape))
-    fillers = [_filler(slot, device, turn) for turn, slot in enumerate(slots)]
-    reads = (
-        partial(slot.source.read, piece)
-        for slot, filler in zip(slots, fillers, strict=True)
-        for piece in pieces(filler.span)
-    )
-    total = sum(math.prod(slot.source.shape) for slot in slots)
+    load_targets = sorted(load_targets, key=lambda target: (target.attribute, target.source.shape))
+    writers = [_writers_for(target, device, turn) for turn, target in enumerate(load_targets)]
+    reads = (partial(source.read, piece) for source, writer in chain(*writers) for piece in _pieces(source, writer))
+    total = sum(math.prod(target.source.shape) for target in load_targets)
     with ThreadPoolExecutor(workers) as pool, Progress(label, total) as progress:
         values = _read_ahead(pool, reads, depth=workers * (1 if low_memory else 16))
         # Finishing can wait for other ranks, so each first does its share of a whole round.
-        for first in range(0, len(slots), shards):
-            turns = range(len(slots))[first : first + shards]
+        for first in range(0, len(load_targets), shards):
+            turns = range(len(load_targets))[first : first + shards]
             for turn in turns:
-                for piece in pieces(fillers[turn].span):
-                    fillers[turn].write(piece.start - fillers[turn].span.start, next(values))
+                for source, writer in writers[turn]:
+                    for piece in _pieces(source, writer):
+                        writer.write(piece.start - writer.span.start, next(values))
+                    if writer is not writers[turn][-1][1]:  # an expert's, which waits for nobody
+                        writer.finish()
             for turn in turns:
-                fillers[turn].finish()
-                progress.advance(math.prod(slots[turn].source.shape))
+                writers[turn][-1][1].finish()
+                progress.advance(math.prod(load_targets[turn].source.shape))
 
 
-class _PlainFiller:
+class _DenseWriter:
     def __init__(self, parameter: Tensor) -> None:
-        self._local = local(parameter).view(-1)
-        first = own_rows(parameter).start * math.prod(parameter.shape[1:]) if parameter.ndim else 0
+        self._local = local_tensor(parameter).view(-1)
+        first = local_rows(parameter).start * math.prod(parameter.shape[1:]) if parameter.ndim else 0
         self.span = range(first, first + len(self._local))
 
     def write(self, offset: int, values: Tensor) -> None:
@@ -89,10 +93,19 @@ class _PlainFiller:
         pass
 
 
-def _filler(slot: Slot, device: torch.device, turn: int) -> Filler:
-    if isinstance(slot.module, QuantizedLinear) and slot.attribute == "codes":
-        return slot.module.filler(slot.source, device, turn)
-    return _PlainFiller(slot.tensor)
+def _writers_for(target: LoadTarget, device: torch.device, turn: int) -> list[tuple[LazyTensor, ShardWriter]]:
+    """Returns each with its source. Only a mixture's experts have more than one."""
+    if isinstance(target.module, QuantizedExperts):
+        return target.module.shard_writers(target.source, device)
+    if isinstance(target.module, QuantizedLinear) and target.attribute == "codes":
+        return [(target.source, target.module.shard_writer(target.source, device, turn))]
+    return [(target.source, _DenseWriter(target.tensor))]
+
+
+def _pieces(source: LazyTensor, writer: ShardWriter) -> list[range]:
+    if isinstance(source, Transposed) and writer.span:  # which would read all of itself for each piece
+        return [writer.span]
+    return chunk_ranges(writer.span)
 
 
 def _read_ahead(pool: ThreadPoolExecutor, reads: Iterable[Callable[[], Tensor]], depth: int) -> Iterator[Tensor]:

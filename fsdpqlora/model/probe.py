@@ -1,29 +1,27 @@
 """Tries our way of computing on a tiny copy of the architecture, against the model's own forward pass.
 
-This is what lets any family train without a file of its own: what agrees is used, and what does not is refused.
+This is what lets any architecture train without a file of its own: what agrees is used, and what does not is refused.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..config import Config, recipe_of
-from ..console import log
-from ..errors import UserError, first_line
-from .activations import recompute
-from .attention import FLAT_ATTENTION, Rows
-from .blocks import make_blocks
-from .expand import Expansion
-from .experts import split_experts
-from .fuse import fuse
-from .loss import NextTokenLoss
-from .skeleton import (
-    build_skeleton,
+from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.errors import UserError, first_line
+from fsdpqlora.model.adapters.llama_pro import Expansion
+from fsdpqlora.model.causal_lm import CausalLM
+from fsdpqlora.model.experts.layer import replace_experts
+from fsdpqlora.model.hf.attention import VARLEN_ATTENTION, VarlenInfo
+from fsdpqlora.model.hf.meta_model import init_on_meta
+from fsdpqlora.model.hf.mixers import patch_mixers
+from fsdpqlora.model.hf.modules import (
     find_layers,
     is_transposed,
     linear_layers,
@@ -31,51 +29,74 @@ from .skeleton import (
     text_modules,
     within_layer,
 )
-from .sources import Sources, read_whole
-from .tiny import VOCABULARY, tiny_architectures
-from .weights import HeldTensor
+from fsdpqlora.model.hf.moe import find_experts
+from fsdpqlora.model.hf.patch import patch_modules
+from fsdpqlora.model.parallel.activations import apply_checkpointing
+from fsdpqlora.model.parallel.block import make_blocks
+from fsdpqlora.model.parallel.fsdp import allocate
+from fsdpqlora.model.tiny_config import VOCABULARY, tiny_configs
+from fsdpqlora.system.logging import log
+from fsdpqlora.weights.lazy import HeldTensor, LazyStateDict, read_full
 
 LENGTHS = (9, 3, 6)  # around the tiny window
+SHARED = 4  # tokens of a prefix
 MAX_WEIGHTS = 2 * 10**8
 # A deep random model amplifies rounding, most of all in its gradients. A path that they miss is a gross error.
-TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
+TOLERANCE = 1e-3
+GRADIENT_TOLERANCE = 5e-2
+MOST_AMPLIFIED = 4  # times those, for a model whose logits move nearly as far with its input's last bit
 
 
 @dataclass(frozen=True)
-class Layout:
+class ProbeResult:
     attention: str  # ours, or else one of transformers', which gets one document a call
     # Linear layers, by their names within a decoder layer:
-    odd: frozenset[str]  # those that do more than multiply, and are left as they are
-    bypassed: frozenset[str]  # those that are not called, where an adapter would do nothing
+    nonstandard_linears: frozenset[str]  # those that do more than multiply, and are left as they are
+    unused_linears: frozenset[str]  # those that are not called, where an adapter would do nothing
+    shares_prefixes: bool  # whether nothing but attention passes from token to token
 
     @property
-    def flat(self) -> bool:
-        return self.attention == FLAT_ATTENTION
+    def supports_varlen(self) -> bool:
+        return self.attention == VARLEN_ATTENTION
 
 
-def find_layout(architecture: Any, config: Config) -> Layout:
+def probe_model(hf_config: Any, config: Config) -> ProbeResult:
+    with _probing(hf_config):
+        return _Probe(hf_config, config).probe_model()
+
+
+@contextmanager
+def tiny_copies(hf_config: Any, config: Config) -> Iterator[Callable[[str], Any]]:
+    """Yields what makes a tiny copy of transformers' own model with a given attention, always of the same weights."""
+    with _probing(hf_config):
+        yield _Probe(hf_config, config).tiny_copy
+
+
+@contextmanager
+def _probing(hf_config: Any) -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
-            return _Probe(architecture, config).find_layout()
+            yield
     except Exception as error:  # whatever the model's code raises
         log.debug("The probe failed", exc_info=True)
-        raise UserError(f"The model_type {architecture.model_type} cannot be trained: {first_line(error)}.") from None
+        raise UserError(f"The model_type {hf_config.model_type} cannot be trained: {first_line(error)}.") from None
     finally:
         torch.set_num_threads(threads)
 
 
 class _Probe:
-    def __init__(self, architecture: Any, config: Config) -> None:
+    def __init__(self, hf_config: Any, config: Config) -> None:
         self._config = config
-        vocabulary = min(VOCABULARY, architecture.get_text_config().vocab_size)
-        self._documents = [torch.randint(2, vocabulary, (length,)) for length in LENGTHS]
-        if architecture.is_encoder_decoder:
+        vocab_size = min(VOCABULARY, hf_config.get_text_config().vocab_size)
+        self._documents = [torch.randint(2, vocab_size, (length,)) for length in LENGTHS]
+        if hf_config.is_encoder_decoder:
             raise ValueError("it is not a decoder alone")
         errors = []
-        for self._tiny in tiny_architectures(architecture):
+        for tiny in tiny_configs(hf_config):
+            self._tiny = tiny
             try:
                 self._run_reference()
                 return
@@ -84,27 +105,39 @@ class _Probe:
         raise ValueError(f"a tiny copy to check against does not run ({first_line(errors[0])})") from errors[0]
 
     def _run_reference(self) -> None:
-        model = self._model = self._skeleton(self._tiny, "eager")
+        model = self._meta_model(self._tiny, "eager")
+        self._model = model
         if sum(weight.numel() for weight in text_modules(model).parameters()) > MAX_WEIGHTS:
             raise ValueError("it is still too large")
-        self._weights: Sources = {
+        self._weights: LazyStateDict = {
             name: HeldTensor(_random(name, tensor)) for name, tensor in _text_state(model).items()
         }
         _fill(model, self._weights)
-        self._odd_linears: set[str] = set()
+        self._nonstandard: set[str] = set()
         prefix = find_layers(model)[0]
         for name, linear in linear_layers(model).items():
-            linear.register_forward_hook(partial(self._note_if_odd, within_layer(name, prefix)))
+            linear.register_forward_hook(partial(self._note_if_nonstandard, within_layer(name, prefix)))
         self._expected = _measure(model, partial(_own_logits, model), self._documents)
 
-    def _note_if_odd(self, name: str, linear: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        """A subclass of Linear may be a router, say."""
-        if len(inputs) != 1 or not isinstance(output, Tensor) or _differ(output, _StandIn(linear)(*inputs)):
-            self._odd_linears.add(name)
+    @cached_property
+    @torch.no_grad()
+    def _slack(self) -> float:
+        """Returns how much wider the tolerances must be for a model that amplifies rounding, as Gemma 3n does."""
+        embedding = self._model.get_input_embeddings().weight
+        exact = embedding.clone()
+        embedding.copy_(exact.nextafter(torch.randn_like(exact)))
+        moved = torch.cat([_own_logits(self._model, ids) for ids in self._documents])
+        embedding.copy_(exact)
+        return MOST_AMPLIFIED if _differ(moved, self._expected[0], TOLERANCE / MOST_AMPLIFIED) else 1
 
-    def find_layout(self) -> Layout:
+    def _note_if_nonstandard(self, name: str, linear: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Notes a subclass of Linear that does more than multiply, such as a router."""
+        if len(inputs) != 1 or not isinstance(output, Tensor) or _differ(output, _RecordingLinear(linear)(*inputs)):
+            self._nonstandard.add(name)
+
+    def probe_model(self) -> ProbeResult:
         self._check_structure()
-        for attention in (FLAT_ATTENTION, "sdpa"):
+        for attention in (VARLEN_ATTENTION, "sdpa"):
             try:
                 return self._try(attention)
             except Exception as error:
@@ -112,7 +145,8 @@ class _Probe:
         return self._try("eager")
 
     def _check_structure(self) -> None:
-        model, ids = self._model, self._documents[0]
+        model = self._model
+        ids = self._documents[0]
         with torch.no_grad():
             if _differ(_own_logits(model, torch.cat([ids[:-4], ids[:4]]))[:-4], self._expected[0][: len(ids) - 4]):
                 raise ValueError("its tokens see later ones")
@@ -123,57 +157,97 @@ class _Probe:
             if "expert" in name and isinstance(module, nn.ModuleList | nn.ModuleDict):
                 raise ValueError("its experts are separate modules, not transformers' fused ones")
 
-    def _try(self, attention: str) -> Layout:
-        config, tiny, weights = self._config, self._tiny, dict(self._weights)
+    def _try(self, attention: str) -> ProbeResult:
+        config = self._config
+        tiny = self._tiny
+        weights = dict(self._weights)
         expands = recipe_of(config).adds_layers and not config.llama_pro_path
         if expands:
-            expansion = Expansion.plan(tiny, config.expansion_rate)
-            tiny, weights = expansion.architecture(tiny), expansion.sources(weights, self._model)
-        model = self._skeleton(tiny, attention)
-        split_experts(model, weights)
+            expansion = Expansion.of(tiny, config.expansion_rate)
+            tiny = expansion.expand_config(tiny)
+            weights = expansion.expand_sources(weights, self._model)
+        model = self._meta_model(tiny, attention)
+        patch_mixers(model)
+        replace_experts(model, find_experts(model), torch.float32)
         _fill(model, weights)
-        odd, prefix = frozenset(self._odd_linears), find_layers(model)[0]
-        stand_ins = {name: _StandIn(linear) for name, linear in linear_layers(model, odd).items()}
-        for name, stand_in in stand_ins.items():
-            model.set_submodule(name, stand_in)
-        fuse(model)
+        nonstandard_linears = frozenset(self._nonstandard)
+        prefix = find_layers(model)[0]
+        recorders = {
+            name: _RecordingLinear(linear) for name, linear in linear_layers(model, nonstandard_linears).items()
+        }
+        for name, recorder in recorders.items():
+            model.set_submodule(name, recorder)
+        patch_modules(model)
         blocks = make_blocks(model)
-        recompute(blocks if config.use_gradient_checkpointing is not False else [], config.reentrant_checkpointing)
-        ours = NextTokenLoss(model, torch.float32)
+        apply_checkpointing(
+            blocks if config.use_gradient_checkpointing is not False else [], config.reentrant_checkpointing
+        )
+        ours = CausalLM(model, torch.float32)
 
         def logits(documents: list[Tensor]) -> Tensor:
             positions = torch.cat([torch.arange(len(ids)) for ids in documents])
-            return ours.head(ours.hidden_states(torch.cat(documents), positions, Rows(tuple(map(len, documents)))))
+            return ours.head(
+                ours.hidden_states(torch.cat(documents), positions, VarlenInfo(tuple(map(len, documents))))
+            )
 
-        calls = [self._documents] if attention == FLAT_ATTENTION else [[ids] for ids in self._documents]
+        calls = [self._documents] if attention == VARLEN_ATTENTION else [[ids] for ids in self._documents]
         actual = _measure(model, logits, calls)
-        if _differ(actual[0], self._expected[0]):
+        if _differ(actual[0], self._expected[0], self._slack * TOLERANCE):
             raise ValueError("new layers would change its output" if expands else "our logits differ from its own")
-        if _differ(actual[1], self._expected[1], GRADIENT_TOLERANCE):
+        if _differ(actual[1], self._expected[1], self._slack * GRADIENT_TOLERANCE):
             raise ValueError("our gradients differ from its own; --use_gradient_checkpointing false may help")
-        if any(stand_in.weight._version for stand_in in stand_ins.values()):
+        if any(recorder.weight._version for recorder in recorders.values()):
             raise ValueError("it changes its own weights as it runs")
-        for stand_in in stand_ins.values():
-            stand_in.called = False
+        for recorder in recorders.values():
+            recorder.called = False
         with torch.no_grad():
             ours.train()  # which can take another path
             logits(calls[0])
-        names = {name: within_layer(name, prefix) for name in stand_ins}
-        called = {names[name] for name, stand_in in stand_ins.items() if stand_in.called}
-        return Layout(attention, odd, frozenset(names.values()) - called)
+        names = {name: within_layer(name, prefix) for name in recorders}
+        called = {names[name] for name, recorder in recorders.items() if recorder.called}
+        shares_prefixes = attention == VARLEN_ATTENTION and self._shares_prefixes(ours.eval())
+        return ProbeResult(attention, nonstandard_linears, frozenset(names.values()) - called, shares_prefixes)
 
-    def _skeleton(self, architecture: Any, attention: str) -> Any:
-        return build_skeleton(architecture, torch.float32, attention, self._config.trust_remote_code).eval()
+    @torch.no_grad()
+    def _shares_prefixes(self, ours: CausalLM) -> bool:
+        """Tries a second sequence that goes on from the middle of the first, which a recurrent state cannot do."""
+        if any(isinstance(module, nn.Conv1d) for module in ours.modules()):
+            return False
+        first, *_, last = self._documents
+        second = torch.cat([first[:SHARED], last])
+        tokens = torch.arange(len(first) + len(last))
+        own = torch.arange(SHARED, len(second))
+        varlen = VarlenInfo(
+            seq_lens=(len(first), len(second)),
+            unshare_indices=torch.cat([tokens[: len(first)], tokens[:SHARED], tokens[len(first) :]]),
+            share_indices=torch.cat([tokens[: len(first)], len(first) + own]),
+        )
+        try:
+            hidden = ours.hidden_states(torch.cat([first, last]), torch.cat([tokens[: len(first)], own]), varlen)
+        except Exception as error:
+            log.debug(f"With a shared prefix: {first_line(error)}")
+            return False
+        return not _differ(ours.head(hidden[len(first) :]), _own_logits(self._model, second)[SHARED:])
+
+    def tiny_copy(self, attention: str) -> Any:
+        model = self._meta_model(self._tiny, attention)
+        _fill(model, self._weights)
+        allocate(model, lambda weight: torch.zeros((), dtype=weight.dtype).expand(weight.shape))  # a vision tower
+        return model
+
+    def _meta_model(self, hf_config: Any, attention: str) -> Any:
+        return init_on_meta(hf_config, torch.float32, attention, self._config.trust_remote_code).eval()
 
 
-class _StandIn(nn.Module):
+class _RecordingLinear(nn.Module):
     """Offers a model no more than a quantized or adapted layer does, and notes whether it is called."""
 
     def __init__(self, linear: Any) -> None:
         super().__init__()
         self.weight = (linear.weight.T if is_transposed(linear) else linear.weight).detach().clone()
         self.out_features, self.in_features = self.weight.shape
-        self.bias, self.called = linear.bias, False
+        self.bias = linear.bias
+        self.called = False
 
     def forward(self, x: Tensor) -> Tensor:
         self.called = True
@@ -186,23 +260,25 @@ def _text_state(model: Any) -> dict[str, Tensor]:
 
 
 def _random(name: str, like: Tensor) -> Tensor:
+    """Draws values large enough to make attention far from uniform and soft caps bend, so that a mistake shows."""
     if not like.is_meta:
         return like  # a buffer
-    # Large enough for attention to be far from uniform and for soft caps to bend, or a mistake in them would not show.
     noise = torch.randn(like.shape)
-    return (
-        ("bias" not in name) + 0.2 * noise if like.ndim < 2 or "bias" in name else noise * min(like.shape[-2:]) ** -0.5
-    )
+    if "bias" in name:
+        return 0.2 * noise
+    if like.ndim < 2:
+        return 1 + 0.2 * noise
+    return noise * min(like.shape[-2:]) ** -0.5
 
 
-def _fill(model: Any, weights: Sources) -> None:
-    """A tied weight gets the values of its first name."""
+def _fill(model: Any, weights: LazyStateDict) -> None:
+    """Gives the model its weights. A tied weight gets the values of its first name."""
     filled: dict[int, nn.Parameter] = {}
     state = _text_state(model)
     for name, tensor in state.items():
         if tensor.is_meta:
             owner, _, attribute = name.rpartition(".")
-            weight = filled.setdefault(id(tensor), nn.Parameter(read_whole(weights[name]), requires_grad=False))
+            weight = filled.setdefault(id(tensor), nn.Parameter(read_full(weights[name]), requires_grad=False))
             setattr(model.get_submodule(owner), attribute, weight)
 
 
@@ -211,7 +287,7 @@ def _own_logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def _measure(model: Any, logits_of: Callable[[Any], Tensor], calls: list[Any]) -> tuple[Tensor, Tensor]:
-    """The logits, and the embedding's gradient, which has come back through every layer."""
+    """Returns the logits, and the embedding's gradient, which has come back through every layer."""
     embedding = model.get_input_embeddings().weight.requires_grad_()
     logits = torch.cat([logits_of(call) for call in calls])
     if not logits.isfinite().all():
@@ -221,6 +297,6 @@ def _measure(model: Any, logits_of: Callable[[Any], Tensor], calls: list[Any]) -
 
 
 def _differ(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    """Measured against what varies from token to token: a deep random model adds much that does not."""
+    """Compares them against what varies from token to token, as a deep random model adds much that does not."""
     varying = expected - expected.mean(-2, keepdim=True) if expected.shape[-2] > 1 else expected
     return actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * varying.norm()

@@ -1,22 +1,26 @@
 """Settles which kernels a run uses, after trying and timing them on its device at the model's own shapes."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..console import log
-from ..errors import UserError
-from ..kernels.cpu import cpu_candidates
-from ..kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
-from ..kernels.samples import Samples, WeightKind
-from ..kernels.storage import QuantizedWeight
-from ..kernels.tuning import choose_fused_matmuls, fastest_cpu_matmul
-from ..kernels.verify import verify, verify_flash_attention
-from ..world import World
-from .bnb import nf4_sample, with_native_dequantize
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import UserError
+from fsdpqlora.kernels.autotune import choose_fused_matmuls, fastest_cpu_matmul
+from fsdpqlora.kernels.cpu_backends import cpu_candidates
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels, triton_kernels
+from fsdpqlora.kernels.gpu.delta_rule import delta_rule
+from fsdpqlora.kernels.int8_reference import fits_int8, int8_matmul, integer_product_by_floats
+from fsdpqlora.kernels.quantized_weight import QuantizedWeight, WeightKind
+from fsdpqlora.kernels.random_inputs import RandomInputs
+from fsdpqlora.kernels.verify import verify, verify_delta_rule, verify_flash_attention, verify_flash_sinks, verify_int8
+from fsdpqlora.model.quantization.bnb import nf4_sample, with_native_dequantize
+from fsdpqlora.system.logging import log
 
 WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
 TIMED_SHAPE = (1792, 640)  # as in such a model's MLP
@@ -25,70 +29,120 @@ TIMED_SHAPE = (1792, 640)  # as in such a model's MLP
 def choose_kernels(
     requested: str,
     kinds: list[WeightKind],
-    width: int,
-    most_tokens: int,
+    hidden_size: int,
+    max_tokens: int,
     dtype: torch.dtype,
     world: World,
-    earlier: dict[str, str] | None = None,
+    resumed: dict[str, str] | None = None,
 ) -> Kernels:
-    """Every rank ends with the same ones. The choices of an `earlier` start are kept."""
+    """Returns the same kernels on every rank. The matmuls that a `resumed` run had chosen are kept."""
     if world.device.type == "cpu" and requested != "triton":
-        return _for_a_cpu(requested, kinds, dtype, world, earlier) if width >= WORTH_TIMING else TORCH_KERNELS
-    samples = Samples(dtype, world.device)
-    to_time = most_tokens if world.is_main and earlier is None else 0
-    kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, samples, world)
-    if earlier is not None:
+        return _for_a_cpu(requested, kinds, dtype, world, resumed) if hidden_size >= WORTH_TIMING else TORCH_KERNELS
+    inputs = RandomInputs(dtype, world.device)
+    to_time = max_tokens if world.is_main and resumed is None else 0
+    kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, inputs, world)
+    if resumed is not None:
         kernels = replace(
-            kernels, choices={case: name for case, name in earlier.items() if name in kernels.fused_matmuls}
+            kernels, choices={case: name for case, name in resumed.items() if name in kernels.fused_matmuls}
         )
     if world.device.type == "cpu":
         return kernels
-    flash = all(world.gather(flash_attention_works(samples)))
-    world.forget_memory_use()
-    return replace(kernels, flash_attention=flash)
+    flash = all(world.all_gather_object(flash_attention_works(inputs, verify_flash_attention)))
+    sinks = flash and all(world.all_gather_object(flash_attention_works(inputs, verify_flash_sinks)))
+    world.reset_memory_stats()
+    return replace(kernels, flash_attention=flash, flash_sinks=sinks)
 
 
 def _for_a_cpu(
-    requested: str, kinds: list[WeightKind], dtype: torch.dtype, world: World, earlier: dict[str, str] | None
+    requested: str, kinds: list[WeightKind], dtype: torch.dtype, world: World, resumed: dict[str, str] | None
 ) -> Kernels:
     plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        plain = replace(plain, int8_matmul=partial(int8_matmul, multiply=integer_product_by_floats))
     if dtype != torch.float32:
         return plain
-    candidates = cpu_candidates(plain, requested == "auto" and (earlier is None or "AVX2" in earlier.values()))
-    if not all(world.gather("AVX2" in candidates)):
+    candidates = cpu_candidates(plain, requested == "auto" and (resumed is None or "AVX2" in resumed.values()))
+    if not all(world.all_gather_object("AVX2" in candidates)):
         candidates = cpu_candidates(plain, may_compile=False)
-    name = fastest_cpu_matmul(candidates, _typical_weight(kinds)) if earlier is None else earlier.get("dense")
-    name = world.gather(name)[0]
-    kernels = candidates[name if all(world.gather(name in candidates)) else None]
-    if lost := sorted({way for _, way in (earlier or {}).items() - kernels.matmuls.items()}):
+    name = fastest_cpu_matmul(candidates, _typical_weight(kinds)) if resumed is None else resumed.get("dense")
+    name = world.all_gather_object(name)[0]
+    kernels = candidates[name if all(world.all_gather_object(name in candidates)) else None]
+    if lost := sorted({way for _, way in (resumed or {}).items() - kernels.matmuls.items()}):
         log.warning(
             f"This run began with {' and '.join(lost)} kernels that it cannot use here (--verbose says why). "
-            "It goes on to its end without them, which rounds differently."
+            "It continues without them, which rounds differently."
         )
     return kernels
 
 
 def _typical_weight(kinds: list[WeightKind]) -> QuantizedWeight | Tensor:
-    samples = Samples(torch.float32, torch.device("cpu"))
+    inputs = RandomInputs(torch.float32, torch.device("cpu"))
+    kinds = [kind for kind in kinds if not kind.experts]
     if not kinds:
-        return samples.normal(*TIMED_SHAPE)
-    return samples.weight(kinds[0]._replace(shape=TIMED_SHAPE)) if kinds[0].affine else nf4_sample(TIMED_SHAPE)
+        return inputs.normal(*TIMED_SHAPE)
+    return inputs.weight(kinds[0]._replace(shape=TIMED_SHAPE)) if kinds[0].affine else nf4_sample(TIMED_SHAPE)
 
 
-def kernels_for_one_process(kinds: list[WeightKind], dtype: torch.dtype, device: torch.device) -> Kernels:
-    """For a few tokens at a time."""
+@torch.enable_grad()  # for the checks of backward passes
+def kernels_for_one_process(
+    kinds: list[WeightKind], hidden_size: int, dtype: torch.dtype, device: torch.device
+) -> Kernels:
+    """Returns kernels for generating a few tokens at a time, where a fused matmul gains most."""
+    if not kinds or (device.type == "cpu" and hidden_size < WORTH_TIMING):
+        return TORCH_KERNELS
+    if device.type == "cpu":
+        plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
+        return cpu_candidates(plain, may_compile=True).get("AVX2", plain) if dtype == torch.float32 else plain
     try:
-        return _checked_triton(kinds, 1, Samples(dtype, device))
+        return _checked_triton(kinds, 1, RandomInputs(dtype, device))
     except Exception as error:
-        log.warning(f"The Triton kernels do not work here ({explain_triton_error(error)}). Going on with PyTorch's.")
+        log.warning(f"The Triton kernels do not work here ({explain_triton_error(error)}). Continuing with PyTorch's.")
         return TORCH_KERNELS
 
 
-def flash_attention_works(samples: Samples) -> bool:
+def check_int8(kernels: Kernels, kinds: list[WeightKind], dtype: torch.dtype, world: World) -> None:
+    """Refuses `--int8_matmul` on a GPU where it does not work. Without its speed, it would only lose precision."""
+    if world.device.type == "cpu":
+        return
+    with world.together():
+        if kernels.name == "triton" and not kernels.fused_matmuls:
+            raise UserError("--int8_matmul needs a GPU of compute capability 8.0 or later.", "Leave it out.")
+        try:
+            verify_int8(
+                kernels,
+                [kind for kind in kinds if fits_int8(kind.shape) and not kind.experts],
+                RandomInputs(dtype, world.device),
+            )
+        except Exception as error:  # a compiler's, a driver's, or a wrong result
+            cause = f"The INT8 kernels do not work here ({explain_triton_error(error)})."
+            raise UserError(cause, "Leave out --int8_matmul.") from None
+    world.reset_memory_stats()
+
+
+def with_delta_rule(kernels: Kernels, dtype: torch.dtype, world: World) -> Kernels:
+    """Adds flash-linear-attention's kernels for a model with gated delta nets, if they work on every rank."""
+    if world.device.type == "cpu" or kernels.name != "triton" or dtype == torch.float32:
+        return kernels
+    problem = None
     try:
-        verify_flash_attention(samples)
-    except Exception:  # fp32, a card before sm_80, a build without it: attention is then computed document by document
-        log.debug("FlashAttention is passed over", exc_info=True)
+        verify_delta_rule(delta_rule, RandomInputs(dtype, world.device))
+    except Exception as error:  # it is not installed, does not compile, or gives a wrong result
+        problem = explain_triton_error(error)
+    world.reset_memory_stats()
+    if problem := next(filter(None, world.all_gather_object(problem)), None):
+        log.warning(
+            f"flash-linear-attention does not work here ({problem}). Continuing with PyTorch, which is several times "
+            "slower and takes more memory than was planned."
+        )
+        return kernels
+    return replace(kernels, delta_rule=delta_rule)
+
+
+def flash_attention_works(inputs: RandomInputs, check: Callable[[RandomInputs], None]) -> bool:
+    try:
+        check(inputs)
+    except Exception:  # fp32, a GPU before sm_80, a build without it: attention is then computed document by document
+        log.debug("FlashAttention is skipped", exc_info=True)
         return False
     return True
 
@@ -101,28 +155,30 @@ def explain_triton_error(error: Exception) -> str:
     return problem
 
 
-def _checked_triton(kinds: list[WeightKind], most_tokens: int, samples: Samples) -> Kernels:
-    """With no tokens, nothing is timed."""
-    kernels = triton_kernels(samples.device)
-    if samples.device.type != "cpu":
+def _checked_triton(kinds: list[WeightKind], max_tokens: int, inputs: RandomInputs) -> Kernels:
+    """Compiles, checks and times the Triton kernels. With no tokens, nothing is timed."""
+    kernels = triton_kernels(inputs.device)
+    if inputs.device.type != "cpu":
         log.info("Compiling, checking and timing the kernels")
-        verify(kernels, kinds, samples)
-    return replace(kernels, choices=choose_fused_matmuls(kernels, kinds, most_tokens, samples) if most_tokens else {})
+        verify(kernels, kinds, inputs)
+    return replace(kernels, choices=choose_fused_matmuls(kernels, kinds, max_tokens, inputs) if max_tokens else {})
 
 
-def _try_triton(requested: str, kinds: list[WeightKind], most_tokens: int, samples: Samples, world: World) -> Kernels:
+def _try_triton(
+    requested: str, kinds: list[WeightKind], max_tokens: int, inputs: RandomInputs, world: World
+) -> Kernels:
     problem = None
     try:
-        kernels = _checked_triton(kinds, most_tokens, samples)
-    except Exception as error:  # a missing C compiler, a driver's refusal, a wrong result: the remedy is the same
+        kernels = _checked_triton(kinds, max_tokens, inputs)
+    except Exception as error:  # a missing C compiler, a driver's refusal, a wrong result: the fallback is the same
         problem = explain_triton_error(error)
     with suppress(RuntimeError):  # a fault of the GPU's comes again here, and must not hide the message
-        world.forget_memory_use()
-    if (problem := next(filter(None, world.gather(problem)), None)) is None:
-        chosen = world.gather(dict(kernels.choices))[0].items()
+        world.reset_memory_stats()
+    if (problem := next(filter(None, world.all_gather_object(problem)), None)) is None:
+        chosen = world.all_gather_object(dict(kernels.choices))[0].items()
         return replace(kernels, choices={case: name for case, name in chosen if name in kernels.fused_matmuls})
     message = f"The Triton kernels do not work here ({problem})."
     if requested == "triton":
-        raise UserError(f"{message} Give --kernels torch to do without them.")
-    log.warning(f"{message} Going on with the slower PyTorch ones.")
+        raise UserError(message, "Pass --kernels torch to do without them.")
+    log.warning(f"{message} Continuing with the slower PyTorch ones.")
     return TORCH_KERNELS

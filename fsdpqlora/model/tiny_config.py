@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-VOCABULARY, WINDOW = 96, 4
+VOCABULARY = 96
+WINDOW = 4
 
 # Each rule is a pattern of settings' names, and what becomes of a whole number of such a name.
 ALWAYS = {
@@ -23,19 +24,19 @@ HEADS = r"heads$|^n_head$|n_groups$"
 WIDTHS = r"^(hidden_size|n_embd|d_model|lru_width|mamba_d_ssm|word_embed_proj_dim|embedding_size)$"
 
 
-def tiny_architectures(architecture: Any) -> Iterator[Any]:
-    """The smallest first. A family may tie its sizes together in ways that the smaller ones break."""
-    settings = vars(architecture.get_text_config())
+def tiny_configs(hf_config: Any) -> Iterator[Any]:
+    """Yields ever larger ones, as an architecture may tie its sizes together in ways that the smaller ones break."""
+    settings = vars(hf_config.get_text_config())
     counts = (settings.get(name) for name in ("num_attention_heads", "n_head", "n_heads", "num_heads"))
     heads = next((count for count in counts if type(count) is int), max(1, settings.get("hidden_size", 1) // 64))
     factor = heads // 2 if heads % 2 == 0 else heads  # heads keep their width, and two are left if that divides
     narrow = {f"{HEADS}|{WIDTHS}": lambda size: size and max(1, size // factor)}
     for rules in (narrow | FEED_FORWARD | EXPERTS, narrow | FEED_FORWARD, FEED_FORWARD | EXPERTS, {}):
-        yield _changed(architecture, ALWAYS | rules)
+        yield _changed(hf_config, ALWAYS | rules)
 
 
-def _changed(architecture: Any, rules: dict[str, Any]) -> Any:
-    tiny = copy.deepcopy(architecture)
+def _changed(hf_config: Any, rules: dict[str, Any]) -> Any:
+    tiny = copy.deepcopy(hf_config)
     settings = vars(tiny.get_text_config())
     for name, value in settings.items():
         rule = next((rule for pattern, rule in rules.items() if re.search(pattern, name)), None)

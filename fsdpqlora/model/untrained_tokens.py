@@ -1,18 +1,22 @@
 """Tells from an embedding which tokens its model has never been trained on."""
 
+import math
 from collections.abc import Collection
 
 import torch
 from torch.nn.functional import normalize
 
-from .sources import Source
+from fsdpqlora.weights.lazy import LazyTensor
 
 COMPARED = 256  # rows
-TWINS, FAINT = 0.999, 0.01
+TWINS = 0.999
+FAINT = 0.01
 
 
-def untrained_rows(table: Source, wanted: Collection[int], special: Collection[int]) -> set[int]:
-    """Rows that never got a gradient of their own have decayed to nothing, or have all drifted the same way."""
+def untrained_rows(table: LazyTensor, wanted: Collection[int], special: Collection[int]) -> set[int]:
+    """Returns the rows that never got a gradient of their own: they have decayed to nothing, or all drifted the same
+    way.
+    """
     size, width = table.shape
 
     def read(rows: Collection[int]) -> torch.Tensor:
@@ -21,7 +25,8 @@ def untrained_rows(table: Source, wanted: Collection[int], special: Collection[i
     if not wanted:
         return set()
     ids = [*wanted, *sorted(row for row in special if row < size and row not in wanted)[:COMPARED]]
-    rows, usual = read(ids), read(range(0, size, -(-size // 16))).norm(dim=1).median()
+    rows = read(ids)
+    usual = read(range(0, size, math.ceil(size / 16))).norm(dim=1).median()
     likeness = (normalize(rows[: len(wanted)]) @ normalize(rows).T).fill_diagonal_(0).amax(1)
     return {
         row

@@ -1,216 +1,336 @@
-"""Adds up a rank's memory through a step, layer by layer, from the sample's weights and its trace."""
+"""Adds up a rank's memory through a step, layer by layer, from the proxy model's weights and its trace."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
-from ..config import Config, recipe_of
-from ..model.blocks import movable_layers
-from ..model.model_format import FILE_BYTES
-from ..model.placement import Placement
-from ..model.quantize import quantizer_of
-from ..model.quantized import QuantizedLinear
-from ..world import count_shards
-from .machine import GIB, Machine
-from .meter import allocated
-from .sample import Sample, Weight, Weights
-from .trace import Trace
+from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.distributed.world import count_shards
+from fsdpqlora.model.parallel.block import movable_layers
+from fsdpqlora.model.parallel.host_memory import pack_slabs, power_of_two
+from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.model.quantization.apply import quantizer_of
+from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.op_counter import allocated
+from fsdpqlora.planning.proxy_model import ProxyModel, WeightShapes
+from fsdpqlora.planning.trace import Trace
+from fsdpqlora.system.resources import GIB
+from fsdpqlora.weights.writer import MAX_SHARD_BYTES
 
 # Python with torch and transformers, and on a GPU the libraries' code. The GPU's figure is assumed.
-GPU_PROCESS, CPU_PROCESS, LAUNCHER = int(3.0 * GIB), int(0.9 * GIB), int(0.6 * GIB)
+GPU_PROCESS = int(3.0 * GIB)
+CPU_PROCESS = int(0.9 * GIB)
+LAUNCHER = int(0.6 * GIB)
 FRAGMENTS = int(0.3 * GIB)  # what the allocator holds between tensors, and the libraries' workspaces
 SMALL_TENSORS = 2**24  # the batch, the optimizer's counters, the gradients' norms
-# Copies of the trainable weights: those that the optimizer keeps, and those that it makes in passing.
+# Copies of the trainable weights: those that the optimizer keeps, and its temporary ones.
 OPTIMIZER_COPIES = {"adamw": (2, 0), "adam": (2, 0), "sgd": (0, 1), "adadelta": (2, 3)}
 ALLOWANCES = ("allocator_pools", "cuda_context")
 
 
 @dataclass(frozen=True)
-class Needs:
-    """Bytes, by what they are for."""
+class MemoryUse:
+    """Lists bytes by what they are for."""
 
     gpu: dict[str, int]  # of each, at its peak
     host: dict[str, int]  # of one machine
 
 
-class Moment(NamedTuple):
-    """What comes and goes during a step, at a point where the peak may lie."""
+@dataclass(frozen=True, kw_only=True)
+class MemorySnapshot:
+    """Holds the bytes that come and go during a step, at a point where the peak may lie."""
 
     gradients: int = 0
     activations: int = 0
     gathered: int = 0
-    arriving: int = 0  # buffers of gathers, and of reductions
+    collectives: int = 0  # the buffers of all-gathers and reduce-scatters
     working: int = 0
 
+    @property
+    def total(self) -> int:
+        return self.gradients + self.activations + self.gathered + self.collectives + self.working
 
-def _pinned(size: int) -> int:
-    """torch rounds pinned memory up to a power of two."""
-    return 1 << (size - 1).bit_length() if size else 0
+
+def _slab_bytes(sizes: Iterable[int]) -> int:
+    return sum(slab_size for slab_size, _ in pack_slabs(sizes))
 
 
-class Group:
-    """The sizes of a layer's weights, or of those outside the layers, on one rank."""
+class GroupSizes:
+    """Holds the bytes of a layer's weights, or of those outside the layers, on one rank."""
 
-    def __init__(self, weights: Weights, shards: int, ranks: int, cast_itemsize: int, is_layer: bool) -> None:
-        def own(some: list[Weight], shards: int = shards) -> int:
-            return sum(allocated(weight.shard_bytes(shards)) for weight in some)
+    def __init__(self, weights: WeightShapes, shards: int, ranks: int, cast_itemsize: int, is_layer: bool) -> None:
+        frozen_shards = shards if is_layer else 1
+        self.frozen = sum(allocated(weight.shard_bytes(frozen_shards)) for weight in weights.frozen)
+        self.trained = sum(allocated(weight.shard_bytes(shards)) for weight in weights.trained)
+        self.adapters = sum(allocated(weight.shard_bytes(shards)) for weight in weights.adapters)
+        self.buffers = weights.buffer_bytes
+        # When offloaded, as `apply_fsdp` pins them. A trained weight has its gradient beside it.
+        self.in_slabs = [weight.shard_bytes(shards) for weight in weights.frozen if weight.rows % shards == 0]
+        uneven = [weight for weight in weights.frozen if weight.rows % shards]
+        self.pinned_alone = sum(power_of_two(weight.shard_bytes(shards)) for weight in uneven + 2 * weights.trained)
 
-        self.frozen = own(weights.frozen, shards if is_layer else 1)
-        self.trained, self.adapters, self.buffers = own(weights.trained), own(weights.adapters), weights.buffer_bytes
-        self.pinned_frozen, self.pinned_trained = (
-            sum(_pinned(weight.shard_bytes(shards)) for weight in some) for some in (weights.frozen, weights.trained)
-        )
-        in_fsdp = self.adapters * (ranks > 1)
-        self.gradient = (self.trained + in_fsdp) * shards  # in fp32, before FSDP reduces it
+        adapters_in_fsdp = self.adapters if ranks > 1 else 0
+        frozen_in_fsdp = self.frozen if frozen_shards > 1 else 0
+        self.gradient = (self.trained + adapters_in_fsdp) * shards  # in fp32, before FSDP reduces it
         self.last_gradient = sum(weight.rows * weight.row_values for weight in weights.trained[-1:]) * cast_itemsize
-        # The whole copy that FSDP makes to compute with.
-        self.gathered = (self.frozen * (shards > 1 and is_layer) + in_fsdp + self.trained * cast_itemsize // 4) * shards
-        self.arriving = self.gathered * (shards > 1)  # the buffer into which it is gathered first
+        # The unsharded copy that FSDP computes with, and the buffer into which it is gathered first.
+        self.gathered = (frozen_in_fsdp + adapters_in_fsdp + self.trained * cast_itemsize // 4) * shards
+        self.gather_buffer = self.gathered if shards > 1 else 0
 
 
 class MemoryModel:
-    def __init__(self, sample: Sample, config: Config, machine: Machine) -> None:
-        self._sample, self._config, self._machine = sample, config, machine
+    def __init__(self, proxy: ProxyModel, config: Config, machine: Machine) -> None:
+        self._proxy = proxy
+        self._config = config
+        self._machine = machine
         self.shards = count_shards(config.sharding_strategy, machine.ranks, machine.local_ranks)
-        shape = (self.shards, machine.ranks, sample.blueprint.precision.frozen.itemsize)
-        groups = {kind: Group(weights, *shape, is_layer=True) for kind, weights in sample.layers.items()}
-        self.layers, self.outside = [groups[kind] for kind in sample.kinds], Group(sample.outside, *shape, False)
+        sizes = partial(
+            GroupSizes, shards=self.shards, ranks=machine.ranks, cast_itemsize=proxy.spec.precision.frozen.itemsize
+        )
+        by_kind = {kind: sizes(weights, is_layer=True) for kind, weights in proxy.layers.items()}
+        self.layers = [by_kind[kind] for kind in proxy.kinds]
+        self.outside = sizes(proxy.outside, is_layer=False)
         self.movable = movable_layers([bool(layer.trained) for layer in self.layers])
         # No gradient flows through the layers before the first that trains, and they keep nothing.
         trains = [bool(group.trained or group.adapters) for group in (self.outside, *self.layers)]
         self.first_with_gradient = 0 if config.reentrant_checkpointing else max(0, trains.index(True) - 1)
         self.trainable_bytes = self.shards * sum(each.trained + each.adapters for each in (self.outside, *self.layers))
 
-    def needs(self, trace: Trace, placement: Placement, accumulates: bool) -> Needs:
-        machine, layers, outside = self._machine, self.layers, self.outside
-        away = set(placement.offloaded_layers(self.movable))
-        stay = [layer for index, layer in enumerate(layers) if index not in away]
-        moved = [layers[index] for index in away]
-        (stay if stay or not recipe_of(self._config).trains_all else moved).append(outside)
-        trained = sum(group.trained for group in stay) + sum(layer.adapters for layer in layers)
-        kept_copies, passing_copies = OPTIMIZER_COPIES[self._config.optimizer.removeprefix("fused_")]
-        steady = {
-            "frozen_layers": sum(group.frozen for group in stay if group is not outside),
-            "embedding_and_head": outside.frozen,
+    def needs(self, trace: Trace, policy: MemoryPolicy, accumulates: bool) -> MemoryUse:
+        layers = self.layers
+        offloaded = set(policy.offloaded_layers(self.movable))
+        on_device = [layer for index, layer in enumerate(layers) if index not in offloaded]
+        on_host = [layers[index] for index in offloaded]
+        frozen = sum(layer.frozen for layer in on_device) + sum(group.buffers for group in (self.outside, *layers))
+        if recipe_of(self._config).trains_all and not on_device:
+            on_host.append(self.outside)
+        else:
+            on_device.append(self.outside)
+        trained = sum(group.trained for group in on_device) + sum(layer.adapters for layer in layers)
+        kept_copies, temporary_copies = OPTIMIZER_COPIES[self._config.optimizer.removeprefix("fused_")]
+
+        saved = [self._saved_by(index, trace, policy) for index in range(len(layers))]
+        snapshots = self._snapshots(trace, policy, saved, offloaded, trained, accumulates)
+        snapshots.append(MemorySnapshot(gradients=trained, working=temporary_copies * trained))  # the update
+        snapshots.append(MemorySnapshot(working=self._loading() - kept_copies * trained))  # before any state exists
+        if self._config.int8_matmul:
+            snapshots += self._exact_passes(snapshots, trace, trained, kept_copies)
+        peak = max(snapshots, key=lambda snapshot: snapshot.total)
+        embedding_on_host = self._proxy.movable_embedding_bytes if policy.embedding_on_host else 0
+        gpu = {
+            "frozen_layers": frozen,
+            "embedding_and_head": self.outside.frozen - embedding_on_host,
             "trainable_weights": trained,
             "optimizer_state": kept_copies * trained,
+            "gradients": peak.gradients,
+            "activations": peak.activations,
+            "gathered_layers": peak.gathered + peak.collectives,
+            "working": peak.working + SMALL_TENSORS,
+            "allocator_pools": self._pools(snapshots, on_host, trained) - peak.total + FRAGMENTS,
+            "cuda_context": self._machine.context,
         }
-        steady["frozen_layers"] += sum(group.buffers for group in (outside, *layers))
-        gradients = [layer.adapters + layer.trained * (index not in away) for index, layer in enumerate(layers)]
-        held = self._held(trace, placement)
-        moments = self._moments(trace, placement, held, away, gradients, trained, accumulates)
-        moments.append(Moment(trained, working=passing_copies * trained))
-        moments.append(Moment(working=self._loading() - steady["optimizer_state"]))
-        top = max(moments, key=sum)
-        peak = {"gradients": top.gradients, "activations": top.activations}
-        peak |= {"gathered_layers": top.gathered + top.arriving, "working": top.working + SMALL_TENSORS}
 
-        # FSDP gathers and reduces on streams of its own. Each stream's pool keeps the most that it has ever held.
-        reduced = trained * any(layer.gradient for layer in layers)
-        aside = reduced + max(each.arriving for each in moments) + max(map(self._staged, moved), default=0)
-        computing = max(sum(each) - each.arriving - each.gradients * bool(reduced) for each in moments)
-        pools = computing + aside - sum(top) + FRAGMENTS
-        gpu = steady | peak | {"allocator_pools": pools, "cuda_context": machine.context}
-        offloaded = [held[index] for index in placement.activation_layers(len(layers))]
-        if machine.gpu is None:
-            return Needs({}, self._all_on_the_host(gpu, moved, sum(offloaded), kept_copies))
-        recomputed = placement.recomputed == len(layers)  # or else a layer keeps many tensors, whose buffers grow
-        each = {
-            "offloaded_layers": sum(g.pinned_frozen + 2 * g.pinned_trained + kept_copies * g.trained for g in moved),
-            "offloaded_activations": sum(_pinned(size) if recomputed else 4 * size for size in offloaded),
+        activations = [saved[index] for index in policy.activation_layers(len(layers))]
+        if self._machine.gpu_memory is None:
+            return MemoryUse({}, self._all_on_the_host(gpu, on_host, sum(activations), kept_copies))
+        pinned_activations = _slab_bytes([trace.hidden] * len(activations))
+        if policy.recomputed < len(layers):
+            pinned_activations = max(pinned_activations, 4 * sum(activations))  # many tensors, whose buffers grow
+        offloaded_layers = _slab_bytes(size for group in on_host for size in group.in_slabs)
+        offloaded_layers += sum(group.pinned_alone + kept_copies * group.trained for group in on_host)
+        per_rank = {
+            "offloaded_layers": offloaded_layers,
+            "offloaded_activations": pinned_activations,
             "processes": GPU_PROCESS,
         }
-        host = {name: size * machine.local_ranks for name, size in each.items()}
-        return Needs(gpu, host | {"launcher": LAUNCHER, "saving": self._saving()})
+        if embedding_on_host:  # with its looked-up rows, whose pinned buffers torch caches at every power of two
+            per_rank["embedding"] = embedding_on_host + 2 * power_of_two(trace.hidden)
+        host = {name: size * self._machine.local_ranks for name, size in per_rank.items()}
+        return MemoryUse(gpu, host | {"launcher": LAUNCHER, "saving": self._saving()})
 
-    def _held(self, trace: Trace, placement: Placement) -> list[int]:
-        """By each layer, from the one pass to the other."""
-        return [
-            0
-            if index < self.first_with_gradient
-            else trace.hidden
-            if index < placement.recomputed
-            else trace.layers[kind].kept
-            for index, kind in enumerate(self._sample.kinds)
-        ]
+    def _exact_passes(
+        self, snapshots: list[MemorySnapshot], trace: Trace, trained: int, optimizer_copies: int
+    ) -> list[MemorySnapshot]:
+        """Returns the peaks of what an INT8 run does with dense weights: its gradient check, and its evaluations."""
+        largest = max(math.prod(kind.shape) for kind in self._proxy.weight_kinds if not kind.experts)
+        larger_weight = largest * (self._proxy.spec.precision.compute.itemsize - 1)
+        peak = max(snapshots, key=lambda snapshot: snapshot.total)
+        # The check comes before the optimizer has any state. First it has the larger weight, then a second gradient.
+        check = replace(peak, working=peak.working + max(larger_weight, trained) - optimizer_copies * trained)
+        evaluation = MemorySnapshot(
+            activations=trace.hidden,
+            gathered=max(each.gathered for each in snapshots),
+            collectives=2 * max(layer.gather_buffer for layer in self.layers),
+            working=max(layer.passing for layer in trace.layers.values()) + larger_weight,
+        )
+        return [check, evaluation]
 
-    def _moments(
+    def _pools(self, snapshots: list[MemorySnapshot], on_host: list[GroupSizes], trained: int) -> int:
+        """Adds up the allocator's pools. FSDP has streams of its own, and each keeps the most that it has ever held."""
+        fsdp_pools = max(each.collectives for each in snapshots) + max(map(self._staged, on_host), default=0)
+        if trained and any(layer.gradient for layer in self.layers):  # the reduced gradients are in FSDP's pool
+            return fsdp_pools + trained + max(each.total - each.collectives - each.gradients for each in snapshots)
+        return fsdp_pools + max(each.total - each.collectives for each in snapshots)
+
+    def _saved_by(self, index: int, trace: Trace, policy: MemoryPolicy) -> int:
+        """Returns the bytes that a layer keeps from the forward pass to the backward pass."""
+        if index < self.first_with_gradient:
+            return 0
+        if index < policy.recomputed:
+            return trace.hidden
+        return trace.layers[self._proxy.kinds[index]].kept
+
+    def _snapshots(
         self,
         trace: Trace,
-        placement: Placement,
-        held: list[int],
-        away: set[int],
-        gradients: list[int],
+        policy: MemoryPolicy,
+        saved: list[int],
+        offloaded: set[int],
         all_gradients: int,
         accumulates: bool,
-    ) -> list[Moment]:
-        config, layers, outside, hidden = self._config, self.layers, self.outside, trace.hidden
-        leaving = set(placement.activation_layers(len(layers)))
-        below = [0, *accumulate(0 if index in leaving else size for index, size in enumerate(held))]
+    ) -> list[MemorySnapshot]:
+        """Walks through a micro-step: the embedding, each layer in both passes, the loss, and the embedding again."""
+        config = self._config
+        layers = self.layers
+        outside = self.outside
+        hidden = trace.hidden
         stays_gathered = config.sharding_strategy.endswith("shard_grad_op")
-        gathered_below = [0, *accumulate(layer.gathered * stays_gathered for layer in layers)]
-        if accumulates and config.no_sync:  # FSDP then holds them whole
+        activations_leave = set(policy.activation_layers(len(layers)))
+
+        # Entry i of these lists counts the layers before layer i.
+        saved_on_device = (0 if index in activations_leave else size for index, size in enumerate(saved))
+        activations_before = list(accumulate(saved_on_device, initial=trace.start.change))
+        streamed = sorted(layers[index].frozen for index in offloaded)[-2:] if self.shards == 1 else []
+        always_gathered = outside.gathered + sum(streamed)
+        kept_gathered = (layer.gathered if stays_gathered else 0 for layer in layers)
+        gathered_before = list(accumulate(kept_gathered, initial=always_gathered))
+
+        gradients = [
+            layer.adapters if index in offloaded else layer.adapters + layer.trained
+            for index, layer in enumerate(layers)
+        ]
+        if accumulates and config.no_sync:  # FSDP then holds them unsharded
             gradients = [layer.gradient or own for layer, own in zip(layers, gradients, strict=True)]
             all_gradients = sum(gradients) + outside.gradient
-        above = [*accumulate(reversed(gradients), initial=0)][::-1]
-        earlier = all_gradients if accumulates else 0
-        replicated = self.shards < self._machine.ranks  # FSDP then keeps each all-reduce's result until the pass ends
-        streamed = sorted(layers[index].frozen for index in away if self.shards == 1)[-2:]
-        always = outside.gathered + sum(streamed)
-        base, carried = trace.start.change, hidden + max(0, trace.loss.change)
+        old_gradients = all_gradients if accumulates else 0  # those of earlier micro-steps
+        new_gradients_from = list(accumulate(reversed(gradients), initial=0))[::-1]
 
-        moments = [Moment(earlier, 0, always + outside.trained, outside.arriving, trace.start.rise)]
-        for index, (layer, kind) in enumerate(zip(layers, self._sample.kinds, strict=True)):
-            traced, gathered = trace.layers[kind], always + gathered_below[index] + layer.gathered
-            later, before = layers[min(index + 1, len(layers) - 1)], layers[max(index - 1, 0)]
-            staged = max((self._staged(layers[near]) for near in away & {index - 1, index, index + 1}), default=0)
-            keeps = index >= max(placement.recomputed, self.first_with_gradient)
-            rise = max(traced.forward.rise if keeps else traced.passing, staged, layer.trained * (self.shards == 1))
-            arriving = layer.arriving + later.arriving * (index + 1 < len(layers))
-            moments.append(Moment(earlier, base + below[index] + hidden, gathered, arriving, rise))
+        def gradients_from(index: int) -> int:
+            if self.shards < self._machine.ranks:  # FSDP keeps each all-reduce's result until the pass ends
+                return old_gradients + new_gradients_from[index]
+            return max(old_gradients, new_gradients_from[index])
+
+        grad_hidden = hidden + max(0, trace.loss.change)  # what the backward pass carries from layer to layer
+        snapshots = [
+            MemorySnapshot(
+                gradients=old_gradients,
+                gathered=always_gathered + outside.trained,
+                collectives=outside.gather_buffer,
+                working=trace.start.rise,
+            )
+        ]
+        for index, (layer, kind) in enumerate(zip(layers, self._proxy.kinds, strict=True)):
+            traced = trace.layers[kind]
+            gathered = gathered_before[index] + layer.gathered
+            staged = max((self._staged(layers[near]) for near in offloaded & {index - 1, index, index + 1}), default=0)
+
+            # The forward pass, while the next layer is prefetched.
+            keeps_activations = index >= max(policy.recomputed, self.first_with_gradient)
+            working = max(traced.forward.rise if keeps_activations else traced.passing, staged)
+            if self.shards == 1:
+                working = max(working, layer.trained)
+            snapshots.append(
+                MemorySnapshot(
+                    gradients=old_gradients,
+                    activations=activations_before[index] + hidden,
+                    gathered=gathered,
+                    collectives=sum(each.gather_buffer for each in layers[index : index + 2]),
+                    working=working,
+                )
+            )
             if index < self.first_with_gradient:
                 continue
-            grown = earlier + above[index + 1] if replicated else max(earlier, above[index + 1])
-            level = base + below[index] + (held[index - 1] if index - 1 in leaving else 0)
-            arriving = before.arriving * (index > 0 and not stays_gathered)
-            reducing = next((each.gradient for each in layers[index + 1 :] if each.gradient), 0)
-            working = max(traced.kept + traced.backward.rise, held[index] + staged)
-            if index < placement.recomputed:
-                working = max(working + 2 * hidden * config.reentrant_checkpointing, traced.forward.rise + hidden)
-            moments.append(Moment(grown, level, gathered, arriving + reducing, carried + working))
-            working = carried + self._reducing(layer, max(0, traced.backward.change + traced.kept))
-            moments.append(Moment(grown, level, gathered - layer.gathered, arriving, working))
-        gathered = always + gathered_below[-1]
-        moments.append(Moment(earlier, base + below[-1] + hidden, gathered, layers[-1].arriving, trace.loss.rise))
-        grown = earlier + above[0] if replicated else max(earlier, above[0])
-        moments.append(Moment(grown, base, always, layers[0].gradient, carried + trace.end.rise))
-        working = self._reducing(outside, outside.gathered)
-        moments.append(Moment(grown, base + hidden, always - outside.gathered, 0, working))
-        return moments
 
-    def _reducing(self, group: Group, own_gradient: int) -> int:
-        """The gradients are copied into an fp32 buffer and all but the last freed. Then this rank's part arrives."""
+            # The backward pass, while the layer before is prefetched and the one after is reduced.
+            activations = activations_before[index] - min(hidden, trace.start.change)  # that is the first layer's input
+            if index - 1 in activations_leave:
+                activations += saved[index - 1]
+            prefetched = layers[index - 1].gather_buffer if index > 0 and not stays_gathered else 0
+            being_reduced = next((each.gradient for each in layers[index + 1 :] if each.gradient), 0)
+            working = max(traced.kept + traced.backward.rise, saved[index] + staged)
+            if index < policy.recomputed:
+                if config.reentrant_checkpointing:
+                    working += 2 * hidden
+                again = traced.forward if config.reentrant_checkpointing else traced.recompute
+                working = max(working, again.rise + hidden)
+            if recipe_of(config).trains_all:
+                working += hidden  # the whole model's trace holds one more than a layer's own accounts for
+            backward = MemorySnapshot(
+                gradients=gradients_from(index + 1),
+                activations=activations,
+                gathered=gathered,
+                collectives=prefetched + being_reduced,
+                working=grad_hidden + working,
+            )
+            # And then this layer's own reduction.
+            working = grad_hidden + self._reducing(layer, max(0, traced.backward.change + traced.kept))
+            reducing = replace(backward, gathered=gathered_before[index], collectives=prefetched, working=working)
+            snapshots += [backward, reducing]
+
+        loss = MemorySnapshot(
+            gradients=old_gradients,
+            activations=activations_before[-1] + hidden,
+            gathered=gathered_before[-2] + layers[-1].gathered,  # the last layer stays
+            collectives=layers[-1].gather_buffer,
+            working=trace.loss.rise,
+        )
+        embedding_backward = MemorySnapshot(
+            gradients=gradients_from(0),
+            activations=trace.start.change,
+            gathered=always_gathered,
+            collectives=layers[0].gradient,
+            working=grad_hidden + trace.end.rise,
+        )
+        root_reduction = MemorySnapshot(
+            gradients=gradients_from(0),
+            activations=trace.start.change + hidden,
+            gathered=always_gathered - outside.gathered,
+            working=self._reducing(outside, outside.gathered),
+        )
+        return [*snapshots, loss, embedding_backward, root_reduction]
+
+    def _reducing(self, group: GroupSizes, own_gradient: int) -> int:
+        """Returns the bytes of a reduction: an fp32 buffer of the gradients, the last of them, and this rank's part."""
         return group.gradient + max(own_gradient, group.gradient // self.shards + group.last_gradient)
 
-    def _staged(self, group: Group) -> int:
-        """An offloaded shard on its way into FSDP's buffer."""
-        return group.frozen * (self.shards > 1) + group.trained * 3 // 2
+    def _staged(self, group: GroupSizes) -> int:
+        """Returns the bytes of an offloaded shard on its way into FSDP's buffer."""
+        frozen = group.frozen if self.shards > 1 else 0
+        return frozen + group.trained * 3 // 2
 
     def _loading(self) -> int:
-        largest = max((rows * columns for (rows, columns), *_ in self._sample.weight_kinds), default=0)
-        return (quantizer_of(self._config) or QuantizedLinear).loading_bytes(largest, bool(self._machine.gpu))
+        largest = max((math.prod(kind.shape) for kind in self._proxy.weight_kinds), default=0)
+        return (quantizer_of(self._config) or QuantizedLinear).loading_bytes(largest, bool(self._machine.gpu_memory))
 
     def _saving(self) -> int:
-        """An adapter is written in one piece, and anything else a file at a time."""
-        whole = self.trainable_bytes * self._config.save_model
-        return whole if recipe_of(self._config).adapter else min(whole, FILE_BYTES)
+        """Returns the RAM for saving. An adapter is written in one piece, and anything else a file at a time."""
+        if not self._config.save_model:
+            return 0
+        return self.trainable_bytes if recipe_of(self._config).adapter else min(self.trainable_bytes, MAX_SHARD_BYTES)
 
-    def _all_on_the_host(self, peak: dict[str, int], moved: list[Group], offloaded: int, copies: int) -> dict[str, int]:
-        each = {name: size for name, size in peak.items() if name not in ALLOWANCES}
-        each["offloaded_layers"] = sum(group.frozen + (2 + copies) * group.trained for group in moved)
-        each["offloaded_activations"] = offloaded
+    def _all_on_the_host(
+        self, peak: dict[str, int], offloaded: list[GroupSizes], activations: int, copies: int
+    ) -> dict[str, int]:
+        """Returns the needs of a run on the CPU, whose device memory is RAM too."""
+        per_rank = {name: size for name, size in peak.items() if name not in ALLOWANCES}
+        per_rank["offloaded_layers"] = sum(group.frozen + (2 + copies) * group.trained for group in offloaded)
+        per_rank["offloaded_activations"] = activations
         # What the heap holds between tensors, and gloo's own copy of a layer.
-        each["allocator_pools"] = (peak["activations"] + peak["working"]) // 4 + self.layers[-1].arriving
-        host = {name: size * self._machine.local_ranks for name, size in (each | {"processes": CPU_PROCESS}).items()}
-        passing = sum(host[name] for name in ("gradients", "activations", "working"))  # gone when the result is saved
-        return host | {"launcher": LAUNCHER, "saving": max(0, self._saving() - passing)}
+        per_rank["allocator_pools"] = (peak["activations"] + peak["working"]) // 4 + self.layers[-1].gather_buffer
+        per_rank["processes"] = CPU_PROCESS
+        host = {name: size * self._machine.local_ranks for name, size in per_rank.items()}
+        freed_by_then = sum(host[name] for name in ("gradients", "activations", "working"))
+        return host | {"launcher": LAUNCHER, "saving": max(0, self._saving() - freed_by_then)}

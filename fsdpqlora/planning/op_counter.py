@@ -1,9 +1,11 @@
 """Counts the memory and the work of operators as they run on fake tensors."""
 
+import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +13,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..kernels.storage import QuantizedWeight
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.kernels.int8_reference import Int8Rows
+from fsdpqlora.kernels.quantized_weight import QuantizedStack, QuantizedWeight
 
 aten = torch.ops.aten
 MATMULS = (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm)
@@ -20,57 +24,150 @@ MAX_OPERATORS = 20_000  # a recurrence that is written as a loop over the tokens
 
 
 def allocated(size: int) -> int:
-    """What a GPU's allocator hands out for so many bytes."""
-    return -(-size // 512) * 512
+    """Returns what a GPU's allocator hands out for so many bytes."""
+    return math.ceil(size / 512) * 512
+
+
+def flash_attention_workspace(query: Tensor, key: Tensor, documents: int) -> int:
+    """Returns the bytes that its backward pass takes beside its results, which fake tensors do not show."""
+    tokens, heads, head_size = query.shape
+    # The query's gradient is summed in fp32, with each document padded by a block. One more float is a row's sum.
+    floats = (tokens + 128 * documents) * heads * (math.ceil(head_size / 32) * 32 + 1)
+    # Shared keys and values first get a gradient for every head.
+    expanded = 2 * query.nbytes if key.shape[1] != heads else 0
+    return 4 * floats + expanded
 
 
 @dataclass
-class Stretch:
-    """A part of a pass. Memory is counted from where it began."""
+class PhaseStats:
+    """Counts one phase of a pass. Memory is counted from where it began."""
 
     rise: int = 0  # the highest
     change: int = 0  # at its end
     flops: int = 0
-    last_matmul_flops: int = 0
+    int8_ops: int = 0
+    grouped_flops: int = 0
     traffic: int = 0  # bytes that all other operators read and write, but for dequantizing
+    dequantized: int = 0  # values
+    weight_traffic: int = 0  # their codes, and the weight in the compute dtype or in INT8
     operators: int = 0
 
 
-class Meter(TorchDispatchMode):
-    def __init__(self, longest_document: int) -> None:
+class OpCounter(TorchDispatchMode):
+    def __init__(self, longest_document: int, documents: int) -> None:
         super().__init__()
-        self.stretches: dict[Hashable, Stretch] = defaultdict(Stretch)
-        self._longest, self._operators = longest_document, 0
+        self.phases: dict[Hashable, PhaseStats] = defaultdict(PhaseStats)
+        self._longest = longest_document
+        self._operators = 0
+        self._documents = documents
         self.begin("start")
 
     def begin(self, name: Hashable) -> None:
-        self._now = self.stretches[name]
+        self._now = self.phases[name]
+
+    def so_far(self) -> PhaseStats:
+        return replace(self._now)
 
     def dequantizing(self, dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor]) -> Callable[..., Tensor]:
-        """Its traffic does not grow with the tokens, so it is not counted. Each shape runs once, as that is slow."""
-        rises: dict[Hashable, int] = {}
+        """Wraps `dequantize`, whose traffic does not grow with the tokens. Each shape runs only once."""
+        costs: dict[Hashable, PhaseStats] = {}
 
         def call(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
             now = self._now
-            if (weight.shape, dtype) not in rises:
-                self._now = Stretch()
+            if (weight.shape, dtype) not in costs:
+                self._now = PhaseStats()
                 dequantize(weight, dtype)
-                rises[weight.shape, dtype], self._now = self._now.rise, now
-            now.rise, now.operators = max(now.rise, now.change + rises[weight.shape, dtype]), now.operators + 2
+                costs[weight.shape, dtype] = self._now
+                self._now = now
+            cost = costs[weight.shape, dtype]
+            now.rise = max(now.rise, now.change + cost.rise)
+            now.operators += min(cost.operators, 2)
+            self._count_weight(weight, dtype.itemsize)
             return weight.codes.new_empty(weight.shape, dtype=dtype)
 
         return call
 
+    def weight_only(self, function: Callable[..., Int8Rows]) -> Callable[..., Int8Rows]:
+        """Wraps what makes an INT8 weight. As with dequantizing, its traffic does not grow with the tokens."""
+
+        def call(weight: QuantizedWeight, *arguments: Any) -> Int8Rows:
+            self._count_weight(weight, itemsize=1)
+            with self._only_memory(launches=2):
+                return function(weight, *arguments)
+
+        return call
+
+    def on_int8_cores(self, matmul: Callable[[Int8Rows, Int8Rows, Tensor, bool], None]) -> Callable[..., None]:
+        def call(x: Int8Rows, weight: Int8Rows, out: Tensor, accumulate: bool) -> None:
+            with self._only_memory(launches=1):
+                matmul(x, weight, out, accumulate)
+            now = self._now
+            now.int8_ops += 2 * x.values.numel() * len(weight.values)
+            if x.outlier_values is not None:
+                now.flops += 2 * x.outlier_values.numel() * len(weight.values)
+
+        return call
+
+    def with_counted_groups(self, kernels: Kernels) -> Kernels:
+        """Wraps the grouped matmuls. A row meets one expert's matrix, but the matrices of all are read."""
+
+        def counted(function: Any, launches: int) -> Callable[..., Tensor]:
+            def call(x: Tensor, other: Tensor | QuantizedStack, *arguments: Any) -> Tensor:
+                with self._only_memory(launches):
+                    out = function(x, other, *arguments)
+                now = self._now
+                rows = [each for each in (x, other, out) if isinstance(each, Tensor) and each.ndim == 2]
+                widths = [each.shape[1] for each in rows]
+                if min(widths) > NARROW:
+                    now.grouped_flops += 2 * len(x) * math.prod(widths)
+                else:
+                    now.traffic += sum(each.nbytes for each in rows)
+                if isinstance(other, QuantizedStack):
+                    now.dequantized += other.experts * math.prod(other.all.shape)
+                    now.weight_traffic += other.all.codes.nbytes + 9 * len(other.all.codes)  # with the scales' pass
+                else:
+                    now.weight_traffic += (other if other.ndim == 3 else out).nbytes
+                return out
+
+            return call
+
+        return replace(
+            kernels,
+            try_grouped=counted(kernels.try_grouped, launches=2),
+            try_grouped_dense=counted(kernels.try_grouped_dense, launches=1),
+            try_grouped_weight_grad=counted(kernels.try_grouped_weight_grad, launches=1),
+        )
+
+    def _count_weight(self, weight: QuantizedWeight, itemsize: int) -> None:
+        values = math.prod(weight.shape)
+        self._now.dequantized += values
+        self._now.weight_traffic += values * itemsize + values // 2
+
+    @contextmanager
+    def _only_memory(self, launches: int) -> Iterator[None]:
+        now = self._now
+        before = replace(now)
+        yield
+        now.flops = before.flops
+        now.traffic = before.traffic
+        now.operators = before.operators + launches
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        if operator.is_view or not (outputs := _tensors(result)):
+        outputs = _tensors(result)
+        if operator.is_view or not (outputs or "_foreach_" in operator.__name__):
             return result
         inputs = _tensors((args, kwargs))
         known = {tensor.untyped_storage() for tensor in inputs}
         new = {tensor.untyped_storage() for tensor in outputs} - known
         for storage in new:
-            self._add(size := allocated(storage.nbytes()))
+            size = allocated(storage.nbytes())
+            self._add(size)
             weakref.finalize(storage, self._add, -size)
+        if operator.overloadpacket is aten._flash_attention_backward:
+            workspace = flash_attention_workspace(args[1], args[2], self._documents)
+            self._add(workspace)
+            self._add(-workspace)
         if (new or operator._schema.is_mutable) and "empty" not in operator.__name__:
             self._count_work(operator, inputs, outputs)
         return result
@@ -80,13 +177,14 @@ class Meter(TorchDispatchMode):
         self._now.rise = max(self._now.rise, self._now.change)
 
     def _count_work(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        now, name = self._now, operator.__name__
-        now.operators, self._operators = now.operators + 1, self._operators + 1
+        now = self._now
+        name = operator.__name__
+        now.operators += 1
+        self._operators += 1
         if self._operators > MAX_OPERATORS:
             raise TimeoutError("it runs too many operators")
         if operator.overloadpacket in MATMULS and min(inputs[-1].shape[-2:]) > NARROW:
-            now.last_matmul_flops = 2 * outputs[0].numel() * inputs[-1].shape[-2]
-            now.flops += now.last_matmul_flops
+            now.flops += 2 * outputs[0].numel() * inputs[-1].shape[-2]
         elif "flash_attention" in name:
             # Two causal matmuls forward and five backward, which reach about half the rate of plain ones.
             now.flops += (10 if "backward" in name else 4) * inputs[0].numel() * self._longest

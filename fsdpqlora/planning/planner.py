@@ -1,127 +1,305 @@
 """Chooses the fastest settings that fit."""
 
-from collections.abc import Iterator
+import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from typing import Any
 
-from ..config import Config
-from ..errors import UserError
-from ..kernels.dispatch import TORCH_KERNELS
-from ..model.build import Blueprint
-from ..model.placement import Placement
-from .cards import CPU, UNKNOWN_GPU
-from .machine import Machine
-from .memory import MemoryModel, Needs
-from .sample import Sample
-from .speed import micro_step_seconds
-from .stand_ins import gpu_kernels
-from .trace import Trace, Tracer
-from .workload import Workload, batch_sizes
+from fsdpqlora.config.flags import Config, Strategy
+from fsdpqlora.errors import UserError
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS
+from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.model.precision import precision_named
+from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.planning.fake_kernels import gpu_kernels
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.memory import MemoryModel, MemoryUse
+from fsdpqlora.planning.proxy_model import ProxyModel
+from fsdpqlora.planning.speed import micro_step_seconds
+from fsdpqlora.planning.trace import Trace, Tracer
+from fsdpqlora.planning.workload import Workload, batch_sizes
+from fsdpqlora.weights.quant_methods import bytes_per_value
+
+WORTH_ANOTHER_STRATEGY = 1.1  # times full_shard's speed, which takes the least memory
+AS_FAST = 1.03  # times the best split's time: so small a gain is not worth the memory of larger micro-batches
+SLICE_COUNTS = (2, 4, 8, 16, 32)
+MIN_SLICE_TOKENS = 512  # fewer would not keep the tensor cores busy
+STRUCTURE_FLAGS = ("train_type", "precision", "lora_rank", "lora_dropout", "int8_matmul")  # that advice may change
 
 
 @dataclass(frozen=True)
 class Plan:
     machine: Machine
     layers: int
-    placement: Placement
+    strategy: Strategy
+    policy: MemoryPolicy
     rows_per_step: int
     batch_size: int
     micro_steps: int
-    needs: Needs
+    max_documents: int  # of a micro-batch
+    needs: MemoryUse
     disk: int
+    step_tokens: float  # on average
     step_seconds: float = 0  # a projection
 
     @property
-    def gpu(self) -> int:
+    def tokens_per_second(self) -> float:
+        return self.step_tokens / self.step_seconds
+
+    @property
+    def gpu_bytes(self) -> int:
         return sum(self.needs.gpu.values())
 
     @property
-    def host(self) -> int:
+    def host_bytes(self) -> int:
         return sum(self.needs.host.values())
 
     @property
     def fits_the_gpu(self) -> bool:
-        return self.gpu <= (self.machine.gpu or 0)
+        return self.gpu_bytes <= (self.machine.gpu_memory or 0)
 
     @property
     def fits(self) -> bool:
-        return self.fits_the_gpu and self.host <= self.machine.host
+        return self.fits_the_gpu and self.host_bytes <= self.machine.host_memory
+
+    @property
+    def shortfall(self) -> float:
+        """Returns the bytes that each rank would have to do without, on its GPU and in RAM together."""
+        machine = self.machine
+        in_ram = max(0, self.host_bytes - machine.host_memory) / machine.local_ranks
+        return in_ram + max(0, self.gpu_bytes - (machine.gpu_memory or 0))
+
+    @property
+    def working_bytes(self) -> int:
+        """Returns a rank's working memory, which is more than slices could save."""
+        return self.needs.gpu["working"] if self.needs.gpu else self.needs.host["working"] // self.machine.local_ranks
 
 
 class Planner:
-    """For one model. Flags that do not change its structure may differ from plan to plan."""
+    """Plans for one model. Flags that do not change its structure may differ from plan to plan."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint, self._traced = blueprint, cache(self._trace)
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self._traced = cache(self._trace)
 
     @cached_property
-    def sample(self) -> Sample:
-        return Sample(self.blueprint)
+    def proxy(self) -> ProxyModel:
+        return ProxyModel(self.spec)
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self.sample)
+        return Tracer(self.proxy)
 
     def plan(self, config: Config, workload: Workload, machine: Machine) -> Plan:
-        """If nothing fits, the settings that come closest."""
-        memory = MemoryModel(self.sample, config, machine)
-        sizes = batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if self.blueprint.layout.flat else [1]
-        plans = [self._plan_split(config, workload, machine, memory, size) for size in sizes]
-        if config.use_activation_cpu_offload == "auto":  # pinned, activations can take more RAM than weights would
-            weights_only = replace(config, use_activation_cpu_offload=False)
-            for index, plan in enumerate(plans):
-                if not plan.fits and plan.placement.activations_offloaded:
-                    other = self._plan_split(weights_only, workload, machine, memory, plan.batch_size)
-                    plans[index] = other if other.fits_the_gpu and other.host < plan.host else plan
-        return min((plan for plan in plans if plan.fits), key=lambda plan: plan.step_seconds, default=plans[-1])
+        """Returns the fastest settings that fit or, if none do, those that come closest."""
+        if config.slice_tokens and not self.proxy.model.sliced_mlps:
+            raise UserError(
+                "--slice_tokens needs experts or an MLP like Llama's, and this model has neither.", "Leave it out."
+            )
+        strategies = _strategies(machine) if config.sharding_strategy == "auto" else [config.sharding_strategy]
+        plans = [self._plan_splits(replace(config, sharding_strategy=each), workload, machine) for each in strategies]
+        if not (fitting := [plan for splits in plans for plan in splits if plan.fits]):
+            return plans[0][-1]
+        limit = WORTH_ANOTHER_STRATEGY * _fastest(fitting).step_seconds
+        close = [plan for plan in fitting if plan.step_seconds < limit]
+        best = _fastest([plan for plan in close if plan.strategy == strategies[0]] or close)
+        alike = (plan for plan in close if plan.strategy == best.strategy)
+        as_fast = (plan for plan in alike if plan.step_seconds <= AS_FAST * best.step_seconds)
+        return min(as_fast, key=lambda plan: plan.batch_size)
+
+    def _plan_splits(self, config: Config, workload: Workload, machine: Machine) -> list[Plan]:
+        """Plans one sharding strategy, from the largest micro-batches down."""
+        memory = MemoryModel(self.proxy, config, machine)
+        sizes = (
+            batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if self.spec.probe.supports_varlen else [1]
+        )
+        plans: list[Plan] = []
+        for size in sizes:
+            plan = self._plan_split(config, workload, machine, memory, size)
+            plans.append(plan)
+            keeps_everything = plan.fits and plan.policy == MemoryPolicy(max_tokens=plan.policy.max_tokens)
+            if keeps_everything and plan.step_seconds > AS_FAST * _fastest([p for p in plans if p.fits]).step_seconds:
+                break  # smaller ones have nothing left to gain
+        return plans
 
     def _plan_split(
         self, config: Config, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
     ) -> Plan:
-        tokens, layers = workload.most_tokens(batch_size, machine.ranks), len(memory.layers)
-        micro_steps = -(-workload.rows_in_a_full_step // (batch_size * machine.ranks))
-        trace = self._traced(tokens, workload.longest, machine.gpu is not None, config.kernels != "torch")
-        split, disk = (workload.rows_per_step, batch_size, micro_steps), self._disk(config, memory)
-        for placement in _from_fastest_to_smallest(config, layers, len(memory.movable), tokens, bool(machine.gpu)):
-            plan = Plan(machine, layers, placement, *split, memory.needs(trace, placement, micro_steps > 1), disk)
-            if plan.fits or (machine.gpu and plan.fits_the_gpu):  # offloading more would only take more RAM
-                break
-        usual = workload.mean_length * workload.rows_in_a_full_step / micro_steps / machine.ranks
-        card = machine.card or (UNKNOWN_GPU if machine.gpu else CPU)
-        seconds = micro_step_seconds(self.sample, memory, trace, usual, placement, config, card)
-        return replace(plan, step_seconds=micro_steps * seconds)
+        """Plans one batch size. Each slice dequantizes the MLP again, so there are as few as will fit."""
 
-    def _trace(self, tokens: int, longest: int, on_gpu: bool, triton: bool) -> Trace:
-        return self._tracer.trace(tokens, longest, gpu_kernels(triton) if on_gpu else TORCH_KERNELS)
+        def in_slices(slice_tokens: int) -> Plan:
+            return self._plan_offload(replace(config, slice_tokens=slice_tokens), workload, machine, memory, batch_size)
+
+        plan = in_slices(config.slice_tokens or 0)
+        is_left_to_us = config.slice_tokens is None and config.use_gradient_checkpointing is not False
+        if not is_left_to_us or not self.proxy.model.sliced_mlps:
+            return plan
+        for count in SLICE_COUNTS:
+            slice_tokens = math.ceil(plan.policy.max_tokens / count)
+            if plan.fits or slice_tokens < MIN_SLICE_TOKENS or plan.shortfall > plan.working_bytes:
+                break
+            plan = in_slices(slice_tokens)
+        return plan
+
+    def _plan_offload(
+        self, config: Config, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
+    ) -> Plan:
+        """Plans what goes to the host."""
+        planned = partial(self._plan_policy, workload=workload, machine=machine, memory=memory, batch_size=batch_size)
+        plan = planned(config)
+        if not plan.fits and plan.policy.activations_offloaded and config.use_activation_cpu_offload == "auto":
+            # Pinned, activations can take more RAM than weights would.
+            weights_only = replace(config, use_activation_cpu_offload=False)
+            other = planned(weights_only)
+            if other.fits_the_gpu and other.host_bytes < plan.host_bytes:
+                config = weights_only
+                plan = other
+        is_left_to_us = config.use_cpu_offload == "auto" and config.offload_layers is None
+        if is_left_to_us and plan.policy.offloaded and self.proxy.movable_embedding_bytes:
+            other = planned(config, embedding_on_host=True)
+            spares_a_layer = other.policy.offloaded < plan.policy.offloaded and other.step_seconds <= plan.step_seconds
+            if other.fits and (spares_a_layer or not plan.fits):
+                return other
+        return plan
+
+    def _plan_policy(
+        self,
+        config: Config,
+        workload: Workload,
+        machine: Machine,
+        memory: MemoryModel,
+        batch_size: int,
+        embedding_on_host: bool = False,
+    ) -> Plan:
+        rows = workload.rows_in_a_full_step
+        layers = len(memory.layers)
+        tokens = workload.max_tokens(batch_size, machine.ranks)
+        documents = workload.max_documents(tokens)
+        micro_steps = math.ceil(rows / (batch_size * machine.ranks))
+        on_gpu = machine.gpu_memory is not None
+        shares = self.spec.probe.shares_prefixes and workload.shared > 0
+        mean_length = workload.mean_length * (1 - workload.shared if shares else 1)
+        # A model that takes a sequence a call is traced as if they were one.
+        longest = min(tokens, workload.longest) if self.spec.probe.supports_varlen else tokens
+        trace = self._traced(tokens, longest, documents, on_gpu, config.kernels != "torch", config.slice_tokens, shares)
+        disk = self._disk(config, memory)
+
+        def plan_for(policy: MemoryPolicy) -> Plan:
+            return Plan(
+                machine=machine,
+                layers=layers,
+                strategy=config.sharding_strategy,
+                policy=policy,
+                rows_per_step=workload.rows_per_step,
+                batch_size=batch_size,
+                micro_steps=micro_steps,
+                max_documents=documents,
+                needs=memory.needs(trace, policy, micro_steps > 1),
+                disk=disk,
+                step_tokens=mean_length * rows,
+            )
+
+        def is_enough(policy: MemoryPolicy) -> bool:
+            plan = plan_for(policy)
+            return plan.fits_the_gpu if machine.gpu_memory else plan.fits  # offloading more would only take more RAM
+
+        least = MemoryPolicy(
+            max_tokens=tokens, slice_tokens=config.slice_tokens or 0, embedding_on_host=embedding_on_host
+        )
+        policy = _fastest_policy(least, config, layers, len(memory.movable), bool(machine.gpu_memory), is_enough)
+        # With fewer rows than ranks, those without one wait.
+        usual = mean_length * max(1, rows / micro_steps / machine.ranks)
+        seconds = micro_step_seconds(
+            self.proxy, memory, trace, usual, policy, config, machine, workload.extra_forward_passes
+        )
+        return replace(plan_for(policy), step_seconds=micro_steps * seconds)
+
+    def _trace(
+        self, tokens: int, longest: int, documents: int, on_gpu: bool, triton: bool, slice_tokens: int, shares: bool
+    ) -> Trace:
+        kernels = gpu_kernels(triton) if on_gpu else TORCH_KERNELS
+        return self._tracer.trace(tokens, longest, documents, kernels, slice_tokens, shares)
+
+    def for_flags(self, config: Config) -> "Planner":
+        """Returns itself, or another planner if these flags change the model's structure."""
+        spec = self.spec
+        if all(getattr(config, flag) == getattr(spec.config, flag) for flag in STRUCTURE_FLAGS):
+            return self
+        precision = spec.precision
+        if config.precision != spec.config.precision:
+            precision = precision_named(config.precision)
+        return Planner(replace(spec, config=config, precision=precision))
 
     def _disk(self, config: Config, memory: MemoryModel) -> int:
-        """The model's files, the result, and the checkpoints at the moment that a new one is whole."""
-        sample, pretrained = self.sample, self.blueprint.pretrained
-        itemsize = getattr(getattr(pretrained.architecture, "dtype", None), "itemsize", 2)
-        packed = sum(sample.layers[kind].quantized_values for kind in sample.kinds) if pretrained.packing else 0
-        files = 0 if config.random_weights else (sample.values - packed) * itemsize + packed * 9 // 16
+        """Adds up the model's files, the result, and the checkpoints at the moment that a new one is complete."""
+        proxy = self.proxy
+        pretrained = self.spec.pretrained
+        itemsize = getattr(getattr(pretrained.hf_config, "dtype", None), "itemsize", 2)
+        files = 0 if config.random_weights else proxy.values * itemsize
+        if files and pretrained.quantization:
+            layers = [proxy.layers[kind] for kind in proxy.kinds]
+            packed = sum(
+                each.expert_values if pretrained.has_mxfp4_experts else each.quantized_values for each in layers
+            )
+            files -= int(packed * (itemsize - bytes_per_value(pretrained.quantization)))
         checkpoints = (config.keep_checkpoints + 1) * (1 if config.optimizer == "sgd" else 3)
-        return files + memory.trainable_bytes * (checkpoints + config.save_model * (3 if config.eval_steps else 1))
+        results = 0
+        if config.save_model:
+            results = 3 if config.eval_steps else 1  # the last, the best, and its replacement
+        return files + memory.trainable_bytes * (checkpoints + results)
 
 
-def _from_fastest_to_smallest(
-    config: Config, layers: int, movable: int, tokens: int, has_gpu: bool
-) -> Iterator[Placement]:
-    """Every layer is recomputed before any is offloaded. Activations go before weights, as most batches have fewer."""
-    recompute, activations = config.use_gradient_checkpointing, config.use_activation_cpu_offload
+def _fastest(plans: list[Plan]) -> Plan:
+    return min(plans, key=lambda plan: plan.step_seconds)
+
+
+def _strategies(machine: Machine) -> list[Strategy]:
+    """Returns the strategies that `auto` chooses among. The first is kept unless another is clearly faster."""
+    strategies: list[Strategy] = ["full_shard"]
+    if machine.ranks > 1:
+        strategies += ["ddp", "shard_grad_op"]
+    if 1 < machine.local_ranks < machine.ranks and machine.is_even:
+        strategies += ["hybrid_full_shard", "hybrid_shard_grad_op"]
+    return strategies
+
+
+def _fastest_policy(
+    least: MemoryPolicy,
+    config: Config,
+    layers: int,
+    movable: int,
+    has_gpu: bool,
+    is_enough: Callable[[MemoryPolicy], bool],
+) -> MemoryPolicy:
+    """Recomputes every layer before it offloads any. Activations go before weights, as most batches have fewer."""
+    recompute = config.use_gradient_checkpointing
+    activations = config.use_activation_cpu_offload
     offload = config.offload_layers
     if offload is None and config.use_cpu_offload != "auto":
-        offload = movable * config.use_cpu_offload
+        offload = movable if config.use_cpu_offload else 0
     if (offload or 0) > movable:
         raise UserError(f"--offload_layers is {offload}, but this model has {movable} that can be offloaded.")
     # With activations offloaded by hand, a layer that is not recomputed would send all that it keeps to the host.
-    recompute = True if recompute == "auto" and activations is True else recompute
-    yield (placement := Placement(layers * (recompute is True), offload or 0, layers * (activations is True), tokens))
-    dials = {
-        "recomputed": layers * (recompute == "auto"),
-        "activations_offloaded": layers * (activations == "auto" and has_gpu),
-        "offloaded": movable * (offload is None and has_gpu),
-    }
-    for dial, most in dials.items():
-        for count in range(1, most + 1):
-            yield (placement := replace(placement, **{dial: count}))
+    if recompute == "auto" and activations is True:
+        recompute = True
+    policy = replace(
+        least,
+        recomputed=layers if recompute is True else 0,
+        offloaded=offload or 0,
+        activations_offloaded=layers if activations is True else 0,
+    )
+    limits = {}  # of the settings that are left to the plan, in the order in which it raises them
+    if recompute == "auto":
+        limits["recomputed"] = layers
+    if activations == "auto" and has_gpu:
+        limits["activations_offloaded"] = layers - 2 if layers > 2 else layers  # the last two would save nothing
+    if offload is None and has_gpu:
+        limits["offloaded"] = movable
+    for setting, limit in limits.items():
+        if limit and not is_enough(policy):
+            changes: list[dict[str, Any]] = [{setting: count} for count in range(1, limit + 1)]
+            candidates = [replace(policy, **change) for change in changes]
+            policy = candidates[min(bisect_left(candidates, True, key=is_enough), limit - 1)]
+    return policy

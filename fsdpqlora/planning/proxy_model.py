@@ -1,4 +1,4 @@
-"""The engine's own model with one layer of each kind left in it, and the sizes of its weights."""
+"""Builds the engine's own model with one layer of each kind left in it, and measures its weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,90 +6,115 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..model.blocks import Block
-from ..model.build import Blueprint, Outline, assemble, outline
-from ..model.quantized import QuantizedLinear
-from ..model.skeleton import find_layers
+from fsdpqlora.model.build import MetaModel, assemble, build_meta_model
+from fsdpqlora.model.experts.layer import Experts
+from fsdpqlora.model.hf.modules import find_layers
+from fsdpqlora.model.parallel.block import Block
+from fsdpqlora.model.quantization.experts import QuantizedExperts
+from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.model.spec import ModelSpec
 
 
-class Weight(NamedTuple):
+class WeightShape(NamedTuple):
     rows: int
     row_values: int
     itemsize: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Weight":
+    def of(cls, tensor: Tensor) -> "WeightShape":
         return cls(len(tensor), math.prod(tensor.shape[1:]), tensor.itemsize)
 
     def shard_bytes(self, shards: int) -> int:
-        return -(-self.rows // shards) * self.row_values * self.itemsize
+        return math.ceil(self.rows / shards) * self.row_values * self.itemsize
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Those of a layer, or those outside the layers."""
+class WeightShapes:
+    """Holds the weights of a layer, or those outside the layers."""
 
-    frozen: list[Weight]
-    trained: list[Weight]
-    adapters: list[Weight]
+    frozen: list[WeightShape]
+    trained: list[WeightShape]
+    adapters: list[WeightShape]
     buffer_bytes: int
     quantized_values: int
+    expert_values: int
 
     @classmethod
-    def of(cls, modules: list[nn.Module], adapters: list[nn.Parameter]) -> "Weights":
+    def of(cls, modules: list[nn.Module], adapters: list[nn.Parameter]) -> "WeightShapes":
         in_order = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
         weights = [weight for weight in in_order if weight not in set(adapters)]
         return cls(
-            [Weight.of(weight) for weight in weights if not weight.requires_grad],
-            [Weight.of(weight) for weight in weights if weight.requires_grad],
-            [Weight.of(weight) for weight in adapters],
+            [WeightShape.of(weight) for weight in weights if not weight.requires_grad],
+            [WeightShape.of(weight) for weight in weights if weight.requires_grad],
+            [WeightShape.of(weight) for weight in adapters],
             sum(max(512, buffer.nbytes) for module in modules for buffer in module.buffers(recurse=False)),
-            sum(math.prod(module.shape) for module in modules if isinstance(module, QuantizedLinear)),
+            sum(
+                math.prod(module.shape) for module in modules if isinstance(module, QuantizedLinear | QuantizedExperts)
+            ),
+            sum(
+                each.layout.num_experts * math.prod(shape)
+                for each in modules
+                if isinstance(each, Experts)
+                for shape in each.layout.shapes.values()
+            ),
         )
 
 
-class Sample:
-    def __init__(self, blueprint: Blueprint) -> None:
-        whole = outline(blueprint)
-        self.blueprint, self.values = blueprint, sum(weight.numel() for weight in whole.model.parameters())
-        self.kinds = _first_of_each_kind(whole, blueprint)  # for each layer, the one that stands for it
-        self.model = assemble(blueprint, _without_repeats(whole, self.kinds))
+class ProxyModel:
+    def __init__(self, spec: ModelSpec) -> None:
+        meta_model = build_meta_model(spec)
+        self.spec = spec
+        self.values = sum(weight.numel() for weight in meta_model.model.parameters())
+        self.kinds = _first_of_each_kind(meta_model, spec)  # for each layer, the one that stands for it
+        self.model = assemble(spec, _without_repeats(meta_model, self.kinds))
         self.blocks: dict[int, Block] = {kind: self.model.blocks[kind] for kind in self.kinds}
         self.layers = {
-            kind: Weights.of(list(block.modules()), list(block.adapters.parameters()))
+            kind: WeightShapes.of(list(block.modules()), list(block.adapters.parameters()))
             for kind, block in self.blocks.items()
         }
         inside = {module for block in self.model.blocks for module in block.modules()}
-        self.outside = Weights.of([module for module in self.model.loss.modules() if module not in inside], [])
-        quantized = (module for module in self.model.loss.modules() if isinstance(module, QuantizedLinear))
+        self.outside = WeightShapes.of([module for module in self.model.module.modules() if module not in inside], [])
+        embedding = self.model.movable_embedding
+        self.movable_embedding_bytes = embedding.weight.nbytes if embedding else 0
+        quantized = (
+            module for module in self.model.module.modules() if isinstance(module, QuantizedLinear | QuantizedExperts)
+        )
         self.weight_kinds = sorted({module.kind for module in quantized})
 
 
-def _first_of_each_kind(whole: Outline, blueprint: Blueprint) -> list[int]:
-    prefix, layers = find_layers(whole.model)
-    types = getattr(whole.architecture.get_text_config(), "layer_types", None) or []
-    targets, packing = set(whole.plan.targets if whole.plan else ()), blueprint.pretrained.packing
+def _first_of_each_kind(meta_model: MetaModel, spec: ModelSpec) -> list[int]:
+    prefix, layers = find_layers(meta_model.model)
+    types = getattr(meta_model.hf_config.get_text_config(), "layer_types", None) or []
+    targets = set(meta_model.adapter_spec.targets if meta_model.adapter_spec else ())
+    bnb_settings = spec.pretrained.bnb_settings
 
     def traits(index: int, name: str, weight: Tensor) -> tuple[Any, ...]:
         owner = f"{prefix}.{index}.{name}".rpartition(".")[0]
-        return name, weight.shape, weight.requires_grad, owner in targets, packing and packing.covers(owner)
+        return name, weight.shape, weight.requires_grad, owner in targets, bnb_settings and bnb_settings.covers(owner)
 
-    first: dict[Any, int] = {}
-    return [
-        first.setdefault(
-            (*types[index : index + 1], *(traits(index, *named) for named in layer.named_parameters())), index
-        )
-        for index, layer in enumerate(layers)
-    ]
+    first_with: dict[Any, int] = {}
+    kinds = []
+    for index, layer in enumerate(layers):
+        layer_type = types[index] if index < len(types) else None
+        weights = tuple(traits(index, name, weight) for name, weight in layer.named_parameters())
+        kinds.append(first_with.setdefault((layer_type, weights), index))
+    return kinds
 
 
-def _without_repeats(whole: Outline, kinds: list[int]) -> Outline:
-    """The others stay as empty shells, since a decoder looks layers' settings up by their place."""
-    for index, layer in enumerate(find_layers(whole.model)[1]):
+def _without_repeats(meta_model: MetaModel, kinds: list[int]) -> MetaModel:
+    """Empties the other layers. Their shells stay, since a decoder looks up a layer's settings by its index."""
+    _, layers = find_layers(meta_model.model)
+    for index, layer in enumerate(layers):
         if kinds[index] != index:
             for members in (layer._modules, layer._parameters, layer._buffers):
                 members.clear()
-    if not whole.plan:
-        return whole
-    left = dict(whole.model.named_modules())
-    return replace(whole, plan=replace(whole.plan, targets=[name for name in whole.plan.targets if name in left]))
+    left = dict(meta_model.model.named_modules())
+    experts = {name: shape for name, shape in meta_model.experts.items() if name in left}
+    adapter_spec = meta_model.adapter_spec
+    if adapter_spec:
+        adapter_spec = replace(
+            adapter_spec,
+            targets=[name for name in adapter_spec.targets if name in left],
+            expert_targets=[target for target in adapter_spec.expert_targets if target.module in left],
+        )
+    return replace(meta_model, experts=experts, adapter_spec=adapter_spec)

@@ -1,9 +1,10 @@
-"""A plan in words, and as JSON."""
+"""Writes a plan in words, and as JSON."""
 
 from typing import Any
 
-from .machine import GIB
-from .planner import Plan
+from fsdpqlora.errors import counted
+from fsdpqlora.planning.planner import Plan
+from fsdpqlora.system.resources import GIB
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -12,21 +13,24 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
     return {
         "fits": plan.fits,
-        "gpu_gib": gib(plan.gpu),
-        "host_gib": gib(plan.host),
+        "gpu_gib": gib(plan.gpu_bytes),
+        "host_gib": gib(plan.host_bytes),
         "disk_gib": gib(plan.disk),
-        "offload_layers": plan.placement.offloaded,
-        "recompute_layers": plan.placement.recomputed,
-        "activation_offload": plan.placement.activations_offloaded > 0,
-        "activation_offload_layers": plan.placement.activations_offloaded,
+        "offload_layers": plan.policy.offloaded,
+        "recompute_layers": plan.policy.recomputed,
+        "activation_offload": plan.policy.activations_offloaded > 0,
+        "activation_offload_layers": plan.policy.activations_offloaded,
+        "embedding_on_host": plan.policy.embedding_on_host,
+        "slice_tokens": plan.policy.slice_tokens,
         "layers": plan.layers,
         "world_size": plan.machine.ranks,
+        "sharding_strategy": plan.strategy,
         "rows_per_step": plan.rows_per_step,
         "batch_size": plan.batch_size,
         "micro_steps": plan.micro_steps,
-        "micro_batch_tokens": plan.placement.most_tokens,
-        "gpu_limit_gib": gib(plan.machine.gpu or 0),
-        "host_limit_gib": gib(plan.machine.host),
+        "micro_batch_tokens": plan.policy.max_tokens,
+        "gpu_limit_gib": gib(plan.machine.gpu_memory or 0),
+        "host_limit_gib": gib(plan.machine.host_memory),
         "breakdown": {name: gib(size) for name, size in (plan.needs.gpu or plan.needs.host).items()},
         "host_breakdown": {name: gib(size) for name, size in plan.needs.host.items()},
     }
@@ -34,22 +38,33 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 def sizes(plan: Plan) -> str:
     machine = plan.machine
-    host = f"{plan.host / GIB:,.1f} of {machine.host / GIB:,.1f} GiB of RAM"
-    return f"{plan.gpu / GIB:,.1f} of {machine.gpu / GIB:,.1f} GiB a GPU, {host}" if machine.gpu else host
+    host = f"{plan.host_bytes / GIB:,.1f} of {machine.host_memory / GIB:,.1f} GiB of RAM"
+    return (
+        f"{plan.gpu_bytes / GIB:,.1f} of {machine.gpu_memory / GIB:,.1f} GiB per GPU, {host}"
+        if machine.gpu_memory
+        else host
+    )
 
 
 def settings(plan: Plan) -> str:
-    placement = plan.placement
+    policy = plan.policy
+    strategy = f"{plan.strategy}, " if plan.machine.ranks > 1 else ""
+    slices = f" in slices of {policy.slice_tokens:,}" if policy.slice_tokens else ""
+    embedding = "; the embedding on the host" if policy.embedding_on_host else ""
     return (
-        f"{plan.micro_steps} x {plan.batch_size} rows a rank and step, up to {placement.most_tokens:,} tokens at once; "
-        f"of {plan.layers} layers, {placement.recomputed} recomputed, {placement.offloaded} offloaded and "
-        f"{placement.activations_offloaded} with their activations offloaded"
+        f"{strategy}{plan.micro_steps} x {counted(plan.batch_size, 'row')} per rank and step, "
+        f"up to {policy.max_tokens:,} tokens at once{slices}; "
+        f"of {counted(plan.layers, 'layer')}, {policy.recomputed} recomputed, {policy.offloaded} offloaded and "
+        f"{policy.activations_offloaded} with their activations offloaded{embedding}"
     )
 
 
 def tables(plan: Plan) -> str:
     lines = []
-    for title, total, parts in (("Each GPU", plan.gpu, plan.needs.gpu), ("Host RAM", plan.host, plan.needs.host)):
+    for title, total, parts in (
+        ("Each GPU", plan.gpu_bytes, plan.needs.gpu),
+        ("Host RAM", plan.host_bytes, plan.needs.host),
+    ):
         if parts:
             lines.append(f"{title:<26}{total / GIB:8.2f} GiB")
             lines += [f"  {name.replace('_', ' '):<24}{size / GIB:8.2f}" for name, size in parts.items() if size]

@@ -1,54 +1,120 @@
 """Projects a micro-step's time from counted FLOPs and bytes."""
 
-from ..config import Config
-from ..model.placement import Placement
-from .cards import Card
-from .memory import MemoryModel
-from .meter import Stretch
-from .sample import Sample
-from .trace import Trace
+from fsdpqlora.config.flags import Config
+from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.planning.gpus import CPU, NETWORK, UNKNOWN_GPU, GpuSpec
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.memory import MemoryModel
+from fsdpqlora.planning.op_counter import PhaseStats
+from fsdpqlora.planning.proxy_model import ProxyModel
+from fsdpqlora.planning.trace import Trace
 
-MEMORY_SHARE = 0.8  # of the card's peak
-SECONDS_PER_OPERATOR = 25e-6  # that Python needs to launch one
+MEMORY_SHARE = 0.8  # of the GPU's peak
+INT8_SHARE = 0.7  # of its INT8 peak
+GROUPED_SHARE = (
+    0.5  # of its peak, in a mixture's matmuls: they dequantize as they go, and their last tiles are partly empty
+)
+SECONDS_PER_OPERATOR = 40e-6  # that Python needs to launch one
+SECONDS_PER_GROUP = 2e-3  # of FSDP's own Python, for one group in one pass
 UNHIDDEN = 0.1  # of the traffic, even where compute takes longer
 
 
-def assumptions(card: Card) -> str:
+def assumptions(gpu: GpuSpec) -> str:
     return (
-        f"matmuls at {card.matmul_share:.0%} of {card.tflops:g} TFLOP/s, other operators at {MEMORY_SHARE:.0%} of "
-        f"{card.memory_gbps:g} GB/s, {card.link_gbps:g} GB/s between GPUs and {card.host_gbps:g} GB/s to the host, "
-        f"with {1 - UNHIDDEN:.0%} of that traffic hidden behind compute where it fits"
+        f"matmuls at {gpu.matmul_share:.0%} of {gpu.tflops:g} TFLOP/s, INT8 ones at {INT8_SHARE:.0%} of "
+        f"{gpu.int8_factor * gpu.tflops:g} TOP/s, experts' at {GROUPED_SHARE:.0%}, "
+        f"other operators at {MEMORY_SHARE:.0%} of "
+        f"{gpu.memory_gbps:g} GB/s, {gpu.link_gbps:g} GB/s between GPUs and {gpu.host_gbps:g} GB/s to the host, "
+        f"with {1 - UNHIDDEN:.0%} of that traffic hidden behind compute where it fits, and Python taking "
+        f"{SECONDS_PER_OPERATOR * 1e6:g} microseconds per operator and "
+        f"{SECONDS_PER_GROUP * 1e3:g} ms per FSDP group and pass"
     )
 
 
 def micro_step_seconds(
-    sample: Sample, memory: MemoryModel, trace: Trace, tokens: float, placement: Placement, config: Config, card: Card
+    proxy: ProxyModel,
+    memory: MemoryModel,
+    trace: Trace,
+    tokens: float,
+    policy: MemoryPolicy,
+    config: Config,
+    machine: Machine,
+    extra_forward_passes: float,
 ) -> float:
-    """For a micro-batch of so many `tokens`, which may be fewer than were traced."""
-    scale, itemsize, shards = tokens / trace.tokens, sample.blueprint.precision.compute.itemsize, memory.shards
-    tflops = card.tflops / 4 if itemsize == 4 and card.gib else card.tflops  # fp32 gets no tensor cores
+    """Returns the time of a micro-batch of so many `tokens`, which may be fewer than were traced."""
+    gpu = machine.gpu_spec or (UNKNOWN_GPU if machine.gpu_memory else CPU)
+    scale = tokens / trace.tokens
+    itemsize = proxy.spec.precision.compute.itemsize
+    shards = memory.shards
+    tflops = gpu.tflops / 4 if itemsize == 4 and gpu.gib else gpu.tflops  # fp32 gets no tensor cores
+    memory_rate = MEMORY_SHARE * gpu.memory_gbps * 1e9
+    gather_rate = _link_rate(gpu, shards, machine)
+    all_reduce_rate = _link_rate(gpu, machine.ranks, machine)
+    replicas = machine.ranks // shards
+    gathers_twice = not config.sharding_strategy.endswith("shard_grad_op")
 
-    def seconds(stretch: Stretch, dequantized: int = 0, skipped_flops: int = 0) -> float:
-        traffic = scale * stretch.traffic + dequantized * (itemsize + 0.5)
-        matmuls = scale * (stretch.flops - skipped_flops) / (card.matmul_share * tflops * 1e12)
-        return max(
-            matmuls + traffic / (MEMORY_SHARE * card.memory_gbps * 1e9), stretch.operators * SECONDS_PER_OPERATOR
-        )
+    matmul_rate = gpu.matmul_share * tflops * 1e12
+    grouped_rate = GROUPED_SHARE * tflops * 1e12
+    int8_rate = INT8_SHARE * gpu.int8_factor * gpu.tflops * 1e12
 
-    away, leaving = set(placement.offloaded_layers(memory.movable)), set(placement.activation_layers(len(sample.kinds)))
-    forward = backward = gathers = reductions = copies = 0.0
-    for index, (kind, group) in enumerate(zip(sample.kinds, memory.layers, strict=True)):
-        traced, values = trace.layers[kind], sample.layers[kind].quantized_values
-        forward += seconds(traced.forward, values)
+    def on_the_device(phase: PhaseStats, unseen_values: int = 0) -> float:
+        traffic = scale * phase.traffic + phase.weight_traffic + unseen_values * (itemsize + 0.5)
+        matmuls = phase.flops / matmul_rate + phase.int8_ops / int8_rate + phase.grouped_flops / grouped_rate
+        return scale * matmuls + traffic / memory_rate
+
+    offloaded = set(policy.offloaded_layers(memory.movable))
+    activations_offloaded = set(policy.activation_layers(len(proxy.kinds)))
+    forward = 0.0
+    backward = 0.0
+    gathers = 0.0
+    regathers = 0.0
+    reductions = 0.0
+    copies = 0.0
+    for index, (kind, group) in enumerate(zip(proxy.kinds, memory.layers, strict=True)):
+        traced = trace.layers[kind]
+        # Those of a layer that could not be traced.
+        unseen_values = max(0, proxy.layers[kind].quantized_values - traced.forward.dequantized)
+        is_gathered_again = gathers_twice and index < len(proxy.kinds) - 1
+        fsdp_groups = 0  # as `apply_fsdp` makes them
+        if machine.ranks > 1:
+            fsdp_groups += 1  # for the adapters
+        if shards > 1 or group.trained:
+            fsdp_groups += 1  # for the layer
+        copy_out = 2 * group.gather_buffer / memory_rate
+        # Python runs ahead of the device, so a layer takes as long as the slower of the two.
+        device = on_the_device(traced.forward, unseen_values) + copy_out
+        forward += max(device, _in_python(traced.forward.operators, fsdp_groups))
         if index >= memory.first_with_gradient:
-            backward += seconds(traced.backward, values)
-            if index < placement.recomputed:
-                skipped = traced.forward.last_matmul_flops * (not config.reentrant_checkpointing)
-                backward += seconds(traced.forward, values, skipped)
-        gathers += group.arriving * (1 - 1 / shards) / (card.link_gbps * 1e9)
-        reductions += group.gradient * (1 - 1 / shards if shards > 1 else 1) / (card.link_gbps * 1e9)
-        activations = scale * (trace.hidden if index < placement.recomputed else traced.kept) * (index in leaving)
-        copies += (activations + (group.frozen + group.trained) * (index in away)) / (card.host_gbps * 1e9)
-    regathers = 0 if config.sharding_strategy.endswith("shard_grad_op") else gathers
+            device = on_the_device(traced.backward, unseen_values) + (copy_out if is_gathered_again else 0)
+            operators = traced.backward.operators
+            if index < policy.recomputed:
+                again = traced.forward if config.reentrant_checkpointing else traced.recompute
+                device += on_the_device(again, unseen_values)
+                operators += again.operators
+            backward += max(device, _in_python(operators, fsdp_groups))
+        gather = group.gather_buffer * (1 - 1 / shards) / gather_rate
+        gathers += gather
+        if is_gathered_again:
+            regathers += gather
+        reductions += group.gradient * (1 - 1 / shards) / gather_rate
+        reductions += group.gradient / shards * 2 * (1 - 1 / replicas) / all_reduce_rate
+        copied = 0.0
+        if index in activations_offloaded:
+            copied += scale * (trace.hidden if index < policy.recomputed else traced.kept)
+        if index in offloaded:
+            copied += group.frozen + group.trained
+        copies += copied / (gpu.host_gbps * 1e9)
     passes = ((forward, gathers + copies), (backward, regathers + reductions + copies))
-    return seconds(trace.loss) + sum(max(compute + UNHIDDEN * traffic, traffic) for compute, traffic in passes)
+    loss = max(on_the_device(trace.loss), _in_python(trace.loss.operators, fsdp_groups=0))
+    look_up = scale * trace.hidden / (gpu.host_gbps * 1e9) if policy.embedding_on_host else 0
+    forward, backward = (max(compute + UNHIDDEN * traffic, traffic) for compute, traffic in passes)
+    return look_up + loss + forward + backward + extra_forward_passes * (look_up + loss / 2 + forward)
+
+
+def _in_python(operators: int, fsdp_groups: int) -> float:
+    return operators * SECONDS_PER_OPERATOR + fsdp_groups * SECONDS_PER_GROUP
+
+
+def _link_rate(gpu: GpuSpec, ranks: int, machine: Machine) -> float:
+    """Returns bytes per second, in a collective among so many neighbouring ranks."""
+    return 1e9 * (gpu.link_gbps if ranks <= machine.local_ranks else min(gpu.link_gbps, NETWORK))

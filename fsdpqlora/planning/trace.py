@@ -1,4 +1,4 @@
-"""Runs a micro-batch through the sample on fake tensors, to see what each kind of layer keeps and does."""
+"""Runs a micro-batch through the proxy model on fake tensors, to see what each kind of layer keeps and does."""
 
 import logging
 import warnings
@@ -13,22 +13,27 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from ..console import log
-from ..data.loader import filler_batch
-from ..errors import first_line
-from ..kernels.dispatch import Kernels
-from ..model.loss import CHUNK_BYTES
-from ..model.shard import allocate
-from ..model.transfer import HOST, before_backward
-from .meter import Meter, Stretch
-from .sample import Sample
-from .stand_ins import fix_routing
+from fsdpqlora.data.batch import worst_case_batch
+from fsdpqlora.errors import first_line
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.model.experts.layer import Experts
+from fsdpqlora.model.lm_head import CHUNK_BYTES
+from fsdpqlora.model.parallel.fsdp import allocate
+from fsdpqlora.model.parallel.host_memory import HOST
+from fsdpqlora.model.parallel.streams import before_backward
+from fsdpqlora.model.quantization.int8 import int8_matmuls
+from fsdpqlora.objectives.registry import objective_of
+from fsdpqlora.planning.fake_kernels import with_fake_groups
+from fsdpqlora.planning.op_counter import OpCounter, PhaseStats
+from fsdpqlora.planning.proxy_model import ProxyModel
+from fsdpqlora.system.logging import log
 
 
 @dataclass(frozen=True)
 class LayerTrace:
-    forward: Stretch
-    backward: Stretch
+    forward: PhaseStats
+    recompute: PhaseStats  # the forward pass up to the last tensor that it saves, where checkpointing stops
+    backward: PhaseStats
     kept: int  # from the one pass to the other, with its input
     passing: int  # the highest that the forward pass rises if it keeps nothing
 
@@ -37,18 +42,22 @@ class LayerTrace:
 class Trace:
     tokens: int
     hidden: int  # the bytes that pass from layer to layer
-    start: Stretch  # up to the first layer
+    start: PhaseStats  # up to the first layer
     layers: dict[int, LayerTrace]
-    loss: Stretch  # from the last layer's output to its gradient
-    end: Stretch  # the embedding's backward pass
+    loss: PhaseStats  # from the last layer's output to its gradient
+    end: PhaseStats  # the embedding's backward pass
 
 
 class Tracer:
-    def __init__(self, sample: Sample) -> None:
-        self._sample, self._mode, self._meter = sample, FakeTensorMode(allow_non_fake_inputs=True), Meter(0)
+    def __init__(self, proxy: ProxyModel) -> None:
+        self._proxy = proxy
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._counter = OpCounter(0, 0)
         self._inputs: dict[int, tuple[int, Callable[[], object]]] = {}
         self._output: Any = None
-        model, dtype = sample.model, sample.blueprint.precision.frozen
+        self._recomputes: dict[int, PhaseStats] = {}
+        model = proxy.model
+        dtype = proxy.spec.precision.frozen
         adapters = {weight for block in model.blocks for weight in block.adapters.parameters()}
 
         def fake(weight: nn.Parameter) -> Tensor:
@@ -56,79 +65,117 @@ class Tracer:
             return torch.empty(weight.shape, dtype=dtype if is_cast_by_fsdp else weight.dtype)
 
         with self._mode:
-            allocate(model.loss, fake)
-        fix_routing(model.loss)
+            allocate(model.module, fake)
+        model.module.aux_loss_coef = 0  # the layers that are left out would give no router logits
+        for int8 in int8_matmuls(model.module):
+            int8.is_enabled = True
         for index, block in enumerate(model.blocks):
-            if index in sample.blocks:
+            if index in proxy.blocks:
                 block.forward = partial(self._run_layer, index, block.forward)  # type: ignore[method-assign]
-                before_backward(block, lambda index=index: self._meter.begin(("backward", index)))  # type: ignore[misc]
+                before_backward(block, lambda index=index: self._counter.begin(("backward", index)))  # type: ignore[misc]
             else:
                 block.forward = lambda *args, **kwargs: self._output  # type: ignore[method-assign]
 
-    def trace(self, tokens: int, longest: int, kernels: Kernels) -> Trace:
+    def trace(
+        self,
+        tokens: int,
+        longest: int,
+        documents: int,
+        kernels: Kernels,
+        slice_tokens: int,
+        shares_prefixes: bool = False,
+    ) -> Trace:
+        self._proxy.model.use_slices(slice_tokens)
         logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it prints an error before raising it
         try:
             with warnings.catch_warnings(action="ignore"):
-                return self._trace(tokens, longest, kernels)
+                return self._trace(tokens, longest, documents, kernels, shares_prefixes)
         except Exception as error:  # code that looks at values, or loops over the tokens
             log.debug(f"The trace failed: {first_line(error)}", exc_info=True)
-            log.warning("This family's activations cannot be traced, so the plan's figure for them is a rough one.")
-            return _guess(self._sample, tokens)
+            log.warning(
+                "This architecture's activations cannot be traced, so the plan's figure for them is a rough one."
+            )
+            return _guess(self._proxy, tokens)
 
-    def _trace(self, tokens: int, longest: int, kernels: Kernels) -> Trace:
-        model, meter = self._sample.model, Meter(longest)
-        self._meter, batch = meter, filler_batch(tokens, longest, vocabulary=2)
-        model.use(replace(kernels, dequantize=meter.dequantizing(kernels.dequantize)))
-        model.loss.train().zero_grad()
-        tensors = batch.tensors()
-        with self._mode, meter:
-            with self._sample.blueprint.precision.casting(HOST):
-                loss = model.loss(batch.lengths, *(tensor.clone() for tensor in tensors))
+    def _trace(self, tokens: int, longest: int, documents: int, kernels: Kernels, shares_prefixes: bool) -> Trace:
+        model = self._proxy.model
+        counter = OpCounter(longest, documents)
+        self._counter = counter
+        batch = worst_case_batch(tokens, longest, vocab_size=2, shares_prefixes=shares_prefixes).map(torch.tensor)
+        kernels = replace(kernels, dequantize=counter.dequantizing(kernels.dequantize))
+        kernels = counter.with_counted_groups(with_fake_groups(kernels, kernels.name == "triton"))
+        if self._proxy.spec.precision.compute == torch.float32:
+            kernels = replace(kernels, delta_rule=None)
+        int8_weight = counter.weight_only(kernels.int8_weight)
+        int8_matmul = counter.on_int8_cores(kernels.int8_matmul)
+        model.use_kernels(replace(kernels, fused_int8_weight=int8_weight, int8_matmul=int8_matmul))
+        model.module.train().zero_grad()
+        objective = objective_of(self._proxy.spec.config)
+        with self._mode, counter:
+            with self._proxy.spec.precision.casting(HOST):
+                loss = -objective.logprobs(model.module, batch.map(torch.clone)).sum()
             self._output = None
-            dropped = {kind: size * (alive() is None) for kind, (size, alive) in self._inputs.items()}
+            dropped = {kind: size if alive() is None else 0 for kind, (size, alive) in self._inputs.items()}
             loss.backward()
-        meter.begin("afterwards")
-        found, layers = meter.stretches, {}
-        for kind in self._sample.blocks:
+        counter.begin("afterwards")
+        found = counter.phases
+        layers = {}
+        for kind in self._proxy.blocks:
             forward = found["forward", kind]
-            kept, passing = forward.change - dropped[kind], found["passing", kind].rise
-            layers[kind] = LayerTrace(forward, found["backward", kind], kept, passing)
+            kept = forward.change - dropped[kind]
+            passing = found["passing", kind].rise
+            layers[kind] = LayerTrace(forward, self._recomputes[kind], found["backward", kind], kept, passing)
         hidden = max(size for size, _ in self._inputs.values())
         return Trace(tokens, hidden, found["start"], layers, found["loss"], found["end"])
 
     def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden, *rest = args or [kwargs.pop("hidden_states")]
         if index == 0:
-            self._meter.begin("between")
+            self._counter.begin("between")
             # It stands for later layers too, whose input has a gradient.
             hidden = hidden + hidden.new_zeros((), requires_grad=True)
-            hidden.register_hook(lambda gradient: self._meter.begin("end"))
+            hidden.register_hook(lambda gradient: self._counter.begin("end"))
         self._inputs[index] = hidden.nbytes, weakref.ref(hidden.untyped_storage())
-        self._meter.begin(("passing", index))
+        self._counter.begin(("passing", index))
         with torch.no_grad():
             forward(hidden, *rest, **kwargs)
-        self._meter.begin(("forward", index))
-        self._output = forward(hidden, *rest, **kwargs)
-        self._meter.begin("loss" if index == max(self._sample.blocks) else "between")
+        self._counter.begin(("forward", index))
+        self._recomputes[index] = PhaseStats()
+
+        def note(saved: Tensor) -> Tensor:
+            self._recomputes[index] = self._counter.so_far()
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            self._output = forward(hidden, *rest, **kwargs)
+        self._counter.begin("loss" if index == max(self._proxy.blocks) else "between")
         assert isinstance(tree_leaves(self._output)[0], Tensor)
         return self._output
 
 
-def _guess(sample: Sample, tokens: int) -> Trace:
-    """From the sizes of the matrices alone."""
-    size, layers = sample.blueprint.precision.frozen.itemsize, {}
-    for kind, block in sample.blocks.items():
-        shapes = [module.shape for module in block.layer.modules() if hasattr(module, "codes")]
+def _guess(proxy: ProxyModel, tokens: int) -> Trace:
+    """Estimates a trace from the sizes of the matrices alone."""
+    size = proxy.spec.precision.frozen.itemsize
+    layers = {}
+    for kind, block in proxy.blocks.items():
+        shapes = [module.shape[-2:] for module in block.layer.modules() if hasattr(module, "codes")]
         shapes += [
             weight.shape[-2:]
             for name, weight in block.layer.named_parameters()
             if weight.ndim > 1 and "codes" not in name
         ]
-        shapes = sorted(shapes, key=sum)[-32:]  # no token reaches all of a mixture's experts
+        shapes += 7 * [
+            shape
+            for module in block.layer.modules()
+            if isinstance(module, Experts)
+            for shape in module.layout.shapes.values()
+        ]  # a token visits several
         kept = 2 * tokens * size * sum(map(sum, shapes))
         values = [rows * columns for rows, columns in shapes] or [0]
-        work = Stretch(kept + 8 * max(values), kept, flops=2 * tokens * sum(values), traffic=4 * kept, operators=100)
-        layers[kind] = LayerTrace(work, replace(work, rise=kept // 2 + 8 * max(values)), kept, work.rise)
-    hidden = tokens * size * sample.blueprint.pretrained.width
-    logits = min(CHUNK_BYTES, tokens * size * sample.blueprint.pretrained.vocabulary)
-    return Trace(tokens, hidden, Stretch(hidden, hidden), layers, Stretch(4 * (logits + hidden)), Stretch(hidden))
+        work = PhaseStats(kept + 8 * max(values), kept, flops=2 * tokens * sum(values), traffic=4 * kept, operators=100)
+        layers[kind] = LayerTrace(work, work, replace(work, rise=kept // 2 + 8 * max(values)), kept, work.rise)
+    hidden = tokens * size * proxy.spec.pretrained.hidden_size
+    logits = min(CHUNK_BYTES, tokens * size * proxy.spec.pretrained.vocab_size)
+    return Trace(
+        tokens, hidden, PhaseStats(hidden, hidden), layers, PhaseStats(4 * (logits + hidden)), PhaseStats(hidden)
+    )

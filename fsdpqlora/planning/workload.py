@@ -1,74 +1,129 @@
-"""The rows that a plan is for, and the ways in which a step of them may be split."""
+"""Describes the rows that a plan is for, and the ways in which a step of them may be split."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..config import Config, is_given
-from ..data.corpus import Streamed
-from ..data.dataset import Data
-from ..data.loader import most_tokens
-from ..errors import UserError
+from fsdpqlora.config.defaults import default_rows_per_step
+from fsdpqlora.config.flags import Config, is_non_default, objective_spec, typed_rows_per_step
+from fsdpqlora.data.dataset import TrainingData
+from fsdpqlora.data.loader import max_rows, max_tokens
+from fsdpqlora.data.sampler import StreamingSampler
+from fsdpqlora.errors import UserError
 
-MOST_ROWS = 2**20
-MOST_GPUS = 8  # that advice looks at
+MAX_ROWS = 2**20
+MAX_GPUS = 8  # that advice looks at
 EPOCHS_LOOKED_AT = 8  # a longer run is planned for its longest rows meeting
 
 
 def count_steps(config: Config, rows: int, rows_per_step: int) -> int:
-    return config.num_epochs * -(-rows // rows_per_step) if config.max_steps == -1 else config.max_steps
+    return config.num_epochs * math.ceil(rows / rows_per_step) if config.max_steps == -1 else config.max_steps
 
 
 def batch_sizes(config: Config, rows_per_step: int, ranks: int) -> list[int]:
-    """Those to choose among, the largest first."""
-    each = -(-rows_per_step // ranks)
+    """Returns the batch sizes to choose among, the largest first."""
+    each = math.ceil(rows_per_step / ranks)
     if config.batch_size != "auto":
         return [min(config.batch_size, each)]
-    if is_given(config, "gradient_accumulation_steps"):
-        return [-(-each // config.gradient_accumulation_steps)]
-    return [-(-each // 2**halvings) for halvings in range((each - 1).bit_length() + 1)]
+    if is_non_default(config, "gradient_accumulation_steps"):
+        return [math.ceil(each / config.gradient_accumulation_steps)]
+    # 1, 2, 3, 4, 6, 8, 12 and so on micro-steps: each size costs a trace.
+    counts = (factor * 2**power // 2 for power in range(each.bit_length() + 1) for factor in (2, 3))
+    return sorted({math.ceil(each / count) for count in counts}, reverse=True)
 
 
 @dataclass(frozen=True)
 class Workload:
     rows_per_step: int
+    default_rows_per_step: int  # what it would be with no flag for it
     passes: list[np.ndarray]  # the rows' lengths in their order, for each epoch and then for the evaluation
     mean_length: float
+    longest: int  # of the sequences. A row may have several
+    documents_per_row: int = 1  # at most, and counting each sequence
+    shared: float = 0  # the share of the tokens that are in a prefix which another sequence has too
+    extra_forward_passes: float = 0  # over each row for each time that it trains: the reference's, and KTO's baseline
 
     @classmethod
-    def of_full_rows(cls, length: int, rows_per_step: int) -> "Workload":
-        if rows_per_step > MOST_ROWS:
-            raise UserError(
-                f"A step of {rows_per_step:,} rows cannot be planned. Lower --rows_per_step or --batch_size."
-            )
-        return cls(rows_per_step, [np.full(rows_per_step * MOST_GPUS, length)], length)
+    def of_equal_rows(cls, config: Config, length: int, rows: int | None, typed_rows: int | None) -> "Workload":
+        """Takes each sequence to have this `length`, and a pair's two to share nothing."""
+        sequences = _sequences_per_row(config)
+        row = sequences * length
+        default = default_rows_per_step(config, rows, row)
+        rows_per_step = typed_rows or default
+        passes = [_equal_lengths(row, max(rows_per_step, default))]
+        extra = _extra_forward_passes(config, config.num_epochs if config.max_steps == -1 else 1)
+        return cls(rows_per_step, default, passes, row, max(2, length), sequences, 0, extra)
 
     @classmethod
-    def of(cls, data: Data, rows_per_step: int) -> "Workload":
-        config, training = data.encoder.config, data.training
-        epochs = -(-count_steps(config, training.rows, rows_per_step) // -(-training.rows // rows_per_step))
-        if isinstance(training, Streamed):  # whose later rows may not have been seen
-            is_known = config.max_steps == -1 and not config.packing
-            longest = training.summary.longest if is_known else data.encoder.context_length
-            passes = cls.of_full_rows(longest, rows_per_step).passes
+    def of(cls, data: TrainingData, typed_rows: int | None) -> "Workload":
+        config = data.encoder.config
+        training = data.training
+        mean_length = training.tokens / training.rows
+        default = default_rows_per_step(config, training.rows if training.is_counted else None, mean_length)
+        rows_per_step = typed_rows or default
+        steps_per_epoch = math.ceil(training.rows / rows_per_step)
+        epochs = math.ceil(count_steps(config, training.rows, rows_per_step) / steps_per_epoch)
+        all_stats = [training.stats, *(rows.stats for rows in data.held_out.values())]
+        longest = max(2, *(stats.longest_sequence for stats in all_stats))
+        sequences = max(stats.most_sequences for stats in all_stats)
+        if isinstance(training, StreamingSampler):  # whose later rows may not have been seen
+            row = training.stats.longest
+            if config.max_steps != -1 or config.packing:
+                longest = max(2, data.encoder.context_length)
+                row = max(row, _sequences_per_row(config) * data.encoder.context_length)
+            passes = [_equal_lengths(row, max(rows_per_step, default))]
         elif epochs > EPOCHS_LOOKED_AT:
             passes = [np.full(training.rows, training.lengths(0).max())]
         else:
             passes = [training.lengths(epoch) for epoch in range(epochs)]
         passes += [rows.lengths(0) for rows in data.held_out.values()]
-        return cls(rows_per_step, passes, training.tokens / training.rows)
-
-    @property
-    def longest(self) -> int:
-        return max(2, *(int(lengths.max()) for lengths in self.passes))
+        return cls(
+            rows_per_step=rows_per_step,
+            default_rows_per_step=default,
+            passes=passes,
+            mean_length=mean_length,
+            longest=longest,
+            documents_per_row=training.documents_per_row * sequences,
+            shared=training.stats.shared_tokens / training.stats.tokens,
+            extra_forward_passes=_extra_forward_passes(config, epochs if training.is_counted else 1),
+        )
 
     @property
     def rows_in_a_full_step(self) -> int:
         return min(self.rows_per_step, len(self.passes[0]))
 
-    def most_tokens(self, batch_size: int, ranks: int) -> int:
-        return max(most_tokens(each, batch_size, min(self.rows_per_step, len(each)), ranks) for each in self.passes)
+    def max_tokens(self, batch_size: int, ranks: int) -> int:
+        return max(max_tokens(each, batch_size, min(self.rows_per_step, len(each)), ranks) for each in self.passes)
 
-    def cut_to(self, length: int) -> "Workload":
-        passes = [np.minimum(lengths, length) for lengths in self.passes]
-        return Workload(self.rows_per_step, passes, float(passes[0].mean()))
+    def max_documents(self, tokens: int) -> int:
+        """Returns the most documents that a micro-batch of up to so many `tokens` can have."""
+        rows = max(max_rows(each, tokens, min(self.rows_per_step, len(each))) for each in self.passes)
+        return min(tokens, rows * self.documents_per_row)
+
+    def cut_to(self, length: int, config: Config) -> "Workload":
+        passes = [np.minimum(lengths, length * _sequences_per_row(config)) for lengths in self.passes]
+        return replace(self, passes=passes, mean_length=float(passes[0].mean()), longest=min(length, self.longest))
+
+    def under(self, config: Config, ranks: int) -> "Workload":
+        """Returns the same rows, in the steps that other flags or another number of ranks would make."""
+        return replace(self, rows_per_step=typed_rows_per_step(config, ranks) or self.default_rows_per_step)
+
+
+def _sequences_per_row(config: Config) -> int:
+    """Returns how many contexts a row may fill."""
+    return 2 if objective_spec(config).rows == "pairs" else 1
+
+
+def _extra_forward_passes(config: Config, epochs: int) -> float:
+    objective = objective_spec(config)
+    reference = 1 / epochs if objective.needs_reference else 0
+    return reference + (2 if objective.needs_mismatches else 0)  # by the policy and by the reference
+
+
+def _equal_lengths(length: int, rows_per_step: int) -> np.ndarray:
+    if rows_per_step > MAX_ROWS:
+        raise UserError(
+            f"A step of {rows_per_step:,} rows cannot be planned.", "Lower --rows_per_step or --batch_size."
+        )
+    return np.full(rows_per_step * MAX_GPUS, length)

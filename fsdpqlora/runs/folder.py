@@ -1,108 +1,80 @@
-"""A run's folder: where it is, who may write to it, and its `run.json`. Nothing here imports torch."""
+"""Manages a run's folder: its lock, its files and its `run.json`."""
 
+import errno
 import fcntl
-import hashlib
-import json
 import os
 import re
 import shutil
 import socket
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .atomic import check_writable, recover_folder, remove_folder, write_json
-from .config import RECIPES, Config, result_settings
-from .errors import UserError, writing
-
-FORMAT_VERSION = 1
-RESULT_FILES = (
-    "adapter_model.safetensors",
-    "adapter_config.json",
-    "llama_pro_blocks*.safetensors*",
-    "llama_pro_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-?????-of-?????.safetensors",
-    "pytorch_model*.bin",
+from fsdpqlora.config.flags import Config, logs_to, objective_spec
+from fsdpqlora.config.migrations import FORMAT_VERSION
+from fsdpqlora.errors import UserError, explaining_write_errors, short_list
+from fsdpqlora.runs.naming import default_folder
+from fsdpqlora.runs.own_files import (
+    LOGS,
+    REFERENCE,
+    WEIGHTS,
+    Record,
+    has_been_edited,
+    holds_a_result,
+    is_a_checkpoint_of_ours,
+    others_in,
+    own_files,
+    read_record,
 )
-DESCRIPTIONS = ("README.md", "run.json", "metrics.jsonl", "loss.png", "config.json", "*_config.json")
-TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*chat_template*")
-Record = dict[str, Any]
+from fsdpqlora.runs.subfolders import partial_folder, recover_folder, remove_folder
+from fsdpqlora.system.atomic import atomic_write, move_files, staging_folder, sync, sync_folder, write_json
+from fsdpqlora.system.files import check_writable, names_in
 
-
-def read_record(folder: Path) -> Record:
-    """`run.json`, or nothing if the folder has none of ours."""
-    try:
-        record = json.loads((folder / "run.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        return {}
-    if record["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a later release of fsdpqlora. Upgrade to open it.")
-    return record
-
-
-def result_steps(record: Record) -> int | None:
-    """Those that the folder's result has had. A run that goes on leaves it in place until it has a new one."""
-    return record.get("result_steps", record["steps"])
-
-
-def holds_a_result(folder: Path) -> bool:
-    return any(next(folder.glob(pattern), None) for pattern in RESULT_FILES)
-
-
-def result_files(folder: Path) -> list[Path]:
-    """By name, since the folder may hold files of the user's too."""
-    patterns = (*RESULT_FILES, *DESCRIPTIONS, *TOKENIZER_FILES)
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()} | _own_code(folder))
-
-
-def _own_code(folder: Path) -> set[Path]:
-    """The modules that a model or tokenizer has brought with it: those of its `auto_map`, and what they import."""
-    from transformers.dynamic_module_utils import get_relative_import_files
-
-    modules = set()
-    for name in ("config.json", "tokenizer_config.json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            classes = json.dumps(json.loads((folder / name).read_bytes())["auto_map"])
-            modules |= {folder / f"{module}.py" for module in re.findall(r'([\w-]+)\.\w+"', classes)}
-    for module in list(modules):
-        with suppress(OSError):
-            modules |= set(map(Path, get_relative_import_files(module)))
-    return set(filter(Path.is_file, modules))
+# A loader would take these along with a result, whether or not it has them itself.
+LOADED_WITH_A_RESULT = ("adapter_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+STAGE = "result"  # it is written under this name's partial folder, and then moved in
 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
-        digest = hashlib.sha256(json.dumps(result_settings(config), sort_keys=True).encode()).hexdigest()
-        model = os.path.basename(os.path.abspath(config.llama_pro_path or config.model_name))
-        self.path = Path(
-            config.output_dir or f"{os.environ.get('FSDPQLORA_OUTPUT') or 'output'}/{model}-{digest[:8]}"
-        ).expanduser()
-        self.best, self.record, self._is_held = self.path / "best", Record(), False
+        self.path = Path(config.output_dir).expanduser() if config.output_dir else default_folder(config)
+        self.best = self.path / "best"
+        self.record = Record()
+        self._is_held = False
 
     def read(self) -> Record:
-        """Each checkpoint has a copy, in case the folder's own is lost."""
+        """Returns the run's record. Each checkpoint has a copy, in case the folder's own is lost."""
         return next(filter(None, map(read_record, (self.path, *reversed(self.checkpoints())))), {})
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
     def checkpoints(self) -> list[Path]:
-        """The oldest first."""
-        names = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.path.glob("checkpoints/step-*"))
-        return [self.checkpoint_path(step) for step in sorted(int(name[1]) for name in names if name)]
+        """Returns the checkpoints, the oldest first."""
+        return [path for _, path in sorted(self._named_as_checkpoints()) if is_a_checkpoint_of_ours(path)]
 
-    def set_aside(self, checkpoints: Iterable[Path]) -> None:
+    def set_aside(self, checkpoints: Iterable[Path], cause: str = "damaged") -> None:
+        """Renames them so that no run resumes from them. A number is added to a name that is taken."""
         for checkpoint in checkpoints:
-            shutil.rmtree(aside := checkpoint.with_name(f"damaged-{checkpoint.name}"), ignore_errors=True)
-            checkpoint.rename(aside)
+            target = checkpoint.with_name(f"{cause}-{checkpoint.name}")
+            numbers = count(1)
+            while os.path.lexists(target):
+                target = checkpoint.with_name(f"{cause}-{checkpoint.name}.{next(numbers)}")
+            checkpoint.rename(target)
+
+    def prune_checkpoints(self, keep: int) -> None:
+        """Removes old checkpoints. That of the folder's result stays until a new result has taken its place."""
+        for old in self.checkpoints()[:-keep]:
+            if old != self.checkpoint_path(self.record["result_steps"] or 0):
+                remove_folder(old)
+
+    def holds_a_result(self) -> bool:
+        return holds_a_result(self.path, self.read())
 
     def holds_work(self) -> bool:
-        return bool(self.checkpoints()) or holds_a_result(self.path) or bool(read_record(self.best).get("steps"))
+        return bool(self.checkpoints()) or self.holds_a_result() or bool(read_record(self.best).get("steps"))
 
     def check_usable(self, config: Config, run: ExitStack) -> None:
         """Takes the lock at once if the folder has a run, so that what is read of it stays true."""
@@ -111,31 +83,89 @@ class RunFolder:
         for flag in ("model_name", "init_adapter", "llama_pro_path"):
             if (source := getattr(config, flag)) and Path(source).expanduser().resolve() in ours:
                 raise UserError(
-                    f"--output_dir is, or holds, the folder that --{flag} reads. Give another --output_dir."
+                    f"--output_dir is, or holds, the folder that --{flag} reads.", "Pass another --output_dir."
                 )
-        if config.eval_steps and config.save_model and self.best.exists() and not read_record(self.best):
-            raise UserError(f"{self.best} is no run's, and would be replaced. Give another --output_dir.")
-        if (self.path / "run.json").exists() or self.checkpoints():
+        if (self.path / ".lock").is_file() or self.read():
             self._lock(run)
 
-    def start(self, facts: Record, run: ExitStack, afresh: bool, overwrite: bool = False) -> None:
-        """The folder is locked until `run` closes or the process dies."""
-        with writing(f"{self.path} cannot be written"):
+    def check_names_are_free(self, config: Config, result: list[str], after_step: int) -> None:
+        """Refuses to start if the run needs a name that someone else's file has.
+
+        `result` lists the result's file names, without the weight files. A checkpoint will follow `after_step`.
+        """
+        record = self.read()
+        is_needed = {".wandb-step": logs_to(config, "wandb"), REFERENCE: objective_spec(config).needs_reference}
+        names = [name for name in LOGS if is_needed.get(name, True)]
+        if config.save_model:
+            names += [*result, *LOADED_WITH_A_RESULT, *filter(WEIGHTS.fullmatch, self._names())]
+        taken = self._taken(names, record)
+        checkpoints = self.path / "checkpoints"
+        stages = [*self._stages(), self.path / ".best.previous"]
+        if not checkpoints.is_dir():
+            taken.append(checkpoints)
+        if (self.path / ".lock").is_dir():
+            taken.append(self.path / ".lock")
+        was_cut_short = record.get("status") not in (None, "finished")  # only that leaves a stage behind
+        taken += [path for path in stages if not (was_cut_short and path.is_dir())]
+        for step, path in self._named_as_checkpoints():
+            if step > after_step and (not is_a_checkpoint_of_ours(path) or (config.overwrite and others_in(path))):
+                taken.append(path)
+        is_ours = read_record(self.best) and not (config.overwrite and others_in(self.best))
+        if config.eval_steps and config.save_model and not is_ours:
+            taken.append(self.best)
+        self._refuse(taken, "Move that away, or pass another --output_dir.")
+
+    def start(self, facts: Record, run: ExitStack, from_scratch: bool, overwrite: bool = False) -> None:
+        """Writes the first `run.json`. The folder is locked until `run` closes or the process dies."""
+        with explaining_write_errors(f"{self.path} cannot be written"):
             if not self._is_held:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock(run)
                 if self.holds_work() and not overwrite:
-                    raise UserError(f"Another run has just written to {self.path}. Give the same command again.")
-            recover_folder(self.best)
-            for leftover in self._find("checkpoints/.step-*", ".*.*.partial", ".part-[0-9]*"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-            if afresh:
-                self._clear()
-            self.record = {"format_version": FORMAT_VERSION, "status": "running"} | facts
+                    raise UserError(f"Another run has just written to {self.path}.", "Run the same command again.")
+            earlier = self.read()
+            self._remove_leftovers(earlier)
+            if from_scratch and earlier:
+                write_json(self.path / "run.json", earlier | {"status": "running"})  # should this be cut short too
+                self._clear(earlier, kept=() if overwrite else (REFERENCE,))
+            files = {"run.json", *(str(path.relative_to(self.path)) for path in own_files(self.path, earlier))}
+            kept = {"files": sorted(files), "card_checksums": earlier.get("card_checksums", [])}
+            self.record = {"format_version": FORMAT_VERSION, "status": "running"} | facts | kept
             write_json(self.path / "run.json", self.record)
 
+    def write(self, name: str, content: bytes) -> None:
+        """Writes one small file. Raises OSError if someone else has taken the name since the start."""
+        if self._taken([name], self.record):
+            raise FileExistsError(errno.EEXIST, "it is someone else's file", name)
+        self._claim([name])
+        with atomic_write(self.path / name) as file:
+            file.write_bytes(content)
+
+    @contextmanager
+    def replacing_the_result(self, step: int) -> Iterator[Path]:
+        """Yields an empty folder. Only once all is written there do its files replace the old result's."""
+        with staging_folder(partial_folder(self.path / STAGE)) as stage:
+            yield stage
+            names = names_in(stage)
+            sync_folder(stage)
+            self._refuse(self._taken(names, self.record), "Move that away, and run the same command again.")
+            stale = [name for name in self._result_names() if name not in names]
+            self._claim(names, result_steps=None)  # for a moment its files are of two steps
+            move_files(names, stage, self.path)
+            for path in own_files(self.path, {"files": stale}):
+                path.unlink()
+            sync(self.path)
+            self.update(files=[name for name in self.record["files"] if name not in stale], result_steps=step)
+
+    def remove_the_result(self) -> None:
+        names = self._result_names()
+        self.update(result_steps=None)
+        for path in own_files(self.path, {"files": names}):
+            path.unlink()
+        self.update(files=[name for name in self.record["files"] if name not in names])
+
     def update(self, **facts: Any) -> Record:
-        """A full disk is no reason to stop: the checkpoints say where a run stands."""
+        """Adds facts to `run.json`. A full disk is no reason to stop: the checkpoints say where a run stands."""
         self.record = (self.record or self.read()) | facts
         with suppress(OSError):
             write_json(self.path / "run.json", self.record)
@@ -147,37 +177,79 @@ class RunFolder:
             record = read_record(self.path)
             here = {rank["pid"] for rank in record.get("ranks", []) if rank["host"] == socket.gethostname()}
             if record.get("status") == "running" and here & pids:
-                metrics = b"".join(path.read_bytes() for path in self._find("metrics.jsonl"))
+                metrics = b"".join(path.read_bytes() for path in self.path.glob("metrics.jsonl"))
                 self.update(status=status, steps=metrics.count(b'"loss"'))
 
-    def _clear(self) -> None:
-        earlier = read_record(self.path).get("config", {})
-        stale = ["chat_template.jinja"] * bool(earlier)
-        stale += ["config.json", "generation_config.json"] * (RECIPES[earlier.get("train_type", "qlora")].trains_all)
-        for path in self._find(*RESULT_FILES, *stale, "metrics.jsonl", "loss.png", ".wandb-step"):
-            path.unlink()
-        for path in (
-            *self.checkpoints(),
-            *self._find("checkpoints/damaged-step-*"),
-            *[self.best] * bool(read_record(self.best)),
-        ):
-            remove_folder(path)
+    def _result_names(self) -> list[str]:
+        return [name for name in self.record["files"] if name not in (*LOGS, "README.md")]
+
+    def _claim(self, names: list[str], **facts: Any) -> None:
+        """Lists files before they are written, so that no crash leaves a file of ours that is not listed."""
+        if facts or not set(names) <= set(self.record["files"]):
+            record = self.record | facts | {"files": sorted({*self.record["files"], *names})}
+            write_json(self.path / "run.json", record)
+            self.record = record
+
+    def _taken(self, names: list[str], record: Record) -> list[Path]:
+        ours = own_files(self.path, record)
+        return [path for path in (self.path / name for name in names) if os.path.lexists(path) and path not in ours]
+
+    def _refuse(self, taken: list[Path], fix: str) -> None:
+        if names := {str(path.relative_to(self.path)) for path in taken if os.path.lexists(path)}:
+            raise UserError(
+                f"{self.path} holds {short_list(names, 8)}, which this run did not write but needs the name of.", fix
+            )
+
+    def _names(self) -> list[str]:
+        return os.listdir(self.path) if self.path.is_dir() else []
+
+    def _named_as_checkpoints(self) -> list[tuple[int, Path]]:
+        names = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.path.glob("checkpoints/step-*"))
+        return [(int(name[1]), self.checkpoint_path(int(name[1]))) for name in names if name]
+
+    def _stages(self) -> list[Path]:
+        return [partial_folder(self.path / STAGE), partial_folder(self.best)]
+
+    def _remove_leftovers(self, record: Record) -> None:
+        """Removes what is left of writes that a kill cut short."""
+        if not record:
+            return
+        recover_folder(self.best)
+        recover_folder(self.path / STAGE)
+        for path in self.path.glob("checkpoints/.step-*.partial"):
+            if re.fullmatch(r"\.step-\d+\.partial", path.name) and path.is_dir():
+                shutil.rmtree(path)
+        for name in self._names():
+            if (found := re.fullmatch(r"\.(.+)\.\d+\.partial", name)) and found[1] in record["files"]:
+                (self.path / name).unlink()
+
+    def _clear(self, record: Record, kept: tuple[str, ...]) -> None:
+        """Removes the earlier run. A model card that has been edited stays, and is no longer the run's."""
+        set_aside = (
+            path for cause in ("damaged", "diverged") for path in self.path.glob(f"checkpoints/{cause}-step-*")
+        )
+        for path in (*self.checkpoints(), *set_aside, self.best):
+            if is_a_checkpoint_of_ours(path):
+                remove_folder(path)
+        for path in own_files(self.path, record):
+            is_edited = path.name == "README.md" and has_been_edited(path, record)
+            if path.name not in ("run.json", *kept) and not is_edited:
+                path.unlink()
+        record["files"] = [name for name in record["files"] if name in kept]
 
     def _lock(self, run: ExitStack) -> None:
-        """The system frees it when its process dies. On NFS, only a file that is open for writing can be locked."""
-        with writing(f"{self.path} cannot be written"):
-            run.callback(os.close, lock := os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666))
+        """Takes a lock that the system frees when the process dies. On NFS, the file must be open for writing."""
+        with explaining_write_errors(f"{self.path} cannot be written"):
+            lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        run.callback(os.close, lock)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             ranks = read_record(self.path).get("ranks") or [{}]
             who = f" (process {ranks[0]['pid']} on {ranks[0]['host']})" if ranks[0] else ""
             raise UserError(
-                f"Another run{who} is writing to {self.path}. Stop it, or give another --output_dir."
+                f"Another run{who} is writing to {self.path}.", "Stop it, or pass another --output_dir."
             ) from None
         except OSError:
             pass  # some network file systems have no locks
         self._is_held = True
-
-    def _find(self, *patterns: str) -> list[Path]:
-        return [path for pattern in patterns for path in self.path.glob(pattern)]

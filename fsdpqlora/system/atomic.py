@@ -1,19 +1,17 @@
-"""Writes a file or a folder so that a reader, or a crash, finds the old one or the new one and never a part."""
+"""Writes files so that a reader, or a crash, finds the old content or the new and never a part."""
 
 import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import UserError
-
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
@@ -23,60 +21,33 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def check_writable(folder: Path, flag: str) -> None:
-    """Without making it."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise UserError(f"{existing} is not a folder that can be written to. Give another --{flag}.")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fsdpqlora"
-
-
 def write_json(path: Path, content: object) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def partial_folder(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder at `path`, and removes whatever is still there afterwards."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
-def start_folder(path: Path) -> Path:
-    recover_folder(path)
-    partial_folder(path).mkdir(parents=True)
-    return partial_folder(path)
+def move_files(names: Iterable[str], source: Path, target: Path) -> None:
+    """Moves the files in the given order. Each replaces its namesake atomically."""
+    for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
+        (source / name).replace(target / name)
+    sync(target)
 
 
-def commit_folder(path: Path) -> None:
-    partial = partial_folder(path)
-    for each in (*partial.rglob("*"), partial):
-        sync(each)
-    if path.exists():
-        path.rename(_previous(path))
-    partial.rename(path)
-    sync(path.parent)
-    shutil.rmtree(_previous(path), ignore_errors=True)
-
-
-def recover_folder(path: Path) -> None:
-    """After a crash at any point of a replacement."""
-    if _previous(path).exists() and not path.exists():
-        _previous(path).rename(path)
-    for leftover in (partial_folder(path), _previous(path)):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    """A crash leaves no half of it under its name."""
-    recover_folder(path)
-    path.rename(partial_folder(path))
-    shutil.rmtree(partial_folder(path), ignore_errors=True)
-
-
-def _previous(path: Path) -> Path:
-    return path.with_name(f".{path.name}.previous")
+def sync_folder(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
 
 
 def sync(path: Path) -> None:

@@ -1,6 +1,7 @@
-"""What a run prints. One rank speaks for all: notes go to standard output and warnings to standard error."""
+"""Prints for a run. Rank 0 prints for all: notes go to standard output and warnings to standard error."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -8,40 +9,50 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from .signals import unless_closed
+from fsdpqlora.errors import counted
+from fsdpqlora.system.signals import unless_closed
 
 log = logging.getLogger("fsdpqlora")
 ONCE = {"once": True}  # as a note's `extra`
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def visible(text: str) -> str:
+    """Escapes the characters that a terminal would obey."""
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class _Handler(logging.Handler):
-    """A model is built more than once, for its plan and its trial, so no warning is repeated."""
+    """Repeats no warning, as a model is built more than once: for its plan, its dry run and its training."""
 
     def __init__(self, keep_stdout_clean: bool) -> None:
         super().__init__()
-        self._clean, self._said = keep_stdout_clean, set[str]()
+        self._clean = keep_stdout_clean
+        self._said = set[str]()
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning, message = record.levelno >= logging.WARNING, self.format(record)
+        is_warning = record.levelno >= logging.WARNING
+        message = visible(self.format(record))
         if message in self._said:
             return
         if is_warning or getattr(record, "once", False):
             self._said.add(message)
+        if is_warning:
+            message = f"warning: {message}"
         stream = sys.stderr if is_warning or self._clean else sys.stdout
         encoding = stream.encoding or "utf-8"
         with unless_closed(stream):
-            tqdm.write(
-                "warning: " * is_warning + message.encode(encoding, "backslashreplace").decode(encoding), file=stream
-            )
+            tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 @contextmanager
-def console(speaks: bool, verbose: bool, keep_stdout_clean: bool = False) -> Iterator[None]:
+def console(is_main: bool, verbose: bool, keep_stdout_clean: bool = False) -> Iterator[None]:
     import transformers
 
-    transformers.logging.set_verbosity(logging.WARNING if speaks and verbose else logging.ERROR)
+    transformers.logging.set_verbosity(logging.WARNING if is_main and verbose else logging.ERROR)
     handler = _Handler(keep_stdout_clean)
-    log.setLevel(logging.ERROR if not speaks else logging.DEBUG if verbose else logging.INFO)
+    level = logging.DEBUG if verbose else logging.INFO
+    log.setLevel(level if is_main else logging.ERROR)
     log.propagate = False
     log.addHandler(handler)
     try:
@@ -55,12 +66,17 @@ def can_draw_bars() -> bool:
 
 
 class Progress:
-    """A bar on a terminal; elsewhere a line every half minute, so that a log file shows signs of life too."""
+    """Draws a bar on a terminal.
+
+    Elsewhere it prints a line every half minute, so that a log shows signs of life too.
+    """
 
     def __init__(self, label: str | None, total: int | None) -> None:
-        self._label, self._total, self._done = label, total, 0
+        self._label = label
+        self._total = total
+        self._done = 0
         self._last_line = time.monotonic()
-        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:,} rows"
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc}: row {n:,}"
         self._bar = tqdm(
             desc=label, total=total, leave=False, disable=not (label and can_draw_bars()), bar_format=shape
         )
@@ -77,5 +93,5 @@ class Progress:
         if self._label and self._bar.disable and time.monotonic() - self._last_line > 30:
             self._last_line = time.monotonic()
             log.info(
-                f"{self._label}: " + (f"{self._done / self._total:.0%}" if self._total else f"{self._done:,} rows")
+                f"{self._label}: " + (f"{self._done / self._total:.0%}" if self._total else counted(self._done, "row"))
             )

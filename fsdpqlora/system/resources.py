@@ -1,4 +1,4 @@
-"""The RAM and the cores that this process may use. In a container, the system's own figures are the host's."""
+"""Finds the RAM and the cores that this process may use. In a container, the system's own figures are the host's."""
 
 import math
 import os
@@ -12,19 +12,20 @@ ROOT = Path("/")
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Bytes that can still be taken. Cached files do not count as used."""
+    """Returns bytes that can still be taken. Cached files do not count as used."""
     free = [psutil.virtual_memory().available]
     for group in _control_groups("memory", root):
         if limit := _number(group / "memory.max") or _number(group / "memory.limit_in_bytes"):
             used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
-            stat = dict(zip((words := _words(group / "memory.stat"))[::2], words[1::2], strict=False))
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
             cached = sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in ("active_file", "inactive_file"))
             free.append(max(0, limit - max(0, used - cached)))
     return min(free)
 
 
 def own_memory() -> int:
-    """What this process holds beyond the files that it has mapped."""
+    """Returns what this process holds beyond the files that it has mapped."""
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -39,12 +40,18 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's and those above it, in either version's layout. A container sees its own as the topmost."""
+    """Yields this process's cgroup and those above it. A container sees its own as the topmost."""
     for line in _words(root / "proc/self/cgroup"):
-        _, controllers, path = (*line.split(":", 2), "", "")[:3]
-        if not controllers or controller in controllers.split(","):
-            mount, inner = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
-            yield from (mount / group for group in (inner, *inner.parents))
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:  # cgroup v2
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield mount / group
 
 
 def _words(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""The signals that ask a run to save and stop, and output that outlives its terminal. Nothing here imports torch."""
+"""Handles the signals that ask a run to save and stop, and output that outlives its terminal."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ STACKS = "FSDPQLORA_STACKS"  # from our launcher: the file for a stalled rank's 
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """A closed terminal is ignored meanwhile, also in the processes that are started. Only the main thread can."""
+    """Calls `handler` on those signals, if this is the main thread. SIGHUP is ignored, in child processes too."""
     handlers = dict.fromkeys(STOP_SIGNALS, lambda number, frame: handler(number)) | {signal.SIGHUP: signal.SIG_IGN}
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, new) for number, new in handlers.items() if is_main}  # type: ignore[arg-type]
@@ -26,7 +26,7 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def unless_closed(stream: TextIO) -> Iterator[None]:
-    """If nobody reads the stream any more, all that is written to it from now on is dropped."""
+    """Drops all later output if nobody reads the stream any more."""
     try:
         yield
         stream.flush()

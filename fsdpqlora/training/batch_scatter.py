@@ -5,37 +5,70 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
-from .data.dataset import Data
-from .data.loader import Loader, Position, Step
-from .world import World
+from fsdpqlora.config.flags import objective_spec
+from fsdpqlora.data.dataset import TrainingData
+from fsdpqlora.data.loader import START, Loader, Position, Step
+from fsdpqlora.data.sampler import Sampler
+from fsdpqlora.distributed.world import World
+from fsdpqlora.model.probe import ProbeResult
+from fsdpqlora.training.reference import Reference
 
 
 @dataclass(frozen=True)
-class Feed:
-    data: Data | None  # on rank 0
+class BatchScatter:
+    data: TrainingData | None  # on rank 0
     batch_size: int
     rows_per_step: int
-    flat: bool
+    probe: ProbeResult
     world: World
+    reference: Reference | None = None  # on rank 0, if the objective has one
 
     def training(self, seed: int, start: Position, count: int) -> Iterator[Step]:
-        if not self.data:
-            return self._shared(iter(()))
-        loader = Loader(self.data.training, self.batch_size, self.rows_per_step, self.world.size, self.flat)
-        return self._shared(islice(loader.endless(seed, start), count))
+        return self._shared(self._with_reference("training", self._training(seed, start, count)))
 
-    def held_out(self, kind: str) -> Iterator[Step]:
-        if not self.data:
-            return self._shared(iter(()))
-        loader = Loader(self.data.held_out[kind], self.batch_size, self.rows_per_step, self.world.size, self.flat)
-        return self._shared(loader.epoch())
+    def held_out(self, split: str) -> Iterator[Step]:
+        return self._shared(self._with_reference("held_out", self._held_out(split)))
+
+    def lacking_in_training(self, seed: int, count: int, only_the_first_epoch: bool) -> Iterator[Step]:
+        """Yields a run's steps with only the micro-batches that the reference lacks."""
+        steps = self._training(seed, START, count, only_the_first_epoch)
+        return self._shared(self.reference.lacking("training", steps) if self.reference else steps)
+
+    def lacking_in_held_out(self, split: str) -> Iterator[Step]:
+        steps = self._held_out(split)
+        return self._shared(self.reference.lacking("held_out", steps) if self.reference else steps)
+
+    def _training(self, seed: int, start: Position, count: int, one_epoch: bool = False) -> Iterator[list[Step]]:
+        if self.data:
+            loader = self._loader(self.data, self.data.training)
+            yield from islice(loader.epoch() if one_epoch else loader.endless(seed, start), count)
+
+    def _held_out(self, split: str) -> Iterator[list[Step]]:
+        if self.data:
+            yield from self._loader(self.data, self.data.held_out[split]).epoch()
+
+    def _loader(self, data: TrainingData, sampler: Sampler) -> Loader:
+        return Loader(
+            sampler=sampler,
+            batch_size=self.batch_size,
+            rows_per_step=self.rows_per_step,
+            ranks=self.world.size,
+            supports_varlen=self.probe.supports_varlen,
+            shares_prefixes=self.probe.shares_prefixes,
+            objective=objective_spec(data.encoder.config),
+            context_length=data.encoder.context_length,
+        )
+
+    def _with_reference(self, table: str, steps: Iterator[list[Step]]) -> Iterator[list[Step]]:
+        return self.reference.attach(table, steps) if self.reference else steps
 
     def _shared(self, steps: Iterator[list[Step]]) -> Iterator[Step]:
-        """Each is made while the one before it trains. The others wait for it outside NCCL, and cannot time out."""
-        pool, end = ThreadPoolExecutor(1), [None] * self.world.size
+        """Makes each step while the one before it trains. Other ranks wait for it outside NCCL, and cannot time out."""
+        pool = ThreadPoolExecutor(1)
+        end = [None] * self.world.size
         try:
             upcoming = pool.submit(next, steps, end)
-            while step := self.world.deal_from_main(upcoming.result):
+            while step := self.world.scatter_from_main(upcoming.result):
                 upcoming = pool.submit(next, steps, end)
                 yield step
         finally:

@@ -1,28 +1,35 @@
 """Keeps a loss or gradient that is not finite away from the weights, and steers fp16's loss scale."""
 
 import math
+from collections import deque
 from typing import Any
 
-from .console import log
-from .errors import UserError
+from fsdpqlora.errors import Diverged, UserError
+from fsdpqlora.system.logging import log
 
-MAX_SKIPS_IN_A_ROW = 5
-FIRST_SCALE, STEPS_BEFORE_GROWTH = 2.0**12, 1000
+# Behind a norm, ruined weights can still give a finite loss, and a finite gradient on some rows.
+RECENT_STEPS = 10
+SKIPS_TO_DISTRUST = 3
+SKIPS_TO_STOP = 5
+FIRST_SCALE = 2.0**12
+STEPS_BEFORE_GROWTH = 1000
 
 
-class NonFiniteGuard:
-    """Works on the numbers that the step has already read, so unlike `GradScaler` it adds no wait for the device."""
+class GradScaler:
+    """Works on the numbers that the step has already read, so unlike torch's it never waits for the device."""
 
     def __init__(self, scales_loss: bool) -> None:
         self._scales_loss = scales_loss
         self.loss_scale = FIRST_SCALE if scales_loss else 1.0
-        self._skips_in_a_row = self._updates_in_a_row = self.updates = 0
+        self._recent_skips: deque[bool] = deque(maxlen=RECENT_STEPS)
+        self._updates_in_a_row = 0
+        self.updates = 0
 
     def admits(self, step: int, loss: float, gradient_norm: float) -> bool:
         if math.isfinite(loss) and math.isfinite(gradient_norm):
             self.updates += 1
             self._updates_in_a_row += 1
-            self._skips_in_a_row = 0
+            self._recent_skips.append(False)
             if self._scales_loss and self._updates_in_a_row % STEPS_BEFORE_GROWTH == 0:
                 self.loss_scale *= 2
             return True
@@ -33,32 +40,43 @@ class NonFiniteGuard:
                 f"Step {step} is skipped: the gradient overflowed fp16. The loss scale is now {self.loss_scale:g}."
             )
             return False
-        self._skips_in_a_row += 1
+        self._recent_skips.append(True)
         log.warning(f"Step {step} is skipped: its {'gradient' if math.isfinite(loss) else 'loss'} is not finite.")
-        if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
-            raise UserError(f"{MAX_SKIPS_IN_A_ROW} steps in a row were not finite. {self._likely_cause()}")
+        if sum(self._recent_skips) >= SKIPS_TO_STOP:
+            raise Diverged(self.describe_skips(), self.likely_cause())
         return False
 
-    def state(self) -> dict[str, float]:
-        counts = {"updates": self.updates, "updates_in_a_row": self._updates_in_a_row}
+    def is_unstable(self) -> bool:
+        return sum(self._recent_skips) >= SKIPS_TO_DISTRUST
+
+    def describe_skips(self) -> str:
+        return f"{sum(self._recent_skips)} of the last {len(self._recent_skips)} steps were not finite."
+
+    def state(self) -> dict[str, Any]:
         return {
             "loss_scale": self.loss_scale,
             "scales_loss": self._scales_loss,
-            "skips_in_a_row": self._skips_in_a_row,
-        } | counts
+            "recent_skips": list(self._recent_skips),
+            "updates": self.updates,
+            "updates_in_a_row": self._updates_in_a_row,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """On another card, `auto` may mean another precision."""
-        self.updates, self._updates_in_a_row = state["updates"], state["updates_in_a_row"]
-        self._skips_in_a_row = state["skips_in_a_row"]
+        """Restores the counts. The scale stays new unless both starts use fp16: on another GPU, `auto` may differ."""
+        self.updates = state["updates"]
+        self._updates_in_a_row = state["updates_in_a_row"]
+        if "recent_skips" in state:
+            self._recent_skips.extend(state["recent_skips"])
+        else:  # as the first release stored them
+            self._recent_skips.extend([True] * state["skips_in_a_row"])
         if self._scales_loss and state["scales_loss"]:
             self.loss_scale = state["loss_scale"]
 
     def check_something_was_learned(self) -> None:
         if not self.updates:
-            raise UserError(f"Every step was skipped, so nothing was learned. {self._likely_cause()}")
+            raise UserError("Every step was skipped, so nothing was learned.", self.likely_cause())
 
-    def _likely_cause(self) -> str:
+    def likely_cause(self) -> str:
         if self._scales_loss:
             return "The model probably overflows fp16: use --precision bf16 or fp32."
         if self.updates:

@@ -3,138 +3,208 @@
 import gc
 import re
 from dataclasses import replace
+from enum import IntEnum
+from functools import partial
 
 import torch
 
-from .config import Config, is_given
-from .console import log
-from .data.loader import filler_batch
-from .errors import UserError
-from .kernels.dispatch import Kernels
-from .limits import free_memory
-from .loop import Trainer
-from .model.build import assemble, outline, place
-from .model.kernel_choice import choose_kernels
-from .model.quantize import check_quantizer
-from .planning import report
-from .planning.advice import BY_HAND, changes_that_fit
-from .planning.machine import GIB, Machine
-from .planning.memory import ALLOWANCES
-from .planning.planner import Plan, Planner
-from .prepare import Job
-from .world import World
+from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.data.batch import worst_case_batch
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import UserError
+from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
+from fsdpqlora.model.hf.meta_model import has_delta_nets
+from fsdpqlora.model.quantization.apply import check_quantizer
+from fsdpqlora.model.select_kernels import check_int8, choose_kernels, with_delta_rule
+from fsdpqlora.planning import report
+from fsdpqlora.planning.advice import MEMORY_FLAGS, changes_that_fit
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.memory import ALLOWANCES
+from fsdpqlora.planning.planner import Plan, Planner
+from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
+from fsdpqlora.system.logging import log
+from fsdpqlora.system.resources import GIB, free_memory
+from fsdpqlora.training.setup import Job
+from fsdpqlora.training.step import TrainStep
 
-HEADROOM = 2**27  # held back in a trial, since batches of other sizes leave other gaps
+HEADROOM = 2**27  # held back in the dry run, since batches of other sizes leave other gaps
 
 
-def fit(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels]:
-    blueprint, config, planner = job.blueprint, job.blueprint.config, Planner(job.blueprint)
-    plan = world.from_main(lambda: _plan_or_refuse(planner, config, job, machine))
+class DryRunResult(IntEnum):
+    """Orders the outcomes from the best to the worst."""
+
+    FITS = 0
+    THRASHES = 1  # it ends, but only as the allocator frees its cache again and again, which makes every step slow
+    RUNS_OUT = 2
+
+
+def preflight(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels, World]:
+    """Returns the plan, the kernels, and a world with the mesh of the plan's sharding strategy."""
+    spec = job.spec
+    config = job.spec.config
+    planner = Planner(job.spec)
+    plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     with world.together():
         if world.local_rank == 0:
-            blueprint.pretrained.files.check_room()
+            spec.pretrained.files.check_room()
             _check_a_cpu_can_stand_in(plan, world)
         check_quantizer(config, world.device)
-    kinds, tokens = world.from_main(lambda: planner.sample.weight_kinds), plan.placement.most_tokens
-    width, dtype = blueprint.pretrained.width, blueprint.precision.compute
-    kernels = choose_kernels(config.kernels, kinds, width, tokens, dtype, world, _matmuls_to_keep(job, world))
+    world.run_on_main(lambda: _warn_of_slowdowns(planner, job, plan))
+    kinds = world.run_on_main(lambda: planner.proxy.weight_kinds)
+    tokens = plan.policy.max_tokens
+    hidden_size = spec.pretrained.hidden_size
+    dtype = spec.precision.compute
+    kernels = choose_kernels(config.kernels, kinds, hidden_size, tokens, dtype, world, _matmuls_to_keep(job, world))
+    if has_delta_nets(spec.pretrained.hf_config):
+        kernels = with_delta_rule(kernels, dtype, world)
+    if config.int8_matmul:
+        check_int8(kernels, kinds, dtype, world)
     if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:  # they take more memory
         config = replace(config, kernels="torch")
-        plan = world.from_main(lambda: _plan_or_refuse(planner, config, job, machine))
+        plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     log.info(f"Plan: {report.settings(plan)}. That should take {report.sizes(plan)}")
 
-    # A CPU that runs out of memory is killed, so there is nothing to learn from trying.
-    muted, margin = world.muted() if machine.gpu else None, GIB // 2
-    while muted and not all(world.gather(_survives(job, plan, kernels, muted))):
-        plan = world.from_main(lambda: _safer(planner, config, job, plan, margin))  # noqa: B023
-        log.warning(f"That ran out of GPU memory. Going on with {report.settings(plan)}.")
+    world = world.sharded_by(plan.strategy)
+    if machine.gpu_memory:  # a CPU that runs out of memory is killed, so there is nothing to learn from trying
+        plan, world = _dry_run_until_it_fits(planner, config, job, plan, kernels, world)
+    return plan, kernels, world
+
+
+def _dry_run_until_it_fits(
+    planner: Planner, config: Config, job: Job, plan: Plan, kernels: Kernels, world: World
+) -> tuple[Plan, World]:
+    margin = GIB // 2
+    slow_but_working = None
+    while True:
+        own = _try(job, plan, kernels, world.with_fake_process_group())
+        result = max(world.all_gather_object(own))
+        if result == DryRunResult.FITS:
+            return plan, world
+        if result == DryRunResult.THRASHES:
+            slow_but_working = slow_but_working or plan
+        safer = world.run_on_main(partial(_safer, planner, config, job, plan, margin))
+        if not safer and slow_but_working:
+            log.warning(
+                f"GPU memory is so tight that steps will be slow. Continuing with {report.settings(slow_but_working)}. "
+                f"To fix that, {flags_to_change(config)}."
+            )
+            return slow_but_working, world.sharded_by(slow_but_working.strategy)
+        if not safer:
+            raise UserError(
+                f"The GPU ran out of memory on the largest micro-batch ({report.settings(plan)}).",
+                f"Check that nothing else uses it, or {flags_to_change(config)}.",
+            )
+        problem = (
+            "ran out of GPU memory" if result == DryRunResult.RUNS_OUT else "left too little GPU memory to be fast"
+        )
+        log.warning(f"That {problem}. Continuing with {report.settings(safer)}.")
+        plan = safer
+        world = world.sharded_by(plan.strategy)
         margin *= 2
-    return plan, kernels
+
+
+def _warn_of_slowdowns(planner: Planner, job: Job, plan: Plan) -> None:
+    is_resumed = job.resume is not None
+    for note in (
+        slow_flags(planner, job.spec.config, job.workload, plan, is_resumed),
+        idle_gpus(plan, is_resumed),
+    ):
+        if note:
+            log.warning(note)
 
 
 def _matmuls_to_keep(job: Job, world: World) -> dict[str, str] | None:
-    """Timing them again could choose others, which round differently."""
-    record = job.earlier.record if job.earlier else {}
-    is_same_machine = set(world.gather(world.device_name())) == {record.get("device_name")}
-    was_timed = world.device.type == "cpu" or record.get("kernels") == "triton"
-    return (
-        record.get("matmuls")
-        if is_same_machine and was_timed and record["precision"] == job.blueprint.precision.name
-        else None
-    )
+    """Returns a resumed run's choice of matmuls. Timing them again could choose others, which round differently."""
+    if not job.resume:
+        return None
+    record = job.resume.record
+    is_same_device = set(world.all_gather_object(world.device_name())) == {record["device_name"]}
+    was_timed = world.device.type == "cpu" or record["kernels"] == "triton"
+    if is_same_device and was_timed and record["precision"] == job.spec.precision.name:
+        return record["matmuls"]
+    return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """cuBLAS, NCCL and Triton allocate outside torch's allocator, and say so in their own words."""
+    """Recognises the errors of cuBLAS, NCCL and Triton too, which allocate outside torch's allocator."""
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|ALLOC_FAILED", str(error)))
 
 
 def flags_to_change(config: Config) -> str:
-    by_hand = [f"--{flag}" for flag in BY_HAND if is_given(config, flag) and getattr(config, flag) is not True]
-    ways = [f"leave out {' and '.join(by_hand)}"] * bool(by_hand)
-    ways += ["give --batch_size auto"] * (config.batch_size not in ("auto", 1))
-    return ", or ".join([*ways, "lower --context_length or --lora_rank"])
+    """Returns advice for a run that is short of GPU memory."""
+    typed = [f"--{flag}" for flag in MEMORY_FLAGS if is_non_default(config, flag) and getattr(config, flag) is not True]
+    advice = []
+    if typed:
+        advice.append(f"leave out {' and '.join(typed)}")
+    if config.batch_size not in ("auto", 1):
+        advice.append("pass --batch_size auto")
+    advice.append("lower --context_length or --lora_rank")
+    return ", or ".join(advice)
 
 
 def _plan_or_refuse(planner: Planner, config: Config, job: Job, machine: Machine) -> Plan:
-    if (plan := planner.plan(config, job.workload, machine)).fits:
+    plan = planner.plan(config, job.workload, machine)
+    if plan.fits:
         return plan
     changes = "; or ".join(changes_that_fit(planner, config, job.workload, plan))
-    raise UserError(f"This run does not fit: it needs {report.sizes(plan)}. It would with: {changes}.")
+    raise UserError(f"This run does not fit: it needs {report.sizes(plan)}.", f"It would with: {changes}.")
 
 
 def _check_a_cpu_can_stand_in(plan: Plan, world: World) -> None:
-    """A CPU run that tries a GPU's settings holds that GPU's tensors in RAM."""
+    """Refuses a CPU run that tries a GPU's settings, if that GPU's tensors do not fit the RAM."""
     tensors = sum(size for name, size in plan.needs.gpu.items() if name not in ALLOWANCES) * world.local_size
     if world.device.type == "cpu" and tensors > (free := free_memory()):
         raise UserError(
             f"This run is on the CPU, where the tensors that were planned for GPUs need {tensors / GIB:,.1f} GiB of "
-            f"RAM, and {free / GIB:,.1f} are free. Run it on a machine with GPUs."
+            f"RAM, and {free / GIB:,.1f} are free.",
+            "Run it on a machine with GPUs.",
         )
 
 
-def _safer(planner: Planner, config: Config, job: Job, failed: Plan, margin: int) -> Plan:
+def _safer(planner: Planner, config: Config, job: Job, failed: Plan, margin: int) -> Plan | None:
     """Plans for less than the plan that failed, by enough to change something."""
-    for room in range(failed.gpu - margin, -2 * margin, -margin):
-        plan = planner.plan(config, job.workload, replace(failed.machine, gpu=max(1, room)))
-        if plan.host > failed.machine.host:
+    for room in range(failed.gpu_bytes - margin, -2 * margin, -margin):
+        plan = planner.plan(config, job.workload, replace(failed.machine, gpu_memory=max(1, room)))
+        if plan.host_bytes > failed.machine.host_memory:
             break
-        if (plan.placement, plan.batch_size) != (failed.placement, failed.batch_size):
+        if (plan.strategy, plan.policy, plan.batch_size) != (failed.strategy, failed.policy, failed.batch_size):
             return replace(plan, machine=failed.machine)
         if not plan.fits:
             break
-    raise UserError(
-        f"The GPU ran out of memory on the largest micro-batch ({report.settings(failed)}). "
-        f"Check that nothing else uses it, or {flags_to_change(config)}."
-    )
+    return None
 
 
-def _survives(job: Job, plan: Plan, kernels: Kernels, world: World) -> bool:
-    log.info("Trying the largest micro-batch")
+def _try(job: Job, plan: Plan, kernels: Kernels, world: World) -> DryRunResult:
+    log.info("Dry run of the largest micro-batch")
+    retries = world.allocation_retries()
     try:
-        _rehearse(job, plan, kernels, world)
-        survived = True
+        _dry_run(job, plan, kernels, world)
+        result = DryRunResult.THRASHES if world.allocation_retries() > retries else DryRunResult.FITS
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        survived = False
+        result = DryRunResult.RUNS_OUT
     for _ in range(2):  # a model refers to itself in many ways, and a failed pass's thread lets go of it late
         torch.get_device_module(world.device).synchronize()  # copies may still be using its memory
         gc.collect()
-    world.forget_memory_use()
-    if not survived:  # the next plan pins buffers of other sizes. Only CUDA's builds of torch have this
+    world.reset_memory_stats()
+    if result != DryRunResult.FITS:  # the next plan pins buffers of other sizes. Only CUDA's builds of torch have this
         getattr(torch._C, "_host_emptyCache", lambda: None)()
-    return survived
+    return result
 
 
-def _rehearse(job: Job, plan: Plan, kernels: Kernels, world: World) -> None:
-    """A step of the real model in its real memory, but with no weights loaded."""
-    blueprint, vocabulary = job.blueprint, job.blueprint.pretrained.vocabulary
-    headroom = torch.empty(min(HEADROOM, plan.gpu // 100), dtype=torch.uint8, device=world.device)
-    model = assemble(blueprint, outline(blueprint))
-    model.use(kernels)
-    place(model, blueprint, plan.placement, world, filled=False)
-    largest = filler_batch(plan.placement.most_tokens, job.workload.longest, vocabulary)
-    trainer = Trainer(model, blueprint.config, 1, blueprint.precision, world)
-    trainer.rehearse(filler_batch(2, 2, vocabulary), largest, accumulates=plan.micro_steps > 1)
-    log.debug(f"The trial's peak was {world.peak_memory_gib():.2f} GiB, with {len(headroom) / GIB:.2f} held back")
+def _dry_run(job: Job, plan: Plan, kernels: Kernels, world: World) -> None:
+    """Runs a step of the real model in its real memory, but with no weights loaded."""
+    spec = job.spec
+    vocab_size = job.spec.pretrained.vocab_size
+    headroom = torch.empty(min(HEADROOM, plan.gpu_bytes // 100), dtype=torch.uint8, device=world.device)
+    model = assemble(spec, build_meta_model(spec))
+    model.use_kernels(kernels)
+    parallelize_and_load(model, spec, plan.policy, world, load=False)
+    documents = plan.max_documents if spec.probe.supports_varlen else 1
+    shares = spec.probe.shares_prefixes and job.workload.shared > 0
+    largest = worst_case_batch(plan.policy.max_tokens, job.workload.longest, vocab_size, documents, shares)
+    train_step = TrainStep(model, spec.config, 1, spec.precision, world)
+    train_step.dry_run(worst_case_batch(2, 2, vocab_size), largest, accumulates=plan.micro_steps > 1)
+    log.debug(f"The dry run's peak was {world.peak_memory_gib():.2f} GiB, with {len(headroom) / GIB:.2f} held back")

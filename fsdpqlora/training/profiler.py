@@ -1,4 +1,4 @@
-"""`--profile`: records cycles of steps, and writes a folder for each."""
+"""Records cycles of steps for `--profile`, and writes a folder for each."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import profiler
 
-from .atomic import check_writable
-from .config import Config
-from .console import log
-from .errors import UserError
-from .world import World
+from fsdpqlora.config.flags import Config
+from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.system.files import check_writable
+from fsdpqlora.system.logging import log
 
 
 def _warmup_steps(config: Config) -> int:
@@ -26,7 +26,10 @@ def check_profiling(config: Config, steps: int) -> None:
     if 0 < config.profiling_frequency < cycle:
         raise UserError(f"--profiling_frequency must be 0, or at least the {cycle} warm-up and active steps.")
     if steps <= config.wait_steps + _warmup_steps(config):
-        raise UserError(f"This run's {steps} steps end before --profile records. Lower --wait_steps or --warmup_steps.")
+        raise UserError(
+            f"This run ends after {counted(steps, 'step')}, before --profile records.",
+            "Lower --wait_steps or --warmup_steps.",
+        )
     check_writable(Path(config.profiling_output).expanduser(), "profiling_output")
 
 
@@ -36,7 +39,9 @@ def profiling(config: Config, steps_before: int, world: World) -> Iterator[Calla
     if not config.profile:
         yield lambda: None
         return
-    warmup, active, everything = _warmup_steps(config), config.active_steps, config.export_memory_timeline
+    warmup = _warmup_steps(config)
+    active = config.active_steps
+    everything = config.export_memory_timeline
     between = config.profiling_frequency - warmup - active if config.profiling_frequency else config.wait_steps
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(Profiler|export_memory_timeline)")
@@ -62,7 +67,8 @@ def profiling(config: Config, steps_before: int, world: World) -> Iterator[Calla
 def _write(config: Config, steps_before: int, world: World, recorder: profiler.profile) -> None:
     folder = Path(config.profiling_output).expanduser() / f"step-{steps_before + recorder.step_num}"
     folder.mkdir(parents=True, exist_ok=True)
-    stem, clock = f"{folder}/rank-{world.rank}", "cpu" if world.device.type == "cpu" else "device"
+    stem = f"{folder}/rank-{world.rank}"
+    clock = "cpu" if world.device.type == "cpu" else "device"
     if config.export_trace:
         recorder.export_chrome_trace(f"{stem}.trace.json.gz")
     if config.export_memory_timeline:

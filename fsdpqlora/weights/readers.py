@@ -1,7 +1,7 @@
-"""The tensors in a model's weight files: safetensors, or torch's `.bin`."""
+"""Lists the tensors in a model's weight files: safetensors, or torch's `.bin`."""
 
 import math
-import zipfile
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..errors import UserError, first_line
-from .files import INSTEAD
-from .sources import Sources, rows_holding
+from fsdpqlora.errors import UserError, first_line
+from fsdpqlora.weights.lazy import HeldTensor, LazyStateDict, rows_holding
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class SafeTensor:
     path: Path
     key: str
     shape: tuple[int, ...]
+    is_fp8: bool
 
     def read(self, span: range) -> Tensor:
         rows, within = rows_holding(span, math.prod(self.shape[1:]))
@@ -33,56 +33,51 @@ class PickledTensor:
     path: Path
     key: str
     shape: tuple[int, ...]
+    is_fp8: bool
 
     def read(self, span: range) -> Tensor:
         return HeldTensor(_unpickle(self.path)[self.key]).read(span)
 
 
-@dataclass(frozen=True, eq=False)
-class HeldTensor:
-    values: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.values.shape)
-
-    def read(self, span: range) -> Tensor:
-        return self.values.detach().flatten()[span.start : span.stop].clone()
-
-
-def list_tensors(paths: list[Path]) -> Sources:
-    tensors: Sources = {}
+def list_tensors(paths: list[Path]) -> LazyStateDict:
+    tensors: LazyStateDict = {}
     for path in paths:
         try:
-            listed, dtypes = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
+            tensors |= _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
         except Exception as error:  # each reader, and each kind of damage, has its own
             if "GLOBAL" in str(error):
                 raise UserError(
-                    f"{path} holds code as well as weights, and is not opened. Use safetensors files."
+                    f"{path} holds code as well as weights, and is not opened.", "Use safetensors files."
                 ) from None
-            raise UserError(f"{path} is damaged or incomplete ({first_line(error)}). Download it again.") from None
-        if any(dtype.startswith(("F8", "torch.float8")) for dtype in dtypes):
-            raise UserError(f"{path} holds FP8 weights, which cannot be trained. {INSTEAD}")
-        tensors |= listed
+            if "_use_new_zipfile_serialization" in str(error) and _is_a_pickle(path):
+                raise UserError(
+                    f"{path} is in the format of torch before 1.6, which cannot be read in chunks.",
+                    "Save the model again with transformers' save_pretrained, and pass that folder.",
+                ) from None
+            raise UserError(f"{path} is damaged or incomplete ({first_line(error)}).", "Download it again.") from None
     return tensors
 
 
-def _list_safetensors(path: Path) -> tuple[Sources, set[str]]:
+def _is_a_pickle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
+
+
+def _list_safetensors(path: Path) -> LazyStateDict:
     with safe_open(path, framework="pt") as file:
         slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
-        listed: Sources = {key: SafeTensor(path, key, tuple(part.get_shape())) for key, part in slices.items()}
-        return listed, {part.get_dtype() for part in slices.values()}
+        return {
+            key: SafeTensor(path, key, tuple(part.get_shape()), part.get_dtype().startswith("F8"))
+            for key, part in slices.items()
+        }
 
 
-def _list_pickled(path: Path) -> tuple[Sources, set[str]]:
-    # A file from before torch 1.6 cannot be mapped, so it is held whole rather than read again for each piece.
-    mapped, tensors = zipfile.is_zipfile(path), _unpickle(path)
-    listed: Sources = {
-        key: PickledTensor(path, key, tuple(values.shape)) if mapped else HeldTensor(values)
-        for key, values in tensors.items()
+def _list_pickled(path: Path) -> LazyStateDict:
+    return {
+        key: PickledTensor(path, key, tuple(values.shape), "float8" in str(values.dtype))
+        for key, values in _unpickle(path).items()
     }
-    return listed, {str(values.dtype) for values in tensors.values()}
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

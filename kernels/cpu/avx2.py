@@ -13,8 +13,9 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from . import reference
-from .storage import NestedScales, QuantizedWeight, can_fuse
+from fsdpqlora.kernels import reference
+from fsdpqlora.kernels.dropout_mask import DropTarget, Mask
+from fsdpqlora.kernels.quantized_weight import BLOCK, NestedScales, QuantizedWeight, can_fuse
 
 COMPILE = ["gcc", "-O2", "-mavx2", "-mfma", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
 
@@ -30,12 +31,12 @@ class _Matrix(Structure):
 
 
 class _Mask(Structure):
-    _fields_ = (("side", c_int), ("salt", c_int), ("threshold", c_int), ("rows", c_void_p), ("columns", c_void_p))
+    _fields_ = (("drop", c_int), ("salt", c_int), ("threshold", c_int), ("rows", c_void_p), ("columns", c_void_p))
 
 
 @cache
 def library() -> CDLL:
-    """Compiling takes too little time to be worth keeping. Its OpenMP threads are torch's, which is loaded first."""
+    """Compiles the C code, which is too quick to be worth caching. Its OpenMP threads are torch's, loaded first."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         raise RuntimeError("this CPU has no AVX2")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is mapped
@@ -53,12 +54,13 @@ def dense_matmul(x: Tensor, matrix: Tensor, into: Tensor | None) -> Tensor:
 
 
 def fused_matmul(x: Tensor, weight: QuantizedWeight, backward: bool, into: Tensor | None) -> Tensor | None:
-    """The weight is dequantized a panel at a time, in the cache. None if it cannot be."""
+    """Does `Kernels.matmul`, and dequantizes a panel at a time in the cache. Returns None if it cannot."""
     outputs, inputs = weight.shape
     shape, strides = ((outputs, inputs), (inputs, 1)) if backward else ((inputs, outputs), (1, inputs))
-    if not (weight.bits == 4 and can_fuse(weight) and _can_multiply(x, shape, into)):
+    if not (weight.bits == 4 and weight.block == BLOCK and can_fuse(weight) and _can_multiply(x, shape, into)):
         return None
-    parts, scales = {"codes": weight.codes, "levels": weight.levels.float()}, weight.scales
+    parts = {"codes": weight.codes, "levels": weight.levels.float()}
+    scales = weight.scales
     if isinstance(scales, NestedScales):
         parts.update(scale_codes=scales.codes, scale_table=scales.table.float(), scale_offset=scales.offset.float())
         scales = scales.scales
@@ -67,19 +69,21 @@ def fused_matmul(x: Tensor, weight: QuantizedWeight, backward: bool, into: Tenso
     return _matmul(x, _Matrix(None, *shape, *strides, affine=weight.affine, **addresses), into)
 
 
-def dropped_matmul(x: Tensor, matrix: Tensor, mask: reference.Mask, side: reference.Side) -> Tensor | None:
-    """Values are dropped in the cache, so no dropped copy is made. None if they cannot be."""
+def dropped_matmul(
+    x: Tensor, matrix: Tensor, mask: Mask, drop: DropTarget, into: Tensor | None = None
+) -> Tensor | None:
+    """Does `Kernels.dropped_matmul` without a dropped copy. Returns None if it cannot."""
     if not (matrix.dtype == x.dtype and _can_multiply(x, matrix.shape, None)):
         return None
-    shape = {"left": x.shape, "right": matrix.shape, "product": (len(x), matrix.shape[1])}[side]
-    rows, columns = mask.rows.contiguous(), mask.columns[: shape[1]].contiguous()
+    shape = {"x": x.shape, "matrix": matrix.shape, "product": (len(x), matrix.shape[1])}[drop]
+    rows = mask.rows.contiguous()
+    columns = mask.columns[: shape[1]].contiguous()
     fits = (rows.numel(), columns.numel()) == shape and rows.dtype == columns.dtype == torch.int32
-    if not fits or (side == "left" and x.stride(1) != 1):
+    if not fits or (drop == "x" and x.stride(1) != 1):
         return None
-    described = _Mask(
-        1 + get_args(reference.Side).index(side), mask.salt, mask.threshold, *map(address, (rows, columns))
-    )
-    return _matmul(x, _describe(matrix), None, described)
+    described = _Mask(1 + get_args(DropTarget).index(drop), mask.salt, mask.threshold, *map(address, (rows, columns)))
+    product = _matmul(x, _describe(matrix), None, described)
+    return product if into is None else into.add_(product)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -90,10 +94,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
-def swiglu_backward(gate: Tensor, up: Tensor, gradient: Tensor) -> None:
-    if not _are_alike(gate, up, gradient):
-        return reference.swiglu_backward(gate, up, gradient)
-    library().swiglu_backward(*map(address, (gate, up, gradient)), c_long(gate.numel()), torch.get_num_threads())
+def swiglu_backward(gate: Tensor, up: Tensor, grad_out: Tensor) -> None:
+    if not _are_alike(gate, up, grad_out):
+        return reference.swiglu_backward(gate, up, grad_out)
+    library().swiglu_backward(*map(address, (gate, up, grad_out)), c_long(gate.numel()), torch.get_num_threads())
 
 
 def _matmul(x: Tensor, matrix: _Matrix, into: Tensor | None, mask: _Mask | None = None) -> Tensor:

@@ -1,4 +1,11 @@
-"""Cross-entropy that leaves its gradient in the place of the logits, in Triton."""
+"""Computes cross-entropy in Triton, and leaves its gradient in the place of the logits.
+
+One program takes one row of logits [tokens, vocab_size], in two sweeps:
+
+    z = cap * tanh(scale * logits / cap), or scale * logits without a cap
+    loss = logsumexp(z) - z[target]
+    grad_logits = (softmax(z) - onehot(target)) * scale * (1 - (z / cap)**2)
+"""
 
 import torch
 import triton
@@ -8,11 +15,12 @@ from torch import Tensor
 # What `tl.max` and `tl.sum` reduce by. The interpreter cannot call those two, and is fast only with these.
 from triton.language.standard import _elementwise_max, _sum_combine
 
-TILE, WARPS = 4096, 8
+TILE = 4096
+WARPS = 8
 
 
 @triton.jit
-def _shaped(raw: tl.tensor, scale: float, cap: float, CAPPED: tl.constexpr) -> tl.tensor:
+def _scale_and_cap(raw: tl.tensor, scale: float, cap: float, CAPPED: tl.constexpr) -> tl.tensor:
     scaled = raw.to(tl.float32) * scale
     if CAPPED:
         scaled = cap - 2 * cap / (1 + tl.exp(2 * scaled / cap))  # cap * tanh(scaled / cap)
@@ -31,33 +39,37 @@ def cross_entropy_kernel(
     CAPPED: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row, target = logits + token * VOCABULARY, tl.load(targets + token)
+    row = logits + token * VOCABULARY
+    target = tl.load(targets + token)
     # Each lane keeps its own running maximum and sum, so that the loop needs no reduction.
-    highest, total = tl.full((TILE,), -1e30, tl.float32), tl.full((TILE,), 0.0, tl.float32)
-    chosen = tl.full((TILE,), 0.0, tl.float32)
+    row_max = tl.full((TILE,), -1e30, tl.float32)
+    sum_exp = tl.full((TILE,), 0.0, tl.float32)
+    target_logit = tl.full((TILE,), 0.0, tl.float32)
     for first in range(0, VOCABULARY, TILE):
         column = first + tl.arange(0, TILE)
-        values = _shaped(tl.load(row + column, mask=column < VOCABULARY, other=0.0), scale, cap, CAPPED)
-        chosen += tl.where(column == target, values, 0.0)
-        higher = tl.where((column < VOCABULARY) & (values > highest), values, highest)
-        total = total * tl.exp(highest - higher) + tl.exp(tl.where(column < VOCABULARY, values - higher, -1e30))
-        highest = higher
-    top = tl.reduce(highest, 0, _elementwise_max)
-    normalizer = tl.log(tl.reduce(total * tl.exp(highest - top), 0, _sum_combine))
-    tl.store(losses + token, normalizer + (top - tl.reduce(chosen, 0, _sum_combine)))
+        values = _scale_and_cap(tl.load(row + column, mask=column < VOCABULARY, other=0.0), scale, cap, CAPPED)
+        target_logit += tl.where(column == target, values, 0.0)
+        new_max = tl.where((column < VOCABULARY) & (values > row_max), values, row_max)
+        sum_exp = sum_exp * tl.exp(row_max - new_max) + tl.exp(tl.where(column < VOCABULARY, values - new_max, -1e30))
+        row_max = new_max
+    max_logit = tl.reduce(row_max, 0, _elementwise_max)
+    log_sum_exp = tl.log(tl.reduce(sum_exp * tl.exp(row_max - max_logit), 0, _sum_combine))
+    tl.store(losses + token, log_sum_exp + (max_logit - tl.reduce(target_logit, 0, _sum_combine)))
     for first in range(0, VOCABULARY, TILE):
         column = first + tl.arange(0, TILE)
-        values = _shaped(tl.load(row + column, mask=column < VOCABULARY, other=0.0), scale, cap, CAPPED)
-        gradient = (tl.exp(tl.minimum(values - top, 0.0) - normalizer) - tl.where(column == target, 1.0, 0.0)) * scale
+        values = _scale_and_cap(tl.load(row + column, mask=column < VOCABULARY, other=0.0), scale, cap, CAPPED)
+        grad_logits = (
+            tl.exp(tl.minimum(values - max_logit, 0.0) - log_sum_exp) - tl.where(column == target, 1.0, 0.0)
+        ) * scale
         if CAPPED:
-            gradient *= 1 - (values / cap) * (values / cap)
-        tl.store(row + column, gradient.to(logits.dtype.element_ty), mask=column < VOCABULARY)
+            grad_logits *= 1 - (values / cap) * (values / cap)
+        tl.store(row + column, grad_logits.to(logits.dtype.element_ty), mask=column < VOCABULARY)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> Tensor:
-    tokens, vocabulary = logits.shape
+    tokens, vocab_size = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
     cross_entropy_kernel[(tokens,)](
-        logits, targets, losses, float(scale), float(cap or 1), vocabulary, TILE, bool(cap), num_warps=WARPS
+        logits, targets, losses, float(scale), float(cap or 1), vocab_size, TILE, bool(cap), num_warps=WARPS
     )
     return losses

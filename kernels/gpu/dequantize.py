@@ -1,24 +1,30 @@
-"""Dequantize a whole matrix, in Triton."""
+"""Dequantizes a matrix in Triton, from codes [blocks, bytes] to values [out, in].
+
+NF4 and FP4: value = levels[code] * scales[block]
+HQQ:         value = (code - levels[block]) * scales[block]
+"""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .scales import block_scales
-from .storage import BLOCK, QuantizedWeight
+from fsdpqlora.kernels.gpu.scales import nested_scale
+from fsdpqlora.kernels.quantized_weight import NESTED_BLOCK, NestedScales, QuantizedWeight
 
-CONSTANTS = {"TILE": 32, "BLOCK": BLOCK}
+CONSTANTS = {"TILE": 32, "NESTED_BLOCK": NESTED_BLOCK}
 
 
 def needs_bf16_emulation(x_dtype: torch.dtype, device: torch.device) -> bool:
-    """Triton's interpreter computes wrong results in bf16 without a word."""
+    """Returns whether this is bf16 in Triton's interpreter, which silently computes it wrongly."""
     return device.type == "cpu" and x_dtype == torch.bfloat16
 
 
 @triton.jit
 def _unpack(plane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """The codes of the `part`th run in each plane of bytes."""
+    """Returns the codes of the `part`th run in each plane of bytes."""
     BYTES: tl.constexpr = RUN * BITS // 8
     packed = tl.load((plane + part * BYTES)[:, :, None] + tl.arange(0, BYTES)[None, None, :])
     if BITS == 8:
@@ -34,7 +40,6 @@ def _unpack(plane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, BITS: tl.const
 @triton.jit
 def decode(
     codes: tl.tensor,
-    scales: tl.tensor,
     levels: tl.tensor,
     run: tl.tensor,
     RUN: tl.constexpr,
@@ -42,10 +47,14 @@ def decode(
     BITS: tl.constexpr,
     AFFINE: tl.constexpr,
 ) -> tl.tensor:
-    """The fp32 values of a 2-D grid of runs, along a new last axis. Run r is values [r * RUN, (r + 1) * RUN)."""
+    """Returns the fp32 values of a 2-D grid of runs before their scales, along a new last axis.
+
+    Run r is values [r * RUN, (r + 1) * RUN).
+    """
     block = run // (BLOCK // RUN)
     if BITS == 3:
-        plane, part = codes + block * (BLOCK * 3 // 8), run % (BLOCK // RUN)
+        plane = codes + block * (BLOCK * 3 // 8)
+        part = run % (BLOCK // RUN)
         code = _unpack(plane, part, RUN, 2) * 2 + _unpack(plane + BLOCK // 4, part, RUN, 1)
     else:
         code = _unpack(codes, run, RUN, BITS)
@@ -54,41 +63,63 @@ def decode(
     else:
         flat = tl.reshape(code, (run.shape[0] * run.shape[1] * RUN,))
         values = tl.reshape(tl.gather(tl.load(levels + tl.arange(0, 16)), flat, 0), (run.shape[0], run.shape[1], RUN))
-    return values * tl.load(scales + block)[:, :, None]
+    return values
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def dequantize_kernel(
     codes: tl.tensor,
-    scales: tl.tensor,
     levels: tl.tensor,
+    scales: tl.tensor,
+    scale_table: tl.tensor,
+    outer_scales: tl.tensor,
+    scale_offset: tl.tensor,
     out: tl.tensor,
     blocks: int,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    NESTED_BLOCK: tl.constexpr,
+    NESTED: tl.constexpr,
     BITS: tl.constexpr,
     AFFINE: tl.constexpr,
 ) -> None:
     block = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
-    values = decode(codes, scales, levels, tl.minimum(block, blocks - 1), BLOCK, BLOCK, BITS, AFFINE)
+    source = tl.minimum(block, blocks - 1)
+    if NESTED:
+        scale = nested_scale(scales, scale_table, outer_scales, scale_offset, source, NESTED_BLOCK)
+    else:
+        scale = tl.load(scales + source)
+    values = decode(codes, levels, source, BLOCK, BLOCK, BITS, AFFINE) * scale[:, :, None]
     position = block[:, :, None] * BLOCK + tl.arange(0, BLOCK)[None, None, :]
     tl.store(out + position, values.to(out.dtype.element_ty), mask=block[:, :, None] < blocks)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    blocks, device = len(weight.codes), weight.codes.device
+    blocks = len(weight.codes)
+    device = weight.codes.device
     stored = torch.float32 if needs_bf16_emulation(dtype, device) else dtype
-    out = torch.empty(blocks * BLOCK, dtype=stored, device=device)
-    grid = (triton.cdiv(blocks, CONSTANTS["TILE"]),)
-    dequantize_kernel[grid](
+    rows, columns = weight.shape
+    fills_its_blocks = rows * columns == blocks * weight.block
+    out = torch.empty(weight.shape if fills_its_blocks else (blocks * weight.block,), dtype=stored, device=device)
+    scales = weight.scales
+    is_nested = isinstance(scales, NestedScales)
+    if isinstance(scales, NestedScales):
+        scale_parts: tuple[Tensor | None, ...] = (scales.codes, scales.table, scales.scales, scales.offset)
+    else:
+        scale_parts = (scales, None, None, None)
+    dequantize_kernel[(math.ceil(blocks / CONSTANTS["TILE"]),)](
         weight.codes,
-        block_scales(weight.scales),
         weight.levels,
+        *scale_parts,
         out,
         blocks,
         **CONSTANTS,
+        BLOCK=weight.block,
+        NESTED=is_nested,
         BITS=weight.bits,
         AFFINE=weight.affine,
+        enable_fp_fusion=False,
     )
-    rows, columns = weight.shape
-    return out[: rows * columns].view(rows, columns).to(dtype)
+    if not fills_its_blocks:
+        out = out[: rows * columns].view(rows, columns)
+    return out if stored == dtype else out.to(dtype)

@@ -1,4 +1,14 @@
-"""The rotary position embedding and its gradient, in Triton."""
+"""Computes the rotary position embedding and its gradient, in Triton.
+
+x is [tokens, heads, head_dim], cos and sin are [tokens, head_dim], and low and high are the halves of a head:
+
+    out_low  = low * cos_low - high * sin_low
+    out_high = high * cos_high + low * sin_high
+
+The gradient is the same formula with sin_low and sin_high exchanged and negated.
+"""
+
+import math
 
 import triton
 import triton.language as tl
@@ -20,8 +30,10 @@ def rope_kernel(
     TILE_HALF: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    row, column = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None], tl.arange(0, TILE_HALF)[None, :]
-    angle, inside = row // HEADS * 2 * HALF + column, (row < rows) & (column < HALF)
+    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    column = tl.arange(0, TILE_HALF)[None, :]
+    angle = row // HEADS * 2 * HALF + column
+    inside = (row < rows) & (column < HALF)
     cos_low = tl.load(cos + angle, mask=inside, other=0.0).to(tl.float32)
     cos_high = tl.load(cos + angle + HALF, mask=inside, other=0.0).to(tl.float32)
     sin_low = tl.load(sin + angle, mask=inside, other=0.0).to(tl.float32)
@@ -35,15 +47,16 @@ def rope_kernel(
     tl.store(out + position + HALF, (high * cos_high + low * sin_high).to(out.dtype.element_ty), mask=inside)
 
 
-def constants(heads: int, width: int, backward: bool) -> dict[str, int]:
-    tile = {"TILE_ROWS": TILE_ROWS, "TILE_HALF": triton.next_power_of_2(width // 2)}
-    return {"HEADS": heads, "HALF": width // 2, "BACKWARD": backward} | tile
+def constants(heads: int, head_dim: int, backward: bool) -> dict[str, int]:
+    tile = {"TILE_ROWS": TILE_ROWS, "TILE_HALF": 1 << (head_dim // 2 - 1).bit_length()}
+    return {"HEADS": heads, "HALF": head_dim // 2, "BACKWARD": backward} | tile
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-    tokens, heads, width = x.shape
-    out, rows = x.new_empty(x.shape), tokens * heads
-    rope_kernel[(triton.cdiv(rows, TILE_ROWS),)](
-        x.contiguous(), cos.contiguous(), sin.contiguous(), out, rows, **constants(heads, width, backward)
+    tokens, heads, head_dim = x.shape
+    out = x.new_empty(x.shape)
+    rows = tokens * heads
+    rope_kernel[(math.ceil(rows / TILE_ROWS),)](
+        x.contiguous(), cos.contiguous(), sin.contiguous(), out, rows, **constants(heads, head_dim, backward)
     )
     return out

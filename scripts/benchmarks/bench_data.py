@@ -18,7 +18,8 @@ WORDS = "the a of how many each apples trains costs twice half left more than so
 
 
 def write_rows(path: Path, count: int) -> None:
-    chance, words = random.Random(0), WORDS.split()
+    chance = random.Random(0)
+    words = WORDS.split()
     with path.open("w") as file:
         for _ in range(count):
             prompt, completion = (" ".join(chance.choices(words, k=chance.randint(4, 30))) for _ in range(2))
@@ -54,7 +55,8 @@ def main() -> None:
                 tempfile.TemporaryDirectory() as folder,
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
             ):
-                write_rows(path := Path(folder, "rows.jsonl"), count)
+                path = Path(folder, "rows.jsonl")
+                write_rows(path, count)
                 seconds, peak = pool.submit(measure, arguments.model_name, path, streaming, folder).result()
             print(f"{'streamed' if streaming else 'cached':<10}{count:>12,}{seconds:>10.1f}{peak:>10.0f}", flush=True)
 

@@ -5,30 +5,17 @@ ranks from start to end. Exits 1 if it grows by more than 1.5 times the added by
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-from random_model import write_random_llama
+from scripts.support.random_model import write_random_llama
+from scripts.support.resident_memory import TRAIN, resident_peaks
 
-TRAIN = Path(__file__).parent.parent / "train.py"
 FLAGS = "--device cpu --world_size 2 --dataset dummy --context_length 16 --max_steps 1 --lora_rank 8"
-LIMIT, MIB = 1.5, 2**20
-
-
-def peak_resident_bytes(command: list[str]) -> int:
-    launcher, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
-    while launcher.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(process.memory_info().rss for process in [launcher, *launcher.children(True)]))
-        time.sleep(0.01)
-    if launcher.returncode:
-        sys.exit(f"The run exited with status {launcher.returncode}.")
-    return peak
+FLAGS += " --batch_size 1 --sharding_strategy full_shard"
+LIMIT = 1.5
+MIB = 2**20
 
 
 def main() -> None:
@@ -36,12 +23,13 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--layers", type=int, nargs=2, default=[2, 26])
     arguments, extra = parser.parse_known_args()
-    sizes, peaks = [], []
+    sizes = []
+    peaks = []
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as scratch:
             sizes.append(write_random_llama(Path(scratch), layers, arguments.width) // 2)
             places = ["--model_name", scratch, "--output_dir", f"{scratch}/run"]
-            peaks.append(peak_resident_bytes([sys.executable, str(TRAIN), *places, *FLAGS.split(), *extra]))
+            peaks.append(resident_peaks([sys.executable, str(TRAIN), *places, *FLAGS.split(), *extra]).total)
         print(f"{layers} layers: {sizes[-1] / MIB:,.0f} MiB in 4 bits, peak resident {peaks[-1] / MIB:,.0f} MiB")
     ratio = (peaks[1] - peaks[0]) / (sizes[1] - sizes[0])
     print(f"Resident memory grew by {ratio:.2f} times the added 4-bit bytes (limit {LIMIT})")

@@ -6,10 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench_load_memory import TRAIN, peak_resident_bytes
-from random_model import write_random_model
+from scripts.support.random_model import write_random_model
+from scripts.support.resident_memory import TRAIN, resident_peaks
 
-FLAGS = "--device cpu --dataset dummy --context_length 2 --max_steps 1 --lora_rank 16 --precision bf16"
+FLAGS = "--device cpu --dataset dummy --context_length 2 --max_steps 1 --batch_size 1 --precision bf16"
 
 
 def main() -> None:
@@ -21,11 +21,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write_random_model(Path(scratch), arguments.shape, layers)
             run = f"{scratch}/run"
-            peak_resident_bytes(
-                [sys.executable, str(TRAIN), "--model_name", scratch, "--output_dir", run, *FLAGS.split()]
-            )
-            started, merge = time.monotonic(), ["merge", run, "--output_dir", f"{scratch}/merged", "--device", "cpu"]
-            peak = peak_resident_bytes([sys.executable, "-m", "fsdpqlora", *merge])
+            resident_peaks([sys.executable, str(TRAIN), "--model_name", scratch, "--output_dir", run, *FLAGS.split()])
+            started = time.monotonic()
+            merge = ["merge", run, "--output_dir", f"{scratch}/merged", "--device", "cpu"]
+            peak = resident_peaks([sys.executable, "-m", "fsdpqlora", *merge]).total
         print(
             f"{layers} layers: peak resident {peak / 2**30:.2f} GiB, in {time.monotonic() - started:.0f} s", flush=True
         )

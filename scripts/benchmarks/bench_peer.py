@@ -21,7 +21,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Rows = list[dict[str, list[int]]]
-LR, DROPOUT, WARM_UP_STEPS = 2e-4, 0.1, 2
+LR = 2e-4
+DROPOUT = 0.1
+WARM_UP_STEPS = 2
 
 
 class Case(NamedTuple):
@@ -56,7 +58,7 @@ def train_ours(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
     import fsdpqlora
 
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    backend = "cpu:gloo,cuda:nccl" if _on_gpu() else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if on_gpu() else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)  # so it trains in this process
     config = fsdpqlora.Config(
         model_name=model,
@@ -68,30 +70,45 @@ def train_ours(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
         batch_size=1 if case.one_row_at_a_time else arguments.rows_per_step,
         use_gradient_checkpointing=case.recomputes or "auto",
         lora_rank=arguments.lora_rank,
-        lora_dropout=DROPOUT,
+        lora_dropout=0 if arguments.expert_lora_rank else DROPOUT,
+        expert_lora_rank=arguments.expert_lora_rank,
+        lora_alpha=16,
         lr=LR,
-        grad_norm=1,
+        lr_scheduler="constant",
     )
     fsdpqlora.train(config)
     dist.destroy_process_group()
 
 
-def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace, folder: Path) -> None:
+def peer_model(name: str) -> Any:
     import torch
-    from datasets import Dataset
-    from peft import LoraConfig
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-    from trl import SFTConfig, SFTTrainer
 
-    dtype = torch.bfloat16 if _on_gpu() else torch.float32
-    batch = 1 if case.one_row_at_a_time else arguments.rows_per_step
+    dtype = torch.bfloat16 if on_gpu() else torch.float32
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
-    place = {"": 0 if _on_gpu() else "cpu"}
-    base = AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, dtype=dtype, device_map=place)
-    if case.our_allocator and not _on_gpu():
-        importlib.import_module("fsdpqlora.heap").tune_heap(base.config.hidden_size)
+    place = {"": 0 if on_gpu() else "cpu"}
+    return AutoModelForCausalLM.from_pretrained(name, quantization_config=nf4, dtype=dtype, device_map=place)
+
+
+def with_fp32_adapters(trainer: Any) -> Any:
+    """Undoes TRL's cast to bf16 on a CPU, as most are slow in that."""
+    for parameter in trainer.model.parameters() if not on_gpu() else ():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return trainer
+
+
+def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace, folder: Path) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    batch = 1 if case.one_row_at_a_time else arguments.rows_per_step
+    base = peer_model(model)
+    if case.our_allocator and not on_gpu():
+        importlib.import_module("fsdpqlora.system.process").tune_heap(base.config.hidden_size)
     recomputing: dict[str, Any] = {} if case.recomputes is None else {"gradient_checkpointing": case.recomputes}
     settings = SFTConfig(
         output_dir=str(folder),
@@ -103,8 +120,8 @@ def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
         padding_free=case.padding_free,
         learning_rate=LR,
         lr_scheduler_type="constant",
-        use_cpu=not _on_gpu(),
-        bf16=_on_gpu(),
+        use_cpu=not on_gpu(),
+        bf16=on_gpu(),
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -113,49 +130,51 @@ def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
     lora = LoraConfig(
         r=arguments.lora_rank, lora_alpha=16, lora_dropout=DROPOUT, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    trainer = SFTTrainer(base, settings, train_dataset=Dataset.from_list(rows), peft_config=lora)
-    for parameter in trainer.model.parameters() if not _on_gpu() else ():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()  # TRL casts them to bf16, which most CPUs are slow in
-    trainer.train()
+    if rank := arguments.expert_lora_rank:
+        lora.lora_dropout = 0
+        lora.target_modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        lora.target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
+        lora.rank_pattern = dict.fromkeys(lora.target_parameters, rank)
+    with_fp32_adapters(SFTTrainer(base, settings, train_dataset=Dataset.from_list(rows), peft_config=lora)).train()
 
 
 def measure(case: Case, model: str, rows: Rows, arguments: argparse.Namespace) -> tuple[list[float], float, str]:
-    """Each timed step's tokens/s, the peak in GiB, and the device's name."""
+    """Returns each timed step's tokens/s, the peak in GiB, and the device's name."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     ends = []
 
     def note_the_end(*_: object) -> None:
-        if _on_gpu():
+        if on_gpu():
             torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
     register_optimizer_step_post_hook(note_the_end)
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         (train_ours if case.side == "ours" else train_peer)(case, model, rows, arguments, Path(folder))
-    size, ends = arguments.rows_per_step, ends[-arguments.steps - 1 :]
+    size = arguments.rows_per_step
+    ends = ends[-arguments.steps - 1 :]
     steps = [rows[first : first + size] for first in range(WARM_UP_STEPS * size, len(rows), size)]
     tokens = [sum(len(row["input_ids"]) for row in step) for step in steps]
     speeds = [count / (end - start) for count, start, end in zip(tokens, ends[:-1], ends[1:], strict=True)]
-    if _on_gpu():
+    if on_gpu():
         return speeds, torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
     return speeds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, f"{torch.get_num_threads()} CPU threads"
 
 
-def _on_gpu() -> bool:
+def on_gpu() -> bool:
     import torch
 
     return torch.cuda.is_available()
 
 
-def _import_libraries(case: Case) -> None:
+def import_libraries(case: Case) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     warnings.simplefilter("ignore", FutureWarning)
     if case.side == "ours" or case.our_allocator:
-        importlib.import_module("fsdpqlora.rank")._set_torch_defaults()  # before torch's import, as in a rank
+        importlib.import_module("fsdpqlora.system.process").set_torch_defaults()  # before torch's import, as in a rank
     importlib.import_module("fsdpqlora.engine" if case.side == "ours" else "trl.trainer.sft_trainer")
 
 
@@ -178,13 +197,14 @@ def make_rows(arguments: argparse.Namespace, model: str) -> Rows:
 
 
 def compare(model: str, arguments: argparse.Namespace) -> None:
-    rows, spawn = make_rows(arguments, model), multiprocessing.get_context("spawn")
+    rows = make_rows(arguments, model)
+    spawn = multiprocessing.get_context("spawn")
     speeds: dict[str, list[float]] = {}
     peaks: dict[str, list[float]] = {}
     for _ in range(arguments.rounds):
         with ExitStack() as stack:
             workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in arguments.cases}
-            for started in [worker.submit(_import_libraries, CASES[name]) for name, worker in workers.items()]:
+            for started in [worker.submit(import_libraries, CASES[name]) for name, worker in workers.items()]:
                 started.result()
             for name, worker in workers.items():
                 try:
@@ -217,13 +237,14 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs=2, default=[512, 512], help="the range of random rows' lengths")
     parser.add_argument("--rows_per_step", type=int, default=4)
     parser.add_argument("--lora_rank", type=int, default=16)
+    parser.add_argument("--expert_lora_rank", type=int, default=0, help="for a mixture without shared experts")
     parser.add_argument("--steps", type=int, default=5, help=f"timed, after {WARM_UP_STEPS} that are not")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.shape:
-            from random_model import write_random_model  # late, as every worker imports this file
+            from scripts.support.random_model import write_random_model  # late, as every worker imports this file
 
             write_random_model(Path(scratch), arguments.shape, arguments.layers)
         compare(scratch if arguments.shape else arguments.model_name, arguments)

@@ -20,7 +20,10 @@ from trl import SFTConfig, SFTTrainer
 import fsdpqlora
 
 Rows = list[dict[str, str]]
-RANK, ALPHA, LR, ROWS_PER_STEP = 16, 32, 2e-4, 4
+RANK = 16
+ALPHA = 32
+LR = 2e-4
+ROWS_PER_STEP = 4
 
 
 def quantized_model(name: str) -> Any:
@@ -32,16 +35,18 @@ def quantized_model(name: str) -> Any:
 
 @torch.no_grad()
 def mean_loss(model: Any, tokenizer: Any, rows: Rows) -> float:
-    """Over all target tokens, by the model's own forward pass."""
+    """Returns the mean over all target tokens, by the model's own forward pass."""
     # Training mode, without dropout: on some CPUs bitsandbytes computes in bf16 otherwise.
     model.train()
-    total, targets = 0.0, 0
+    total = 0.0
+    targets = 0
     for row in rows:
         ids = torch.tensor([[*tokenizer(row["prompt"] + row["completion"])["input_ids"], tokenizer.eos_token_id]])
         labels = ids.clone()
         labels[0, : len(tokenizer(row["prompt"])["input_ids"])] = -100
         count = int((labels != -100).sum())
-        total, targets = total + count * model(input_ids=ids, labels=labels).loss.item(), targets + count
+        total += count * model(input_ids=ids, labels=labels).loss.item()
+        targets += count
     return total / targets
 
 
@@ -55,11 +60,13 @@ def train_ours(name: str, rows: Rows, held_out: Rows, scratch: Path) -> list[flo
         output_dir=str(scratch / "ours"),
         device="cpu",
         world_size=2,
+        sharding_strategy="full_shard",
         batch_size=ROWS_PER_STEP // 2,
         lora_rank=RANK,
         lora_alpha=ALPHA,
         lora_dropout=0,
         lr=LR,
+        lr_scheduler="constant",
         adam_beta2=0.999,
         adam_epsilon=1e-8,
         wd=0,
@@ -103,17 +110,20 @@ def main() -> None:
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=64, help="to train on, and as many to evaluate on")
     arguments = parser.parse_args()
-    name, tokenizer = arguments.model_name, AutoTokenizer.from_pretrained(arguments.model_name)
+    name = arguments.model_name
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model_name)
     pairs = [
         {"prompt": f"Question: {row['question']}\nAnswer:", "completion": f" {row['answer']}"}
         for row in map(json.loads, arguments.file.read_text().splitlines())
     ]
-    rows, held_out = pairs[: arguments.rows], pairs[-arguments.rows :]
+    rows = pairs[: arguments.rows]
+    held_out = pairs[-arguments.rows :]
     with tempfile.TemporaryDirectory() as folder:
         ours = train_ours(name, rows, held_out, Path(folder))
         in_peft = mean_loss(PeftModel.from_pretrained(quantized_model(name), f"{folder}/ours"), tokenizer, held_out)
         trl = train_trl(name, tokenizer, rows, held_out, Path(folder))
-    share, gap = (ours[0] - ours[1]) / (trl[0] - trl[1]), abs(in_peft - ours[1])
+    share = (ours[0] - ours[1]) / (trl[0] - trl[1])
+    gap = abs(in_peft - ours[1])
     print(f"ours: {ours[0]:.4f} -> {ours[1]:.4f}\nTRL:  {trl[0]:.4f} -> {trl[1]:.4f}")
     print(f"Ours fell {share:.1%} as far. PEFT gives our adapter {in_peft:.4f}, a difference of {gap:.1e}.")
     sys.exit(share < 0.95 or gap > 2e-3)

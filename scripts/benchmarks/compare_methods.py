@@ -13,17 +13,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compare_learning import mean_loss, quantized_model
 from hqq.core.quantize import BaseQuantizeConfig, Quantizer
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fsdpqlora
-from fsdpqlora.config import RECIPES
+from fsdpqlora.config.recipes import RECIPES
+from scripts.benchmarks.compare_learning import mean_loss, quantized_model
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 PRECISIONS = ("bf16", "bf16_autocast", "bf16_buffers_autocast", "fp16_autocast")
 EVAL_ROWS = 6
+SETTINGS = {
+    "sharding_strategy": "full_shard",
+    "batch_size": 1,
+    "lr_scheduler": "constant",
+    "apply_gradient_clipping": False,
+    "adam_epsilon": 1e-5,
+    "wd": 0.1,
+}
 
 
 def plain_model(name: str) -> Any:
@@ -32,7 +40,8 @@ def plain_model(name: str) -> Any:
 
 @cache
 def hqq_weights(name: str) -> dict[str, torch.Tensor]:
-    settings, weights = BaseQuantizeConfig(nbits=4)["weight_quant_params"], plain_model(name).state_dict()
+    settings = BaseQuantizeConfig(nbits=4)["weight_quant_params"]
+    weights = plain_model(name).state_dict()
     for key in [key for key in weights if key.endswith("_proj.weight")]:
         codes, meta = Quantizer.quantize(weights[key], **settings, bitpack=False, device="cpu")
         weights[key] = Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32})
@@ -59,15 +68,16 @@ def main() -> None:
     name = arguments.model_name
     runs = [(kind, "fp32") for kind in arguments.train_types] + [("qlora", kind) for kind in arguments.precisions]
     held_out = [json.loads(line) for line in (EXAMPLES / "calendar_eval.jsonl").read_text().splitlines()[:EVAL_ROWS]]
-    table, sound = [], True
+    table = []
+    sound = True
     for train_type, precision in runs:
         recipe = RECIPES[train_type]
-        flags: dict[str, Any] = {"train_type": train_type, "precision": precision, "lr": 1e-4}
+        flags: dict[str, Any] = {"train_type": train_type, "precision": precision, "lr": 1e-4} | SETTINGS
         if recipe.adapter:
-            flags |= {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0, "lr": 5e-4}
+            flags |= {"lr": 5e-4}
         with tempfile.TemporaryDirectory() as folder:
             data = {"dataset": EXAMPLES / "calendar_train.jsonl", "eval_dataset": EXAMPLES / "calendar_eval.jsonl"}
-            flags |= data | {"eval_samples": EVAL_ROWS, "output_dir": folder, "device": "cpu"}
+            flags |= data | {"dataset_samples": 48, "eval_samples": EVAL_ROWS, "output_dir": folder, "device": "cpu"}
             fsdpqlora.train(fsdpqlora.Config(model_name=name, world_size=2, max_steps=4, **flags))
             lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
             before, after = (line["eval_loss"] for line in lines if "eval_loss" in line)

@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-EVALUATED_ROWS, TOLERANCE = 8, 0.02
+EVALUATED_ROWS = 8
+TOLERANCE = 0.02
 # One epoch: on a CPU with AVX-512 bf16, bitsandbytes repacks its weights to evaluate, and later steps are wrong.
 SHARED = (
     "--dataset_text_field=text --per_device_train_batch_size 1 --gradient_accumulation_steps 4 --learning_rate 2e-4 "
@@ -36,7 +37,8 @@ def main() -> None:
     rows = map(json.loads, arguments.file.read_text().splitlines())
     texts = [f"Q: {row['question']}\nA: {row['answer']}"[: arguments.characters] for row in rows]
     with tempfile.TemporaryDirectory() as scratch:
-        (data := Path(scratch, "data")).mkdir()
+        data = Path(scratch, "data")
+        data.mkdir()
         for split, part in (("train", texts[: arguments.rows]), ("test", texts[-EVALUATED_ROWS:])):
             (data / f"{split}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
         for side, command in (("ours", OURS), ("theirs", THEIRS)):
@@ -49,10 +51,11 @@ def main() -> None:
         progress = json.loads(state.read_text())
     evaluations = {line["step"]: line["eval_loss"] for line in progress["log_history"] if "eval_loss" in line}
     theirs = evaluations[progress["max_steps"]]
-    before, ours = record["first_eval_loss"], record["eval_loss"]
+    before = record["first_eval_loss"]
+    ours = record["eval_loss"]
     print(f"RESULT from {before:.4f}: ours {ours:.4f}, TRL's {theirs:.4f}, {ours / theirs - 1:+.2%}")
     if before / theirs - 1 <= TOLERANCE:
-        sys.exit("TRL's loss did not fall by 2%, so this shows nothing. Give more --rows.")
+        sys.exit("TRL's loss did not fall by 2%, so this shows nothing. Pass more --rows.")
     sys.exit(abs(ours / theirs - 1) > TOLERANCE)
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 STATUSES = {
     "sigterm": 75,
     "usr1-rank": 75,
@@ -28,7 +28,8 @@ STATUSES = {
     "kill-launcher": -9,
     "kill-all": -9,
 }
-STEPS_A_FAULT, STALL_SECONDS = 8, 10
+STEPS_A_FAULT = 8
+STALL_SECONDS = 10
 
 
 def count_steps(metrics: Path) -> int:
@@ -44,8 +45,7 @@ def is_saving(run: Path) -> bool:
 
 
 def make_command(folder: Path, steps: int, flags: list[str]) -> list[str]:
-    sys.path.insert(0, str(ROOT / "scripts"))  # the tests import this file too
-    from random_model import write_random_llama
+    from scripts.support.random_model import write_random_llama
 
     (folder / "model").mkdir()
     write_random_llama(folder / "model", layers=2, width=64)
@@ -56,13 +56,15 @@ def make_command(folder: Path, steps: int, flags: list[str]) -> list[str]:
     settings += (
         f" --context_length=64 --max_steps={steps} --stall_seconds={STALL_SECONDS} --eval_fraction=0.1 --eval_steps=3"
     )
+    settings += " --lora_dropout=0.1 --sharding_strategy=full_shard"
     places = [f"--model_name={folder / 'model'}", f"--dataset={folder / 'rows.jsonl'}"]
     return [sys.executable, str(ROOT / "train.py"), *places, *settings.split(), *flags]
 
 
 def disturb(command: list[str], run: Path, fault: str, chance: random.Random, aim: str) -> str:
-    """One start, which ends by the fault. Returns what it printed."""
-    before, early = newest_checkpoint(run), aim == "start"
+    """Starts the run once and ends it by the fault. Returns what it printed."""
+    before = newest_checkpoint(run)
+    early = aim == "start"
     with tempfile.TemporaryFile("w+") as output:
         launcher = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:
@@ -72,7 +74,9 @@ def disturb(command: list[str], run: Path, fault: str, chance: random.Random, ai
             ranks = psutil.Process(launcher.pid).children() if launcher.poll() is None else []
             while aim == "save" and not is_saving(run) and launcher.poll() is None:
                 time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.03) * (aim == "save"))
+            delay = chance.uniform(0, 0.03)
+            if aim == "save":
+                time.sleep(delay)
             if fault in ("kill-all", "kill-launcher", "sigterm", "flip-byte") and launcher.poll() is None:
                 kill = os.killpg if fault == "kill-all" else os.kill
                 kill(launcher.pid, signal.SIGKILL if "kill" in fault else signal.SIGTERM)
@@ -87,7 +91,7 @@ def disturb(command: list[str], run: Path, fault: str, chance: random.Random, ai
     assert status == STATUSES[fault], f"{fault} ended with status {status}:\n{printed}"
     alive = [rank for rank in psutil.wait_procs(ranks, timeout=5)[1] if rank.status() != psutil.STATUS_ZOMBIE]
     assert not alive, f"{fault} left {alive} behind"
-    assert early or not before or f"Going on after step {before}," in printed or "is damaged" in printed, printed
+    assert early or not before or f"Resuming after step {before}," in printed or "is damaged" in printed, printed
     assert newest_checkpoint(run) >= before - 1, f"{fault} lost a checkpoint"
     if fault == "flip-byte":
         file = chance.choice(sorted((run / f"checkpoints/step-{newest_checkpoint(run)}").glob("*.distcp")))
@@ -99,18 +103,24 @@ def disturb(command: list[str], run: Path, fault: str, chance: random.Random, ai
 
 def soak(folder: Path, faults: list[str], flags: list[str], seed: int, aimed: bool) -> dict[str, str]:
     """Returns what was printed at each kind of fault, and by the last start."""
-    command, chance = make_command(folder, STEPS_A_FAULT * (len(faults) + 1), flags), random.Random(seed)
-    calm, run, printed, moments = folder / "calm", folder / "run", {}, Counter[str]()
+    command = make_command(folder, STEPS_A_FAULT * (len(faults) + 1), flags)
+    chance = random.Random(seed)
+    calm = folder / "calm"
+    run = folder / "run"
+    printed = {}
+    moments = Counter[str]()
     subprocess.run([*command, f"--output_dir={calm}"], check=True, stdout=subprocess.DEVNULL)
     command += [f"--output_dir={run}", "--save_steps=1", "--keep_checkpoints=3"]
     for number, fault in enumerate(faults, 1):
         aim = chance.choices(["start", "save", "any"], [fault != "kill-rank", 2, 2])[0] if aimed else "any"
         printed[fault] = disturb(command, run, fault, chance, aim)
-        moment = "while starting" if aim == "start" else "inside a save" if is_saving(run) else "between saves"
+        moment = "inside a save" if is_saving(run) else "between saves"
+        if aim == "start":
+            moment = "while starting"
         moments[moment] += 1
         print(f"{number}/{len(faults)}: {fault} {moment}, at checkpoint {newest_checkpoint(run)}", flush=True)
     last = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert last.returncode == 0 and "Going on after step" in last.stdout, last.stdout
+    assert last.returncode == 0 and "Resuming after step" in last.stdout, last.stdout
     for name in ("adapter_model.safetensors", "best/adapter_model.safetensors"):
         assert (run / name).read_bytes() == (calm / name).read_bytes(), f"{name} differs"
     assert _losses(run) == _losses(calm), "metrics.jsonl differs"

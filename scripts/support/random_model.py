@@ -1,4 +1,4 @@
-"""Writes a Llama of random weights with a byte-level tokenizer, for checks that must need no network."""
+"""Writes a model of random weights with a byte-level tokenizer, for checks that must need no network."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-START, END, VOCABULARY = 0, 1, 258
+START = 0
+END = 1
+VOCABULARY = 258
 
 
 def byte_tokenizer() -> Any:
-    """One token a byte, with a start token that it adds by itself, as Llama's does."""
+    """Returns one with a token for each byte, and a start token that it adds by itself, as Llama's does."""
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -23,7 +25,10 @@ def byte_tokenizer() -> Any:
 
 
 def write_random_llama(folder: Path, layers: int, width: int) -> int:
-    """A bf16 checkpoint with Llama 3's proportions, a file a layer. Returns the number of weights to quantize."""
+    """Writes a bf16 checkpoint with Llama 3's proportions, a file a layer.
+
+    Returns the number of weights to quantize.
+    """
     heads = max(4, width // 128)
     config = LlamaConfig(
         num_hidden_layers=layers,
@@ -39,9 +44,9 @@ def write_random_llama(folder: Path, layers: int, width: int) -> int:
 
 
 def write_random_model(folder: Path, shape: Path, layers: int | None) -> None:
-    """Likewise, for the Llama that the config.json in `shape` describes."""
+    """Does the same for the model that the config.json in `shape` describes."""
     depth = {"num_hidden_layers": layers} if layers else {}
-    _write_weights(folder, LlamaConfig.from_pretrained(shape, bos_token_id=START, eos_token_id=END, **depth))
+    _write_weights(folder, AutoConfig.from_pretrained(shape, bos_token_id=START, eos_token_id=END, **depth))
 
 
 def _write_weights(folder: Path, config: Any) -> int:
@@ -57,7 +62,7 @@ def _write_weights(folder: Path, config: Any) -> int:
     }
     for file in set(files.values()):
         tensors = {
-            name: values[: shape.numel()].view(shape).clone() if len(shape) == 2 else values.new_ones(shape)
+            name: values[: shape.numel()].view(shape).clone() if len(shape) > 1 else values.new_ones(shape)
             for name, shape in shapes.items()
             if files[name] == file
         }

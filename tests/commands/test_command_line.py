@@ -10,13 +10,15 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 
-from scripts import soak
-from tests import commands, hub, oracle, toys
-from tests.commands import TRAIN, as_flags, assert_refused
+from fsdpqlora.cli import main
+from scripts.checks import soak
+from tests.support import commands, hub, oracle, toys
+from tests.support.commands import TRAIN, as_flags, assert_refused
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
 
@@ -52,6 +54,7 @@ def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_pat
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"] == "org/toy"
 
 
+@pytest.mark.slow
 def test_from_a_script_without_a_main_guard(llama, tmp_path):
     (tmp_path / "script.py").write_text(
         "import fsdpqlora\n"
@@ -114,7 +117,7 @@ def test_a_port_that_is_taken(flags):
 
 
 @pytest.mark.slow
-def test_the_installed_commands_ranks_meet_where_they_are_told(flags):
+def test_the_installed_commands_rendezvous_is_where_it_is_told(flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [Path(sys.executable).with_name("fsdpqlora"), "train", *flags, "--world_size=2", "--max_steps=1"]
@@ -155,7 +158,7 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)  # eight starts of two ranks: five minutes on a slow CPU, and more beside other tests
-def test_every_fault_ends_all_processes_and_the_same_command_goes_on(tmp_path):
+def test_every_fault_ends_all_processes_and_the_same_command_resumes(tmp_path):
     faults = ["sigterm", "usr1-rank", "kill-rank", "stall-rank", "kill-launcher", "flip-byte"]
     result = soak.soak(tmp_path, faults, ["--packing", "--streaming", "--device=cpu"], seed=0, aimed=False)
     assert "rank 1 was killed by SIGKILL" in result["kill-rank"] or "rank 0 was killed" in result["kill-rank"]
@@ -220,7 +223,7 @@ def test_a_push(flags, tmp_path):
 LATE_THREAD = """
 import ctypes, os, pathlib, sys
 from fsdpqlora import Config
-from fsdpqlora.world import join_world
+from fsdpqlora.distributed.rendezvous import join_world
 
 world = (joined := join_world(Config(device="cpu"))).__enter__()
 core = {min(os.sched_getaffinity(0))}
@@ -228,7 +231,7 @@ for thread in pathlib.Path("/proc/self/task").iterdir():
     os.sched_setaffinity(int(thread.name), core)
     if "gloo_runloop" in (thread / "comm").read_text():  # it is overtaken as soon as it has woken the main thread
         os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
-world.wait_for_all()
+world.barrier()
 sys.setswitchinterval(0.05)
 ctypes.PyDLL(None).usleep(3000)  # it now waits for the GIL
 """
@@ -240,3 +243,14 @@ def test_a_rank_exits_cleanly_though_gloos_thread_is_late():
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "0"}
     result = commands.run([sys.executable, "-c", LATE_THREAD], **alone)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_script_gets_the_error_as_json(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("FSDPQLORA_ERROR_FILE", str(tmp_path / "error.json"))
+    assert main(["train", f"--model_name={llama}", "--dataset=./none.csv", f"--output_dir={tmp_path}/run"]) == 2
+    error = json.loads((tmp_path / "error.json").read_text())
+    assert error["cause"] == "--dataset ./none.csv does not exist."
+    assert error["fix"].startswith("Pass a file") and error["is_transient"] is False
+    with patch("huggingface_hub.hf_hub_download", side_effect=ConnectionError("no route")):
+        assert main(["train", "--model_name=org/model", "--dataset=dummy", f"--output_dir={tmp_path}/run"]) == 2
+    assert json.loads((tmp_path / "error.json").read_text())["is_transient"] is True

@@ -1,14 +1,20 @@
 import json
 import os
+import shutil
 from collections import namedtuple
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 
 from fsdpqlora import Config, cli
-from fsdpqlora.commands import collective, gpu_checks, host_checks
-from fsdpqlora.remedy import apply_remedy
+from fsdpqlora.commands.doctor import collectives
+from fsdpqlora.commands.doctor import gpu as gpu_checks
+from fsdpqlora.commands.doctor import host as host_checks
+from fsdpqlora.commands.doctor import run as doctor
+from fsdpqlora.commands.doctor.finding import Finding
+from fsdpqlora.distributed.nccl_p2p import apply_p2p_workaround
+from tests.support.commands import as_flags
 
 Usage = namedtuple("Usage", "free")
 CPU = torch.device("cpu")
@@ -27,17 +33,18 @@ def own_cache_and_environment(tmp_path):
         yield
 
 
+@pytest.mark.slow
 def test_a_hanging_collective_is_retried_without_peer_to_peer_which_train_then_applies(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(HANGS)
     monkeypatch.syspath_prepend(tmp_path)
-    finding = collective.check_collective("cpu", 2, seconds=1)
+    finding = collectives.check_collective("cpu", 2, seconds=1)
     assert finding.status == "warning"
     assert "hangs for over 1 s, but without peer-to-peer they gather at" in finding.detail
-    apply_remedy(CPU)
+    apply_p2p_workaround(CPU)
     assert os.environ.pop("NCCL_P2P_DISABLE") == "1"
-    monkeypatch.setattr(collective, "_run_ranks", lambda *_: 5.0)
-    assert collective.check_collective("cpu", 2, seconds=2).status == "ok"
-    apply_remedy(CPU)
+    monkeypatch.setattr(collectives, "_run_ranks", lambda *_: 5.0)
+    assert collectives.check_collective("cpu", 2, seconds=2).status == "ok"
+    apply_p2p_workaround(CPU)
     assert "NCCL_P2P_DISABLE" not in os.environ
 
 
@@ -67,3 +74,17 @@ def test_dockers_small_shared_memory_and_a_small_disk(monkeypatch):
     assert "--shm-size" in list(host_checks.check_memory(gpus=2))[-1].fix
     assert list(host_checks.check_memory(gpus=1))[-1].status == "ok"
     assert "HF_HOME" in next(host_checks.check_disks(Config())).fix
+
+
+def test_doctors_flags_reach_its_checks(llama, tmp_path, monkeypatch, capsys):
+    for check in ("compiler", "kernels", "collective"):
+        monkeypatch.setattr(doctor, f"check_{check}", MagicMock(return_value=Finding(check, "ok", "fine")))
+    (model := tmp_path / "model").mkdir()
+    shutil.copy(llama / "config.json", model)
+    command = ["doctor", *as_flags(model_name=model, output_dir=tmp_path, device="cpu")]
+    assert cli.main([*command, "--random_weights", "--world_size=3", "--collective_seconds=7"]) == 0
+    doctor.check_collective.assert_called_once_with("cpu", 3, 7)
+    assert ["ok", "collective", "fine"] in map(str.split, capsys.readouterr().out.splitlines())
+    assert cli.main(command) == 2
+    assert cli.main([*command, "--random_weights", "--revision=v2"]) == 2
+    assert "--revision is for models on the hub" in capsys.readouterr().out

@@ -3,17 +3,19 @@ import json
 import os
 import shlex
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import trl
 import yaml
 
-from fsdpqlora import UserError
+from fsdpqlora import UserError, cli
 from fsdpqlora.cli import main
-from fsdpqlora.commands.sft import command_for, config_of
-from fsdpqlora.flags import parse_options
-from tests import oracle, toys
-from tests.reading import read
+from fsdpqlora.commands.trl import command_for, config_of
+from fsdpqlora.config.parser import parse_options
+from tests.support import oracle, toys
+from tests.support.commands import parse_flags
+from tests.support.reading import read
 
 USUAL = "--model_name_or_path m --dataset_name dummy"
 ACCELERATE = Path(trl.__file__).parent / "accelerate_configs"
@@ -69,7 +71,8 @@ def test_the_defaults_are_trls_and_each_of_its_flags_is_known(tmp_path):
         (f"--accelerate_config {ACCELERATE}/zero2.yaml", {"sharding_strategy": "shard_grad_op"}),
         ("--overwrite_output_dir --save_total_limit 0 --data_seed 42", {"overwrite": False, "keep_checkpoints": 2}),
         ("--train_type hqq_lora --lora_r 4 --lora_dropout 0", {"lora_rank": 4, "lora_dropout": 0}),
-        ("--train_type qlora --use_rslora", {"lora_rank": 64, "lora_alpha": 128, "lora_target_modules": "all"}),
+        ("--train_type qlora --use_rslora", {"lora_rank": 16, "lora_alpha": 128, "lora_target_modules": "all"}),
+        ("--eos_token <|im_end|> --report_to all", {"eos_token": "<|im_end|>", "log_to": "wandb,tensorboard"}),
         ("--use_peft --use_rslora --lora_rank 4", {"lora_rank": 4, "lora_alpha": 64}),
         ("--train_type qlora --load_in_4bit --use_bnb_nested_quant false", {"double_quant": False}),
         ("--train_type hqq_lora --load_in_4bit --use_bnb_nested_quant false", {"train_type": "hqq_lora"}),
@@ -200,6 +203,7 @@ def test_columns_are_taken_in_trls_order(tmp_path, row, target, line):
     assert [found for _, found in read(toys.write_jsonl(tmp_path / "rows.jsonl", [row]), **flags)] == [target]
 
 
+@pytest.mark.slow
 def test_a_trl_command_runs_unchanged(ranks, llama, tmp_path, monkeypatch):
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_LOG_MODEL": "end"}.items():
         monkeypatch.setenv(name, value)
@@ -230,3 +234,11 @@ def test_do_predict_evaluates_the_test_split(ranks, llama, rows, tmp_path):
     *_, evaluation, test = toys.read_jsonl(tmp_path / "out/metrics.jsonl")
     oracle.assert_loss(model := oracle.plain_model(tmp_path / "out"), rows[4:8], evaluation["eval_loss"])
     oracle.assert_loss(model, rows[8:], test["test_loss"])
+
+
+def test_sft_prints_the_command_that_it_runs(capsys):
+    with patch.object(cli, "train") as train:
+        assert cli.main(["sft", "--model_name_or_path=m", "--dataset_name=dummy", "--learning_rate=0.5"]) == 0
+    printed = parse_flags(capsys.readouterr().out.partition("fsdpqlora train ")[2])
+    train.assert_called_once_with(printed)
+    assert printed.lr == 0.5

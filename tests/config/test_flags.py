@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from fsdpqlora import Config, UserError
-from fsdpqlora.flags import FLAGS, parse_options
-from tests import commands
+from fsdpqlora import Config, UserError, cli
+from fsdpqlora.config.parser import FLAGS, parse_options
+from tests.support import commands
+from tests.support.commands import parse_flags
 
 
 def parse(line):
@@ -36,7 +37,7 @@ def test_spellings():
         ("--shuffle maybe", "true or false"),
         ("--optimizer lion", "adamw, adam, sgd"),
         ("--optimizer sgd --adam_beta1 0.5", "--adam_beta1 needs --optimizer adamw"),
-        ("--min_lr_ratio 0.5", "needs --lr_scheduler"),
+        ("--lr_scheduler constant --min_lr_ratio 0.5", "needs --lr_scheduler"),
         ("--warmup_ratio 0.5 --lr_warmup_steps 2", "the same thing"),
         ("--train_type full --lora_rank 8", "--lora_rank has no meaning with --train_type full"),
         ("--n_bits 2", "--n_bits has no meaning"),
@@ -52,7 +53,7 @@ def test_mistakes(line, message):
         parse(line)
 
 
-@pytest.mark.parametrize("flags", [{"lora_rank": True}, {"model_name": None}, {"dataset": ["a"]}, {"seed": -1}])
+@pytest.mark.parametrize("flags", [{"lora_rank": True}, {"model_name": None}, {"dataset": [None]}, {"seed": -1}])
 def test_python_values_are_checked_too(flags):
     with pytest.raises(UserError, match=f"--{next(iter(flags))} cannot be"):
         Config(**flags)
@@ -67,7 +68,7 @@ def test_the_command_line_wins_over_a_file(tmp_path):
 
 def test_a_run_json_gives_its_settings_back(tmp_path):
     config = Config(lr=1e-5, use_cpu_offload=True, max_steps=3)
-    (path := tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "config": asdict(config)}))
+    (path := tmp_path / "run.json").write_text(json.dumps({"format_version": 2, "config": asdict(config)}))
     assert parse(f"--config {path}") == config
 
 
@@ -86,3 +87,28 @@ def test_help_describes_every_flag_without_importing_torch():
     assert all(f"--{flag} " in result.stdout for flag in FLAGS)
     assert "None" not in result.stdout
     assert " torch\n" not in result.stderr
+
+
+def test_the_defaults_that_scripts_rely_on():
+    assert parse_flags("") == parse_flags(
+        "--model_name meta-llama/Llama-2-7b-hf --train_type qlora --n_bits 4 --expansion_rate 0.1 --lora_rank 16 "
+        "--lora_alpha 32 --lora_dropout 0 --lora_target_modules all --dataset alpaca_sample --batch_size auto "
+        "--gradient_accumulation_steps 1 --num_epochs 1 --max_steps -1 --optimizer adamw --lr_scheduler linear "
+        "--precision auto --world_size -1 --sharding_strategy auto --use_gradient_checkpointing auto "
+        "--reentrant_checkpointing false --use_cpu_offload auto --use_activation_cpu_offload auto --no_sync false "
+        "--low_memory true --loading_workers -1 --save_model true --log_to tqdm --seed 42 --verbose false "
+        "--profile false --profiling_output profiles --export_trace true --profile_memory false --with_stack false "
+        "--with_shapes false --export_memory_timeline false --wait_steps 0 --active_steps 2 --repeat 0 "
+        "--profiling_frequency 10 --prompt_format auto --train_on auto --packing false --shuffle true "
+        "--streaming false --on_bad_rows error --trust_remote_code false --double_quant true --random_weights false "
+        "--device auto --kernels auto --save_minutes 15 --keep_checkpoints 2 --resume true --overwrite false "
+        "--logging_steps 1"
+    )
+
+
+def test_help_is_grouped(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["train", "--help"])
+    text = capsys.readouterr().out
+    places = [text.index(part) for part in ("\nData:\n", "  --packing", "\nMemory:\n", "  --no_sync", "\nMachine:\n")]
+    assert places == sorted(places)

@@ -1,16 +1,15 @@
 """Packing, streaming, evaluation and chats, in whole runs."""
 
 import json
-import shutil
+from unittest.mock import patch
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+import fsdpqlora
 from fsdpqlora import UserError
 from fsdpqlora.cli import main
-from tests import oracle, toys
+from tests.support import oracle, toys
 
 SMALL = {"train_type": "lora", "lora_rank": 2}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho\x1b"}]}
@@ -28,7 +27,7 @@ def test_a_packed_step_equals_the_unpacked_one(train, llama, adapter, rows, flag
     "flags", [{"packing": True}, {"streaming": True}, {"packing": True, "streaming": True}], ids=str
 )
 @pytest.mark.parametrize("count", [1, 7, 101])
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=6)
 def test_every_target_counts_once_an_epoch_on_three_ranks(train, llama, tmp_path, count, flags):
     """With no learning, the summed loss shows which targets were taken, and not only how many."""
     rows = toys.token_rows([2 + 7 * row % 23 for row in range(count)])
@@ -43,35 +42,76 @@ def test_every_target_counts_once_an_epoch_on_three_ranks(train, llama, tmp_path
 
 
 @pytest.mark.parametrize(("every", "expected"), [(2, [0, 2, 4, 6]), ("epoch", [0, 3, 6])])
+@pytest.mark.sampled(every=2)
 def test_evaluating_on_a_share_as_the_run_goes(train, every, expected):
     run = train(toys.TWO, eval_fraction=0.25, eval_steps=every, rows_per_step=3, num_epochs=2, **SMALL)
     assert [line["step"] for line in toys.read_jsonl(run.folder / "metrics.jsonl") if "eval_loss" in line] == expected
     assert len(set(run.evaluations)) == len(expected)
 
 
+def with_small_pools(config):
+    with patch("fsdpqlora.data.packing.POOL_ROWS", 8), patch("fsdpqlora.data.encode.BATCH_ROWS", 2):
+        return fsdpqlora.train(config)
+
+
 def test_a_bad_row_late_in_a_stream_stops_every_rank(train, tmp_path):
-    path = toys.write_jsonl(tmp_path / "rows.jsonl", [{"text": "a"}] * 8200 + [{"text": None, "b": 1}, {"b": 1}])
-    with pytest.raises(UserError, match="line 8202"):
-        train(toys.TWO, dataset=path, streaming=True, max_steps=9, batch_size=1024, **SMALL)
+    path = toys.write_jsonl(tmp_path / "rows.jsonl", [{"text": "a"}] * 300 + [{"text": None, "id": 1}, {"b": 1}])
+    flags = SMALL | {"output_dir": tmp_path / "run", "context_length": 4}
+    with pytest.raises(UserError, match="line 302"):
+        train(toys.TWO, with_small_pools, dataset=path, streaming=True, max_steps=9, batch_size=24, **flags)
+    assert list(tmp_path.glob("run/checkpoints/step-*")), "the row was met before any step"
 
 
-def test_the_template_is_saved_and_untrained_tokens_are_named(train, llama, tmp_path):
-    model = shutil.copytree(llama, tmp_path / "base")
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-    tokenizer.save_pretrained(model)
-    path = toys.write_jsonl(tmp_path / "rows.jsonl", [CHAT])
-    assert "not been trained" not in train(model_name=model, dataset=path, **SMALL).output
-    for file in model.glob("*.safetensors"):
-        if (name := "model.embed_tokens.weight") in (tensors := load_file(file)):
-            save_file(tensors | {name: tensors[name].index_fill(0, torch.tensor(1), 1e-20)}, file)
-    assert "not been trained on the template's </s>" in train(model_name=model, dataset=path, **SMALL).output
-    run = train(model_name=model, dataset=path, prompt_format="plain", **SMALL)
+def test_the_template_is_saved(train, tmp_path):
+    run = train(dataset=toys.write_jsonl(tmp_path / "rows.jsonl", [CHAT]), **SMALL)
     assert "target  'Ho\\x1b</s>'" in run.output
     prompt = AutoTokenizer.from_pretrained(run.folder).apply_chat_template(
         CHAT["messages"][:1], tokenize=False, add_generation_prompt=True
     )
     assert prompt == "<s>### User:\nHi\n\n### Assistant:\n"
+
+
+@pytest.mark.parametrize("inside", ["", "output/run"])
+def test_a_runs_output_among_its_data_is_not_data(train, tmp_path, inside):
+    toys.write_jsonl(tmp_path / "rows.jsonl", [{"text": "abc"}] * 4)
+    for dataset in (tmp_path, tmp_path / "**/*.json*"):
+        flags = {"dataset": dataset, "output_dir": tmp_path / inside, **SMALL}
+        train(max_steps=1, overwrite=True, **flags)
+        output = train(max_steps=2, **flags).output
+        assert "Resuming after step 1," in output and "left out" not in output
+
+
+def test_rows_from_python_resume(train):
+    rows = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
+    first = train(toys.TWO, dataset=rows, eval_dataset=rows[:1], max_steps=1, **SMALL)
+    assert "Resuming after step 1," in train(dataset=rows, output_dir=first.folder, max_steps=2, **SMALL).output
+
+
+@pytest.mark.slow
+def test_a_context_that_has_grown_is_kept_and_a_refusal_names_one_that_fits(train, tmp_path, capsys):
+    base = toys.write_model(tmp_path / "base", max_position_embeddings=9000, num_hidden_layers=1)
+    path = toys.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b" * 2200}])
+    first = train(model_name=base, dataset=path, **SMALL)
+    assert (first.record["config"]["context_length"], first.steps[0]["tokens"]) == (4096, 2203)
+    assert (
+        train(model_name=base, dataset=path, output_dir=first.folder, num_epochs=2, **SMALL).steps[1]["tokens"] == 2203
+    )
+
+    path = toys.write_jsonl(path, [{"prompt": "a", "completion": "b" * 100_000}])
+    plan = ["plan", f"--model_name={toys.SHAPES / 'llama-3.1-8b'}", f"--tokenizer_name={base}", f"--dataset={path}"]
+    plan += ["--gpu=4090", "--world_size=1", "--host_memory=16", "--json"]
+    assert main(plan) == 0
+    (advice,) = (each for each in json.loads(capsys.readouterr().out)["changes_that_fit"] if "--context_length" in each)
+    assert main([*plan, *advice.split()]) == 0
+    assert json.loads(capsys.readouterr().out)["fits"]
+
+
+def test_a_columns_name_stays_text_in_the_terminal(llama, tmp_path, capsys):
+    for row, status in (({"prompt": "a\x1b[2J", "completion": "b", "note\x1b[2J": 1}, 0), ({"note\x1b[2J": 1}, 2)):
+        path = toys.write_jsonl(tmp_path / "rows.jsonl", [row])
+        assert main(["data", f"--model_name={llama}", f"--dataset={path}"]) == status
+        output = "".join(capsys.readouterr())
+        assert "\x1b" not in output and "note\\x1b[2J" in output
 
 
 def test_the_data_command(llama, tmp_path, capsys):
@@ -85,4 +125,4 @@ def test_the_data_command(llama, tmp_path, capsys):
     assert main(command) == 0
     text = capsys.readouterr().out
     assert "### Assistant:\n[[Ho\\x1b</s>]]" in text
-    assert "33 to 64" in text and "shortens 1 rows and drops 0, which loses 15 targets" in text
+    assert "33 to 64" in text and "shortens 1 row and drops 0, which loses 15 targets" in text

@@ -6,23 +6,27 @@ import json
 import lzma
 import tempfile
 import zipfile
+from contextlib import suppress
+from datetime import date, time
 from pathlib import Path
 
 import datasets
+import lz4.frame
+import openpyxl
 import pyarrow as pa
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from fsdpqlora import UserError
-from fsdpqlora.console import console
-from fsdpqlora.data.columns import ColumnFlags
-from fsdpqlora.data.files import read_file
-from fsdpqlora.data.rows import BadRow
-from tests import hub
-from tests.reading import load, read
-from tests.toys import write_jsonl
+from fsdpqlora import Config, UserError
+from fsdpqlora.data.formats.columns import Columns
+from fsdpqlora.data.readers.files import read_file
+from fsdpqlora.data.readers.rows import BadRow, ReadOptions
+from fsdpqlora.system.logging import console
+from tests.support import hub
+from tests.support.reading import load, read, shared_tokenizer
+from tests.support.toys import write_jsonl
 
 PAIRS = [("007", "NA"), ("null", "{{ name }}"), ('a "b", c; d\te', " two\n\nlines"), ("é €5", "42")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -47,6 +51,18 @@ def zipped(file, names=("data/rows.csv", "__MACOSX/._rows.csv")):
             archive.writestr(name, table())
 
 
+def workbook(formats=(), **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        for cell, form in dict(formats).items():
+            sheet[cell].number_format = form
+    return written(book.save)
+
+
 FILES = {
     "lines.json": LINES,
     "lines.txt": LINES,
@@ -61,7 +77,7 @@ FILES = {
     "objects.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "rows.csv": table(),
     "ROWS.CSV": table(header=(" Prompt ", "COMPLETION"), quoting=csv.QUOTE_ALL),
-    "excel.csv": ("sep=;\n" + table(delimiter=";") + ";\n;\n").replace("\n", "\r\n").encode("cp1252"),
+    "excel.csv": ("sep=;\n" + table(delimiter=";") + ";\n;\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "title.csv": "Export,of,the,day\nText\n,\n" + table(),
     "index.csv": table([(n, *pair) for n, pair in enumerate(PAIRS)], ("", "prompt", "completion")),
     "joined.csv": table(PAIRS[:2]) + table(PAIRS[2:]),
@@ -71,7 +87,21 @@ FILES = {
     "rows.csv.bz2": bz2.compress(table().encode()),
     "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "rows.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "rows.jsonl.lz4": lz4.frame.compress(LINES.encode()),
     "rows.zip": written(zipped),
+    "rows.xlsx": workbook(Sheet=[("prompt", "completion"), *PAIRS]),
+    "titled.XLSX": workbook(
+        About=[["Rows for a model"]],
+        Rows=[
+            ["Export of May"],
+            [],
+            [None, "Prompt", "Completion"],
+            [],
+            *([None, *pair] for pair in PAIRS[:3]),
+            [None, PAIRS[3][0], 42],
+        ],
+        Empty=[],
+    ),
     "rows.parquet": written(lambda file: parquet.write_table(pa.Table.from_pylist(ROWS), file, row_group_size=3)),
     "rows.arrow": written(lambda file: feather.write_feather(pa.Table.from_pylist(ROWS), file)),
 }
@@ -113,9 +143,17 @@ def test_files_as_people_save_them(tmp_path, name):
             ["Images, text, audio", "a, b, c", "d, e, f"],
         ),
         ("kinds.csv", ",question,answer,kind\n0,q,a,math\n1,q,b,text\n", ["a", "b"]),
-        ("german.csv", "text\n„Spaß“ macht’s\nCAFÉ’s".encode("cp1252"), ["„Spaß“ macht’s", "CAFÉ’s"]),  # noqa: RUF001
         ("joined.jsonl", '{"prompt": null, "completion": null, "text": "a"}', ["a"]),
         ("notes.txt", "[1] {a}\r\n\r\nb", ["[1] {a}\n\nb"]),
+        ("nan.json", '[{"text": "a", "score": NaN},\n{"text": 1.50}]', ["a", "1.50"]),
+        (
+            "shown.xlsx",
+            workbook(
+                {"A2": "000", "A3": "0.00", "A4": "0%"},
+                Sheet=[["text"], [7], [1.5], [0.25], [0.1 + 0.2], [date(2026, 5, 4)], [True]],
+            ),
+            ["007", "1.50", "25%", "0.3", "2026-05-04", "TRUE"],
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value[-8:] else "",
 )
@@ -141,9 +179,13 @@ def test_other_files(tmp_path, name, content, expected):
         ),
         ("a.json", json.dumps({"data": ROWS}), "nested in data"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
+        ("a.jsonl", gzip.compress(LINES.encode()), "compressed file's name"),
         ("a.parquet", FILES["rows.parquet"][:-9], "cannot be read"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("a.xlsx", written(lambda file: zipped(file, "ab")), "Save the sheet as CSV"),
+        ("a.zip", written(lambda file: zipped(file, "ab")), "Unpack it"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", "an .xlsx workbook"),
+        ("a.xlsx", workbook(Sheet=[["prompt", "completion"], ["a", "#DIV/0!"]]), "a.xlsx, row 2: .* #DIV/0!"),
+        ("a.xlsx", workbook(May=[["text"], ["a"]], June=[["text"], ["b"]]), "several sheets: May, June"),
         ("a.bin", bytes(range(256)), "is not text"),
         ("a.txt", "\n \n", "has no rows"),
     ],
@@ -166,12 +208,56 @@ def test_a_stray_quote_costs_only_its_own_row(tmp_path):
     assert targets(save(tmp_path / "a.csv", 'text\na\n"b\nc\nd\n'), on_bad_rows="skip") == ["a", "c", "d"]
 
 
-def test_a_guessed_encoding_is_named_even_from_the_cache(tmp_path, capsys):
-    load(path := save(tmp_path / "a.csv", FILES["excel.csv"]))
-    capsys.readouterr()
-    with console(speaks=True, verbose=False):
-        load(path)
-    assert "Windows-1252" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json", "a.txt"])
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "£5"), ("cp1251", "Москва"), ("gbk", "北京"), ("cp949", "서울")]
+)
+def test_an_encoding_is_never_guessed(tmp_path, name, encoding, word):
+    rows = [json.dumps({"text": text}, ensure_ascii=False) for text in ("a", "b", word)]
+    contents = {"a.jsonl": "\n".join(rows), "a.json": "[" + ",\n".join(rows) + "]"}
+    path = save(tmp_path / name, contents.get(name, f"text\na\n{word}").encode(encoding))
+    with pytest.raises(UserError, match=f"{name}, line 3: .*--encoding"):
+        read(path, on_bad_rows="skip")
+    assert targets(path, encoding=encoding)[-1].endswith(word)
+
+
+def test_a_sheet_is_a_split(tmp_path):
+    path = save(tmp_path / "a.xlsx", workbook(Test=[["text"], ["b"]], Train=[["text"], ["a"]]))
+    assert (targets(path), targets(path, dataset_split="test")) == (["a"], ["b"])
+    for flags in ({"eval_split": "test"}, {"eval_dataset": path}):
+        assert shared_tokenizer().decode(next(load(path, **flags).evaluation.documents()).tokens[1:2, 0]) == "b"
+
+
+def test_an_encoding_leaves_unicode_files_alone(tmp_path):
+    for name, encoding in (("a", "cp1251"), ("b", "utf-8"), ("c", "utf-8-sig"), ("d", "utf-16")):
+        save(tmp_path / f"{name}.csv", "text\nМосква".encode(encoding))  # noqa: RUF001
+    assert targets(tmp_path, encoding="cp1251") == ["Москва"] * 4
+
+
+def test_numbers_and_times_read_as_a_workbook_shows_them(tmp_path):
+    forms = {"A2": '"$"#,##0.00', "A3": "#,##0.00", "A4": "h:mm"}
+    path = save(tmp_path / "a.xlsx", workbook(forms, Sheet=[["text"], [1234.5], [2 / 3], [time(9, 5)]]))
+    assert targets(path) == ["$1,234.50", "0.67", "9:05"]
+
+
+def test_ordinary_files_are_data_and_what_is_left_out_is_counted(tmp_path, capsys):
+    for name in ("readme-first.txt", "README.md", "notes.rst", "scan.pdf", "~$rows.xlsx"):
+        save(tmp_path / name, name)
+    for name in ("testimonials.csv", "trainers.csv", "validity.csv"):
+        save(tmp_path / name, f"text\n{name}")
+    with console(is_main=True, verbose=False):
+        assert targets(tmp_path) == ["readme-first.txt", "testimonials.csv", "trainers.csv", "validity.csv"]
+    assert "Leaving out 2 files of" in capsys.readouterr().err
+
+
+def test_evaluation_never_falls_back_on_the_rows_that_are_trained(tmp_path, local_hub):
+    rows = save(tmp_path / "org/set/train.csv", "text\na\nb\n")
+    for trained, evaluated in ((rows.parent, rows.parent), (rows, rows.parent), ("org/set", "org/set")):
+        with pytest.raises(UserError, match=r"no validation or test split.* --eval_fraction"):
+            load(trained, eval_dataset=evaluated)
+    assert load("dummy", context_length=20, eval_dataset=rows.parent).evaluation.rows == 2
+    save(rows.with_name("test.csv"), "text\nc\n")
+    assert [load(source, eval_dataset=source).evaluation.rows for source in (rows.parent, "org/set")] == [1, 1]
 
 
 def test_folders_and_patterns(tmp_path):
@@ -196,16 +282,16 @@ def test_folders_and_patterns(tmp_path):
 def test_each_text_file_of_a_folder_is_a_document(tmp_path, capsys):
     for name in ("a", "dev", "testament", "test"):
         save(tmp_path / f"{name}.txt", f"{name}\n\nend")
-    with console(speaks=True, verbose=False):
+    with console(is_main=True, verbose=False):
         assert targets(tmp_path) == ["a\n\nend", "dev\n\nend", "testament\n\nend"]
-    assert "not in its train split: test.txt." in capsys.readouterr().err
+    assert "train split: test.txt." in capsys.readouterr().err
 
 
 def test_unlike_files_in_one_split_bring_a_warning(tmp_path, capsys):
     for name in ("train_sft-01", "train_sft-02", "train_gen-01"):
         save(tmp_path / f"{name}.jsonl", json.dumps({"text": name}))
     assert targets(tmp_path, dataset_split="train_gen") == ["train_gen-01"]
-    with console(speaks=True, verbose=False):
+    with console(is_main=True, verbose=False):
         assert len(targets(tmp_path)) == 3
     assert "is all of train_gen-*.jsonl, train_sft-*.jsonl" in capsys.readouterr().err
 
@@ -268,12 +354,14 @@ def test_a_call_gains_no_arguments_from_other_rows(tmp_path, local_hub, kind):
 
 def rows_in(name, content):
     with tempfile.TemporaryDirectory() as folder:
-        found = read_file(save(Path(folder, name), content), ColumnFlags(None, None, None).is_header, print, id)
+        found = read_file(save(Path(folder, name), content), ReadOptions(Columns(Config()).is_header))
         return [row for _, row in found]
 
 
 CELLS = st.text(st.sampled_from('ab ,;|\t\n"\\{}[]é€\u2028😀'), max_size=12)
 SOME_PAIRS = st.lists(st.tuples(CELLS.map("x{}".format), CELLS), min_size=1, max_size=6)
+# Any other file is plain text once it no longer looks like rows.
+NAMED_BY_KIND = sorted(name for name in FILES if "." in name and not name.endswith(".txt"))
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 
 
@@ -296,13 +384,22 @@ def test_any_json_comes_back(pairs, indent, as_array, encoding, padding):
 
 
 @SEEDED
-@given(st.sampled_from(sorted(FILES)), st.integers(0, 300), st.binary(max_size=3), st.integers(0, 3))
-def test_any_damage_gives_rows_or_a_message(name, at, inserted, removed):
+@given(st.sampled_from(NAMED_BY_KIND), st.integers(0, 300), st.binary(max_size=3), st.integers(0, 3))
+def test_damage_to_a_few_bytes_is_reported_or_costs_no_more_than_the_rows_it_touches(name, at, inserted, removed):
     content = FILES[name].encode() if isinstance(FILES[name], str) else FILES[name]
+    intact = rows_in(name, content)
     try:
         rows = rows_in(name, content[:at] + inserted + content[at + removed :])
     except UserError as error:
         assert name in str(error)
-    else:
-        assert len(rows) >= 1 or not name.endswith("jsonl")
-        assert all(isinstance(row, dict | list | str | int | BadRow) for row in rows)
+        return
+    if any(isinstance(row, BadRow) for row in rows):  # which stops a run
+        return
+    if [list(row) for row in rows[:1]] != [list(row) for row in intact[:1]]:  # the header was hit
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, name).write_bytes(content[:at] + inserted + content[at + removed :])
+            with suppress(UserError):
+                assert len(read(Path(folder, name))) >= len(PAIRS) - 1
+        return
+    assert sum(row not in rows for row in intact) <= 2
+    assert abs(len(rows) - len(intact)) <= 1

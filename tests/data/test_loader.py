@@ -2,16 +2,18 @@ import random
 from itertools import islice
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdpqlora.data.corpus import part_of
+from fsdpqlora.data.document import IGNORED, Document
 from fsdpqlora.data.encode import Encoder
-from fsdpqlora.data.loader import Loader, most_tokens
+from fsdpqlora.data.loader import Loader, Position, max_tokens
+from fsdpqlora.data.mixing import held_out_among, one_side
 from fsdpqlora.data.packing import pack
-from tests.reading import load, read
-from tests.toys import write_jsonl
+from tests.support.reading import load, read
+from tests.support.toys import write_jsonl
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 MODES = [{"packing": packing, "streaming": streaming} for packing in (False, True) for streaming in (False, True)]
@@ -45,13 +47,13 @@ def test_every_target_counts_once_an_epoch(numbered, seed, mode):
     assert len(steps) == -(-corpus.rows // per_step)
     expected = [row for row, length in enumerate(lengths) for _ in range(length - 1)]
     assert sorted(target for step in steps for target in targets_of(step)) == expected
-    bound = 64 * batch_size if mode["streaming"] else most_tokens(corpus.lengths(0), batch_size, per_step, ranks)
+    bound = 64 * batch_size if mode["streaming"] else max_tokens(corpus.lengths(0), batch_size, per_step, ranks)
     for step in steps:
         assert len({len(part.micro_batches) for part in step}) == 1
         assert step[0].target_tokens == len(targets_of(step))
         for batch in (batch for part in step for batch in part.micro_batches):
-            assert batch.position_ids.tolist() == [position for n in batch.lengths for position in range(n)]
-            assert batch.input_ids[batch.predictors].tolist() == batch.targets.tolist()
+            assert batch.position_ids.tolist() == [position for n in batch.seq_lens for position in range(n)]
+            assert batch.input_ids[batch.logit_indices].tolist() == batch.targets.tolist()
             assert len(batch.input_ids) <= bound <= batch_size * 64
 
 
@@ -75,8 +77,8 @@ def test_tokens_are_dealt_evenly(numbered):
 
 
 def test_a_model_that_cannot_keep_documents_apart_gets_them_singly(numbered):
-    (step,) = Loader(numbered([5, 6, 7], packing=True).training, 1, 1, 1, flat=False).epoch()
-    assert [batch.lengths for batch in step[0].micro_batches] == [(7,), (6,), (5,)]
+    (step,) = Loader(numbered([5, 6, 7], packing=True).training, 1, 1, 1, supports_varlen=False).epoch()
+    assert [batch.seq_lens for batch in step[0].micro_batches] == [(7,), (6,), (5,)]
 
 
 def test_a_stream_with_a_length_reads_no_further_than_it_must(tmp_path, numbered):
@@ -102,11 +104,19 @@ def test_rows_of_usual_lengths_pack_nearly_full(capacity):
 
 
 @SEEDED
-@given(st.integers(1, 300), st.integers(1, 99))
-def test_a_held_out_share(count, percent):
-    held, kept = (list(part_of(range(count), percent / 100, side)) for side in (True, False))
-    assert sorted(held + kept) == list(range(count))
-    assert held and abs(len(held) - count * percent / 100) < 1
+@given(st.lists(st.integers(0, 200), min_size=1, max_size=300), st.integers(1, 99))
+def test_a_held_out_share(keys, percent):
+    rows = [Document(None, index, key) for index, key in enumerate(keys)]
+    held, kept = (list(one_side(iter(rows), percent / 100, side)) for side in (True, False))
+    assert sorted(row.offset for row in held + kept) == list(range(len(keys)))
+    assert [row.offset for row in held] == np.flatnonzero(held_out_among(np.array(keys), percent / 100)).tolist()
+    distinct = {row.key for row in held}
+    assert distinct.isdisjoint(row.key for row in kept)
+    assert held and abs(len(distinct) - len(set(keys)) * percent / 100) < 1
+
+
+def test_distinct_rows_are_held_out_as_format_1_did():
+    assert np.flatnonzero(held_out_among(np.arange(60), 0.1)).tolist() == [0, 13, 27, 31, 48, 56]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -129,3 +139,10 @@ def test_tokens_are_cached_until_anything_changes(tmp_path, monkeypatch):
     assert read(write_jsonl(path, [{"prompt": "a", "completion": "c"}])) == [("<s>a", "c</s>")]
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
     assert read(path) == [("<s>a", "c</s>")]
+
+
+def test_a_rank_without_rows_runs_real_tokens_without_targets():
+    document = Document(np.array([[7, IGNORED], [8, 8], [9, 9]]), 0)
+    busy, idle = Loader(None, 1, 1, ranks=2)._deal([[document]], 0, Position())
+    assert (idle.micro_batches[0].input_ids.tolist(), len(idle.micro_batches[0].targets)) == ([7, 8], 0)
+    assert busy.micro_batches[0].targets.tolist() == [8, 9]

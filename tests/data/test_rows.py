@@ -1,11 +1,14 @@
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
 from fsdpqlora import UserError
-from fsdpqlora.console import console
-from scripts.random_model import byte_tokenizer
-from tests.reading import documents, load, read
-from tests.toys import write_jsonl
+from fsdpqlora.system.logging import console
+from scripts.support.random_model import byte_tokenizer
+from tests.support import reading, toys
+from tests.support.reading import documents, load, read
+from tests.support.toys import write_jsonl
 
 ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 
@@ -16,7 +19,7 @@ ALPACA = "Below is an instruction that describes a task{}. Write a response that
         ({"prompt": "2 + 2\n", "completion": " 4", "id": 7}, ("<s>2 + 2\n", " 4</s>")),
         ({"prompt": "<s>a", "completion": "b</s>"}, ("<s>a", "b</s>")),
         ({"prompt": "", "completion": 42}, ("<s>", "42</s>")),
-        ({"prompt": "{x}", "completion": ""}, ("<s>{x}", "</s>")),
+        ({"prompt": "{x}", "completion": "{{ y }}"}, ("<s>{x}", "{{ y }}</s>")),
         (
             {"instruction": "Add", "input": "", "output": "3"},
             (f"<s>{ALPACA.format('')}\n\n### Instruction:\nAdd\n\n### Response:", "3</s>"),
@@ -34,7 +37,7 @@ ALPACA = "Below is an instruction that describes a task{}. Write a response that
             {"System_Prompt": "s", " Instruction": "q", "context": "c", "RESPONSE": True},
             ("<s>### System:\ns\n\n### User:\nc\n\nq\n\n### Assistant:\n\n", "true</s>"),
         ),
-        ({"text": "abc", "label": 1}, ("<s>", "abc</s>")),
+        ({"text": "abc", "id": 1, "source": "web", "date": "May", "url": "u"}, ("<s>", "abc</s>")),
         ({"input_ids": [66, 67, 68], "completion_mask": [0, 0, 1]}, ("ab", "c")),
         ({"input_ids": [66, 67, 68]}, ("a", "bc")),
         ({"input_ids": [66, 67, 68], "labels": [-100, -100, 69]}, ("ab", "d")),
@@ -62,6 +65,8 @@ def test_a_token_that_spans_the_join_is_a_target(tmp_path):
         (b'["a"]', "not a JSON object"),
         (b'{"q": "a", "a": "b"}', "the columns are a, q, .* --prompt_column"),
         (b'{"prompt": "a", "completion": null}', "completion is null"),
+        (b'{"prompt": "a", "completion": " "}', "completion is blank"),
+        (b'{"question": "", "answer": "a"}', "question is blank"),
         (b'{"prompt": ["a"], "completion": "a"}', "prompt is a list"),
         (b'{"problem": "a", "solution": "b", "answer": 1}', "several ways.* --completion_column answer"),
         (b'{"instruction": "a", "instances": [{"output": "b"}]}', "nested in instances. Flatten"),
@@ -87,11 +92,46 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
 def test_long_rows_are_cut_and_counted(tmp_path, capsys):
     rows = [{"prompt": "a", "completion": "bcdef"}, {"prompt": "abcdef", "completion": "g"}]
     path = write_jsonl(tmp_path / "rows.jsonl", [*rows, {"prompt": "a", "completion": "b"}])
-    with console(speaks=True, verbose=False):
+    with console(is_main=True, verbose=False):
         assert read(path, context_length=4) == [("<s>a", "bc"), ("<s>a", "b</s>")]
     output = capsys.readouterr()
     assert "1 cut to 4 tokens; 1 left out (cut before its targets)" in output.out
-    assert "cuts off 60% of the targets" in output.err
+    assert "2 rows of" in output.err and "cuts off 60% of the targets" in output.err
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "limit", "expected"),
+    [([10] * 99 + [24], 999, 16), ([10] * 9 + [25], 999, 32), ([10] * 99 + [99, 130], 999, 128), ([99], 48, 48)],
+    ids=str,
+)
+def test_a_context_grows_until_under_a_hundredth_of_the_targets_is_lost(tmp_path, lengths, limit, expected, streaming):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b" * (n - 3)} for n in lengths])
+    lost = sum(max(0, n - expected) for n in lengths)
+    data = load(path, context_length=16, longest_context=limit, streaming=streaming)
+    assert (data.encoder.context_length, data.training.stats.lost_targets) == (expected, lost)
+
+
+def test_a_context_grows_for_long_prompts_and_not_for_plain_text(tmp_path):
+    for row, expected in (({"prompt": "a" * 40, "completion": "b"}, 64), ({"text": "a" * 400}, 16)):
+        data = load(write_jsonl(tmp_path / "rows.jsonl", [row]), context_length=16, longest_context=999)
+        assert data.encoder.context_length == expected
+
+
+@pytest.mark.parametrize("columns", [("prompt", "completion"), ("question", "answer")])
+def test_a_huge_row_is_tokenized_in_pieces(tmp_path, monkeypatch, columns):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    path = write_jsonl(
+        tmp_path / "rows.jsonl", [dict(zip(columns, ("Say it " * 90, "Some words.\n" * 400), strict=True))]
+    )
+    (whole,) = documents(path, tokenizer)
+    sizes, real = [], type(tokenizer).__call__
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda *a, **k: sizes.append(len("".join(a[1]))) or real(*a, **k))
+    for name in ("tokenize.PIECE", "tokenize.AT_ONCE"):
+        monkeypatch.setattr(f"fsdpqlora.data.{name}", 300)
+    assert documents(path, tokenizer)[0].tokens.tolist() == whole.tokens.tolist()
+    assert max(sizes) < 800
 
 
 @pytest.mark.parametrize(
@@ -187,11 +227,11 @@ def test_flags_that_do_not_suit_the_rows(tmp_path, row, flags, message):
 
 
 def test_a_flag_without_effect_and_an_unused_column_are_named(tmp_path, capsys):
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "a", "output": "b", "system": "c", "history": [1]}])
-    with console(speaks=True, verbose=False):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "a", "output": "b", "id": 7, "topic": "c"}])
+    with console(is_main=True, verbose=False):
         load(path, response_template="A:")
     output = capsys.readouterr()
-    assert "columns not used: history, system" in output.out
+    assert "columns not used: id, topic" in output.out
     assert "--response_template has no effect on alpaca rows" in output.err
 
 
@@ -207,14 +247,14 @@ def test_skipped_rows_are_counted_by_reason(tmp_path):
     ]
     (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
     assert read(path, on_bad_rows="skip") == [("<s>", "b</s>"), ("<s>", "c</s>")]
-    skipped = load(path, on_bad_rows="skip").training.summary.skipped
+    skipped = load(path, on_bad_rows="skip").training.stats.skipped
     assert skipped == {"not JSON": 2, "bad message": 1, "empty": 1, "not an object": 1}
 
 
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M", None])
 def test_a_text_file_becomes_windows_in_which_every_token_is_a_target_once(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("fsdpqlora.data.tokenizing.PIECE", 500)
-    monkeypatch.setattr("fsdpqlora.data.files.PART", 100)
+    monkeypatch.setattr("fsdpqlora.data.tokenize.PIECE", 500)
+    monkeypatch.setattr("fsdpqlora.data.readers.files.BLOCK", 100)
     tokenizer = AutoTokenizer.from_pretrained(name) if name else byte_tokenizer()
     text = "".join(f" = Title {n} = \n\n\n Some words, and  more.\n\n" for n in range(100))
     (path := tmp_path / "wiki.txt").write_text(text)
@@ -223,3 +263,34 @@ def test_a_text_file_becomes_windows_in_which_every_token_is_a_target_once(tmp_p
     assert targets == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id][1:]
     assert {len(window) for window in windows[:-1]} == {32}
     assert name or {window[0, 0] for window in windows} == {tokenizer.bos_token_id}
+
+
+def test_a_config_of_a_dataset_on_the_hub(dataset_hub):
+    (folder := dataset_hub / "org/set").mkdir(parents=True)
+    configs = [{"config_name": name, "data_files": f"{name}.jsonl", "default": name == "en"} for name in ("en", "de")]
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    for name in ("en", "de"):
+        toys.write_jsonl(folder / f"{name}.jsonl", [{"text": name}])
+    assert reading.read("org/set", dataset_config="de") == [("<s>", "de</s>")]
+
+
+@pytest.mark.parametrize(("context_length", "warns"), [(101, False), (100, True)])
+def test_a_warning_comes_when_a_row_loses_its_end(tmp_path, capsys, context_length, warns):
+    path = toys.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "", "completion": "a" * 99}])
+    with console(is_main=True, verbose=False):
+        reading.load(path, context_length=context_length)
+    assert ("cuts off" in capsys.readouterr().err) == warns
+
+
+def test_a_small_loss_of_targets_is_not_called_none(tmp_path, capsys):
+    path = toys.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "", "completion": "a" * 299}])
+    with console(is_main=True, verbose=False):
+        reading.load(path, context_length=300)
+    assert "cuts off under 1% of the targets" in capsys.readouterr().err
+
+
+def test_only_its_owner_can_read_the_token_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    load(write_jsonl(tmp_path / "rows.jsonl", [{"text": "private"}]))
+    (entry,) = tmp_path.glob("fsdpqlora/tokens/*")
+    assert entry.stat().st_mode & 0o777 == 0o700

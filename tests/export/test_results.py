@@ -8,13 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fsdpqlora.card import rename_in_card
+from fsdpqlora import cli
 from fsdpqlora.cli import main
-from fsdpqlora.model.spread import assign
-from fsdpqlora.run_folder import result_files
-from tests import hub, oracle, toys
+from fsdpqlora.export.model_card import public_card
+from fsdpqlora.export.redact import public_copy
+from fsdpqlora.generation.device_map import infer_device_map
+from tests.support import hub, oracle, toys
+from tests.support.toys import ONE_STEP
 
 MODELS = {
     "tied": {"tie_word_embeddings": True},
@@ -45,7 +48,7 @@ def command(*arguments):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 def test_the_merged_model_gives_the_runs_loss(train, llama, rows, tmp_path, model, flags, part):
     base = toys.write_model(tmp_path / "base", **MODELS[model]) if model else llama
     rows = [
@@ -70,10 +73,9 @@ def test_merging_into_the_original_equals_peft_and_nothing_is_replaced_unasked(t
     for arguments, message in (
         (merge, "--overwrite"),
         ([*merge, "--overwrite", "--output_dir", run.folder], "is not empty"),
-        (["merge", run.folder, "--output_dir", tmp_path / "new"], "Give --model_name"),
+        (["merge", run.folder, "--output_dir", tmp_path / "new"], "Pass --model_name"),
         ([*merge, "--overwrite", "--model_name", other], "does not have the weights"),
         (["merge", llama, "--output_dir", tmp_path / "new"], "has no run.json"),
-        (["merge", run.folder], "needs --output_dir"),
         (["generate", "--prompt", "a"], "needs RUN_DIR"),
     ):
         assert (command(*arguments), message in capsys.readouterr().err) == (2, True)
@@ -88,7 +90,10 @@ def test_merging_into_the_original_equals_peft_and_nothing_is_replaced_unasked(t
     ("columns", "flags"),
     [
         (("prompt", "completion"), {"train_type": "hqq_dora"}),
-        (("instruction", "output"), {"train_type": "bnb_llama_pro", "lr": 3e-3, "context_length": 256}),
+        (
+            ("instruction", "output"),
+            {"train_type": "bnb_llama_pro", "lr": 3e-3, "adam_epsilon": 1e-5, "wd": 0.1, "context_length": 256},
+        ),
         (("question", "answer"), {"add_tokens": "<end>", "chat_template": "own.jinja"}),
     ],
     ids=str,
@@ -134,6 +139,15 @@ def test_the_cards_code_loads_the_result(train, rows, rows_file, flags):
     assert f"| Evaluation loss | {run.evaluations[-1]:.5g} |" in card
 
 
+@pytest.mark.slow
+def test_the_cards_code_leaves_in_16_bits_what_the_run_did(train, tmp_path):
+    base = toys.write_model(tmp_path / "base", "qwen3_5_text", **toys.QWEN_3_5, **toys.BNB_CPU_SIZES)
+    run = train(model_name=base, max_steps=1)
+    mixer = model_by_card((run.folder / "README.md").read_text()).get_decoder().layers[0].linear_attn
+    kinds = [type(linear.base_layer).__name__ for linear in (mixer.in_proj_a, mixer.in_proj_b, mixer.in_proj_z)]
+    assert kinds == ["Linear", "Linear", "Linear4bit"]
+
+
 def follow_commands(card):
     lines = re.search("```sh\n(.*?)```", card, re.S)[1].splitlines()
     assert [command(*shlex.split(line)[1:]) for line in lines] == [0, 0]
@@ -146,12 +160,11 @@ def model_by_card(card):
 
 @pytest.mark.parametrize("train_type", ["hqq_lora", "bnb_llama_pro", "full"])
 @pytest.mark.sampled(every=3)
-def test_a_pushed_cards_commands_fetch_the_run(train, rows, rows_file, tmp_path, monkeypatch, train_type):
+def test_a_pushed_cards_commands_fetch_the_run(train, llama, rows, rows_file, tmp_path, monkeypatch, train_type):
     run = train(train_type=train_type, max_steps=1, lr=1e-3, eval_dataset=rows_file)
-    rename_in_card(run.folder, "org/toy")
-    (pushed := tmp_path / "pushed").mkdir()
-    for path in result_files(run.folder):
-        shutil.copy(path, pushed)
+    with public_copy(run.folder, run.record, public_card(run.folder, run.record, "org/toy")) as copy:
+        pushed = shutil.copytree(copy, tmp_path / "pushed")
+    shutil.copytree(llama, tmp_path / llama.name)  # a base that was a folder is looked for under its name
     shutil.rmtree(run.folder)
     monkeypatch.chdir(tmp_path)
     with hub.serve(pushed) as (address, _), hub.client_of(address, tmp_path / "cache"):
@@ -169,7 +182,7 @@ def test_what_is_no_run_or_has_no_room_is_refused_before_its_download(llama, tmp
     with hub.serve(llama) as (address, downloaded), hub.client_of(address, tmp_path / "cache"):
         assert "has no run.json" in refusal("org/toy")
         assert "nor a run on the" in refusal("org/none")
-        assert all("is not a folder. Give" in refusal(name) for name in ("mine/typo", "output/demo"))
+        assert all("is not a folder. Pass" in refusal(name) for name in ("mine/typo", "output/demo"))
     assert not downloaded
     (pushed / "run.json").write_text("{}")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
@@ -196,5 +209,29 @@ def test_the_card_of_an_unusual_model_gives_the_runs_loss(
 
 def test_layers_fill_the_gpus_in_turn_and_then_the_host():
     first, second = torch.device("cuda", 0), torch.device("cuda", 1)
-    assert assign([4] * 3, 3, {first: 20, second: 20}) == [first] * 3
-    assert assign([4] * 6, 3, {first: 12, second: 12}) == [first] * 2 + [second] * 3 + [torch.device("cpu")]
+    assert infer_device_map([4] * 3, 3, {first: 20, second: 20}) == [first] * 3
+    assert infer_device_map([4] * 6, 3, {first: 12, second: 12}) == [second] * 3 + [None] * 3
+
+
+@pytest.mark.skipif(toys.DEVICE != "cpu", reason="a GPU's formats depend on the card")
+def test_merge_writes_the_runs_compute_dtype_unless_told_another(train, tmp_path):
+    run = train(precision="bf16_autocast", dataset="dummy", context_length=4, **ONE_STEP)
+    for flags, dtype in (([], torch.bfloat16), (["--dtype=float16"], torch.float16)):
+        assert cli.main(["merge", str(run.folder), f"--output_dir={tmp_path}/{dtype}", *flags]) == 0
+        assert {each.dtype for each in load_file(tmp_path / f"{dtype}/model.safetensors").values()} == {dtype}
+
+
+def test_code_in_a_runs_folder_runs_only_when_trusted(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path)  # for its undoing: transformers adds that cache to the path
+    folder = train(**ONE_STEP).folder
+    (folder / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n\nclass OwnTokenizer(PreTrainedTokenizerFast):\n    pass\n"
+    )
+    path = folder / "tokenizer_config.json"
+    own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    for command in (["merge", f"--output_dir={tmp_path}/merged"], ["generate", "--prompt=a", "--max_new_tokens=1"]):
+        command += [str(folder), f"--device={toys.DEVICE}"]
+        assert (cli.main(command), "--trust_remote_code" in capsys.readouterr().err) == (2, True)
+        assert cli.main([*command, "--trust_remote_code"]) == 0

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fsdpqlora.kernels import dispatch
-from tests.toys import DEVICE
+from tests.support.toys import DEVICE
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -6,14 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from fsdpqlora.kernels import avx2, reference
+from fsdpqlora.kernels import reference
+from fsdpqlora.kernels.cpu import avx2
+from fsdpqlora.kernels.cpu.attention import attend_short
 from fsdpqlora.kernels.dispatch import Kernels
-from fsdpqlora.kernels.samples import Samples, WeightKind
-from fsdpqlora.kernels.short_attention import attend_short
-from tests.toys import needs_avx2
+from fsdpqlora.kernels.quantized_weight import WeightKind
+from fsdpqlora.kernels.random_inputs import RandomInputs
+from tests.support.toys import needs_avx2
 
 pytestmark = needs_avx2
-SAMPLES = Samples(torch.float32, torch.device("cpu"))
+SAMPLES = RandomInputs(torch.float32, torch.device("cpu"))
 SIZES = st.sampled_from([1, 5, 6, 7, 8, 9, 16, 17, 96, 97, 257, 600, 768, 769, 1600])
 LAYOUTS = st.sampled_from(["plain", "transposed", "every other", "repeated"])
 MANY = settings(max_examples=150, deadline=None, derandomize=True)
@@ -87,22 +89,20 @@ def test_a_freed_weight_is_an_error_and_no_crash():
 
 
 @MANY
-@given(
-    SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.sampled_from(["left", "right", "product"]), st.sampled_from([0.1, 0.9])
-)
-def test_dropout_drops_the_references_values(rows, depth, columns, left, right, side, rate):
+@given(SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.sampled_from(["x", "matrix", "product"]), st.sampled_from([0.1, 0.9]))
+def test_dropout_drops_the_references_values(rows, depth, columns, left, right, drop, rate):
     x, dense = matrix(rows, depth, left), matrix(depth, columns, right)
-    mask = SAMPLES.mask(depth if side == "right" else rows, 1600)._replace(rate=rate)
-    apart = Kernels(dense_matmul=avx2.dense_matmul).dropped_matmul(x, dense, mask, side)
-    fused = avx2.dropped_matmul(x, dense, mask, side)
-    assert fused is None if side == "left" and x.stride(1) != 1 else torch.equal(fused, apart)
+    mask = SAMPLES.mask(depth if drop == "matrix" else rows, 1600)._replace(rate=rate)
+    apart = Kernels(dense_matmul=avx2.dense_matmul).dropped_matmul(x, dense, mask, drop)
+    fused = avx2.dropped_matmul(x, dense, mask, drop)
+    assert fused is None if drop == "x" and x.stride(1) != 1 else torch.equal(fused, apart)
 
 
 def test_a_mask_that_does_not_fit_is_declined():
     x = SAMPLES.normal(9, 9)
     for mask in (SAMPLES.mask(8, 9), SAMPLES.mask(9, 8)):
-        assert avx2.dropped_matmul(x, x, mask, "left") is None
-    assert avx2.dropped_matmul(x.half(), x.half(), SAMPLES.mask(9, 9), "left") is None
+        assert avx2.dropped_matmul(x, x, mask, "x") is None
+    assert avx2.dropped_matmul(x.half(), x.half(), SAMPLES.mask(9, 9), "x") is None
 
 
 @pytest.mark.parametrize("layout", ["plain", "every other"])

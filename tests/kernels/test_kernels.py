@@ -8,27 +8,33 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from hqq.core.quantize import Quantizer
 
-from fsdpqlora.kernels import cpu, dispatch
-from fsdpqlora.kernels.storage import NestedScales, QuantizedWeight, can_fuse, pack
-from tests.toys import DEVICE, needs_avx2
+from fsdpqlora.kernels import cpu_backends, dispatch
+from fsdpqlora.kernels.quantized_weight import NestedScales, QuantizedWeight, can_fuse, pack
+from tests.support.toys import DEVICE, needs_avx2
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 AVX2 = pytest.param("AVX2", marks=[needs_avx2, pytest.mark.skipif(DEVICE != "cpu", reason="the tensors are on a GPU")])
 
 
-@pytest.fixture(params=["torch", "triton", "small", "large", "small on Hopper", "large on Hopper", AVX2])
+GPUS = {"Hopper": "sm_90", "a 4090": "sm_89"}
+FUSED = [f"{name}{card}" for card in ("", " on Hopper", " on a 4090") for name in ("small", "large", "split")]
+
+
+@pytest.fixture(params=["torch", "triton", *FUSED, AVX2])
 def matmul(request):
-    """Dequantizing first, and each fused kernel. A GPU runs its own tiles, and the interpreter both orientations."""
+    """Dequantizing first, and each fused kernel: the device's own tiles, and another card's where it can run them."""
     if request.param == "AVX2":
-        return cpu.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)["AVX2"].matmul
+        return cpu_backends.cpu_candidates(dispatch.TORCH_KERNELS, may_compile=True)["AVX2"].matmul
     triton, (name, _, card) = dispatch.triton_kernels(torch.device(DEVICE)), request.param.partition(" on ")
     if name in ("torch", "triton"):
         return (triton if name == "triton" else dispatch.TORCH_KERNELS).matmul
-    if name not in triton.fused_matmuls or (card and DEVICE != "cpu"):
+    if name not in triton.fused_matmuls or (card == "Hopper" and DEVICE != "cpu") or (card and torch.version.hip):
         pytest.skip("not on this GPU")
-    from fsdpqlora.kernels import matmul as module
+    from fsdpqlora.kernels.gpu import matmul as module
 
-    fused = partial(module.matmul, module.HOPPER[name]) if card else triton.fused_matmuls[name]
+    if card and module.TILES[GPUS[card]] == module.tiles_for(torch.device(DEVICE)):
+        pytest.skip("these are the device's own tiles")
+    fused = partial(module.matmul, module.TILES[GPUS[card]][name]) if card else triton.fused_matmuls[name]
 
     def multiply(x, weight, backward, into=None):
         if not can_fuse(weight) or (DEVICE != "cpu" and x.dtype == torch.float32):

@@ -5,9 +5,10 @@ import torch
 from torch.nn.functional import cross_entropy, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from fsdpqlora.kernels.samples import Samples
+from fsdpqlora.kernels import reference
+from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.kernels.verify import verify_flash_attention
-from tests.toys import DEVICE
+from tests.support.toys import DEVICE
 
 # The interpreter stores bf16 by cutting, not rounding.
 TOLERANCE = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -15,7 +16,7 @@ TOLERANCE = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 @pytest.fixture(params=TOLERANCE, ids=str)
 def samples(request):
-    return Samples(request.param, torch.device(DEVICE))
+    return RandomInputs(request.param, torch.device(DEVICE))
 
 
 def exact(tensor):
@@ -47,29 +48,39 @@ def test_rope(kernels, samples, heads, width):
     assert_near(kernels.rope(gradient, cos, sin, True), by_x, samples.dtype)
 
 
-def test_dropout_keeps_what_the_hash_says(kernels, samples):
-    x, mask = samples.normal(19, 300), samples.mask(19, 300)
+@pytest.mark.parametrize("rank", [1, 20])
+def test_dropout_keeps_what_the_hash_says(kernels, samples, rank):
+    x, mask = samples.normal(139, 300), samples.mask(139, 300)
     hashes = [[row * mask.salt * column % 2**32 for column in mask.columns.tolist()] for row in mask.rows.tolist()]
-    kept = torch.tensor([[(value + 2**31) % 2**32 > int(0.1 * 2**32) for value in row] for row in hashes])
-    expected = x * kept.to(DEVICE)
-    assert torch.equal(kernels.dropout(x, mask, torch.empty_like(x)), expected)
-    assert torch.equal(kernels.dropout(x, mask, x), expected)
+    kept = torch.tensor([[(value + 2**31) % 2**32 > int(0.1 * 2**32) for value in row] for row in hashes]).to(DEVICE)
+    a, hidden = samples.normal(rank, 300), samples.normal(139, 3 * rank)[:, rank : 2 * rank]
+    product = hidden.double() @ a.double() * kept
+    results = {
+        kernels.dropped_matmul(x, a.T, mask, "x"): x.double() * kept @ a.double().T,
+        kernels.dropped_matmul(hidden.T, x, mask, "matrix"): hidden.double().T @ (x.double() * kept),
+        kernels.dropped_matmul(hidden, a, mask, "product"): product,
+        kernels.dropped_matmul(hidden, a, mask, "product", into=x.clone()): x + product,
+    }
+    for actual, expected in results.items():
+        assert actual.dtype == samples.dtype
+        assert (actual - expected).norm() <= TOLERANCE[samples.dtype] * expected.norm()
+    assert not kernels.dropped_matmul(hidden, a, mask, "product")[~kept].any()
 
 
-def test_dropout_is_even_and_unrelated_between_rows_columns_and_layers(kernels):
-    samples = Samples(torch.float32, torch.device(DEVICE))
+def test_dropout_is_even_and_unrelated_between_rows_columns_and_layers():
+    samples = RandomInputs(torch.float32, torch.device(DEVICE))
     ones, mask = torch.ones(256, 512, device=DEVICE), samples.mask(256, 512)
-    one, other = (1 - kernels.dropout(ones, mask._replace(salt=salt), ones.clone()) for salt in (12345, 987654321))
+    one, other = (1 - reference.dropout(ones, mask._replace(salt=salt), ones.clone()) for salt in (12345, 987654321))
     assert one.mean().item() == pytest.approx(0.1, abs=0.004)
     assert (one.mean(0).std().item(), one.mean(1).std().item()) == pytest.approx((0.3 / 16, 0.3 / 512**0.5), rel=0.2)
     for both in (one[1:] * one[:-1], one[:, 1:] * one[:, :-1], one * other):
         assert both.mean().item() == pytest.approx(0.01, abs=0.0015)
 
 
-@pytest.mark.parametrize(("vocabulary", "scale", "cap"), [(50, 1, None), (4500, 0.25, None), (4500, 3, 5.0)])
-def test_cross_entropy_leaves_its_gradient_in_place(kernels, samples, vocabulary, scale, cap):
-    logits, targets = samples.normal(4, vocabulary) * 4 + (0 if cap else 60), samples.whole(vocabulary, 4)
-    targets[0] = vocabulary - 1
+@pytest.mark.parametrize(("vocab_size", "scale", "cap"), [(50, 1, None), (4500, 0.25, None), (4500, 3, 5.0)])
+def test_cross_entropy_leaves_its_gradient_in_place(kernels, samples, vocab_size, scale, cap):
+    logits, targets = samples.normal(4, vocab_size) * 4 + (0 if cap else 60), samples.integers(vocab_size, 4)
+    targets[0] = vocab_size - 1
     raw = exact(logits)
     expected = cross_entropy((raw * scale / cap).tanh() * cap if cap else raw * scale, targets, reduction="none")
     assert_near(kernels.cross_entropy(logits, targets, scale, cap), expected, torch.float32)
@@ -79,4 +90,4 @@ def test_cross_entropy_leaves_its_gradient_in_place(kernels, samples, vocabulary
 
 @pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability() < (8, 0), reason="needs FlashAttention")
 def test_flash_attention_keeps_documents_and_windows():
-    assert verify_flash_attention(Samples(torch.bfloat16, torch.device(DEVICE))) is None
+    assert verify_flash_attention(RandomInputs(torch.bfloat16, torch.device(DEVICE))) is None

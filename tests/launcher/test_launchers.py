@@ -14,10 +14,10 @@ import pytest
 import yaml
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.launchers import adopt_launcher
-from scripts.soak import count_steps
-from tests import commands, oracle, toys
-from tests.commands import ROOT, TRAIN, as_flags
+from fsdpqlora.distributed.cluster_env import adopt_launcher
+from scripts.checks.soak import count_steps
+from tests.support import commands, oracle, toys
+from tests.support.commands import ROOT, TRAIN, as_flags
 
 BIN = Path(sys.executable).parent
 LAUNCHERS = {
@@ -59,7 +59,7 @@ def test_a_ranks_place(monkeypatch, tmp_path, variables, expected):
 @pytest.mark.parametrize(("has_terminal", "ranks"), [(True, "None"), (False, "7")])
 def test_only_a_shell_under_srun_pty_is_alone(has_terminal, ranks):
     code = "import os; os.login_tty(os.openpty()[1]); " * has_terminal
-    code = f"import os; out = os.dup(1); {code}from fsdpqlora.launchers import find_place as f; "
+    code = f"import os; out = os.dup(1); {code}from fsdpqlora.distributed.cluster_env import cluster_variables as f; "
     code += "os.write(out, str(f().get('WORLD_SIZE')).encode())"
     variables = os.environ | SRUN | {"SLURM_PTY_PORT": "1"}
     found = subprocess.check_output([sys.executable, "-c", code], env=variables, start_new_session=True, cwd=ROOT)
@@ -126,7 +126,7 @@ def test_trainers_language_modelling_form_under_mpiexec(llama, tmp_path):
     )
     command = ["mpiexec.mpich", "-n", 2, sys.executable, "-m", "fsdpqlora", "sft", *flags.split()]
     printed = succeed(command, cwd=tmp_path, PYTHONPATH=str(ROOT), WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
-    assert (printed.count("The equal command"), printed.count("step 5/5"), printed.count("Evaluation loss")) == (
+    assert (printed.count("The equivalent command"), printed.count("step 5/5"), printed.count("Evaluation loss")) == (
         1,
         1,
         2,
@@ -180,7 +180,7 @@ def test_the_shipped_job_saves_and_requeues_itself(slurm, step, tmp_path, name, 
     wait_until(lambda: "Restarts=1" in (shown := succeed(["scontrol", "show", "job", job])) and "PENDING" in shown)
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "stopped"
     wait_until(lambda: "JobState=COMPLETED" in succeed(["scontrol", "show", "job", job]), 400)
-    assert "Going on after step" in (tmp_path / "log").read_text()
+    assert "Resuming after step" in (tmp_path / "log").read_text()
     assert [line["step"] for line in toys.read_jsonl(metrics)] == list(range(1, 101))
 
 
@@ -199,7 +199,7 @@ def two_networks():
 
 
 @pytest.mark.launchers
-def test_two_nodes_that_share_no_folder_train_and_go_on(two_networks, step, assert_oracles, rows_file, tmp_path):
+def test_two_nodes_that_share_no_folder_train_and_resume(two_networks, step, assert_oracles, rows_file, tmp_path):
     nodes = [tmp_path / "first", tmp_path / "second"]
     for node in nodes:
         node.mkdir()
@@ -231,6 +231,6 @@ def test_two_nodes_that_share_no_folder_train_and_go_on(two_networks, step, asse
                 stack.callback(started[-1].terminate)
             first, second = (process.communicate(timeout=300)[0] for process in started)
         assert [process.returncode for process in started] == [0, 0]
-        assert ("Going on after" in first, second) == (steps > 1, "")
+        assert ("Resuming after" in first, second) == (steps > 1, "")
         assert_oracles(nodes[0] / "out", 4, steps)
         assert not [path for path in nodes[1].rglob("*") if path.is_file()]

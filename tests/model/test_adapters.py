@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fsdpqlora import UserError
-from tests import oracle
+from tests.support import oracle
 
 ATTENTION, MLP = ["k_proj", "o_proj", "q_proj", "v_proj"], ["down_proj", "gate_proj", "up_proj"]
 

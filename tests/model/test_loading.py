@@ -7,16 +7,20 @@ import torch
 from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import load_file, save_file
 
+import fsdpqlora
 from fsdpqlora import Config, UserError
+from fsdpqlora.distributed.dtensor import full_tensor, local_tensor
+from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
-from fsdpqlora.model import sources
-from fsdpqlora.model.build import assemble_from_files, place
-from fsdpqlora.model.placement import Placement
-from fsdpqlora.model.shards import local, whole
-from fsdpqlora.model.weights import SafeTensor
-from fsdpqlora.prepare import prepare
-from fsdpqlora.world import join_world
-from tests import oracle, toys
+from fsdpqlora.model import load
+from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.training.setup import set_up_job
+from fsdpqlora.weights import lazy
+from fsdpqlora.weights.readers import SafeTensor
+from tests.support import oracle, toys
+from tests.support.patches import spy
+from tests.support.toys import ONE_STEP
 
 
 @pytest.fixture
@@ -34,16 +38,19 @@ def load_in_small_pieces(config):
     """One layer's stored bytes, how many of its values this rank read, and how many words it holds."""
     with (
         join_world(config) as world,
-        patch.object(sources, "PIECE", 640),
+        patch.object(lazy, "CHUNK_VALUES", 640),
         patch.object(SafeTensor, "read", autospec=True, side_effect=SafeTensor.read) as read,
     ):
-        blueprint = prepare(config, world).blueprint
-        model = assemble_from_files(blueprint, TORCH_KERNELS, world)
-        place(model, blueprint, Placement(), world)
-        slot = next(slot for slot in model.slots if slot.name == "model.layers.1.mlp.down_proj.codes")
-        stored = [whole(part).view(torch.uint8).flatten().tolist() for part in (slot.module.codes, slot.module.scales)]
-        values_read = sum(len(call.args[1]) for call in read.call_args_list if call.args[0] == slot.source)
-        return *stored, values_read, local(slot.module.codes).numel()
+        spec = set_up_job(config, world).spec
+        model = assemble_from_files(spec, TORCH_KERNELS, world)
+        parallelize_and_load(model, spec, MemoryPolicy(), world)
+        target = next(target for target in model.load_targets if target.name == "model.layers.1.mlp.down_proj.codes")
+        stored = [
+            full_tensor(part).view(torch.uint8).flatten().tolist()
+            for part in (target.module.codes, target.module.scales)
+        ]
+        values_read = sum(len(call.args[1]) for call in read.call_args_list if call.args[0] == target.source)
+        return *stored, values_read, local_tensor(target.module.codes).numel()
 
 
 @pytest.mark.parametrize("double_quant", [False, True])
@@ -163,3 +170,18 @@ def test_a_starting_adapter_of_another_model_or_without_weights(train, adapter, 
     shutil.copy(adapter / "adapter_config.json", tmp_path)
     with pytest.raises(UserError, match=r"has no adapter_model\.safetensors"):
         train(init_adapter=tmp_path)
+
+
+def watching_the_readers(config):
+    with spy(load, "_read_ahead") as read_ahead:
+        record = fsdpqlora.train(config)
+    return record | {"readers": (read_ahead.call_args.args[0]._max_workers, read_ahead.call_args.kwargs["depth"])}
+
+
+def test_reader_threads_and_how_far_they_read_ahead(train):
+    lean, eager = (
+        train(1, watching_the_readers, loading_workers=3, low_memory=low, **ONE_STEP).record["readers"]
+        for low in (True, False)
+    )
+    assert lean[0] == eager[0] == 3
+    assert lean[1] < eager[1]

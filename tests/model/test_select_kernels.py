@@ -1,17 +1,19 @@
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 from fsdpqlora import UserError
-from fsdpqlora.console import console
 from fsdpqlora.kernels import reference
 from fsdpqlora.kernels.dispatch import Kernels
-from fsdpqlora.kernels.samples import Samples, WeightKind
-from fsdpqlora.kernels.storage import QuantizedWeight
-from fsdpqlora.model import bnb, kernel_choice
-from tests.toys import needs_avx2
+from fsdpqlora.kernels.quantized_weight import QuantizedWeight, WeightKind
+from fsdpqlora.kernels.random_inputs import RandomInputs
+from fsdpqlora.model import select_kernels
+from fsdpqlora.model.quantization import bnb
+from fsdpqlora.system.logging import console
+from tests.support.toys import needs_avx2
 
 COMPILED = {"adapters": "AVX2"}
 KINDS = [WeightKind((8, 64), 4, False)]
@@ -32,17 +34,19 @@ def choose(monkeypatch):
             return [own, elsewhere if own is None else own]
 
         stand_ins = {
-            "Samples": lambda dtype, device: SimpleNamespace(device=device),
+            "RandomInputs": lambda dtype, device: SimpleNamespace(device=device),
             "triton_kernels": lambda device: Kernels("triton", fused_matmuls={"small": None}),
             "verify": verify,
             "verify_flash_attention": lambda samples: None,
             "choose_fused_matmuls": lambda *_: {"8x64 forward 64": "small"},
         }
         for name, stand_in in stand_ins.items():
-            monkeypatch.setattr(kernel_choice, name, stand_in)
-        world = SimpleNamespace(device=torch.device("cuda"), is_main=True, gather=gather, forget_memory_use=int)
-        with console(speaks=True, verbose=False):
-            return kernel_choice.choose_kernels(requested, KINDS, 64, 100, torch.bfloat16, world), checked
+            monkeypatch.setattr(select_kernels, name, stand_in)
+        world = SimpleNamespace(
+            device=torch.device("cuda"), is_main=True, all_gather_object=gather, reset_memory_stats=int
+        )
+        with console(is_main=True, verbose=False):
+            return select_kernels.choose_kernels(requested, KINDS, 64, 100, torch.bfloat16, world), checked
 
     return run
 
@@ -66,16 +70,16 @@ def test_triton_by_name_never_falls_back(choose):
 
 
 def choose_on_a_cpu(dtype):
-    world = SimpleNamespace(device=torch.device("cpu"), gather=lambda own: [own])
-    return kernel_choice.choose_kernels("auto", KINDS, 512, 100, dtype, world, earlier=COMPILED)
+    world = SimpleNamespace(device=torch.device("cpu"), all_gather_object=lambda own: [own])
+    return select_kernels.choose_kernels("auto", KINDS, 512, 100, dtype, world, resumed=COMPILED)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 def test_a_cpu_dequantizes_to_the_same_bits_whichever_code_does_it(dtype, quant_type):
     kernels = choose_on_a_cpu(dtype)
-    levels = bnb._bitsandbytes().get_4bit_type(quant_type, device="cpu")
-    weight = replace(Samples(dtype, levels.device).weight(WeightKind((9, 70), 4, False)), levels=levels)
+    levels = bnb.bitsandbytes().get_4bit_type(quant_type, device="cpu")
+    weight = replace(RandomInputs(dtype, levels.device).weight(WeightKind((9, 70), 4, False)), levels=levels)
     with torch.profiler.profile() as profile:
         dense = kernels.dequantize(weight, dtype)
     assert torch.equal(dense, reference.dequantize(weight, dtype))
@@ -86,7 +90,7 @@ def test_a_cpu_dequantizes_to_the_same_bits_whichever_code_does_it(dtype, quant_
 
 @pytest.mark.parametrize("factor", [1, 1 + 2**-22])
 def test_native_code_is_taken_only_if_it_gives_the_same_bits(monkeypatch, factor):
-    levels = bnb._bitsandbytes().get_4bit_type("nf4", device="cpu")
+    levels = bnb.bitsandbytes().get_4bit_type("nf4", device="cpu")
 
     def native(codes, scales, block, quant_type, shape, dtype):
         return reference.dequantize(QuantizedWeight(shape, codes, scales, levels), dtype) * factor
@@ -115,10 +119,10 @@ def test_a_cpus_kernels_hold_for_all_ranks_and_starts(
     def gather(own):
         return [own, others_have_it if isinstance(own, bool) else "oneDNN"]
 
-    monkeypatch.setattr(kernel_choice, "fastest_cpu_matmul", lambda *_: "AVX2")
-    world = SimpleNamespace(device=torch.device("cpu"), gather=gather)
-    with console(speaks=True, verbose=False):
-        kernels = kernel_choice.choose_kernels(requested, KINDS, 512, 100, torch.float32, world, earlier)
+    monkeypatch.setattr(select_kernels, "fastest_cpu_matmul", lambda *_: "AVX2")
+    world = SimpleNamespace(device=torch.device("cpu"), all_gather_object=gather)
+    with console(is_main=True, verbose=False):
+        kernels = select_kernels.choose_kernels(requested, KINDS, 512, 100, torch.float32, world, earlier)
     assert ("began with AVX2 kernels" in capsys.readouterr().err) == warns
     assert kernels.matmuls == expected
     assert kernels.short_attention == ("adapters" in expected)
@@ -127,14 +131,21 @@ def test_a_cpus_kernels_hold_for_all_ranks_and_starts(
 @pytest.mark.parametrize("kinds", [[], KINDS, [WeightKind((8, 64), 3, True)]], ids=["dense", "bitsandbytes", "HQQ"])
 def test_a_cpu_times_the_models_own_kind_of_weight(monkeypatch, kinds):
     timed = []
-    monkeypatch.setattr(kernel_choice, "fastest_cpu_matmul", lambda _, weight: timed.append(weight))
-    world = SimpleNamespace(device=torch.device("cpu"), gather=lambda own: [own])
-    kernel_choice.choose_kernels("torch", kinds, 512, 100, torch.float32, world)
-    assert [(each.bits, each.affine) for each in timed if not torch.is_tensor(each)] == [kind[1:] for kind in kinds]
-    assert [each.shape for each in timed] == [kernel_choice.TIMED_SHAPE]
+    monkeypatch.setattr(select_kernels, "fastest_cpu_matmul", lambda _, weight: timed.append(weight))
+    world = SimpleNamespace(device=torch.device("cpu"), all_gather_object=lambda own: [own])
+    select_kernels.choose_kernels("torch", kinds, 512, 100, torch.float32, world)
+    assert [(each.bits, each.affine) for each in timed if not torch.is_tensor(each)] == [kind[1:3] for kind in kinds]
+    assert [each.shape for each in timed] == [select_kernels.TIMED_SHAPE]
 
 
 @needs_avx2
 def test_only_a_cpu_in_fp32_has_the_short_attention(choose):
     assert [choose_on_a_cpu(dtype).short_attention for dtype in (torch.float32, torch.bfloat16)] == [True, False]
     assert not choose("auto")[0].short_attention
+
+
+def test_kernels_torch_keeps_a_gpu_from_triton(monkeypatch):
+    for name in ("RandomInputs", "_try_triton", "flash_attention_works"):
+        monkeypatch.setattr(select_kernels, name, MagicMock())
+    world = MagicMock(device=torch.device("cuda"))
+    assert select_kernels.choose_kernels("torch", [], 64, 100, torch.bfloat16, world).name == "torch"

@@ -1,23 +1,27 @@
-"""Every pair of settings, in cases drawn from a seed. With `-m ""` all of them run, and without it a few."""
+"""Every pair of settings, in cases drawn from a seed. With `-m ""` all of them run, and in `make test-slow` a few."""
 
 import random
 from itertools import combinations, product
 
 import pytest
-import torch
 
 from fsdpqlora.cli import main
-from fsdpqlora.config import RECIPES
-from tests import oracle, toys
-from tests.test_families import ALONE, FLAT
+from fsdpqlora.config.objectives import OBJECTIVE_SPECS
+from fsdpqlora.config.recipes import RECIPES
+from tests.parity.test_families import ALONE, FLAT
+from tests.support import oracle, toys
 
-QUICK = 3
+IN_CI = 3
+MIXTURES = ["mixtral", "gpt_oss"]
+SLICED = ["llama", "qwen3", "gemma2", *MIXTURES]
+OF_OBJECTIVES = ["dpo_loss", "sft_weight"]
 SETTINGS = {
     "train_type": [name for name in RECIPES if not name.startswith("custom_")],
-    "family": ["llama", "qwen3", "gemma2", "gpt2", "mixtral", "lfm2"],
+    "family": ["llama", "qwen3", "gemma2", "gpt2", "lfm2", *MIXTURES],
     "precision": ["fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"],
-    "sharding_strategy": ["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"],
+    "sharding_strategy": ["auto", "full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"],
     "ranks": [1, 2, 3, 4],  # the last are two machines of two
+    "batch_size": [1, "auto"],
     "use_gradient_checkpointing": ["auto", True, False],
     "reentrant_checkpointing": [False, True],
     "offload": ["auto", True, "one layer"],
@@ -28,6 +32,16 @@ SETTINGS = {
     "streaming": [False, True],
     "kernels": ["torch", "triton"],
     "add_tokens": [None, "<a>"],
+    "template_tokens": ["auto", "</s>"],
+    "eos_token": [None, "<s>"],
+    "int8_matmul": [False, True],
+    "slice_tokens": [None, 4],
+    "expert_lora_rank": [0, None],
+    "router_aux_loss_coef": [0, 0.01],
+    "datasets": ["one", "two, weighted"],
+    "objective": ["sft", "dpo", "orpo", "simpo", "kto"],
+    "dpo_loss": ["sigmoid", "robust"],
+    "sft_weight": [0, 0.5],
 }
 # A value has an effect only beside one of these values of another setting.
 NEEDS = {
@@ -35,6 +49,12 @@ NEEDS = {
         ("sharding_strategy", name): ("ranks", [4] if name.startswith("hybrid") else [2, 3, 4])
         for name in SETTINGS["sharding_strategy"]
     },
+    ("int8_matmul", True): ("train_type", [name for name in SETTINGS["train_type"] if RECIPES[name].quantizer]),
+    ("slice_tokens", 4): ("family", SLICED),
+    ("expert_lora_rank", None): ("family", MIXTURES),
+    ("router_aux_loss_coef", 0.01): ("family", MIXTURES),
+    ("dpo_loss", "robust"): ("objective", ["dpo"]),
+    ("sft_weight", 0.5): ("objective", ["dpo", "orpo", "simpo"]),
     ("no_sync", True): ("ranks", [2, 3, 4]),
     ("reentrant_checkpointing", True): ("use_gradient_checkpointing", [True]),
 }
@@ -70,13 +90,35 @@ def covering_cases(seed):
 
 
 CASES = [
-    pytest.param(case, marks=[pytest.mark.all_pairs] * (number >= QUICK), id="-".join(map(str, case.values())))
+    pytest.param(
+        case, marks=pytest.mark.slow if number < IN_CI else pytest.mark.all_pairs, id="-".join(map(str, case.values()))
+    )
     for number, case in enumerate(covering_cases(seed=0))
 ]
 
 
+def as_a_pair(row):
+    prompt = row["labels"].count(-100)
+    answer = row["input_ids"][prompt:]
+    return {"prompt_ids": row["input_ids"][:prompt], "chosen_ids": answer, "rejected_ids": [2] * len(answer)}
+
+
+def with_the_rejected_answer(row):
+    pair = as_a_pair(row)
+    prompt, answer = pair["prompt_ids"], pair["rejected_ids"]
+    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
+def losses_per_token(run, rows, side):
+    """On the chosen or the rejected answers, before and after."""
+    lines = [line for line in toys.read_jsonl(run.folder / "metrics.jsonl") if "eval_loss" in line]
+    targets = sum(label != -100 for row in rows for label in row["labels"]) / len(rows)
+    return -lines[0][f"eval_logprob_{side}"] / targets, -lines[-1][f"eval_logprob_{side}"] / targets
+
+
+@pytest.mark.timeout(1500)  # Triton's interpreter takes minutes, with four ranks on two cores
 @pytest.mark.parametrize("case", CASES)
-def test_it_trains_goes_on_and_merges(train, tmp_path, monkeypatch, case):
+def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
     flags = dict(case)
     family, size = flags.pop("family"), flags.pop("ranks")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(2 if size == 4 else size))
@@ -86,17 +128,42 @@ def test_it_trains_goes_on_and_merges(train, tmp_path, monkeypatch, case):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE).get(family, {}) | small)
     rows, added = toys.token_rows([5, 9, 3, 7, 8, 6, 7]), [258] * bool(flags["add_tokens"])
     rows = [{name: values + added * 2 for name, values in row.items()} for row in rows]
-    data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)
+    objective = flags["objective"]
+    written = rows if objective == "sft" else list(map(as_a_pair, rows))
+    flags = {
+        name: value
+        for name, value in flags.items()
+        if name in OBJECTIVE_SPECS[objective].defaults or name not in OF_OBJECTIVES
+    }
+    if flags.get("dpo_loss") == "robust":
+        flags["label_smoothing"] = 0.1
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", written)
     flags |= {"model_name": base, "dataset": data, "eval_dataset": data, "context_length": 11, "shuffle": True}
+    if flags.pop("datasets") != "one":
+        parts = [
+            toys.write_jsonl(tmp_path / f"{index}.jsonl", part) for index, part in enumerate((written[:5], written[5:]))
+        ]
+        flags |= {"dataset": parts, "dataset_weights": [5, 4]}
     flags |= {"rows_per_step": 5, "lr": 3e-3}  # so that 4 ranks accumulate, packed or not
+    if family not in SLICED:
+        del flags["slice_tokens"]
+    if not RECIPES[flags["train_type"]].quantizer:
+        del flags["int8_matmul"]
     if RECIPES[flags["train_type"]].adds_layers:  # its one new layer starts silent
         flags["lr"] = 1e-2
     if RECIPES[flags["train_type"]].adapter:
-        flags |= {"lora_rank": 8, "lora_dropout": 0.1}
+        flags |= {
+            "lora_rank": 8,
+            "lora_dropout": 0.1 if flags["expert_lora_rank"] == 0 or family not in MIXTURES else 0,
+        }
+    else:
+        del flags["expert_lora_rank"]
+    if family not in MIXTURES or flags["reentrant_checkpointing"]:  # which is refused beside it
+        flags["router_aux_loss_coef"] = 0
     whole, first = train(size, max_steps=2, **flags), train(size, max_steps=1, **flags)
     run = train(size, max_steps=2, output_dir=first.folder, **flags)
-    assert "Going on after step 1," in run.output
-    assert (gain := run.evaluations[0] - run.evaluations[-1]) > 0.01
+    assert "Resuming after step 1," in run.output
+    assert run.evaluations[-1] < run.evaluations[0]
     assert run.evaluations[-1] == pytest.approx(whole.evaluations[-1], rel=0 if toys.DEVICE == "cpu" else 1e-2, abs=0)
     for path in whole.folder.glob("*.safetensors") if toys.DEVICE == "cpu" else ():
         assert (run.folder / path.name).read_bytes() == path.read_bytes()
@@ -104,7 +171,16 @@ def test_it_trains_goes_on_and_merges(train, tmp_path, monkeypatch, case):
         main(["merge", str(run.folder), f"--output_dir={tmp_path}/merged", "--dtype=fp32", f"--device={toys.DEVICE}"])
         == 0
     )
-    with torch.no_grad():
-        loss = oracle.mean_loss(oracle.plain_model(tmp_path / "merged"), rows).item()
-    assert loss == pytest.approx(run.evaluations[-1], rel=1e-5 if flags["precision"] == "fp32" else 3e-3)
-    assert loss == pytest.approx(run.evaluations[-1], abs=gain / 4)  # so it is not the untrained model
+    merged = oracle.plain_model(tmp_path / "merged").requires_grad_(False)
+    loss = oracle.mean_loss(merged, rows).item()
+    before, after = run.evaluations[0], run.evaluations[-1]
+    if objective != "sft":
+        before, after = losses_per_token(run, rows, "chosen")
+    assert loss == pytest.approx(after, rel=1e-5 if flags["precision"] == "fp32" else 3e-3)
+    if objective != "sft":  # what must improve is the margin: the chosen answers may grow less likely too
+        rejected_before, rejected_after = losses_per_token(run, rows, "rejected")
+        before -= rejected_before
+        after -= rejected_after
+        loss -= oracle.mean_loss(merged, list(map(with_the_rejected_answer, rows))).item()
+    assert (gain := before - after) > 0.01
+    assert loss == pytest.approx(after, abs=gain / 4)  # so it is not the untrained model

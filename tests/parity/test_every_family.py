@@ -6,6 +6,7 @@ Slow, and so not among the default tests: `pytest -m every_family -rs` runs it a
 import re
 from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,17 +14,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.model.probe import find_layout
-from fsdpqlora.model.skeleton import build_skeleton
-from fsdpqlora.model.tiny import VOCABULARY, tiny_architectures
-from scripts.random_model import byte_tokenizer
-from tests import oracle, toys
+from fsdpqlora.model.hf.meta_model import init_on_meta
+from fsdpqlora.model.probe import probe_model
+from fsdpqlora.model.tiny_config import VOCABULARY, tiny_configs
+from scripts.support.random_model import byte_tokenizer
+from tests.support import oracle, toys
 
 LAYERS = 4
+# Those that have passed. One of these may neither be refused nor go untested.
+SUPPORTED = set(Path(__file__).with_name("supported_model_types.txt").read_text().split())
 
 
 def small_architectures(family):
-    for tiny in tiny_architectures(AutoConfig.for_model(family)):
+    for tiny in tiny_configs(AutoConfig.for_model(family)):
         text = tiny.get_text_config()
         for name, value in vars(text).items():
             if re.search("drop|jitter", name) and type(value) is float:
@@ -38,11 +41,11 @@ def small_architectures(family):
 
 
 def write_small_model(family, folder):
-    """From the family's default config, which for some families is incomplete or has a large vision tower."""
+    """Starts from the default config, which may be incomplete or have a large vision tower."""
     with suppress(Exception):
         for architecture in small_architectures(family):
             with suppress(Exception):
-                skeleton = build_skeleton(architecture, torch.float32, "eager", False)
+                skeleton = init_on_meta(architecture, torch.float32, "eager", False)
                 assert sum(weight.numel() for weight in skeleton.parameters()) < 5e7
                 torch.manual_seed(0)
                 AutoModelForCausalLM.from_config(architecture).save_pretrained(folder)
@@ -50,6 +53,7 @@ def write_small_model(family, folder):
                 assert oracle.mean_loss(model, [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}]).isfinite()
                 byte_tokenizer().save_pretrained(folder)
                 return model
+    assert family not in SUPPORTED, "no small model could be made"
     pytest.skip("no small model could be made")
 
 
@@ -58,20 +62,23 @@ def write_small_model(family, folder):
 def test_family(train, tmp_path, family):
     if family.startswith("gemma4"):
         pytest.skip("transformers' own eager and sdpa gradients differ by 4e-3 here; test_families.py has a toy of it")
+    if family.startswith("gemma3n"):
+        pytest.skip("the last bit of its input moves its own logits by 1e-3 here")
     base = tmp_path / "base"
     plain = write_small_model(family, base)
     rows = [
         {"input_ids": ids, "labels": ids} for ids in (torch.randint(2, VOCABULARY, (n,)).tolist() for n in (21, 3, 9))
     ]
     flags = {"model_name": base, "dataset": toys.write_jsonl(tmp_path / "rows.jsonl", rows)}
-    flags |= oracle.SGD | {"batch_size": 4 // toys.TWO}
+    flags |= oracle.SGD | {"batch_size": 4 // toys.TWO, "router_aux_loss_coef": 0}
     try:
         run = train(toys.TWO, lora_rank=4, lora_alpha=4, **flags | {"lr": 0.1})
     except UserError as refusal:
+        assert family not in SUPPORTED, refusal
         assert f"model_type {plain.config.model_type}" in str(refusal)
         pytest.skip(str(refusal))
     second = train(toys.TWO, init_adapter=run.folder, eval_dataset=flags["dataset"], **flags)
-    odd = tuple(find_layout(plain.config, Config()).odd)
+    odd = tuple(probe_model(plain.config, Config()).nonstandard_linears)
     model = oracle.with_adapter(oracle.dequantized_model(base, unless=lambda name: name.endswith(odd)), run.folder)
     oracle.assert_matches(second, run.folder, model, oracle.train(model, [rows], oracle.sgd))
     assert second.evaluations[0] == pytest.approx(second.steps[0]["loss"], rel=1e-4)

@@ -1,6 +1,4 @@
-"""A quantizer or an adapter is a file and a row of `RECIPES`, as docs/architecture.md says. This file is both."""
-
-import sys
+"""A quantizer or an adapter is a class and two table entries, as docs/architecture.md says. This file adds both."""
 
 import pytest
 import torch
@@ -8,11 +6,13 @@ from safetensors.torch import load_file
 
 import fsdpqlora
 from fsdpqlora.cli import main
-from fsdpqlora.config import RECIPES, Recipe
-from fsdpqlora.model.hqq import HqqLinear
-from fsdpqlora.model.lora import Lora
-from fsdpqlora.model.shards import local
-from tests import oracle, toys
+from fsdpqlora.config.recipes import RECIPES, Recipe
+from fsdpqlora.distributed.dtensor import local_tensor
+from fsdpqlora.model.adapters.apply import ADAPTERS
+from fsdpqlora.model.adapters.lora import Lora
+from fsdpqlora.model.quantization.apply import QUANTIZERS
+from fsdpqlora.model.quantization.hqq import HqqLinear
+from tests.support import oracle, toys
 
 
 class NovelLinear(HqqLinear):
@@ -32,7 +32,7 @@ class Novel(Lora):
 
     def initialize(self, generator):
         super().initialize(generator)
-        local(self.gain).fill_(1)
+        local_tensor(self.gain).fill_(1)
 
     def rescale(self, out, base):
         return out * self.gain
@@ -49,11 +49,12 @@ def train_extended(config):
 
 
 def extend(patch):
-    patch.setitem(sys.modules, "fsdpqlora.model.novel", sys.modules[__name__])
+    patch.setitem(QUANTIZERS, "novel", NovelLinear)
+    patch.setitem(ADAPTERS, "novel", Novel)
     patch.setitem(RECIPES, "custom_qlora", Recipe("novel", "novel"))
 
 
-def test_they_train_go_on_and_merge(train, rows, rows_file, tmp_path, monkeypatch):
+def test_they_train_resume_and_merge(train, rows, rows_file, tmp_path, monkeypatch):
     flags = {"train_type": "custom_qlora", "eval_dataset": rows_file, "lr": 3e-3, "output_dir": tmp_path / "out"}
     train(2, train_extended, max_steps=1, **flags)
     run = train(2, train_extended, max_steps=2, verbose=True, **flags)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.commands import on_the_fake_accelerator
+from tests.support.commands import on_the_fake_accelerator
 
+pytestmark = pytest.mark.slow
 CASES = {
     "defaults": {},
     "plain scales": {"double_quant": False, "use_gradient_checkpointing": True, "optimizer": "sgd"},
@@ -14,6 +15,8 @@ CASES = {
     "lora": {"train_type": "lora"},
     "llama_pro": {"train_type": "bnb_llama_pro", "use_cpu_offload": True},
     "hqq": {"train_type": "hqq_lora", "n_bits": 3},
+    "int8": {"int8_matmul": True, "use_cpu_offload": True},
+    "slices": {"slice_tokens": 16, "lora_dropout": 0.1, "use_activation_cpu_offload": True},
     "full": {"train_type": "full"},
     "full offload": {"train_type": "full", "use_cpu_offload": True},
     "planted": {"plant_a_mistake": True},

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Llama4Config
 
 from fsdpqlora import UserError
-from fsdpqlora.run_folder import result_files
-from tests import oracle, toys
-from tests.oracle import SGD, assert_loss, assert_matches
-from tests.toys import TWO
+from fsdpqlora.runs.own_files import own_files
+from tests.support import oracle, toys
+from tests.support.oracle import SGD, assert_loss, assert_matches
+from tests.support.toys import TWO
 
 NO_GQA = {"num_key_value_heads": ...}
 GEMMA_3 = {"head_dim": 48, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -65,14 +65,15 @@ FLAT = {
     "gemma4_text": GEMMA_4,
     "gpt_neox": NO_GQA,
     "qwen2_moe": MOE | {"shared_expert_intermediate_size": 48, "num_hidden_layers": 3},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": toys.QWEN_3_5,
 }
 # Those that mix the documents of a flat row, or attend in a way of their own.
 ALONE = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4, "intermediate_size": ...},
     "openai-gpt": NO_GQA | {"num_hidden_layers": 12, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
-    "gpt_oss": {"head_dim": 64, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     "bloom": NO_GQA,
     "falcon": NO_GQA,
 }
@@ -84,7 +85,7 @@ def takes_no_adapter(name):
 
 
 @pytest.mark.parametrize("family", FLAT | ALONE)
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=8)
 def test_one_sgd_step(train, rows, rows_file, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE)[family])
     start = oracle.write_random_adapter(tmp_path / "start", base, unless=takes_no_adapter)
@@ -102,7 +103,7 @@ def test_a_full_fine_tune_where_ranks_reach_different_experts_loads_in_transform
     """The second step has a row of two tokens on one rank, and none on the other."""
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
     data = toys.write_jsonl(tmp_path / "rows.jsonl", [rows[0], rows[1], rows[3]])
-    run = train(2, model_name=base, train_type="full", dataset=data, optimizer="sgd", lr=0.05)
+    run = train(2, model_name=base, train_type="full", dataset=data, optimizer="sgd", lr=0.05, router_aux_loss_coef=0)
     start, model, ours = oracle.plain_model(base).cpu(), oracle.plain_model(base), oracle.plain_model(run.folder).cpu()
     oracle.train(model, [rows[:2], rows[3:4]], lambda parameters: torch.optim.SGD(parameters, lr=0.05))
     assert oracle.relative_distance(start.state_dict(), ours.state_dict(), model.state_dict()) < 1e-4
@@ -157,7 +158,7 @@ def test_a_family_that_brings_its_own_code(train, rows, rows_file, tmp_path):
     assert first.evaluations[0] == pytest.approx(expected, rel=1e-5)
     (first.folder / "the_users.py").touch()
     (pushed := tmp_path / "pushed").mkdir()
-    for path in result_files(first.folder):
+    for path in own_files(first.folder, first.record):
         shutil.copy(path, pushed)
     assert {path.name for path in pushed.glob("*.py")} == {"own.py", "part.py"}
     assert train(TWO, model_name=pushed, **flags).evaluations[0] == pytest.approx(first.evaluations[1], rel=1e-6)

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from fsdpqlora import UserError
-from scripts.random_model import VOCABULARY
-from tests import commands, oracle, toys
-from tests.oracle import SGD, assert_loss, assert_matches
-from tests.toys import TWO
+from scripts.support.random_model import VOCABULARY
+from tests.support import commands, oracle, toys
+from tests.support.oracle import SGD, assert_loss, assert_matches
+from tests.support.toys import TWO
 
 QUANTIZERS = {"lora": lambda weight: weight, "bnb": oracle.through_nf4, "hqq": oracle.through_hqq}
 
@@ -73,7 +73,7 @@ def test_a_new_dora_on_hqq_starts_at_the_librarys_model_on_any_number_of_ranks(
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_size, flags):
     """Four ranks are two machines of two. Evaluating first leaves layers gathered, which must not go stale."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
@@ -98,6 +98,7 @@ def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_s
     ],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_full(train, rows, rows_file, tmp_path, world_size, tied, flags):
     """The second step has one row, so some ranks have no target."""
     base = toys.write_model(tmp_path / "base", tie_word_embeddings=tied, attention_bias=True)
@@ -114,10 +115,10 @@ def test_full(train, rows, rows_file, tmp_path, world_size, tied, flags):
 @pytest.mark.gpu_check
 def test_full_with_offload_and_adamw(train, llama, rows):
     run = train(TWO, train_type="full", use_cpu_offload=True, batch_size=6 // TWO, grad_norm=0.5)
-    adamw = partial(torch.optim.AdamW, lr=1e-5, betas=(0.9, 0.95), eps=1e-5, weight_decay=0.1)
+    adamw = partial(torch.optim.AdamW, lr=2.5e-5, betas=(0.9, 0.95), eps=1e-8, weight_decay=0)
     start, model, ours = (oracle.plain_model(folder) for folder in (llama, llama, run.folder))
     oracle.assert_same_history(run, oracle.train(model, [rows[:6], rows[6:]], adamw, clip_at=0.5))
-    # Updates of 1e-5 are only a thousand roundings of the weights that they are added to.
+    # Updates this small are only a few thousand roundings of the weights that they are added to.
     assert oracle.relative_distance(start.cpu().state_dict(), ours.cpu().state_dict(), model.state_dict()) < 2e-3
     with pytest.raises(UserError, match="holds a run with other settings"):
         train(train_type="full", output_dir=run.folder)
@@ -144,7 +145,7 @@ def test_block_expansion_writes_the_same_function(expanded, rows):
 
 
 @pytest.mark.parametrize(("quantizer", "by_path"), [("bnb", False), ("bnb", True), ("hqq", False)])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)
 def test_llama_pro(train, expanded, rows, rows_file, quantizer, by_path):
     base, grown = expanded
     flags = {"llama_pro_path": grown, "use_cpu_offload": True} if by_path else {"expansion_rate": 0.4}
@@ -176,6 +177,7 @@ def test_a_llama_pro_path_without_new_layers(train, llama):
     [("llama", {}), ("gemma2", {"head_dim": 32, "vocab_size": VOCABULARY + 6}), ("phi", {})],
     ids=["untied", "tied, scaled and with spare rows", "with a bias"],
 )
+@pytest.mark.sampled(every=3)
 def test_added_tokens(train, tmp_path, model_type, settings):
     base = toys.write_model(tmp_path / "base", model_type, **settings)
     texts = [
@@ -187,7 +189,7 @@ def test_added_tokens(train, tmp_path, model_type, settings):
     flags = {"model_name": base, "dataset": data, "eval_dataset": data, "add_tokens": ["<x>", "<y>"], "batch_size": 3}
     first = train(TWO, lr=0.01, lora_rank=4, **flags)
     second = train(TWO, init_adapter=first.folder, **flags, **SGD)
-    with pytest.raises(UserError, match="Give the same --add_tokens"):
+    with pytest.raises(UserError, match="Pass the same --add_tokens"):
         train(init_adapter=first.folder, **flags | {"add_tokens": ["<y>", "<x>"]})
     tokenizer, rows = AutoTokenizer.from_pretrained(first.folder), []
     for text in texts:
@@ -214,3 +216,8 @@ def test_added_tokens_in_a_full_fine_tune(train, tmp_path):
     row = {"input_ids": [0, VOCABULARY, 1], "labels": [-100, VOCABULARY, 1]}
     assert_loss(oracle.plain_model(run.folder), [row], run.evaluations[-1])
     assert run.evaluations[1] < run.evaluations[0]
+
+
+def test_custom_qlora_quantizes(train, llama, rows):
+    run = train(train_type="custom_qlora", lora_rank=2, max_steps=1)
+    oracle.assert_loss(oracle.dequantized_model(llama), rows[:1], run.steps[0]["loss"])

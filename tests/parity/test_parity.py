@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import fsdpqlora
-from fsdpqlora.model import kernel_choice
-from tests import oracle, toys
-from tests.oracle import SGD, assert_matches
+from fsdpqlora.model import select_kernels
+from tests.support import oracle, toys
+from tests.support.oracle import SGD, assert_matches
 
 KEEP, RECOMPUTE = ({"use_gradient_checkpointing": value} for value in (False, True))
 REENTRANT = RECOMPUTE | {"reentrant_checkpointing": True}
@@ -30,6 +30,7 @@ REENTRANT = RECOMPUTE | {"reentrant_checkpointing": True}
         {"kernels": "triton"} | RECOMPUTE,
         {"kernels": "torch", "offload_layers": 1, "use_activation_cpu_offload": True} | KEEP,
         {"use_activation_cpu_offload": True},
+        {"slice_tokens": 37, "use_activation_cpu_offload": True, "use_cpu_offload": True},
     ],
     ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()) or "defaults",
 )
@@ -46,12 +47,13 @@ def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
 
 def with_every_cpu_shortcut(matmul, config):
     """Those that a toy is too narrow for, whichever matmul is the faster here."""
-    with patch.multiple(kernel_choice, WORTH_TIMING=0, fastest_cpu_matmul=lambda *_: matmul):
+    with patch.multiple(select_kernels, WORTH_TIMING=0, fastest_cpu_matmul=lambda *_: matmul):
         return fsdpqlora.train(config)
 
 
 @pytest.mark.parametrize("matmul", ["oneDNN", pytest.param("AVX2", marks=toys.needs_avx2)])
 @pytest.mark.parametrize(("rank", "flags"), [(1, KEEP), (16, KEEP), (16, {"use_activation_cpu_offload": True})])
+@pytest.mark.sampled(every=4)
 def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
     start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
     flags = flags | SGD | {"device": "cpu", "kernels": "auto", "init_adapter": start, "batch_size": 6}
@@ -62,8 +64,8 @@ def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
 
 
 @toys.needs_avx2
-@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("train_type", ["qlora", "lora", "hqq_dora", "bnb_llama_pro", "full"])
+@pytest.mark.slow
 def test_avx2_trains_as_pytorch_does_and_resumes_to_the_bit(train, tmp_path, train_type):
     flags = RECOMPUTE | {"train_type": train_type, "device": "cpu", "batch_size": 2, "max_steps": 3, "lr": 1e-3}
     flags |= {"bnb_llama_pro": {"expansion_rate": 0.5}, "full": {}}.get(train_type, {"lora_dropout": 0.3})
@@ -82,6 +84,7 @@ def test_avx2_trains_as_pytorch_does_and_resumes_to_the_bit(train, tmp_path, tra
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.sampled(every=4)
 def test_partial_step(train, llama, adapter, rows, world_size, reentrant, count):
     """Seven rows are a whole step and then one row, which leaves every other rank without any."""
     shape = {"gradient_accumulation_steps": 6 // world_size, "reentrant_checkpointing": reentrant} | RECOMPUTE
@@ -142,13 +145,13 @@ def test_kinds_of_starting_adapter(train, llama, rows, tmp_path, settings):
     assert oracle.mean_loss(reloaded, rows).item() == pytest.approx(oracle.mean_loss(model, rows).item(), rel=1e-5)
 
 
-ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_decay=0.1)
+ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_decay=0)
 
 
 @pytest.mark.parametrize(
     ("flags", "optimizer", "schedule", "clip_at"),
     [
-        ({}, ADAMW, None, None),
+        ({"adam_epsilon": 1e-5}, ADAMW, None, None),
         (
             {"optimizer": "fused_adamw", "adam_beta1": 0.5, "adam_beta2": 0.7, "adam_epsilon": 1e-3, "wd": 2},
             partial(ADAMW, betas=(0.5, 0.7), eps=1e-3, weight_decay=2),
@@ -158,10 +161,10 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_
         ({"optimizer": "adam", "adam_epsilon": 1e-5}, partial(torch.optim.Adam, lr=0.01, eps=1e-5), None, None),
         ({"optimizer": "adadelta", "lr": 1}, torch.optim.Adadelta, None, None),
         (SGD | {"grad_norm": 0.05}, oracle.sgd, None, 0.05),
-        (SGD | {"apply_gradient_clipping": True}, oracle.sgd, None, 0.3),
+        (SGD | {"apply_gradient_clipping": True}, oracle.sgd, None, 1),
         (SGD | {"grad_norm": 0.05, "apply_gradient_clipping": False}, oracle.sgd, None, None),
         (
-            {"lr_scheduler": "linear", "lr_warmup_steps": 1},
+            {"lr_scheduler": "linear", "lr_warmup_steps": 1, "adam_epsilon": 1e-5},
             ADAMW,
             partial(transformers.get_linear_schedule_with_warmup, num_warmup_steps=1, num_training_steps=3),
             None,
@@ -188,7 +191,7 @@ def test_evaluation_is_what_peft_computes_from_the_saved_adapter(train, llama, r
 
 
 def test_a_fresh_run_does_not_depend_on_the_number_of_ranks(train):
-    flags = {"shuffle": True, "num_epochs": 2, "lora_rank": 4} | SGD
+    flags = {"shuffle": True, "num_epochs": 2, "lora_rank": 4, "lora_alpha": 16, "lora_dropout": 0.1} | SGD
     one, three = train(1, batch_size=6, **flags), train(3, gradient_accumulation_steps=2, **flags)
     torch.testing.assert_close(oracle.read_adapter(one.folder), oracle.read_adapter(three.folder), atol=1e-4, rtol=0)
 

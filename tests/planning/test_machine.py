@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.limits import GIB
 from fsdpqlora.planning.machine import agree_on_machine, find_machine, staying_within
+from fsdpqlora.system.resources import GIB
 
 GPU = torch.device("cuda", 0)
-ALONE = MagicMock(size=1, local_size=1, device=GPU, gather=lambda value: [value], together=nullcontext)
+ALONE = MagicMock(size=1, local_size=1, device=GPU, all_gather_object=lambda value: [value], together=nullcontext)
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +29,11 @@ def driver(monkeypatch):
 )
 def test_the_flags_make_a_real_gpu_smaller_and_never_larger(flags, for_tensors):
     machine = agree_on_machine(Config(**flags), ALONE)
-    assert (machine.gpu - machine.context) / GIB == pytest.approx(for_tensors)
+    assert (machine.gpu_memory - machine.context) / GIB == pytest.approx(for_tensors)
 
 
 def test_a_plan_may_be_for_a_larger_one():
-    assert find_machine(Config(gpu_memory=80), GPU, 1, 1, 0).gpu == 80 * GIB
+    assert find_machine(Config(gpu_memory=80), GPU, 1, 1, 0).gpu_memory == 80 * GIB
 
 
 @pytest.mark.parametrize(("flags", "shares"), [({}, []), ({"gpu_memory": 20.75}, [0.5, 1])])

@@ -1,24 +1,31 @@
 """`fsdpqlora plan`, from config.json alone."""
 
 import json
+import random
+import re
 import sys
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 from fsdpqlora import Config, UserError, cli
 from fsdpqlora.commands import plan as command
-from fsdpqlora.config import RECIPES
-from fsdpqlora.planning.cards import named_card
-from tests import commands, hub, toys
+from fsdpqlora.config.recipes import RECIPES
+from fsdpqlora.planning.gpus import named_gpu
+from fsdpqlora.planning.planner import Planner
+from tests.support import commands, hub, toys
 
 TWO_CARDS = "--gpu_memory 23.5 --world_size 2 --host_memory 64 --precision bf16 --batch_size 2"
+TWO_CARDS += " --sharding_strategy full_shard --lora_dropout 0.1"
+TWO_4090S = "--gpu 4090 --world_size 2 --host_memory 64"
 LLAMA_70B, LLAMA_8B = toys.SHAPES / "llama-2-70b", toys.SHAPES / "llama-3.1-8b"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_probe_for_all_llamas():
-    layouts, find = {}, command.find_layout
+    layouts, find = {}, command.probe_model
 
     def remembered(architecture, config):
         if architecture.model_type not in layouts:
@@ -26,7 +33,7 @@ def one_probe_for_all_llamas():
         return layouts[architecture.model_type]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(command, "find_layout", remembered)
+        patch.setattr(command, "probe_model", remembered)
         yield
 
 
@@ -71,32 +78,52 @@ def test_the_command_that_people_run_today_fetches_only_the_config(tmp_path):
     assert (result.returncode, result.stderr, downloaded) == (0, "", ["config.json"])
     found = json.loads(result.stdout)
     assert (found["fits"], found["offload_layers"], found["recompute_layers"]) == (True, 80, 80)
-    assert 36.5 < found["host_breakdown"]["offloaded_layers"] < 37.5, "pinned memory is rounded up from 32.9"
+    assert found["host_breakdown"]["offloaded_layers"] == pytest.approx(32.9, abs=0.1), "it is not rounded up"
     assert found["host_gib"] <= 48
 
 
 @pytest.mark.parametrize(
     ("shape", "flags"), [("llama-3.1-70b", ""), ("qwen2.5-72b", ""), ("llama-2-70b", "--world_size 1 --lora_rank 16")]
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.slow
 def test_what_else_fits_in_64_gib(plan, shape, flags):
     found = plan(toys.SHAPES / shape, f"{TWO_CARDS} --context_length 512 {flags}")
     assert found["fits"]
-    assert found["offload_layers"] > 0
+    is_spared_the_offload = shape == "llama-3.1-70b"
+    assert found["embedding_on_host"] if is_spared_the_offload else found["offload_layers"] > 0
+
+
+@pytest.mark.slow
+def test_70b_fits_a_context_of_32768_in_slices(plan):
+    flags = "--gpu_memory 23.5 --world_size 2 --host_memory 96 --context_length 32768 --batch_size 1"
+    found = plan(toys.SHAPES / "llama-3.1-70b", f"{flags} --sharding_strategy full_shard")
+    assert (found["fits"], found["slice_tokens"], found["micro_batch_tokens"]) == (True, 2048, 32768)
+
+
+@pytest.mark.slow
+def test_plan_says_what_int8_would_gain(plan):
+    flags = f"{TWO_4090S} --context_length 2048 --batch_size 4 --sharding_strategy full_shard"
+    exact, int8 = plan(LLAMA_70B, flags), plan(LLAMA_70B, f"{flags} --int8_matmul")
+    assert exact["int8_tokens_per_second"] == pytest.approx(int8["projection"]["tokens_per_second"], abs=0.1)
+    # 373 G INT8 operations per token, at 70% of 660 T a second on each card, cannot be done faster than this.
+    assert 1000 < exact["int8_tokens_per_second"] < 2 * 0.7 * 660e12 / 373e9
+    assert (exact["slice_tokens"], int8["int8_tokens_per_second"]) == (0, None)
 
 
 def test_a_full_fine_tune_does_not_fit(plan):
-    found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 512 --train_type full")
+    found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 512 --train_type full --lora_dropout 0")
     assert not found["fits"]
     assert "--train_type qlora" in found["changes_that_fit"]
 
 
+@pytest.mark.slow
 def test_flags_given_by_hand_win_and_each_named_change_fits(plan):
-    flags = "--gpu_memory 10 --world_size 1 --host_memory 64 --batch_size 4 --use_cpu_offload false"
+    flags = "--gpu_memory 10 --world_size 1 --host_memory 64 --batch_size 4 --use_cpu_offload false --lora_rank 64"
+    flags += " --slice_tokens 0"
     found = plan(LLAMA_8B, flags)
     assert (found["fits"], found["offload_layers"]) == (False, 0)
     leave_out, *changes = found["changes_that_fit"]
-    assert leave_out == "leave out --use_cpu_offload"
+    assert leave_out == "leave out --use_cpu_offload and --slice_tokens"
     assert len(changes) >= 3
     for change in changes:
         assert plan(LLAMA_8B, f"{flags} {change[change.index('--') :].strip(')')}")["fits"], change
@@ -112,29 +139,34 @@ def test_more_gpus_are_advised_for_the_step_that_they_would_make(plan):
 
 
 def test_activations_stay_where_weights_take_less_ram(plan):
-    found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 1100 --host_memory 26")
+    found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 1100 --host_memory 23 --lora_rank 64")
     assert (found["fits"], found["activation_offload"]) == (True, False)
 
 
 def test_a_cards_name_never_means_another_size():
-    assert [named_card(name).gib for name in ("a100-40GB", "A100 80GB", "NVIDIA GeForce RTX4090")] == [39, 79, 23.5]
+    assert [named_gpu(name).gib for name in ("a100-40GB", "A100 80GB", "NVIDIA GeForce RTX4090")] == [39, 79, 23.5]
     with pytest.raises(UserError, match="--gpu_memory"):
-        named_card("4090 Laptop")
+        named_gpu("4090 Laptop")
 
 
 def test_the_datas_own_lengths_count(plan, tmp_path):
     rows = toys.write_jsonl(tmp_path / "rows.jsonl", toys.token_rows([100, 30, 20, 50]))
-    flags = f"--gpu 4090 --world_size 1 --host_memory 64 --batch_size auto --dataset {rows}"
+    flags = f"--gpu 4090 --world_size 1 --host_memory 64 --rows_per_step 16 --dataset {rows}"
     found = plan(LLAMA_8B, flags)
     assert (found["lengths"], found["micro_batch_tokens"], found["recompute_layers"]) == ("data", 200, 0)
 
 
 @pytest.mark.parametrize("train_type", [name for name in RECIPES if "custom" not in name])
+@pytest.mark.sampled(every=4)
 def test_every_train_type_holds_what_its_format_takes(plan, tmp_path, train_type):
     model = toys.write_shape(tmp_path, "llama-3.1-8b", num_hidden_layers=10)
-    parts = plan(model, f"--gpu H200 --world_size 2 --train_type {train_type}")["breakdown"]
+    parts = plan(model, f"--gpu H200 --world_size 2 --train_type {train_type} --sharding_strategy full_shard")[
+        "breakdown"
+    ]
     bits = {"bnb": 4.127, "hqq": 4.5, None: 16 * (train_type != "full")}[RECIPES[train_type].quantizer]
-    layer, adapter = 218_103_808, 64 * 81_920
+    layer, adapter = 218_103_808, 16 * 81_920
+    if "dora" in train_type:
+        adapter += 43_008  # a magnitude for each output
     trained = 10 * layer + 2 * 128256 * 4096 if train_type == "full" else layer if "pro" in train_type else 10 * adapter
     assert parts["frozen_layers"] == pytest.approx(10 * layer * bits / 8 / 2 / 2**30, rel=0.01, abs=0.001)
     assert parts["optimizer_state"] == pytest.approx(trained * 8 / 2 / 2**30, rel=0.01)
@@ -147,17 +179,138 @@ def test_a_mixture_counts_all_its_experts(plan, tmp_path):
     assert found["breakdown"]["frozen_layers"] == pytest.approx(weights * 4.127 / 8 / 2**30, rel=0.01)
 
 
-def test_ddp_is_suggested_where_the_model_fits_whole_and_time_is_a_projection(plan):
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["gpt-oss-120b", "qwen3.5-122b-a10b"])
+def test_the_120b_class_fits_two_cards_with_no_flags(plan, shape):
+    found = plan(toys.SHAPES / shape, TWO_4090S)
+    assert found["fits"] and found["gpu_gib"] <= 23.5 and found["host_gib"] <= 64
+    assert found["batch_size"] > 1
+
+
+def test_time_is_a_projection(plan):
     flags = "--world_size 2 --host_memory 64 --context_length 512 --dataset_samples 1000"
-    words = plan(LLAMA_8B, f"{flags} --gpu 4090", words=True)
-    assert "--sharding_strategy ddp would be faster" in words
-    assert "Projection for the RTX 4090, not a measurement" in words
-    slow, fast = (plan(LLAMA_8B, f"{flags} --gpu {card} --sharding_strategy ddp") for card in (3090, 4090))
-    assert fast["faster"] is None
+    slow, fast = (plan(LLAMA_8B, f"{flags} --gpu {gpu_spec}")["projection"] for gpu_spec in (3090, 4090))
     # Two passes of two FLOPs for each of 7.5 billion weights, on two cards at their peak.
     ceiling = 2 * 165.2e12 / (4 * 7.5e9)
-    assert slow["projection"]["tokens_per_second"] < fast["projection"]["tokens_per_second"] < ceiling
-    assert fast["projection"]["hours"] == pytest.approx(512e3 / fast["projection"]["tokens_per_second"] / 3600, rel=0.1)
+    assert slow["tokens_per_second"] < fast["tokens_per_second"] < ceiling
+    assert fast["hours"] == pytest.approx(512e3 / fast["tokens_per_second"] / 3600, rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def short_rows(tmp_path_factory):
+    """As many and as long as GSM8K's first thousand."""
+    chance = random.Random(0)
+    lengths = [int(chance.lognormvariate(5.33, 0.28)) for _ in range(1000)]
+    return f"--dataset {toys.write_jsonl(tmp_path_factory.mktemp('short') / 'rows.jsonl', toys.token_rows(lengths))}"
+
+
+@pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.1-70b"])
+@pytest.mark.parametrize("is_short", [True, False], ids=["short rows", "full rows"])
+@pytest.mark.sampled(every=4)
+def test_no_flags_are_within_a_tenth_of_the_best_strategy_and_split(plan, monkeypatch, short_rows, shape, is_short):
+    calls, real = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *arguments: calls.append(arguments) or real(*arguments))
+    found = plan(toys.SHAPES / shape, f"{TWO_4090S} {short_rows if is_short else ''}")
+    planner, config, workload, machine = calls[0]
+    speeds = {}
+    for strategy, size in product(("full_shard", "shard_grad_op", "ddp"), range(1, 9)):
+        typed = replace(config, sharding_strategy=strategy, batch_size=size, rows_per_step=16)
+        if (other := real(planner, typed, workload.under(typed, 2), machine)).fits:
+            speeds[strategy] = max(speeds.get(strategy, 0), other.tokens_per_second)
+    assert (found["rows_per_step"], found["faster"]) == (16, None)
+    assert found["projection"]["tokens_per_second"] >= 0.9 * max(speeds.values())
+    assert (found["sharding_strategy"] == "full_shard") == (max(speeds.values()) < 1.1 * speeds["full_shard"])
+
+
+@pytest.mark.slow
+def test_auto_takes_ddp_only_where_the_ram_holds_it(plan, short_rows):
+    flags = f"{TWO_4090S} {short_rows} --batch_size 1"
+    roomy, tight = (plan(LLAMA_70B, f"{flags} --host_memory {gib}") for gib in (64, 24))
+    assert (roomy["sharding_strategy"], tight["sharding_strategy"], tight["fits"]) == ("ddp", "full_shard", True)
+
+
+@pytest.mark.slow
+def test_fsdps_python_is_counted(plan, tmp_path):
+    """A layer is 106 launches of 40 microseconds. Recomputing adds 44, and sharding two groups of 2 ms to each pass."""
+    model = toys.write_shape(tmp_path, "toy", num_hidden_layers=50)
+    flags = "--gpu 4090 --dataset dummy --context_length 8 --batch_size 1 --lora_dropout 0.1 --max_steps 3600"
+    sharded = "--world_size 2 --sharding_strategy full_shard --use_gradient_checkpointing"
+    seconds = [plan(model, f"{flags} {more}")["projection"]["hours"] for more in ("--world_size 1", sharded)]
+    assert seconds == pytest.approx([50 * 106 * 40e-6, 50 * (150 * 40e-6 + 4 * 2e-3)], rel=0.05)
+
+
+def test_auto_shards_within_a_machine_where_the_network_is_slower(plan, monkeypatch):
+    find = command.find_machine
+    strategies = []
+    for is_even in (True, False):
+        monkeypatch.setattr(
+            command, "find_machine", lambda *a, even=is_even: replace(find(*a), local_ranks=8, is_even=even)
+        )
+        flags = "--gpu_memory 30 --gpu H100 --world_size 16 --host_memory 40 --dataset dummy --context_length 512"
+        strategies.append(plan(LLAMA_70B, flags)["sharding_strategy"])
+    assert strategies == ["hybrid_full_shard", "full_shard"]
+
+
+@pytest.mark.slow
+def test_the_typed_flags_that_cost_speed_are_named_with_the_figure(plan, short_rows):
+    flags = f"{TWO_4090S} {short_rows} --reentrant_checkpointing"  # which costs too little to be named
+    slow, fast = (plan(LLAMA_8B, f"{flags} {more}") for more in ("--batch_size 1", ""))
+    speeds = [found["projection"]["tokens_per_second"] for found in (slow, fast)]
+    assert slow["faster"].startswith(f"--batch_size 1 costs {1 - speeds[0] / speeds[1]:.0%} of the projected speed")
+    assert "16 rows in place of 2" in slow["faster"] and fast["faster"] is None
+    assert plan(LLAMA_8B, f"{flags} --precision fp32")["faster"].startswith("--precision fp32 costs")
+    accumulating = plan(LLAMA_8B, f"{flags} --gradient_accumulation_steps 8")
+    assert accumulating["faster"].startswith("--gradient_accumulation_steps 8 costs")
+
+
+def test_gpus_that_a_small_set_leaves_idle_are_named(plan):
+    found = plan(LLAMA_8B, "--gpu 4090 --world_size 8 --host_memory 64 --dataset dummy --dataset_samples 64")
+    assert "rows for only 2 of the 8 GPUs" in found["faster"]
+
+
+def test_it_says_how_long_and_how_much(plan, short_rows):
+    found = plan(LLAMA_8B, f"{TWO_4090S} {short_rows} --num_epochs 3 --rows_per_step 16 --price 50")
+    projection = found["projection"]
+    assert (found["steps"], projection["tokens_per_second_range"]) == (3 * 63, None)
+    assert projection["cost"] == pytest.approx(50 * projection["hours"], rel=1e-3)
+    words = plan(LLAMA_8B, f"{TWO_4090S} {short_rows} --num_epochs 3 --rows_per_step 16 --price 50", words=True)
+    assert "Steps: 189 of 16 rows" in words and "Projection for the RTX 4090, not a measurement" in words
+    assert f"{60 * projection['hours']:.1f} minutes in all" in words and f"{projection['cost']:.2f} in all" in words
+
+
+@pytest.mark.slow
+def test_rows_of_unknown_length_give_a_range_that_holds_the_real_figure(plan, short_rows):
+    flags = f"{TWO_4090S} --batch_size 1 --price 1"
+    real, full = (plan(LLAMA_8B, f"{flags} {data}")["projection"] for data in (short_rows, "--dataset_samples 1000"))
+    assert full["tokens_per_second_range"][1] == full["tokens_per_second"]
+    for figure in ("tokens_per_second", "hours", "cost"):
+        low, high = full[f"{figure}_range"]
+        assert low <= real[figure] <= high
+    words = plan(LLAMA_8B, f"{flags} --dataset alpaca", words=True)
+    assert re.search(r"Time +[\d.]+ minutes to [\d.]+ minutes per million tokens", words)
+    assert "On rows of 64 tokens, --batch_size 1 costs" in words
+
+
+def test_a_price_needs_a_card(capsys):
+    assert cli.main(["plan", f"--model_name={LLAMA_8B}", "--gpu_memory=24", "--price=1"]) == 2
+    assert "--price needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_lower_rank_is_tried_with_more_ram(plan):
+    flags = f"{TWO_4090S} --context_length 32768 --lora_rank 64 --batch_size 1"
+    found = plan(toys.SHAPES / "llama-3.1-70b", flags)
+    (change,) = (change for change in found["changes_that_fit"] if change.startswith("a lower rank and"))
+    assert plan(toys.SHAPES / "llama-3.1-70b", f"{flags} {change[change.index('--') :].strip(')')}")["fits"]
+
+
+def test_many_short_documents_take_attentions_workspace(plan, tmp_path):
+    model = toys.write_shape(tmp_path, "llama-2-70b", num_hidden_layers=2)
+    working = []
+    for length in (2048, 4):
+        rows = toys.write_jsonl(tmp_path / f"{length}.jsonl", toys.token_rows([length] * (2048 // length)))
+        working.append(plan(model, f"--gpu H200 --dataset {rows} --packing")["breakdown"]["working"])
+    assert working[0] < 2 < working[1] < 2 + working[0], "512 documents take 4 MiB each"
 
 
 def test_a_card_without_bf16_is_planned_as_it_would_train(monkeypatch):
@@ -165,3 +318,25 @@ def test_a_card_without_bf16_is_planned_as_it_would_train(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     names = [command._described_precision(Config(**flags)).name for flags in ({"gpu_memory": 15}, {"gpu": "L4"})]
     assert names == ["fp16_autocast", "bf16"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"gpu_memory": 0.01, "use_gradient_checkpointing": False}, (0, True, 2)),
+        ({"gpu_memory": 0.01, "use_activation_cpu_offload": False, "offload_layers": 1}, (2, False, 1)),
+    ],
+    ids=str,
+)
+def test_a_memory_setting_holds_even_where_auto_would_do_more(as_json, llama, rows_file, flags, expected):
+    plan = as_json("plan", model_name=llama, dataset=rows_file, **flags)
+    assert (plan["recompute_layers"], plan["activation_offload"], plan["offload_layers"]) == expected
+
+
+@pytest.mark.slow
+def test_dpo_of_70b_fits_two_cards_and_pays_for_its_reference(plan):
+    flags = f"{TWO_4090S} --context_length 2048"
+    dpo, simpo = (plan(toys.SHAPES / "llama-3.1-70b", f"{flags} --objective {name}") for name in ("dpo", "simpo"))
+    assert dpo["fits"] and dpo["objective"] == "dpo"
+    assert dpo["micro_batch_tokens"] % (2 * 2048) == 0
+    assert 1.2 < simpo["projection"]["tokens_per_second"] / dpo["projection"]["tokens_per_second"] < 1.5

@@ -4,8 +4,8 @@ from itertools import pairwise, product
 
 import pytest
 
-from tests import toys
-from tests.commands import on_the_fake_accelerator
+from tests.support import toys
+from tests.support.commands import on_the_fake_accelerator
 
 pytestmark = pytest.mark.slow
 
@@ -24,9 +24,11 @@ SETTINGS = {
     "gathered": RECOMPUTE | {"sharding_strategy": "shard_grad_op", "no_sync": True, "gradient_accumulation_steps": 2},
     "torch kernels": RECOMPUTE | {"kernels": "torch"},
     "hqq_dora": RECOMPUTE | {"train_type": "hqq_dora"},
+    "int8": RECOMPUTE | {"int8_matmul": True},
+    "slices": RECOMPUTE | {"slice_tokens": 512, "use_activation_cpu_offload": True},
     "lora": RECOMPUTE | {"train_type": "lora"},
-    "llama_pro": RECOMPUTE | {"train_type": "bnb_llama_pro", "lora_rank": 64},
-    "full": RECOMPUTE | {"train_type": "full", "lora_rank": 64},
+    "llama_pro": RECOMPUTE | {"train_type": "bnb_llama_pro", "lora_rank": 16},
+    "full": RECOMPUTE | {"train_type": "full", "lora_rank": 16},
 }
 GRID = list(product(("llama-2-70b", "llama-3.1-8b"), ((16, 512), (64, 512), (16, 2048), (64, 2048)), SETTINGS))
 QUICK = [
@@ -35,7 +37,21 @@ QUICK = [
     ("llama-2-70b", (64, 512), "reentrant offload"),
     ("llama-2-70b", (16, 512), "one card offload"),
     ("llama-3.1-8b", (16, 2048), "keep"),
+    ("llama-2-70b", (16, 2048), "int8"),
+    ("llama-3.1-70b", (16, 32768), "long"),
+    ("llama-3.1-70b", (16, 512), "short of memory"),
+    ("gpt-oss-120b", (16, 2048), "some offloaded"),
+    ("gpt-oss-120b", (16, 2048), "slices"),
+    ("qwen3.5-122b-a10b", (16, 2048), "some offloaded"),
+    ("llama-2-70b", (16, 2048), "full"),
 ]
+# Not in the grid.
+OTHER_SETTINGS = {
+    "long": SETTINGS["slices"] | {"slice_tokens": 2048, "batch_size": 1, "offload_layers": 2},
+    "short of memory": {"gpu_memory": 7},
+    "launches": {"use_gradient_checkpointing": False, "world_size": 1},
+    "launches with dropout": {"use_gradient_checkpointing": False, "world_size": 1, "lora_dropout": 0.1},
+}
 
 
 def trace(folder, cases, layers):
@@ -45,7 +61,7 @@ def trace(folder, cases, layers):
             "random_weights": True,
         }
         data = {"dataset": "dummy", "dataset_samples": 16, "batch_size": 2, "context_length": size[1]}
-        return model | data | {"lora_rank": size[0]} | SETTINGS[setting]
+        return model | data | {"lora_rank": size[0]} | (SETTINGS | OTHER_SETTINGS)[setting]
 
     findings = on_the_fake_accelerator({case: flags(*case) for case in cases})
     for found in findings.values():
@@ -77,7 +93,7 @@ def test_so_it_is_over_the_whole_grid(tmp_path, setting):
     assert all(0 <= excess(found) <= 0.05 for found in findings.values()), excesses
 
 
-@pytest.mark.parametrize(("case", "recomputed"), list(zip(QUICK, (6, 6, 7, 6, 0), strict=True)), ids=str)
+@pytest.mark.parametrize(("case", "recomputed"), list(zip(QUICK[:5], (6, 6, 7, 6, 0), strict=True)), ids=str)
 def test_each_blocks_matmuls(quick, case, recomputed):
     events = quick[case]["events"]
     assert [events.count(["forward", block]) for block in range(LAYERS)] == [7 + recomputed] * LAYERS
@@ -85,12 +101,13 @@ def test_each_blocks_matmuls(quick, case, recomputed):
     assert [events.count(["backward", block]) for block in range(LAYERS)] == [7 if recomputed == 7 else 4, 7, 7, 7]
 
 
-@pytest.mark.parametrize("case", [case for case in QUICK if "one card" not in case[2]], ids=str)
-def test_a_block_is_gathered_twice_and_before_the_compute_that_hides_it(quick, case):
+@pytest.mark.parametrize("case", [case for case in QUICK[:5] if "one card" not in case[2]], ids=str)
+def test_all_but_the_last_block_are_gathered_twice_and_before_the_compute_that_hides_it(quick, case):
     events = quick[case]["events"]
     turn = [index for index, event in enumerate(events) if event == ["forward", LAYERS - 1]][6] + 1
     for part, order in ((events[:turn], range(LAYERS)), (events[turn:], range(LAYERS)[::-1])):
-        assert [block for kind, block in part if kind == "gather"] == list(order)
+        stays_gathered = order[0] == LAYERS - 1
+        assert [block for kind, block in part if kind == "gather"] == list(order)[stays_gathered:]
         for block, following in pairwise(order):
             first_matmul = next(index for index, (kind, at) in enumerate(part) if kind != "gather" and at == block)
             assert part.index(["gather", following]) < first_matmul
@@ -100,3 +117,32 @@ def test_a_block_is_gathered_twice_and_before_the_compute_that_hides_it(quick, c
 def test_the_host_never_waits(quick, case):
     """Fake tensors refuse to be read, so that only a blocking copy could."""
     assert quick[case]["waits"] == []
+
+
+def test_slices_share_their_blocks_gathers_and_skip_the_last_matmul(quick):
+    events = quick[QUICK[6]]["events"]
+    assert [events.count(["gather", block]) for block in range(LAYERS)] == [2, 2, 2, 1]
+    # Attention's four twice, and for each of 16 slices the MLP's three and then gate and up again.
+    assert [events.count(["forward", block]) for block in range(LAYERS)] == [2 * 4 + 16 * (3 + 2)] * LAYERS
+
+
+def test_the_embedding_leaves_a_gpu_that_is_short_of_memory(quick):
+    assert quick[QUICK[7]]["embedding_on_host"]
+
+
+def test_a_mixtures_launches_do_not_grow_with_its_experts(tmp_path):
+    def flags(experts):
+        shape = toys.write_shape(tmp_path / str(experts), "qwen3-30b-a3b", num_hidden_layers=2, num_experts=experts)
+        return {"model_name": shape, "random_weights": True, "dataset": "dummy", "batch_size": 2, "context_length": 512}
+
+    few, many = on_the_fake_accelerator({experts: flags(experts) for experts in (8, 256)}).values()
+    assert "error" not in few | many, (few | many)["error"][-4000:]
+    assert (few["launches"], few["waits"], many["waits"]) == (many["launches"], [], [])
+
+
+def test_a_layer_takes_at_most_110_launches(tmp_path):
+    cases = [("llama-3.1-8b", (16, 512), setting) for setting in ("launches", "launches with dropout")]
+    few, more = (trace(tmp_path / str(layers), cases, layers) for layers in (2, 3))
+    launches = [more[case]["launches"] - few[case]["launches"] for case in cases]
+    print("Launches without dropout and with it:", launches)
+    assert all(60 < count <= 110 for count in launches)

@@ -8,16 +8,16 @@ from transformers import AutoTokenizer
 
 import fsdpqlora
 from fsdpqlora import Config, UserError
-from fsdpqlora.run_folder import RunFolder
-from tests import hub, oracle, toys
+from fsdpqlora.runs.folder import RunFolder
+from tests.support import hub, oracle, toys
 
 
 def test_a_runs_folder(train, rows, rows_file):
     run = train(2, batch_size=4, num_epochs=2, eval_dataset=rows_file)
     assert json.loads((run.folder / "run.json").read_text()) == run.record
-    expected = {"format_version": 1, "status": "finished", "device": toys.DEVICE, "world_size": 2, "steps": 4}
+    expected = {"format_version": 2, "status": "finished", "device": toys.DEVICE, "world_size": 2, "steps": 4}
     assert expected.items() <= run.record.items()
-    assert (run.record["config"]["lr"], run.record["config"]["context_length"]) == (1e-4, 128)
+    assert (run.record["config"]["lr"], run.record["config"]["context_length"]) == (5e-4, 128)
     assert len({rank["pid"] for rank in run.record["ranks"]}) == 2
     assert min(run.record["load_seconds"], run.record["tokens_per_second"]) > 0
     assert [line["step"] for line in toys.read_jsonl(run.folder / "metrics.jsonl")] == [0, 1, 2, 3, 4, 4]
@@ -29,7 +29,7 @@ def test_a_runs_folder(train, rows, rows_file):
     assert run.output.count("step 3/4  loss") == 1
 
 
-def test_max_steps_goes_on_over_epochs_and_logging_steps_thins_the_screen(train):
+def test_max_steps_continues_over_epochs_and_logging_steps_thins_the_screen(train):
     run = train(batch_size=8, max_steps=5, logging_steps=2, save_model=False)
     assert [step["step"] for step in run.steps] == [1, 2, 3, 4, 5]
     assert [line.split()[1] for line in run.output.splitlines() if "left" in line] == ["2/5", "4/5", "5/5"]
@@ -53,18 +53,19 @@ def train_with_a_hub(config, holding=()):
 
 
 @pytest.mark.parametrize("train_type", ["qlora", "full"])
-def test_a_later_push_names_the_repository_in_the_card_and_keeps_the_rest(train, train_type):
+def test_a_later_push_names_the_repository_in_the_card_and_keeps_the_rest(train, llama, train_type):
     flags = {"max_steps": 1, "train_type": train_type}
     folder = train(**flags).folder
     written = (folder / "README.md").read_text()
     (folder / "README.md").write_text(f"{written}My own words.")
     record = json.loads((folder / "run.json").read_text())
-    del record["config"]["column_order"]  # as an earlier release wrote it
+    record["format_version"] = 1  # as an earlier release wrote it
+    del record["config"]["column_order"]
     (folder / "run.json").write_text(json.dumps(record))
     for name, given in (("mine", "org/mine"), ("other", "other")):  # the hub adds the token's owner to a bare name
         card = train(through=train_with_a_hub, hub_model_id=given, output_dir=folder, **flags).record["card"]
         expected = written.replace(str(folder), f"org/{name}").replace(f"# {folder.name}", f"# {name}")
-        assert card == f"{expected}My own words."
+        assert card == f"{expected}My own words.".replace(str(llama), llama.name)
 
 
 def test_a_push_names_weights_that_the_repository_has_from_elsewhere(train):
@@ -105,7 +106,7 @@ def test_a_result_is_replaced_only_when_asked(train):
 
 def test_a_folder_that_another_run_holds_is_refused(train, tmp_path):
     with ExitStack() as other_run:
-        RunFolder(Config(output_dir=tmp_path / "out")).start({}, other_run, afresh=True)
+        RunFolder(Config(output_dir=tmp_path / "out")).start({"config": {}, "steps": 0}, other_run, from_scratch=True)
         with pytest.raises(UserError, match="Another run"):
             train(output_dir=tmp_path / "out")
     assert train(output_dir=tmp_path / "out", max_steps=1).record["status"] == "finished"

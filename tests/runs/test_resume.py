@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import load_file
 
 from fsdpqlora import UserError
+from fsdpqlora.checkpoint.format import checksum, read_manifest, write_manifest
 from fsdpqlora.cli import main
+from fsdpqlora.config.parser import parse_options
 from fsdpqlora.errors import Stopped
-from fsdpqlora.flags import parse_options
-from fsdpqlora.model.checkpoint_format import checksum, read_manifest, write_manifest
-from tests import oracle, toys
-from tests.faults import FullDisk, Signalled, in_small_files
+from tests.support import oracle, toys
+from tests.support.faults import FullDisk, Signalled, in_small_files
 
 SMALL = {"lora_rank": 4, "lr": 1e-2}
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 on_a_cpu = pytest.mark.skipif(toys.DEVICE != "cpu", reason="a GPU's attention does not repeat to the bit")
 
 
@@ -46,7 +46,7 @@ def checkpoints(folder):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.slow
 def test_a_run_that_is_stopped_inside_steps_and_evaluations_ends_as_an_undisturbed_one(train, tmp_path, flags):
     flags = flags | {
         "max_steps": 5,
@@ -57,23 +57,23 @@ def test_a_run_that_is_stopped_inside_steps_and_evaluations_ends_as_an_undisturb
     }
     calm, folder = train(2, **flags), tmp_path / "out"
     for micro_step in (6, 3):
-        with pytest.raises(Stopped, match="the same command goes on"):
+        with pytest.raises(Stopped, match="the same command resumes"):
             train(2, Signalled(micro_step), output_dir=folder, **flags)
         record = json.loads((folder / "run.json").read_text())
         assert (record["status"], checkpoints(folder)[-1]) == ("stopped", f"step-{record['steps']}")
     run = train(2, output_dir=folder, **flags)
-    assert "Going on after step" in run.output and "step 1/5" not in run.output
+    assert "Resuming after step" in run.output and "step 1/5" not in run.output
     assert (figures(run), result(run)) == (figures(calm), result(calm))
 
 
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.sampled(every=2)
-def test_a_run_goes_on_with_another_number_of_ranks(train, adapter, size):
+def test_a_run_resumes_with_another_number_of_ranks(train, adapter, size):
     flags = {"init_adapter": adapter, "lr": 1e-2, "batch_size": 2, "shuffle": True}
     calm, first = train(2, max_steps=6, **flags), train(2, in_small_files, max_steps=2, **flags)
     assert len(list(first.folder.glob("checkpoints/step-2/*.distcp"))) > 10
     run = train(size, max_steps=6, output_dir=first.folder, **flags)
-    assert f"keeps its 4 rows a step, although these flags imply {2 * size}" in run.output
+    assert f"keeps its 4 rows per step, although these flags imply {2 * size}" in run.output
     assert "schedule is recomputed for 6 steps" in run.output
     assert oracle.relative_distance(*map(oracle.read_adapter, (adapter, run.folder, calm.folder))) < 1e-3
     assert [step["tokens"] for step in run.steps] == [step["tokens"] for step in calm.steps]
@@ -84,13 +84,15 @@ def test_a_finished_run_says_so_and_another_is_refused_by_name(train, llama, row
     flags = {"model_name": model, "max_steps": 2, **SMALL}
     first = train(**flags)
     flags, saved = flags | {"output_dir": first.folder}, result(first)
-    again = train(**flags | {"dataset": data, "max_steps": 1, "context_length": 128, "use_cpu_offload": True})
+    again = train(**flags | {"dataset": data, "context_length": 128, "use_cpu_offload": True})
     assert "already finished" in again.output and again.record == first.record
     toys.write_jsonl(data, rows[::-1])
     changes = {
         "--lr was 0.01 and is now 0.0001; ": {"lr": 1e-4, "optimizer": "sgd"},
-        "--lr was 0.01 and is now 0.0001": {"lr": None},
+        "--wd was 0.0 and is now 0.1": {"wd": 0.1},
         "--context_length was 128": {"context_length": 64},
+        "a finished run of 2 steps, and these flags ask for 1": {"max_steps": 1},
+        "a finished run with 1 row per step, and these flags ask for 4": {"batch_size": 4},
         "--packing was false": {"packing": True},
         "other data: --dataset": {"dataset": data},
     }
@@ -99,10 +101,11 @@ def test_a_finished_run_says_so_and_another_is_refused_by_name(train, llama, row
             train(**flags | change)
     shutil.rmtree(model)
     toys.write_model(model, shard_size="200KB", rope_parameters=toys.LLAMA_3_ROPE, initializer_range=0.1)
-    with pytest.raises(UserError, match="other weights"):
-        train(**flags | {"max_steps": 3})
+    for steps in (2, 3):
+        with pytest.raises(UserError, match="other weights"):
+            train(**flags | {"max_steps": steps})
     shutil.rmtree(first.folder / "checkpoints")
-    with pytest.raises(UserError, match="no checkpoint to go on from"):
+    with pytest.raises(UserError, match="no checkpoint to resume from"):
         train(**flags | {"max_steps": 3})
     assert result(first) == saved
 
@@ -117,6 +120,7 @@ def test_a_finished_run_says_so_and_another_is_refused_by_name(train, llama, row
         ({"save_minutes": 0, "stall_seconds": 0}, [5]),  # never, not at once
     ],
 )
+@pytest.mark.sampled(every=5)
 def test_when_checkpoints_are_written(train, flags, kept):
     run = train(batch_size=4, max_steps=5, **SMALL, **flags)
     assert checkpoints(run.folder) == [f"step-{step}" for step in kept]
@@ -125,6 +129,7 @@ def test_when_checkpoints_are_written(train, flags, kept):
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "checkpoint.json", "tokenizer.json"])
+@pytest.mark.sampled(every=4)
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(train, name):
     first = train(max_steps=2, save_steps=1, **SMALL)
     flags = {"output_dir": first.folder, "max_steps": 3, **SMALL}
@@ -136,7 +141,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(train, name):
 
     damage(2)
     run = train(**flags)
-    assert f"step-2 is damaged ({name}" in run.output and "Going on after step 1," in run.output
+    assert f"step-2 is damaged ({name}" in run.output and "Resuming after step 1," in run.output
     assert [step["step"] for step in run.steps] == [1, 2, 3]
     assert checkpoints(run.folder) == ["damaged-step-2", "step-1", "step-3"]
     damage(1), damage(3)
@@ -152,10 +157,11 @@ def test_a_result_is_not_passed_off_as_that_of_later_steps(train, adapter, tmp_p
     assert not parse_options([f"--config={first.folder}/run.json"], "train", "", {})[0].overwrite
     assert result(train(**flags, save_model=False)) == saved
     assert main(["merge", str(first.folder), f"--output_dir={tmp_path}/merged", f"--device={toys.DEVICE}"]) == 0
-    assert "is of step 1, and the run has gone on to 2" in capsys.readouterr().err
+    assert "is of step 1, and the run has since reached 2" in capsys.readouterr().err
     assert result(train(**flags)) != saved
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_adapters_scale_whatever_its_start_has_become(train, adapter, tmp_path):
     start = shutil.copytree(adapter, tmp_path / "start")
     whole, first = (train(max_steps=steps, init_adapter=start) for steps in (2, 1))
@@ -165,6 +171,7 @@ def test_a_continued_run_keeps_its_adapters_scale_whatever_its_start_has_become(
     torch.testing.assert_close(*map(oracle.read_adapter, (run.folder, whole.folder)), atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_evaluated_on_new_data(train, llama, rows, rows_file, tmp_path):
     first = train(max_steps=1, eval_dataset=rows_file, eval_steps=1)
     other, best = toys.write_jsonl(tmp_path / "other.jsonl", rows[:2]), (first.folder / "best/run.json").read_text()
@@ -187,6 +194,7 @@ def test_a_record_names_its_own_run_unless_a_setting_is_changed(train):
         assert parse_options([f"--config={folder}/run.json", flag], "train", "", {})[0].output_dir == expected
 
 
+@pytest.mark.slow
 def test_an_untrained_best_is_nothing_to_lose(train, rows_file):
     flags = {"eval_dataset": rows_file, "eval_samples": 1, "eval_steps": 1, "max_steps": 1, "rows_per_step": 2}
     with pytest.raises(Stopped, match="It stands at step 0") as stop:
@@ -229,11 +237,11 @@ def test_best_has_the_lowest_evaluation_loss_and_starts_another_run(train, llama
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_folder_in_format_1_goes_on(train, tmp_path, monkeypatch, size):
+def test_a_folder_in_format_1_resumes(train, tmp_path, monkeypatch, size):
     """tests/fixtures/README.md says how it was made."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "copy"))
     flags = json.loads(Path("run/run.json").read_text())["config"] | {"world_size": size, "device": toys.DEVICE}
     run = train(**flags)
-    assert "Going on after step 2," in run.output
+    assert "Resuming after step 2," in run.output
     assert [step["step"] for step in run.steps] == [1, 2, 3, 4]
     torch.testing.assert_close(oracle.read_adapter(run.folder), load_file("expected.safetensors"), atol=1e-4, rtol=1e-3)

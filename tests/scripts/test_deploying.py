@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fsdpqlora.data.sources import find_sources
-from fsdpqlora.flags import parse_options
-from scripts.soak import count_steps, newest_checkpoint
-from tests import commands
-from tests.commands import ROOT, as_flags
-from tests.test_launchers import succeed, wait_until
+from fsdpqlora.config.parser import parse_options
+from fsdpqlora.data.readers.resolve import find_sources
+from fsdpqlora.errors import UserError
+from scripts.checks.soak import count_steps, newest_checkpoint
+from tests.launcher.test_launchers import succeed, wait_until
+from tests.support import commands
+from tests.support.commands import ROOT, as_flags
 
 EXAMPLES = ROOT / "examples"
 TOKEN = "hf_" + "s3cret" * 5
@@ -31,7 +32,7 @@ def name_of(path):
 def test_an_examples_flags(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     config, _ = parse_options(["--config", str(path)], "train", "", {})
-    assert find_sources(config)[0].name == yaml.safe_load(path.read_text())["dataset"]
+    assert find_sources(config).training[0].name == yaml.safe_load(path.read_text())["dataset"]
 
 
 @pytest.mark.parametrize("path", sorted([*EXAMPLES.glob("dstack/*"), *EXAMPLES.glob("cluster/*")]), ids=name_of)
@@ -57,8 +58,9 @@ def clone(tmp_path):
     return folder
 
 
-@pytest.mark.launchers
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "origin", [pytest.param("wheel", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.launchers)]
+)
 def test_an_installed_copy_runs_its_kernels(clone, llama, tmp_path, origin):
     pip, source = [sys.executable, "-m", "pip", "-q"], f"git+file://{clone}"
     if origin == "wheel":
@@ -66,11 +68,15 @@ def test_an_installed_copy_runs_its_kernels(clone, llama, tmp_path, origin):
         (source,) = tmp_path.glob("*.whl")
     succeed([*pip, "install", "--no-deps", "--target", (place := tmp_path / "installed"), source])
     there = {"cwd": tmp_path, "PYTHONPATH": str(place)}
-    found = succeed([sys.executable, "-c", "import fsdpqlora.kernels.matmul as m; print(m.__file__)"], **there)
+    found = succeed([sys.executable, "-c", "import fsdpqlora.kernels.gpu.matmul as m; print(m.__file__)"], **there)
     assert Path(found.strip()).is_relative_to(place)
-    assert sorted(os.listdir(place / "fsdpqlora/kernels/c")) == sorted(os.listdir(clone / "kernels/c"))
-    flags = as_flags(model_name=llama, dataset="dummy", context_length=8, max_steps=1, kernels="triton", device="cpu")
-    assert "with triton kernels" in succeed([place / "bin/fsdpqlora", "train", *flags], **there)
+    # An editable install of the checkout would stand in for a file that is missing.
+    for name in succeed(["git", "ls-files", "fsdpqlora/*.py", "kernels"], cwd=clone).split():
+        assert (place / "fsdpqlora" / name.removeprefix("fsdpqlora/")).is_file()
+    for kernels in ("torch", "triton"):
+        flags = as_flags(model_name=llama, dataset="dummy", context_length=8, max_steps=1, batch_size=1, device="cpu")
+        command = [place / "bin/fsdpqlora", "train", *flags, f"--kernels={kernels}", f"--output_dir={kernels}"]
+        assert f"with {kernels} kernels" in succeed(command, **there)
 
 
 @pytest.mark.launchers
@@ -108,7 +114,7 @@ def test_bootstrap(clone, llama, rows_file, tmp_path):
     assert not (tmp_path / "stops").exists()
     start()
     wait_until(is_idle)
-    assert (log.read_text().count("Going on after step"), count_steps(run / "metrics.jsonl")) == (2, 150)
+    assert (log.read_text().count("Resuming after step"), count_steps(run / "metrics.jsonl")) == (2, 150)
     written = log.read_text()
     assert "nothing is trained" in start().stdout and is_idle() and log.read_text() == written
     assert (tmp_path / "stops").read_text() == f"stop instance 7 --api-key {TOKEN}\n"
@@ -118,3 +124,59 @@ def test_bootstrap(clone, llama, rows_file, tmp_path):
     wait_until(is_idle)
     again = start("--lora_rnak=3")
     assert (again.returncode, "Did you mean --lora_rank" in again.stdout, is_idle()) == (2, True, True)
+
+
+def test_a_dstack_task_with_its_own_image_has_its_own_folder():
+    from dstack._internal.core.models.configurations import parse_run_configuration
+
+    tasks = [parse_run_configuration(yaml.safe_load(path.read_text())) for path in EXAMPLES.glob("dstack/*")]
+    (task,) = (task for task in tasks if task.image)
+    assert task.working_dir == task.repos[0].path == "/fsdpqlora"
+
+
+def in_bootstrap(tmp_path, lines, **environment):
+    """Runs these after the script's functions and settings, in the place of its job."""
+    definitions = (ROOT / "scripts/bootstrap.sh").read_text().partition("\nif $worker; then")[0]
+    (script := tmp_path / "bootstrap.sh").write_text(f"{definitions}\n{lines}")
+    return commands.run(["bash", script], FSDPQLORA_VOLUME=str(tmp_path), **environment).stdout
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "expected"),
+    [
+        (580, "8.9", "--force-reinstall torch"),
+        (550, "8.9", "cu126"),
+        (580, "7.0", "cu126"),
+        (575, "12.0", "cu128"),
+        (580, "12.0", "--force-reinstall torch"),
+        (565, "12.0", "needs driver 570"),
+    ],
+)
+def test_bootstrap_chooses_torch_by_the_driver_and_the_card(tmp_path, driver, capability, expected):
+    lines = f"""
+    nvidia-smi() {{ [[ $1 == *driver* ]] && echo {driver}.57 || echo {capability}; }}
+    mkdir -p "$job" "$venv/bin" && touch "$log" && ln -s /bin/echo "$venv/bin/pip"
+    install_torch
+    """
+    assert expected in in_bootstrap(tmp_path, lines)
+
+
+def test_bootstrap_finds_the_token_of_a_login(tmp_path):
+    (tmp_path / "login").mkdir()
+    (tmp_path / "login/token").write_text(TOKEN)
+    lines = f"unset HF_TOKEN; {sys.executable} -c 'import huggingface_hub as hub; print(hub.get_token())'"
+    assert in_bootstrap(tmp_path, lines, HF_HOME=str(tmp_path / "login")).strip() == TOKEN
+
+
+def test_bootstrap_refuses_at_once_to_stop_an_instance_that_it_cannot(tmp_path):
+    unset = dict.fromkeys(("RUNPOD_POD_ID", "CONTAINER_ID", "CONTAINER_API_KEY"), "")
+    command = ["bash", ROOT / "scripts/bootstrap.sh", "--stop", "--max_steps=1"]
+    result = commands.run(command, FSDPQLORA_VOLUME=str(tmp_path), **unset)
+    assert (result.returncode, "--stop needs" in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("is_transient", [True, False])
+def test_bootstrap_tries_again_only_after_a_transient_error(tmp_path, is_transient):
+    error = shlex.quote(json.dumps(UserError("No.", is_transient=is_transient).as_dict()))
+    lines = f'mkdir -p "$job"; venv={sys.prefix}; echo {error} >"$job/error.json"; give_up Refused.'
+    assert ("the next start tries again" in in_bootstrap(tmp_path, lines)) == is_transient

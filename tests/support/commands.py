@@ -2,11 +2,14 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from fsdpqlora.config.parser import parse_options
+
+ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, ROOT / "train.py"]
 
 
@@ -22,7 +25,7 @@ def run(command, cwd=ROOT, timeout=300, **environment):
 def on_the_fake_accelerator(cases):
     """Each case's findings, by its name."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.fake_accelerator", json.dumps(list(cases.values()))]
+    command = [sys.executable, "-m", "tests.support.fake_accelerator", json.dumps(list(cases.values()))]
     printed = subprocess.check_output(command, cwd=ROOT, env=environment | {"CUDA_VISIBLE_DEVICES": ""})
     return dict(zip(cases, json.loads(printed.splitlines()[-1]), strict=True))
 
@@ -33,3 +36,7 @@ def assert_refused(result, *words):
     assert message.startswith("error: ")
     for word in words:
         assert word in message
+
+
+def parse_flags(line):
+    return parse_options(shlex.split(line), "train", "", {})[0]

@@ -14,23 +14,24 @@ import bitsandbytes
 import torch
 import torch.distributed as dist
 from hqq.core.quantize import Quantizer
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from fsdpqlora import Config
+from fsdpqlora.distributed.dtensor import local_tensor
+from fsdpqlora.distributed.world import World, count_shards, make_mesh
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
-from fsdpqlora.loop import Trainer
 from fsdpqlora.model import load
-from fsdpqlora.model.build import assemble_from_files, place
-from fsdpqlora.model.shards import local
-from fsdpqlora.model.transfer import HostMemory
-from fsdpqlora.model.weights import SafeTensor
+from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
-from fsdpqlora.prepare import prepare
-from fsdpqlora.world import World, _mesh, count_shards
-from tests.fake_step import own_steps, watch_steps
+from fsdpqlora.training.setup import set_up_job
+from fsdpqlora.training.step import TrainStep
+from fsdpqlora.weights.readers import SafeTensor
+from tests.support.fake_step import own_steps, watch_steps
 
 
 class Stream(torch.cpu.Stream):
@@ -65,17 +66,17 @@ class Accelerator(_DummyBackendModule):
 class LoneWorld(World):
     """The fake process group moves no data, so this rank hears only itself."""
 
-    def gather(self, value):
+    def all_gather_object(self, value):
         return [value]
 
-    def from_main(self, work):
+    def run_on_main(self, work):
         return work()
 
 
 def load_and_step(config, world, planted):
-    job = prepare(config, world)
-    blueprint, machine = job.blueprint, Machine(world.size, world.size, 2**50, 2**50)
-    plan = Planner(blueprint).plan(config, job.workload, machine)
+    job = set_up_job(config, world)
+    spec, machine = job.spec, Machine(world.size, world.size, 2**50, 2**50)
+    plan = Planner(spec).plan(config, job.workload, machine)
     mode, read_ahead = FakeTensorMode(allow_non_fake_inputs=True), load._read_ahead
 
     read = unset_fake_temporarily()(SafeTensor.read)
@@ -91,24 +92,25 @@ def load_and_step(config, world, planted):
         patch.object(Quantizer, "optimize_weights", first_guess),
     ):
         (batch,) = own_steps(job, plan, world, 1)
-        model = assemble_from_files(blueprint, TORCH_KERNELS, world)
-        place(model, blueprint, plan.placement, world)
+        model = assemble_from_files(spec, TORCH_KERNELS, world)
+        with patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0):  # or a tensor of one value is really moved
+            parallelize_and_load(model, spec, plan.policy, world)
         if planted:
-            norm = model.loss.decoder.norm
+            norm = model.module.decoder.norm
             norm.weight = torch.nn.Parameter(norm.weight.cpu(), requires_grad=False)
-        trainer = Trainer(model, config, 1, blueprint.precision, world)
-        figures = trainer.accumulate_gradients(1, batch)
-        trainer.update(lr=1e-3, gradient_factor=0.5)
-    parameters = dict(model.loss.named_parameters())
+        train_step = TrainStep(model, config, 1, spec.precision, world)
+        figures = train_step.accumulate_gradients(1, batch).values()
+        train_step.update(lr=1e-3, gradient_factor=0.5)
+    parameters = dict(model.module.named_parameters())
     groups = {
-        "figures": [figures],
+        "figures": figures,
         "trainable": [p for p in parameters.values() if p.requires_grad],
         "gradients": [p.grad for p in parameters.values() if p.requires_grad],
         "frozen layers": [p for name, p in parameters.items() if ".layers." in name and not p.requires_grad],
         "frozen rest": [p for name, p in parameters.items() if ".layers." not in name and not p.requires_grad],
-        "buffers": list(model.loss.buffers()),
+        "buffers": list(model.module.buffers()),
     }
-    return {name: sorted({local(tensor).device.type for tensor in group}) for name, group in groups.items()}
+    return {name: sorted({local_tensor(tensor).device.type for tensor in group}) for name, group in groups.items()}
 
 
 def first_guess(tensor, scale, zero, min_max, **_):
@@ -119,7 +121,7 @@ def first_guess(tensor, scale, zero, min_max, **_):
 def main():
     torch.accelerator.current_stream = torch.cpu.current_stream
     torch.Tensor.pin_memory = torch.Tensor.clone  # fake tensors cannot be pinned
-    HostMemory.empty = lambda self, shape, dtype: torch.empty(tuple(shape), dtype=dtype)
+    HostMemory._allocate = lambda self, shape, dtype: torch.empty(shape, dtype=dtype)
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=...)` would allocate for real
     _setup_privateuseone_for_python_backend("fakegpu", Accelerator())
     autocast = torch.library.Library("_", "IMPL")
@@ -127,10 +129,10 @@ def main():
     findings, device = [], torch.device("fakegpu", 0)
     for flags in json.loads(sys.argv[1]):
         planted, size = flags.pop("plant_a_mistake", False), flags.setdefault("world_size", 2)
-        config = Config(**flags)
+        config = Config(**{"sharding_strategy": "full_shard", "batch_size": 1} | flags)
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-        mesh = _mesh(count_shards(config.sharding_strategy, size, size), size, device)
-        world = LoneWorld(0, size, 0, size, device, mesh, dist.group.WORLD)
+        mesh = make_mesh(count_shards(config.sharding_strategy, size, size), size, device)
+        world = LoneWorld(0, size, 0, size, device, mesh, dist.group.WORLD, config.sharding_strategy)
         try:
             findings.append(
                 watch_steps(config, world) if config.random_weights else load_and_step(config, world, planted)

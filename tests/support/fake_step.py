@@ -22,15 +22,25 @@ from triton.runtime import JITFunction
 
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.kernels.dispatch import Kernels, triton_kernels
-from fsdpqlora.loop import Trainer
 from fsdpqlora.model import load
-from fsdpqlora.model.build import assemble, outline, place
-from fsdpqlora.model.quantized import QuantizedLinear
-from fsdpqlora.model.random_weights import RandomTensor
-from fsdpqlora.planning.machine import GIB, Machine
+from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
+from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.planning.fake_kernels import gpu_kernels, with_fake_groups
+from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
-from fsdpqlora.planning.stand_ins import gpu_kernels
-from fsdpqlora.prepare import prepare
+from fsdpqlora.system.resources import GIB
+from fsdpqlora.training.setup import set_up_job
+from fsdpqlora.training.step import TrainStep
+from fsdpqlora.weights.random_init import RandomTensor
+
+
+def flash_workspace(query, key, cu_seqlens):
+    """The tensors that FlashAttention's `mha_varlen_bwd` makes for itself."""
+    tokens, heads, head_size = query.shape
+    padded = tokens + 128 * (len(cu_seqlens) - 1)
+    softmax_d, dq_accum = 4 * heads * padded, 4 * padded * heads * head_size
+    dk_and_dv_expanded = 2 * 2 * tokens * heads * head_size if key.shape[1] != heads else 0
+    return softmax_d + dq_accum + dk_and_dv_expanded
 
 
 class Watcher(TorchDispatchMode):
@@ -39,6 +49,10 @@ class Watcher(TorchDispatchMode):
     def __init__(self, device):
         super().__init__()
         self.device, self.sizes, self.held, self.peak, self.waits, self.paused = device, {}, 0, 0, [], False
+        self.launches = 0
+
+    def launch(self, *_, **__):
+        self.launches += 1
 
     def note(self, key, size):
         self.held += size - self.sizes.get(key, 0)
@@ -52,10 +66,17 @@ class Watcher(TorchDispatchMode):
             return NotImplemented
         result = operator(*args, **(kwargs or {}))
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not self.paused]
+        is_new = any(
+            tensor.device == self.device and id(tensor.untyped_storage()) not in self.sizes for tensor in outputs
+        )
+        if (is_new or operator._schema.is_mutable) and "empty" not in operator.__name__:
+            self.launch()
         for storage in (tensor.untyped_storage() for tensor in outputs if tensor.device == self.device):
             if id(storage) not in self.sizes:
                 weakref.finalize(storage, self.forget, id(storage))
             self.note(id(storage), storage.nbytes())
+        if outputs and operator is torch.ops.aten._flash_attention_backward.default:
+            self.peak = max(self.peak, self.held + flash_workspace(query=args[1], key=args[2], cu_seqlens=args[6]))
         if outputs and operator in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
             devices = {leaf.device for leaf in (*args, result) if isinstance(leaf, torch.Tensor)}
             if len(devices) > 1 and not ((kwargs or {}).get("non_blocking") or args[-1] is True):
@@ -99,6 +120,11 @@ def event_patches(model, events):
     yield patch.object(Kernels, "matmul", multiplied)
 
 
+def efficient_attention(query, key, value, attn_mask=None, **options):
+    """What CUDA gives heads that are too wide for our FlashAttention. A made-up device would get the quadratic one."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, True, **options)[0]
+
+
 def solver_patches():
     """HQQ's own solver in fp16, as on CUDA, for two rounds a tensor. The weights come from a 16-bit file."""
     improves = cycle([True, False])
@@ -115,29 +141,39 @@ def own_steps(job, plan, world, count):
 
 
 def watch_steps(config, world):
-    job = prepare(config, world)
-    blueprint, machine = job.blueprint, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
-    plan = Planner(blueprint).plan(config, job.workload, machine)
+    job = set_up_job(config, world)
+    spec, machine = job.spec, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
+    plan = Planner(spec).plan(config, job.workload, machine)
     on_a_gpu = gpu_kernels(triton=False)
-    kernels = on_a_gpu if config.kernels == "torch" else triton_kernels(world.device)
+    kernels = with_fake_groups(on_a_gpu, False) if config.kernels == "torch" else triton_kernels(world.device)
+    if config.kernels != "torch":  # fla's own allocations are not traced
+        kernels = replace(kernels, delta_rule=gpu_kernels(triton=True).delta_rule)
     watcher, events = Watcher(world.device), []
     with ExitStack() as stack:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         steps = own_steps(job, plan, world, 2)
-        model = assemble(blueprint, outline(blueprint))
-        model.use(replace(kernels, rms_norm=on_a_gpu.rms_norm, flash_attention=True))
-        no_launch = patch.object(JITFunction, "run", lambda *_, **__: None)
-        for each in (watcher, no_launch, *watcher.patches(), *event_patches(model, events)):
+        model = assemble(spec, build_meta_model(spec))
+        model.use_kernels(replace(kernels, rms_norm=on_a_gpu.rms_norm, flash_attention=True, flash_sinks=True))
+        no_launch = patch.object(JITFunction, "run", watcher.launch)
+        sdpa = patch("fsdpqlora.model.hf.attention.scaled_dot_product_attention", efficient_attention)
+        for each in (watcher, no_launch, sdpa, *watcher.patches(), *event_patches(model, events)):
             stack.enter_context(each)
         with ExitStack() as loading:  # only HQQ's loading can be the peak
             for each in solver_patches():
                 loading.enter_context(each)
-            place(model, blueprint, plan.placement, world, filled="hqq" in config.train_type)
-        trainer = Trainer(model, config, 2, blueprint.precision, world)
+            # Or a tensor of one value, as INT8's calibration has, would be copied to the device for real.
+            loading.enter_context(patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0))
+            parallelize_and_load(model, spec, plan.policy, world, load="hqq" in config.train_type)
+        train_step = TrainStep(model, config, 2, spec.precision, world)
         for step in steps:  # the second has the optimizer's state beside it
             del events[:], watcher.waits[:]
-            trainer.accumulate_gradients(1, step)
-            trainer.update(lr=1e-3, gradient_factor=0.5)
-            model.loss.zero_grad()
+            watcher.launches = 0
+            # On real tensors the norm is one launch for all gradients, and on fake ones a launch for each.
+            with patch("fsdpqlora.training.step.get_total_norm", lambda _: torch.zeros((), device=world.device)):
+                train_step.accumulate_gradients(1, step)
+            launches = watcher.launches
+            train_step.update(lr=1e-3, gradient_factor=0.5)
+            model.module.zero_grad()
     planned = {name: size for name, size in plan.needs.gpu.items() if name not in ("allocator_pools", "cuda_context")}
-    return {"traced": watcher.peak, "planned": planned, "events": events, "waits": watcher.waits} | vars(plan.placement)
+    found = {"traced": watcher.peak, "planned": planned, "events": events, "waits": watcher.waits, "launches": launches}
+    return found | vars(plan.policy)

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 import fsdpqlora
-from fsdpqlora.loop import Trainer
-from fsdpqlora.model.checkpoint_format import Writer
+from fsdpqlora.checkpoint.format import CheckpointWriter
+from fsdpqlora.training.step import TrainStep
 
 
 @dataclass
@@ -20,15 +20,15 @@ class Signalled:
     micro_step: int
 
     def __call__(self, config):
-        real, calls = Trainer._loss, []
+        real, calls = TrainStep._logprobs, []
 
-        def loss(trainer, batch):
+        def logprobs(train_step, batch):
             calls.append(None)
             if len(calls) == self.micro_step and dist.get_rank() == dist.get_world_size() - 1:
                 os.kill(os.getpid(), signal.SIGUSR1)
-            return real(trainer, batch)
+            return real(train_step, batch)
 
-        with patch.object(Trainer, "_loss", loss):
+        with patch.object(TrainStep, "_logprobs", logprobs):
             return fsdpqlora.train(config)
 
 
@@ -39,7 +39,7 @@ class FullDisk:
     good: int
 
     def __call__(self, config):
-        real, calls = Writer.write_data, []
+        real, calls = CheckpointWriter.write_data, []
 
         def write(writer, *arguments):
             calls.append(None)
@@ -47,12 +47,12 @@ class FullDisk:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return real(writer, *arguments)
 
-        with patch.object(Writer, "write_data", write):
+        with patch.object(CheckpointWriter, "write_data", write):
             return fsdpqlora.train(config)
 
 
 def in_small_files(config):
-    with patch("fsdpqlora.model.checkpoint_format.FILE_BYTES", 2**14):
+    with patch("fsdpqlora.checkpoint.format.FILE_BYTES", 2**14):
         return fsdpqlora.train(config)
 
 

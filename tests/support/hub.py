@@ -18,7 +18,7 @@ REVISIONS = {"main": "c" * 40, "v2": "d" * 40}
 @contextmanager
 def accept_pushes(token):
     """Yields the hub's address and its state: the repositories that were made, their files, and whether it is down."""
-    state = {"made": [], "files": {}, "down": False}
+    state = {"made": [], "files": {}, "down": False, "read_only": False}
 
     def answer(path, body):
         if path == "/api/repos/create":
@@ -37,6 +37,8 @@ def accept_pushes(token):
         def do_POST(self):
             body, given = self.rfile.read(int(self.headers["Content-Length"] or 0)), self.headers["Authorization"]
             status = 418 if state["down"] else 200 if given == f"Bearer {token}" else 401
+            if status == 200 and state["read_only"] and (self.command == "POST" or self.path.endswith("write")):
+                status = 403
             content = answer(urlsplit(self.path).path, body) if status == 200 else {"error": f"No, {given}"}
             self.reply(status, {"Content-Type": "application/json"}, json.dumps(content).encode())
 
@@ -79,12 +81,15 @@ def client_of(address, cache):
 
 
 @contextmanager
-def serve(folder):
-    """Yields the hub's address and the list of files that were downloaded."""
+def serve(folder, failing=None):
+    """Yields the hub's address and the list of files that were downloaded. `failing` has statuses by parts of paths."""
     files, downloaded = {path.name: path.read_bytes() for path in folder.iterdir()}, []
 
     def answer(method, path):
         name = path.rpartition("/")[2]
+        for part, status in (failing or {}).items():
+            if part in path:
+                return status, {"X-Error-Message": "Enable access to gated repositories in the token's settings"}, b""
         if "/org/gated" in path:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         if "/org/toy" not in path:

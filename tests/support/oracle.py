@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from tests.toys import DEVICE
+from tests.support.toys import DEVICE
 
 SGD = {"optimizer": "sgd", "lr": 1}  # our flags for what `sgd` does
 
@@ -44,28 +44,42 @@ def text_linears(model):
     }
 
 
+def expert_weights(model):
+    return {name: weight for name, weight in model.named_parameters() if weight.ndim == 3 and name.endswith("_proj")}
+
+
+def is_tiny(name):
+    """What stays in 16 bits: routers with all inside them, and the gates of a delta net and of a shared expert."""
+    return bool(re.search(r"\.(gate|router)(\.|$)|\.(in_proj_(a|b|ba)|shared_expert_gate)$", name))
+
+
 @torch.no_grad()
 def dequantized_model(folder, double_quant=True, through=None, unless=lambda name: False):
-    model, through = plain_model(folder), through or partial(through_nf4, double_quant=double_quant)
+    """Takes a model in the place of a folder too."""
+    model = folder if isinstance(folder, torch.nn.Module) else plain_model(folder)
+    through = through or partial(through_nf4, double_quant=double_quant)
     matrices = [(n, m.weight.T if isinstance(m, Conv1D) else m.weight) for n, m in text_linears(model).items()]
-    for name, weight in model.named_parameters():
-        experts = model.get_submodule(name.rpartition(".")[0])
-        usual = dict(experts.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
-        if usual and not getattr(experts, "is_transposed", True):  # each tensor of the files by itself
+    for name, weight in expert_weights(model).items():
+        if getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", True):
+            matrices += [(name, expert.T) for expert in weight]
+        else:  # each tensor of the files by itself
             matrices += [(name, part) for expert in weight for part in expert.chunk(2 if "gate_up" in name else 1)]
     for name, matrix in matrices:
-        if not unless(name):
+        if not unless(name) and not is_tiny(name):
             matrix.copy_(through(matrix))
     return model
 
 
-def write_random_adapter(folder, base, unless=lambda name: False, **settings):
+def write_random_adapter(folder, base, unless=lambda name: False, expert_rank=0, **settings):
     """With B at zero, as a new adapter has it, A would get no gradient."""
     torch.manual_seed(1)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     linears = {name: linear for name, linear in text_linears(model).items() if not unless(name)}
     defaults = {"r": 5, "lora_alpha": 8, "target_modules": list(linears), "task_type": "CAUSAL_LM"}
     defaults["fan_in_fan_out"] = all(isinstance(linear, Conv1D) for linear in linears.values())
+    if expert_rank:
+        names = sorted({re.sub(r".*\.\d+\.", "", name) for name in expert_weights(model)})
+        defaults |= {"target_parameters": names, "rank_pattern": dict.fromkeys(names, expert_rank)}
     model = get_peft_model(model, LoraConfig(**defaults | settings))
     # PEFT shortens a long list to names that it would then take for a mixture's experts too.
     model.peft_config["default"].target_modules = (defaults | settings)["target_modules"]

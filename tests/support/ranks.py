@@ -5,20 +5,24 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import fsdpqlora
 from fsdpqlora import UserError
 from fsdpqlora.errors import Stopped
-from tests.toys import DEVICE
+from scripts.checks.find_shared_backend import as_own_machine, backend_names
+from tests.support.caching import reusing_probes_and_traces
+from tests.support.toys import DEVICE
 
 # Forked from one process that has done the imports. CUDA would not survive that.
 PROCESSES = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
-multiprocessing.set_forkserver_preload(["tests.preloaded"])
+multiprocessing.set_forkserver_preload(["tests.support.preloaded"])
 
 
 class Ranks:
@@ -29,12 +33,13 @@ class Ranks:
     def call(self, size, function, *arguments):
         """Runs the function on `size` ranks of one process group, and returns each rank's result."""
         sharing = DEVICE == "cuda" and size > torch.cuda.device_count()
-        if sharing and not os.environ.get("SHARE_GPU"):
+        if sharing and not os.environ.get("SHARE_GPU"):  # which names the backend to share it through
             pytest.skip(f"needs {size} GPUs")
         while len(self._workers) < size:
             ours, theirs = multiprocessing.Pipe()
             process = PROCESSES.Process(target=_serve, args=(theirs,), daemon=True)
-            process.start()
+            with chdir(Path(__file__).parents[2]):  # where the fork server finds `tests`
+                process.start()
             theirs.close()
             self._workers.append((process, ours))
         pipes = [pipe for _, pipe in self._workers[:size]]
@@ -70,11 +75,6 @@ class Ranks:
         self._workers = []
 
 
-def as_own_machine(rank):
-    """NCCL refuses two ranks on one GPU, unless it takes them for two machines and connects them by sockets."""
-    return {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-
-
 def _serve(pipe):
     torch.set_num_threads(1)
     while True:
@@ -82,11 +82,12 @@ def _serve(pipe):
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
-        backend = "gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl"
+        backend = backend_names(os.environ.get("SHARE_GPU", "nccl"))
         dist.init_process_group(backend, f"file://{meeting}/store", rank=rank, world_size=size)
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
             try:
-                result = function(*arguments)
+                with reusing_probes_and_traces() if function is fsdpqlora.train else nullcontext():
+                    result = function(*arguments)
             except (UserError, Stopped) as error:
                 result = error
             except Exception:

@@ -5,18 +5,21 @@ from functools import cache
 from fsdpqlora import Config
 from fsdpqlora.data.dataset import open_data
 from fsdpqlora.data.encode import Encoder
-from scripts.random_model import byte_tokenizer
+from scripts.support.random_model import byte_tokenizer
 
 shared_tokenizer = cache(byte_tokenizer)
 
 
-def load(source, tokenizer=None, context_length=9999, **flags):
+def load(source, tokenizer=None, context_length=9999, longest_context=0, **flags):
     tokenizer, config = tokenizer or shared_tokenizer(), Config(dataset=source, **flags)
-    return open_data(Encoder(config, tokenizer, context_length, len(tokenizer)), counts_a_stream=config.max_steps == -1)
+    return open_data(
+        Encoder(config, tokenizer, context_length, len(tokenizer)), config.max_steps == -1, longest_context
+    )
 
 
 def documents(source, tokenizer=None, **flags):
-    return list(load(source, tokenizer, **flags).training.documents())
+    found = load(source, tokenizer, **flags).training.documents()
+    return [sequence for document in found for sequence in document.sequences()]
 
 
 def read(source, tokenizer=None, **flags):

@@ -1,6 +1,7 @@
 """Tiny models and rows for the tests."""
 
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -9,11 +10,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from scripts.random_model import END, START, VOCABULARY, byte_tokenizer
+from scripts.support.random_model import END, START, VOCABULARY, byte_tokenizer
 
-SHAPES = Path(__file__).parent.parent / "examples/shapes"
+SHAPES = Path(__file__).parents[2] / "examples/shapes"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TWO = 1 if torch.cuda.device_count() == 1 else 2  # for tests whose subject is not the number of ranks
+# For tests whose subject is not the number of ranks.
+TWO = 1 if torch.cuda.device_count() == 1 and not os.environ.get("SHARE_GPU") else 2
 needs_avx2 = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not shutil.which("gcc"),
     reason="needs AVX2 and gcc",
@@ -32,6 +34,8 @@ SIZES = {
     "eos_token_id": END,
     "pad_token_id": None,
 }
+# On a CPU with AVX-512 BF16, bitsandbytes generates only with widths that are multiples of 32.
+BNB_CPU_SIZES = {"hidden_size": 128, "intermediate_size": 192}
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -40,6 +44,8 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+# For the `train` fixture, which otherwise pins these.
+DEFAULTS = dict.fromkeys(("sharding_strategy", "batch_size", "lr_scheduler", "apply_gradient_clipping"), ...)
 UNEVEN_LENGTHS = [97, 3, 41, 2, 8, 66, 5, 19, 120, 4, 12, 30]
 
 
@@ -98,3 +104,43 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+ONE_STEP = {"train_type": "lora", "lora_rank": 2, "max_steps": 1}
+
+QWEN_3_5 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SOME_SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA_4_MOE = SOME_SLIDING | {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+GEMMA_4_MOE |= {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
+NEMOTRON_H = {"num_hidden_layers": ..., "layers_block_type": ["mamba", "moe", "attention", "moe"], "head_dim": 32}
+NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16}
+NEMOTRON_H |= {"n_routed_experts": 5, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 48}
+MIXTURES = {
+    "qwen3_moe": EXPERTS,
+    "gpt_oss": {
+        "head_dim": 32,
+        "sliding_window": 8,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+    },
+    "qwen3_5_moe_text": QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 48, "intermediate_size": ...},
+    "gemma4_text": GEMMA_4_MOE,
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "nemotron_h": NEMOTRON_H,
+    "llama4_text": {"num_local_experts": 5, "intermediate_size": 64, "intermediate_size_mlp": 64, "head_dim": 32},
+}

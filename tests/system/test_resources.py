@@ -1,6 +1,6 @@
 import pytest
 
-from fsdpqlora.limits import free_memory, usable_cores
+from fsdpqlora.system.resources import free_memory, usable_cores
 
 MIB = 2**20
 VERSION_2 = {

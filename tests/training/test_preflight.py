@@ -1,5 +1,6 @@
 """What `train` does with its plan: the `auto` settings, refusals, and a GPU that holds less than was thought."""
 
+import re
 import weakref
 from dataclasses import replace
 from unittest.mock import patch
@@ -8,10 +9,13 @@ import pytest
 import torch
 
 import fsdpqlora
-from fsdpqlora import Config, UserError, fit
-from fsdpqlora.loop import Trainer
-from tests import oracle, toys
-from tests.oracle import SGD
+from fsdpqlora import Config, UserError
+from fsdpqlora.distributed.world import World
+from fsdpqlora.model.build import parallelize_and_load
+from fsdpqlora.training import preflight
+from fsdpqlora.training.step import TrainStep
+from tests.support import oracle, toys
+from tests.support.oracle import SGD
 
 on_a_gpu = pytest.mark.skipif(toys.DEVICE == "cpu", reason="needs a GPU")
 KEEP = {"use_gradient_checkpointing": False, "use_cpu_offload": False, "use_activation_cpu_offload": False}
@@ -31,12 +35,13 @@ def counts(plan):
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="a toy model is lost among a real GPU's allowances")
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.slow
-def test_auto_turns_each_dial_only_as_far_as_needed_and_keeps_the_result(train, deep, world_size):
+def test_auto_raises_each_setting_only_as_far_as_needed_and_keeps_the_result(train, deep, world_size):
     flags = deep | SGD | {"batch_size": 12 // world_size, "lora_dropout": 0.2}
     roomy, tight = (train(world_size, gpu_memory=9, **flags, **by_hand) for by_hand in (KEEP, SMALLEST))
     most, least = (run.record["plan"]["gpu_gib"] for run in (roomy, tight))
     some, more = (train(world_size, gpu_memory=least + (most - least) * share, **flags) for share in (0.6, 0.01))
-    split = train(world_size, **flags | {"batch_size": "auto", "rows_per_step": 12, "gpu_memory": least})
+    too_little = least - 0.05 * (most - least)  # for the step as one micro-batch
+    split = train(world_size, **flags | {"batch_size": "auto", "rows_per_step": 12, "gpu_memory": too_little})
     assert 0 < counts(some.record["plan"])[0] < 6
     assert counts(some.record["plan"])[1:] == (0, 0)
     assert counts(more.record["plan"])[0] == 6
@@ -71,7 +76,7 @@ def test_refusals_leave_nothing_behind(train, tmp_path, flags, message):
 
 
 def train_with_no_ram_free(config):
-    with patch.object(fit, "free_memory", lambda: 0):
+    with patch.object(preflight, "free_memory", lambda: 0):
         return fsdpqlora.train(config)
 
 
@@ -82,33 +87,87 @@ def test_a_cpu_does_not_try_to_hold_what_was_planned_for_gpus(ranks, llama, rows
 
 
 def train_where_rank_1_needs_offload(config):
-    rehearse, place, tried = fit._rehearse, fit.place, []
+    dry_run, tried = preflight._dry_run, []
 
     def running_out(*_):
         raise torch.OutOfMemoryError("out of memory")
 
     def failing(job, plan, kernels, world):
-        assert not any(block() for block in tried), "the last trial still has its memory"
-        if world.rank == world.size - 1 and not plan.placement.offloaded:
+        assert not any(block() for block in tried), "the last dry run still has its memory"
+        if world.rank == world.size - 1 and not plan.policy.offloaded:
             kernels = replace(kernels, swiglu_backward=running_out)
-        rehearse(job, plan, kernels, world)
+        dry_run(job, plan, kernels, world)
 
     def watched(model, *others, **keywords):
         tried.extend(map(weakref.ref, model.blocks))
-        place(model, *others, **keywords)
+        parallelize_and_load(model, *others, **keywords)
 
-    with patch.object(fit, "_rehearse", failing), patch.object(fit, "place", watched):
+    with patch.object(preflight, "_dry_run", failing), patch.object(preflight, "parallelize_and_load", watched):
         return fsdpqlora.train(config)
 
 
-def test_running_out_in_the_trial_leads_to_safer_settings_or_names_the_flag(ranks, llama, rows_file, tmp_path):
+def test_running_out_in_the_dry_run_leads_to_safer_settings_or_names_the_flag(ranks, llama, rows_file, tmp_path):
     flags = {"model_name": llama, "dataset": rows_file, "max_steps": 1, "gpu_memory": 4, "device": toys.DEVICE}
+    flags["sharding_strategy"] = "full_shard"
     record = ranks.call(toys.TWO, train_where_rank_1_needs_offload, Config(output_dir=tmp_path / "a", **flags))[0]
     assert (record["status"], record["plan"]["offload_layers"]) == ("finished", 2)
-    assert "ran out of GPU memory. Going on with" in ranks.output
+    assert "ran out of GPU memory. Continuing with" in ranks.output
     by_hand = Config(output_dir=tmp_path / "b", use_cpu_offload=False, **flags)
     with pytest.raises(UserError, match=r"ran out of memory.*leave out --use_cpu_offload"):
         ranks.call(toys.TWO, train_where_rank_1_needs_offload, by_hand)
+
+
+def train_where_rank_1_thrashes_without_offload(config):
+    dry_run, retries = preflight._dry_run, [5]  # from before the dry run
+
+    def thrashing(job, plan, kernels, world):
+        dry_run(job, plan, kernels, world)
+        retries[0] += world.rank == world.size - 1 and not plan.policy.offloaded
+
+    with (
+        patch.object(preflight, "_dry_run", thrashing),
+        patch.object(World, "allocation_retries", lambda _: retries[0]),
+    ):
+        return fsdpqlora.train(config)
+
+
+def test_a_dry_run_that_thrashes_counts_as_too_tight(train):
+    flags = {"max_steps": 1, "gpu_memory": 4}
+    run = train(toys.TWO, train_where_rank_1_thrashes_without_offload, **flags)
+    assert run.record["plan"]["offload_layers"] == 2
+    assert "too little GPU memory to be fast. Continuing with" in run.output
+    run = train(toys.TWO, train_where_rank_1_thrashes_without_offload, **flags, **KEEP)
+    assert run.record["status"] == "finished"
+    assert re.search("steps will be slow.* To fix that, leave out --use_gradient_checkpointing", run.output)
+
+
+def train_printing_documents(config):
+    logprobs = TrainStep._logprobs
+
+    def printing(train_step, batch):
+        print(f"documents: {len(batch.seq_lens)}")
+        return logprobs(train_step, batch)
+
+    with patch.object(TrainStep, "_logprobs", printing):
+        return fsdpqlora.train(config)
+
+
+@pytest.mark.parametrize("flags", [{"packing": True}, {"batch_size": 21, "rows_per_step": 42}], ids=str)
+def test_the_dry_run_has_as_many_documents_as_any_micro_batch(train, tmp_path, flags):
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", toys.token_rows([120, 120] + [2] * 40 + [3] * 42))
+    run = train(1, train_printing_documents, dataset=data, gpu_memory=4, **flags)
+    tried, steps = (
+        [int(count) for count in re.findall(r"documents: (\d+)", part)] for part in run.output.split("Training ")
+    )
+    assert max(tried) >= max(steps) > 20
+
+
+@pytest.mark.slow
+def test_train_says_what_typed_flags_cost(train):
+    flags = {"gpu": "4090", "precision": "bf16", "rows_per_step": 12, "max_steps": 1}
+    run = train(toys.TWO, sharding_strategy=..., **flags)
+    assert re.search(r"--batch_size 1 costs? \d\d% of the projected speed", run.output)
+    assert "projected speed" not in train(toys.TWO, **flags, **toys.DEFAULTS).output
 
 
 def train_with_a_plan_that_is_too_hopeful(config):
@@ -118,25 +177,26 @@ def train_with_a_plan_that_is_too_hopeful(config):
 
 @on_a_gpu
 @pytest.mark.gpu_check
-def test_a_real_gpu_that_runs_out_goes_on(ranks, tmp_path):
+def test_a_real_gpu_that_runs_out_continues(ranks, tmp_path):
     model = toys.write_shape(tmp_path / "model", "llama-3.1-8b", num_hidden_layers=12, vocab_size=1000)
     flags = {"dataset": "dummy", "max_steps": 2, "lora_rank": 8, "random_weights": True, "kernels": "torch"}
+    flags["batch_size"] = 1
     config = Config(model_name=model, output_dir=tmp_path / "run", gpu_memory=4.5, **flags)
     assert ranks.call(1, train_with_a_plan_that_is_too_hopeful, config)[0]["status"] == "finished"
-    assert "ran out of GPU memory. Going on with" in ranks.output
+    assert "ran out of GPU memory. Continuing with" in ranks.output
 
 
 def train_forbidding_waits(config):
-    accumulate = Trainer.accumulate_gradients
+    accumulate = TrainStep.accumulate_gradients
 
-    def strictly(trainer, number, *rest):
+    def strictly(train_step, number, *rest):
         torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
         try:
-            return accumulate(trainer, number, *rest)
+            return accumulate(train_step, number, *rest)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    with patch.object(Trainer, "accumulate_gradients", strictly):
+    with patch.object(TrainStep, "accumulate_gradients", strictly):
         return fsdpqlora.train(config)
 
 
@@ -145,6 +205,7 @@ def train_forbidding_waits(config):
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_real_gpu_is_not_waited_for_within_a_step(ranks, llama, rows_file, tmp_path, world_size):
     config = Config(model_name=llama, dataset=rows_file, output_dir=tmp_path, rows_per_step=4, **SMALLEST)
+    config = replace(config, batch_size=1, sharding_strategy="full_shard")
     assert ranks.call(world_size, train_forbidding_waits, config)[0]["steps"] == 3
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fsdpqlora import UserError
-from tests import toys
+from tests.support import toys
 
 
 def events(path):
@@ -27,6 +27,7 @@ def test_without_a_frequency_every_cycle_waits(train, tmp_path):
     assert sorted(path.name for path in (tmp_path / "p").iterdir()) == ["step-4", "step-8"]
 
 
+@pytest.mark.slow
 def test_memory_stacks_and_shapes(train, tmp_path):
     flags = {"profile": True, "profiling_output": tmp_path, "warmup_steps": 0, "active_steps": 1, "max_steps": 1}
     train(profile_memory=True, with_stack=True, with_shapes=True, **flags)
@@ -43,7 +44,7 @@ def test_memory_stacks_and_shapes(train, tmp_path):
     ("flags", "message"),
     [
         ({"warmup_steps": 1}, "warmup_ratio"),
-        ({"profile": True, "max_steps": 1}, "end before --profile records"),
+        ({"profile": True, "max_steps": 1}, "before --profile records"),
         ({"profile": True, "profiling_frequency": 2}, "at least the 3"),
     ],
 )

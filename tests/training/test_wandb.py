@@ -1,5 +1,7 @@
 import json
 import os
+import sys
+from unittest.mock import MagicMock, patch
 
 import pytest
 import wandb
@@ -7,7 +9,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 import fsdpqlora
 from fsdpqlora.errors import Stopped
-from tests.faults import Signalled, with_broken_wandb
+from tests.support.faults import Signalled, with_broken_wandb
+from tests.support.toys import ONE_STEP
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +22,7 @@ def offline(monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
 
 
-def with_wandb_afresh(config):
+def with_a_new_wandb(config):
     """It reads its variables once in a process, and these ranks outlive a test."""
     wandb.teardown()
     try:
@@ -41,7 +44,7 @@ def test_one_wandb_run_has_each_step_once_over_several_starts(train, rows_file, 
     flags = {"log_to": "wandb", "name": "n", "group": "g", "entity": "e", "output_dir": tmp_path / "out"}
     flags |= {"batch_size": 6, "max_steps": 4, "eval_dataset": rows_file, "save_steps": 1}
     with pytest.raises(Stopped):
-        train(2, Signalled(4), **flags)
+        train(2, Signalled(6), **flags)  # in step 3: each checkpoint tries its weights in a pass of its own
     (tmp_path / "out/checkpoints/step-3/checkpoint.json").unlink()  # so that step 3 is taken twice
     run = train(2, **flags)
     records = [record for path in sorted(run.folder.glob("wandb/offline-run-*/*.wandb")) for record in records_in(path)]
@@ -49,6 +52,7 @@ def test_one_wandb_run_has_each_step_once_over_several_starts(train, rows_file, 
     assert {(each.project, each.display_name, each.run_group, each.entity, each.run_id) for each in started} == {
         ("from-variable", "n", "g", "e", run.record["wandb_id"])
     }
+    assert {each.host for each in started} == {"fsdpqlora"}
     logged = [(item.key or item.nested_key[0], item.value_json) for record in records for item in record.history.item]
     assert [json.loads(value) for key, value in logged if key == "step"] == [0, 1, 2, 3, 4]
     losses = [step["loss"] for step in run.steps]
@@ -59,11 +63,30 @@ def test_one_wandb_run_has_each_step_once_over_several_starts(train, rows_file, 
 def test_wandbs_own_variables_stand_in_for_the_flags(train, monkeypatch):
     for variable, value in {"WANDB_NAME": "n", "WANDB_RUN_GROUP": "g", "WANDB_ENTITY": "e"}.items():
         monkeypatch.setenv(variable, value)
-    (path,) = train(1, with_wandb_afresh, log_to="wandb", max_steps=1).folder.glob("wandb/offline-run-*/*.wandb")
+    (path,) = train(1, with_a_new_wandb, log_to="wandb", max_steps=1).folder.glob("wandb/offline-run-*/*.wandb")
     started = [record.run for record in records_in(path) if record.HasField("run")]
     assert {(each.display_name, each.run_group, each.entity) for each in started} == {("n", "g", "e")}
 
 
 def test_a_failing_wandb_does_not_stop_the_run(train):
     run = train(1, with_broken_wandb, log_to="wandb", max_steps=3)
-    assert (run.record["status"], run.output.count("Going on without wandb (gone)")) == ("finished", 1)
+    assert (run.record["status"], run.output.count("Continuing without wandb (gone)")) == ("finished", 1)
+
+
+def with_a_mock_of_wandb(config):
+    wandb = MagicMock()
+    wandb.init.return_value.configure_mock(step=0, offline=False)
+    with patch.dict(sys.modules, wandb=wandb):
+        record = fsdpqlora.train(config)
+    run = wandb.init.return_value
+    steps = [call.kwargs["step"] for call in run.log.call_args_list]
+    return record | {"wandb": (wandb.init.call_args.kwargs["project"], steps, run.log_artifact.called)}
+
+
+def test_wandbs_project_steps_and_upload(train, monkeypatch):
+    flags = ONE_STEP | {"log_to": "wandb", "max_steps": 3}
+    monkeypatch.delenv("WANDB_PROJECT", raising=False)
+    assert train(1, with_a_mock_of_wandb, **flags).record["wandb"] == ("fsdp_qlora", [1, 2, 3], False)
+    monkeypatch.setenv("WANDB_PROJECT", "from-variable")
+    flags |= {"project_name": "mine", "logging_steps": 2, "wandb_log_model": True}
+    assert train(1, with_a_mock_of_wandb, **flags).record["wandb"] == ("mine", [2, 3], True)

@@ -5,9 +5,9 @@ import pytest
 from huggingface_hub import constants
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.model import download
-from fsdpqlora.model.files import ModelFiles
-from tests import commands, hub
+from fsdpqlora.weights import download
+from fsdpqlora.weights.locate import ModelFiles
+from tests.support import commands, hub
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_files_that_another_commit_brought_need_no_room(downloaded, monkeypatch)
     assert not weights_among(downloaded)
 
 
-def test_a_stopped_download_goes_on_with_the_missing_files_and_clears_its_parts(downloaded):
+def test_a_stopped_download_resumes_with_the_missing_files_and_clears_its_parts(downloaded):
     files = ModelFiles.locate(Config(model_name="org/toy"))
     last = files.fetch_weights()[-1]
     content, blob = last.read_bytes(), last.resolve()
@@ -54,9 +54,31 @@ def test_a_stopped_download_goes_on_with_the_missing_files_and_clears_its_parts(
     assert downloaded == [last.name]
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_before_the_download(downloaded, rows_file, tmp_path):
     flags = commands.as_flags(model_name="org/toy", dataset=rows_file, host_memory=0.5, output_dir=tmp_path / "out")
     environment = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
     commands.assert_refused(commands.run([*commands.TRAIN, *flags], **environment), "does not fit")
     assert "config.json" in downloaded
     assert not weights_among(downloaded)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_listing_that_fails_is_a_failed_download(llama, tmp_path, monkeypatch, status):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's tries
+    with (
+        hub.serve(llama, {"/tree/": status}) as (address, _),
+        hub.client_of(address, tmp_path),
+        pytest.raises(UserError, match=f"could not be downloaded .{status}"),
+    ):
+        ModelFiles.locate(Config(model_name="org/toy"))
+
+
+def test_a_token_without_the_right_gets_the_servers_message(llama, tmp_path):
+    with (
+        hub.serve(llama, {"/resolve/": 403}) as (address, _),
+        hub.client_of(address, tmp_path),
+        pytest.raises(UserError, match="403: Enable access to gated repositories") as error,
+    ):
+        ModelFiles.locate(Config(model_name="org/toy"))
+    assert "disk" not in str(error.value)

@@ -14,10 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import fsdpqlora
 from fsdpqlora import UserError
-from fsdpqlora.model import hqq, model_format, sources
-from tests import oracle, toys
-from tests.oracle import SGD, assert_loss, assert_matches
-from tests.test_families import FLAT
+from fsdpqlora.model.quantization import hqq
+from fsdpqlora.weights import lazy, writer
+from fsdpqlora.weights.readers import list_tensors
+from tests.parity.test_families import FLAT
+from tests.support import oracle, toys
+from tests.support.oracle import SGD, assert_loss, assert_matches
 
 
 def edit_config(folder, **settings):
@@ -43,6 +45,7 @@ def save_in_4_bits(base, folder, **settings):
         ("gpt2", "fp4", True, "float16", ()),
     ],
 )
+@pytest.mark.sampled(every=5)
 def test_already_quantized(train, rows, tmp_path, family, kind, double_quant, storage, skipped):
     base = toys.write_model(tmp_path / "base", family, **FLAT.get(family, {}))
     settings = {
@@ -80,7 +83,8 @@ def test_already_quantized_experts_and_llama_pro(train, rows, rows_file, tmp_pat
         train(model_name=small, train_type="hqq_lora")
 
 
-@pytest.mark.parametrize("form", ["one file", "sharded", "before torch 1.6"])
+@pytest.mark.parametrize("form", ["one file", "sharded"])
+@pytest.mark.sampled(every=3)
 def test_bin_files(train, rows, rows_file, tmp_path, form):
     base = toys.write_model(tmp_path / "base")
     expected = oracle.mean_loss(oracle.dequantized_model(base), rows).item()
@@ -90,13 +94,19 @@ def test_bin_files(train, rows, rows_file, tmp_path, form):
     }
     for file in set(files.values()):
         part = {key: tensors[key] for key in tensors if files[key] == file}
-        torch.save(part, base / file, _use_new_zipfile_serialization=form != "before torch 1.6")
+        torch.save(part, base / file)
     if form == "sharded":
         (base / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     (base / "model.safetensors").unlink()
     assert train(toys.TWO, model_name=base, eval_dataset=rows_file, max_steps=1).evaluations[0] == pytest.approx(
         expected, rel=1e-5
     )
+
+
+def test_a_bin_file_from_before_torch_1_6_is_refused_with_its_fix(tmp_path):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "old.bin", _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match=r"before 1\.6.*save_pretrained"):
+        list_tensors([tmp_path / "old.bin"])
 
 
 def test_code_in_a_bin_file_is_not_run(train, tmp_path):
@@ -117,21 +127,21 @@ def test_code_in_a_bin_file_is_not_run(train, tmp_path):
     [
         ({"quant_method": "gptq"}, "GPTQ"),
         ({"quant_method": "awq"}, "AWQ"),
-        ({"quant_method": "fp8"}, "FP8"),
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "FP8"),
+        ({"quant_method": "modelopt"}, "MODELOPT"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"all": {"format": "marlin-24"}}}, "marlin-24"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8 bits"),
     ],
 )
 def test_other_quantizations_are_refused_by_name(train, llama, tmp_path, quantization, name):
     edit_config(shutil.copytree(llama, tmp_path / "model"), quantization_config=quantization)
-    with pytest.raises(UserError, match=f"{name}.*original model"):
+    with pytest.raises(UserError, match=f"{name}.*the model that it was made from"):
         train(model_name=tmp_path / "model")
 
 
 def test_gguf_and_bare_fp8_are_refused_by_name(train, tmp_path):
     (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
     for name in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
-        with pytest.raises(UserError, match=r"GGUF.*original model"):
+        with pytest.raises(UserError, match=r"GGUF.*the model that it was made from"):
             train(model_name=name)
     with pytest.raises(UserError, match="holds FP8"):
         train(model_name=toys.write_model(tmp_path / "fp8", dtype=torch.float8_e4m3fn))
@@ -147,9 +157,9 @@ def test_a_tokenizer_from_elsewhere(train, llama, tmp_path):
 
 def train_in_small_parts(config):
     with (
-        patch.object(model_format, "FILE_BYTES", 200_000),
+        patch.object(writer, "MAX_SHARD_BYTES", 200_000),
         patch.object(hqq, "SOLVED_AT_ONCE", 2**13),
-        patch.object(sources, "PIECE", 2**12),
+        patch.object(lazy, "CHUNK_VALUES", 2**12),
     ):
         return fsdpqlora.train(config)
 

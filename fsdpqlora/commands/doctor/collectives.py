@@ -1,8 +1,7 @@
-"""`doctor`'s check of the traffic between ranks, and the program that each of those ranks runs."""
+"""Checks the collectives between ranks. It is also the program that each of those ranks runs."""
 
 import faulthandler
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,57 +11,55 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..config import Config
-from ..launch import rank_environment
-from ..remedy import WITHOUT_PEER_TO_PEER, remedy_file
-from ..world import join_world
-from .finding import Finding, warn_if
+from fsdpqlora.commands.doctor.finding import Finding, warn_if
+from fsdpqlora.config.flags import Config
+from fsdpqlora.distributed.nccl_p2p import WITHOUT_PEER_TO_PEER, workaround_file
+from fsdpqlora.distributed.rendezvous import join_world
+from fsdpqlora.launcher.processes import start_ranks
 
 START_SECONDS = 180  # for imports from a slow disk, which the limit on the collective does not count
 SLOW_GBPS = 3
 
 
 def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
-    """Also leaves, or removes, the note by which `train` knows to do without peer-to-peer."""
-    notes = [remedy_file(torch.device(kind, index)) for index in range(ranks)]
+    """Times an all-gather, and writes or removes the marker by which `train` knows to turn NCCL's peer-to-peer off."""
+    markers = [workaround_file(torch.device(kind, index)) for index in range(ranks)]
     between = f"{ranks} {'CPU processes' if kind == 'cpu' else 'GPUs'}"
     as_it_is = {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "0")}
-    outcome = second = _run_ranks(kind, ranks, seconds, as_it_is)
-    if isinstance(outcome, str) and isinstance(second := _run_ranks(kind, ranks, seconds, WITHOUT_PEER_TO_PEER), float):
-        outcome = _run_ranks(kind, ranks, seconds, as_it_is)  # the first try may only have been slow to start
+    outcome = _run_ranks(kind, ranks, seconds, as_it_is)
+    without_p2p = outcome
+    if isinstance(outcome, str):
+        without_p2p = _run_ranks(kind, ranks, seconds, WITHOUT_PEER_TO_PEER)
+        if isinstance(without_p2p, float):  # the first try may only have been slow to start
+            outcome = _run_ranks(kind, ranks, seconds, as_it_is)
     if isinstance(outcome, float):
-        for note in notes if "NCCL_P2P_DISABLE" not in os.environ else ():
-            note.unlink(missing_ok=True)
+        if "NCCL_P2P_DISABLE" not in os.environ:
+            for marker in markers:
+                marker.unlink(missing_ok=True)
         detail = f"{between} gather at {outcome:.1f} GB/s"
-        fix = "Use large micro-batches, or cards with more PCIe lanes."
+        fix = "Use large micro-batches, or GPUs with more PCIe lanes."
         return warn_if(kind != "cpu" and outcome < SLOW_GBPS, "collective", detail, fix)
-    if isinstance(second, str):
-        fix = "Give the container --shm-size=1g, update the driver, or use --world_size 1. NCCL_DEBUG=INFO says more."
-        return Finding("collective", "problem", f"between {between} {outcome}; without peer-to-peer {second}", fix)
-    detail = f"between {between} {outcome}, but without peer-to-peer they gather at {second:.1f} GB/s"
+    if isinstance(without_p2p, str):
+        fix = "In Docker pass --shm-size=1g, update the driver, or use --world_size 1. NCCL_DEBUG=INFO says more."
+        return Finding("collective", "problem", f"between {between} {outcome}; without peer-to-peer {without_p2p}", fix)
+    detail = f"between {between} {outcome}, but without peer-to-peer they gather at {without_p2p:.1f} GB/s"
     try:
-        for note in notes:
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.touch()
+        for marker in markers:
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
     except OSError:
         return Finding("collective", "problem", detail, "Set NCCL_P2P_DISABLE=1 before you train.")
     return Finding("collective", "warning", detail, "None is needed: `train` now sets NCCL_P2P_DISABLE=1 here.")
 
 
 def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str]) -> float | str:
-    """GB/s, or what went wrong."""
+    """Returns the all-gather's GB/s, or what went wrong."""
     deadline = time.monotonic() + START_SECONDS + seconds
     with ExitStack() as stack:
-        environment = rank_environment(Config(), count, stack) | variables
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        errors, ranks = stack.enter_context((scratch / "errors").open("a+")), []
-        for rank in range(count):
-            command = [sys.executable, "-P", "-m", __name__, kind, str(seconds), str(scratch / "speed")]
-            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            ranks.append(
-                stack.enter_context(subprocess.Popen(command, env=environment | place, stdout=errors, stderr=errors))
-            )
-            stack.callback(ranks[-1].kill)
+        errors = stack.enter_context((scratch / "errors").open("a+"))
+        arguments = [kind, str(seconds), str(scratch / "speed")]
+        ranks = start_ranks(__name__, arguments, count, Config(), stack, variables, stdout=errors, stderr=errors)
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
             time.sleep(0.05)
         if all(code == 0 for code in codes):
@@ -75,10 +72,11 @@ def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str])
 
 def _rank(kind: str, seconds: float, result: Path) -> None:
     with join_world(Config(device=kind)) as world:  # type: ignore[arg-type]
-        world.wait_for_all()
+        world.barrier()
         faulthandler.dump_traceback_later(seconds, exit=True)  # fires even in a rank that is stuck in the driver
         own = torch.full((2**20 if kind == "cpu" else 2**24,), float(world.rank), device=world.device)
-        everyones, times = [torch.empty_like(own) for _ in range(world.size)], []
+        everyones = [torch.empty_like(own) for _ in range(world.size)]
+        times = []
         for _ in range(3):
             started = time.perf_counter()
             dist.all_gather(everyones, own)

@@ -1,6 +1,8 @@
-"""What one of `doctor`'s checks found."""
+"""Describes what one of `doctor`'s checks found."""
 
 from typing import Literal, NamedTuple
+
+from fsdpqlora.errors import UserError
 
 
 class Finding(NamedTuple):
@@ -8,7 +10,12 @@ class Finding(NamedTuple):
     status: Literal["ok", "warning", "problem"]  # with a problem, a run would fail
     detail: str
     fix: str | None = None
+    is_transient: bool = False  # as `UserError` has it
 
 
 def warn_if(condition: bool, check: str, detail: str, fix: str) -> Finding:
     return Finding(check, "warning", detail, fix) if condition else Finding(check, "ok", detail)
+
+
+def problem_from(check: str, error: UserError) -> Finding:
+    return Finding(check, "problem", error.cause.removesuffix("."), error.fix, error.is_transient)

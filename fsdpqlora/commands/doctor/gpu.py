@@ -1,4 +1,4 @@
-"""`doctor`'s checks of the driver, each GPU and the kernels."""
+"""Checks the driver, each GPU and the kernels."""
 
 import shutil
 import subprocess
@@ -6,26 +6,33 @@ from collections.abc import Iterator
 
 import torch
 
-from ..devices import choose_device_type, choose_precision, claim_device
-from ..errors import UserError
-from ..kernels.dispatch import triton_kernels
-from ..kernels.samples import Samples, WeightKind
-from ..kernels.tuning import seconds
-from ..kernels.verify import verify
-from ..limits import GIB
-from ..model.bnb import BnbLinear
-from ..model.kernel_choice import explain_triton_error, flash_attention_works
-from ..model.transfer import HostMemory
-from .finding import Finding, warn_if
+from fsdpqlora.commands.doctor.finding import Finding, problem_from, warn_if
+from fsdpqlora.distributed.devices import choose_device_type, claim_device
+from fsdpqlora.errors import UserError
+from fsdpqlora.kernels.autotune import time_call
+from fsdpqlora.kernels.dispatch import triton_kernels
+from fsdpqlora.kernels.quantized_weight import WeightKind
+from fsdpqlora.kernels.random_inputs import RandomInputs
+from fsdpqlora.kernels.verify import verify, verify_flash_attention
+from fsdpqlora.model.parallel.host_memory import HostMemory
+from fsdpqlora.model.precision import choose_precision
+from fsdpqlora.model.quantization.bnb import BnbLinear
+from fsdpqlora.model.select_kernels import explain_triton_error, flash_attention_works
+from fsdpqlora.system.resources import GIB
 
 OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 SLOW_GBPS = 5
 
 
 def check_driver(requested: str) -> tuple[Finding, str]:
-    """And the kind of device that there is to check."""
-    cuda, driver = torch.version.cuda, _nvidia_driver()
-    detail = f"torch {torch.__version__}" + f" for CUDA {cuda}" * bool(cuda) + f", driver {driver}" * bool(driver)
+    """Returns the finding, and the type of device that there is to check."""
+    cuda = torch.version.cuda
+    driver = _nvidia_driver()
+    detail = f"torch {torch.__version__}"
+    if cuda:
+        detail += f" for CUDA {cuda}"
+    if driver:
+        detail += f", driver {driver}"
     needed = OLDEST_DRIVER.get(int(cuda.split(".")[0]), 0) if cuda else 0
     if requested != "cpu" and driver and int(driver.split(".")[0]) < needed and not torch.cuda.is_available():
         fix = "Update the driver, or with one from 525 on and no RTX 50 card, install torch's cu126 build."
@@ -33,7 +40,7 @@ def check_driver(requested: str) -> tuple[Finding, str]:
     try:
         return Finding("driver", "ok", detail), choose_device_type(requested)
     except UserError as error:
-        return _problem("driver", error), "cpu"
+        return problem_from("driver", error), "cpu"
 
 
 def _nvidia_driver() -> str | None:
@@ -49,9 +56,10 @@ def _nvidia_driver() -> str | None:
 
 def check_gpu(kind: str, index: int) -> Iterator[Finding]:
     try:
-        device, module = claim_device(kind, index), torch.get_device_module(kind)
+        device = claim_device(kind, index)
+        module = torch.get_device_module(kind)
     except UserError as error:
-        yield _problem("gpu", error)
+        yield problem_from("gpu", error)
         return
     free, total = module.mem_get_info(device)
     detail = f"{index}: {module.get_device_name(device)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
@@ -61,7 +69,7 @@ def check_gpu(kind: str, index: int) -> Iterator[Finding]:
     host = HostMemory(device)
     source = host.empty([2**27], torch.uint8)
     target = torch.empty_like(source, device=device)
-    speed = source.nbytes / seconds(lambda: target.copy_(source, non_blocking=True), device) / 1e9
+    speed = source.nbytes / time_call(lambda: target.copy_(source, non_blocking=True), device) / 1e9
     detail = f"{index}: {speed:.1f} GB/s from {'pinned' if host.pins else 'unpinned'} host memory"
     fix = "Offload will be slow. Avoid it, or use a slot with more PCIe lanes."
     yield warn_if(speed < SLOW_GBPS or not host.pins, "bandwidth", detail, fix)
@@ -71,19 +79,18 @@ def check_kernels(device: torch.device) -> Finding:
     try:
         BnbLinear.check_library(device)
     except UserError as error:
-        return _problem("kernels", error)
+        return problem_from("kernels", error)
     if device.type == "cpu":
         return Finding("kernels", "ok", "bitsandbytes works; a CPU needs no Triton")
-    samples = Samples(choose_precision("auto", device).compute, device)
+    inputs = RandomInputs(choose_precision("auto", device).compute, device)
     try:
-        verify(triton_kernels(device), [WeightKind((1024, 1024), 4, affine) for affine in (False, True)], samples)
+        verify(triton_kernels(device), [WeightKind((1024, 1024), 4, affine) for affine in (False, True)], inputs)
     except Exception as error:  # as when training
         fix = "Install the Triton that came with this torch, and a C compiler. Until then, slower kernels are used."
         return Finding("kernels", "warning", f"the Triton kernels do not work ({explain_triton_error(error)})", fix)
-    flash = "FlashAttention too" if flash_attention_works(samples) else "attention runs document by document"
+    flash = (
+        "FlashAttention too"
+        if flash_attention_works(inputs, verify_flash_attention)
+        else "attention runs document by document"
+    )
     return Finding("kernels", "ok", f"bitsandbytes works, the Triton kernels match their references; {flash}")
-
-
-def _problem(check: str, error: UserError) -> Finding:
-    detail, _, fix = str(error).partition("). ")
-    return Finding(check, "problem", detail + ")" * bool(fix), fix or str(error))

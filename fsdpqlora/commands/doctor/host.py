@@ -1,4 +1,4 @@
-"""`doctor`'s checks of all but the GPUs."""
+"""Checks the RAM, the disks, the compiler and the hub."""
 
 import os
 import shutil
@@ -10,23 +10,24 @@ from pathlib import Path
 import huggingface_hub as hub
 import psutil
 
-from ..config import Config, is_given
-from ..errors import UserError, first_line
-from ..limits import GIB, free_memory, usable_cores
-from ..model.files import ModelFiles
-from .finding import Finding, warn_if
+from fsdpqlora.commands.doctor.finding import Finding, problem_from, warn_if
+from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.errors import UserError, counted, first_line
+from fsdpqlora.system.resources import GIB, free_memory, usable_cores
+from fsdpqlora.weights.locate import ModelFiles
 
 SHARED_MEMORY = Path("/dev/shm")
 WEIGHTS_OF_70B = 140 * GIB
 
 
 def check_memory(gpus: int) -> Iterator[Finding]:
-    free, wanted = free_memory(), 4 * GIB * (gpus + 1)
+    free = free_memory()
+    wanted = 4 * GIB * (gpus + 1)
     detail = (
         f"{free / GIB:.1f} GiB are free for this container, of the host's {psutil.virtual_memory().total / GIB:.1f}"
     )
     fix = "Stop other programs or rent more. `fsdpqlora plan` says what a run needs."
-    yield warn_if(free < wanted, "ram", f"{detail}; {usable_cores()} cores", fix)
+    yield warn_if(free < wanted, "ram", f"{detail}; {counted(usable_cores(), 'core')}", fix)
     if SHARED_MEMORY.is_dir():
         shared = shutil.disk_usage(SHARED_MEMORY).free
         fix = "NCCL needs it between GPUs: start the container with --shm-size=1g."
@@ -36,13 +37,13 @@ def check_memory(gpus: int) -> Iterator[Finding]:
 def check_disks(config: Config) -> Iterator[Finding]:
     places = (
         ("model_disk", hub.constants.HF_HUB_CACHE, WEIGHTS_OF_70B, "A 70B model takes 140 GiB", "set HF_HOME to"),
-        ("output_disk", config.output_dir or "output", 4 * GIB, "Its adapter takes 3 GiB", "give --output_dir"),
+        ("output_disk", config.output_dir or "output", 4 * GIB, "Its adapter takes 3 GiB", "pass --output_dir"),
     )
     for check, name, wanted, reason, way in places:
         path = Path(name).expanduser().absolute()
         existing = next(each for each in (path, *path.parents) if os.path.exists(each))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            yield Finding(check, "problem", f"{existing} cannot be written to", f"To mend that, {way} another folder.")
+            yield Finding(check, "problem", f"{existing} cannot be written to", f"To fix that, {way} another folder.")
             continue
         free = shutil.disk_usage(existing).free
         yield warn_if(
@@ -54,7 +55,7 @@ def check_disks(config: Config) -> Iterator[Finding]:
 
 
 def check_compiler() -> Finding:
-    """As Triton looks for it, and with the header that it includes."""
+    """Looks for a C compiler as Triton does, and tries the header that Triton includes."""
     fix = "Triton needs one, or a GPU runs slower kernels: apt install gcc python3-dev"
     if not (compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return Finding("compiler", "warning", "there is no gcc or clang, and CC is not set", fix)
@@ -68,13 +69,12 @@ def check_compiler() -> Finding:
 
 
 def check_hub(config: Config) -> Finding:
-    if is_given(config, "model_name"):
+    if is_non_default(config, "model_name"):
         try:
             files = ModelFiles.locate(config)
             files.check_room()
         except UserError as error:
-            detail, _, fix = str(error).partition(". ")
-            return Finding("hub", "problem", detail, fix or None)
+            return problem_from("hub", error)
         return Finding("hub", "ok", f"the files of {files.name} can be had")
     endpoint = hub.constants.ENDPOINT
     try:

@@ -1,4 +1,4 @@
-"""`fsdpqlora doctor`: checks this machine, and gives the fix for whatever is amiss."""
+"""Runs `doctor`'s checks in order, and prints what they find."""
 
 import json
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from ..config import Config
-from ..devices import count_ranks
-from ..errors import UserError, some
-from .collective import check_collective
-from .finding import Finding
-from .gpu_checks import check_driver, check_gpu, check_kernels
-from .host_checks import check_compiler, check_disks, check_hub, check_memory
+from fsdpqlora.commands.doctor.collectives import check_collective
+from fsdpqlora.commands.doctor.finding import Finding
+from fsdpqlora.commands.doctor.gpu import check_driver, check_gpu, check_kernels
+from fsdpqlora.commands.doctor.host import check_compiler, check_disks, check_hub, check_memory
+from fsdpqlora.config.flags import Config
+from fsdpqlora.distributed.devices import count_ranks
+from fsdpqlora.errors import UserError, short_list
 
 
 def main(config: Config, as_json: bool, collective_seconds: float) -> None:
@@ -23,19 +23,24 @@ def main(config: Config, as_json: bool, collective_seconds: float) -> None:
             print(f"{finding.status:<8} {finding.check:<14} {finding.detail}", flush=True)
             if finding.fix:
                 print(f"{'':<23} Fix: {finding.fix}", flush=True)
-    problems = {finding.check for finding in findings if finding.status == "problem"}
+    problems = [finding for finding in findings if finding.status == "problem"]
     if as_json:
         print(json.dumps({"ok": not problems, "findings": [finding._asdict() for finding in findings]}))
     if problems:
-        raise UserError(f"A run would fail here. Apply the fix for: {some(problems)}.")
+        raise UserError(
+            "A run would fail here.",
+            f"Apply the fix for: {short_list({problem.check for problem in problems})}.",
+            is_transient=all(problem.is_transient for problem in problems),
+        )
 
 
 def examine(config: Config, collective_seconds: float) -> Iterator[Finding]:
     driver, kind = check_driver(config.device)
     yield driver
-    gpus, usable = count_ranks(replace(config, device=kind)) * (kind != "cpu"), True  # type: ignore[arg-type]
+    gpus = 0 if kind == "cpu" else count_ranks(replace(config, device=kind))  # type: ignore[arg-type]
+    usable = True
     if not gpus and config.device != "cpu":
-        fix = "Only small models train on a CPU. In Docker, give --gpus all; check CUDA_VISIBLE_DEVICES."
+        fix = "Only small models train on a CPU. In Docker, pass --gpus all; check CUDA_VISIBLE_DEVICES."
         yield Finding("gpu", "warning", "torch can use none", fix)
     for finding in (finding for index in range(gpus) for finding in check_gpu(kind, index)):
         usable &= finding.status != "problem"

@@ -1,38 +1,38 @@
-"""`fsdpqlora sft`: turns a command for TRL or transformers' Trainer into the equal `train` command."""
+"""`fsdpqlora sft`, `dpo` and `kto` turn a command for TRL or Trainer into the equivalent `train` command."""
 
 import shlex
 import sys
 from dataclasses import fields
 
-from ...config import Config, is_given
-from ...launchers import told
-from ...signals import unless_closed
-from .arguments import read_arguments
-from .translate import translate
+from fsdpqlora.commands.trl.arguments import read_arguments
+from fsdpqlora.commands.trl.translate import translate
+from fsdpqlora.config.flags import Config, as_arguments, is_non_default
+from fsdpqlora.distributed.cluster_env import launcher_env
+from fsdpqlora.system.signals import unless_closed
 
 HELP = """\
-usage: fsdpqlora sft [--flag value ...]
+usage: fsdpqlora {command} [--flag value ...]
 
-Takes the flags of TRL's SFT script and of transformers' Trainer, with their defaults, and those of `train` beside them.
-It prints the equal `train` command and runs that. --config reads flags from TRL's YAML, --deepspeed from DeepSpeed's
-JSON and --accelerate_config from accelerate's YAML. --dry_run only prints."""
+Takes the flags of TRL's {name} script and of transformers' Trainer, with their defaults, and those of `train` too.
+It prints the equivalent `train` command and runs it. --config reads flags from TRL's YAML, --deepspeed from
+DeepSpeed's JSON and --accelerate_config from accelerate's YAML. --dry_run only prints."""
 
 
-def config_of(arguments: list[str]) -> Config | None:
-    """None if there is nothing to run."""
+def config_of(arguments: list[str], command: str = "sft") -> Config | None:
+    """Returns the config, or None if there is nothing to run."""
     if {"-h", "--help"} & set(arguments):
-        print(HELP)
+        print(HELP.format(command=command, name=command.upper()))
         return None
     given = read_arguments(arguments)
     is_dry = given.switch("dry_run")
-    config, notes = translate(given)
-    if told("RANK") in ("", "0"):
+    config, notes = translate(given, command)
+    if launcher_env("RANK") in ("", "0"):
         with unless_closed(sys.stdout):
-            print(*(f"note: {note}" for note in notes), f"The equal command is:\n{command_for(config)}", sep="\n")
+            print(*(f"note: {note}" for note in notes), f"The equivalent command is:\n{command_for(config)}", sep="\n")
     return None if is_dry else config
 
 
 def command_for(config: Config) -> str:
-    values = {field.name: getattr(config, field.name) for field in fields(config) if is_given(config, field.name)}
-    words = (f"--{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in values.items())
-    return shlex.join(["fsdpqlora", "train", *words])
+    values = {field.name: getattr(config, field.name) for field in fields(config) if is_non_default(config, field.name)}
+    values["batch_size"] = config.batch_size  # left out, it would be 1 beside accumulation
+    return shlex.join(["fsdpqlora", "train", *as_arguments(values)])

@@ -1,14 +1,14 @@
-"""The flags that were given, by today's names, from the command line and from the files that it names."""
+"""Reads TRL's flags under their current names, from the command line and from the files that it names."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any, Literal
 
-from ...errors import UserError
-from ...flags import read_settings
-from ...values import NonNegative, convert_flag
-from .distributed import from_accelerate, from_accelerate_launch, from_deepspeed, from_fsdp
+from fsdpqlora.commands.trl.launcher_configs import from_accelerate, from_accelerate_launch, from_deepspeed, from_fsdp
+from fsdpqlora.config.parser import read_settings
+from fsdpqlora.config.types import NonNegative, convert_flag
+from fsdpqlora.errors import UserError
 
 OLD_NAMES = {
     "model_name": "model_name_or_path",
@@ -28,8 +28,8 @@ OLD_NAMES = {
 }
 
 
-class Given(dict[str, Any]):
-    """Reading a flag takes it away, so that what is left at the end is what nothing has understood."""
+class TrlArguments(dict[str, Any]):
+    """Gives each flag up once it is read, so that what is left at the end is what nothing has understood."""
 
     def take(self, name: str, hint: Any = str, default: Any = None) -> Any:
         value = self.pop(name, None)
@@ -39,10 +39,10 @@ class Given(dict[str, Any]):
         return self.take(name, bool, default)
 
     def count(self, name: str, default: int | None = None) -> Any:
-        """Trainer takes several counts as floats."""
+        """Reads a whole number, which Trainer may take as a float."""
         number = self.take(name, NonNegative, default)
         if number is not None and number % 1:
-            raise UserError(f"--{name} {number} is a fraction, which has no equal here. Give a whole number.")
+            raise UserError(f"--{name} {number} is a fraction, which is not supported.", "Pass a whole number.")
         return number if number is None else int(number)
 
     def strategy(self, name: str, default: str, *more: str) -> str:
@@ -51,7 +51,7 @@ class Given(dict[str, Any]):
         return self.take(name, Literal[("no", "steps", "epoch", *more)], default)
 
     def interval(self, name: str, notes: list[str], default: int | None, for_a_share: int | str) -> Any:
-        """Trainer takes a number below 1 as a share of the run."""
+        """Reads a number of steps. Trainer takes one below 1 as a share of the run."""
         if (steps := self.take(name, NonNegative | Literal["epoch"], default)) == "epoch":
             return steps
         if steps and steps < 1:
@@ -60,7 +60,7 @@ class Given(dict[str, Any]):
         return int(steps or 0) or None
 
     def mapping(self, name: str) -> dict[str, Any]:
-        """As YAML, as JSON, or as the name of a file."""
+        """Reads an object that is given as YAML, as JSON, or as the name of a file."""
         value = self.pop(name, None) or {}
         if isinstance(value, str):
             try:
@@ -72,20 +72,20 @@ class Given(dict[str, Any]):
         return value
 
 
-def read_arguments(arguments: list[str]) -> Given:
-    """The command line wins over TRL's YAML, and that over the files for accelerate and DeepSpeed."""
+def read_arguments(arguments: list[str]) -> TrlArguments:
+    """Reads all flags. The command line wins over TRL's YAML, and that over the files for accelerate and DeepSpeed."""
     typed = _renamed(_split(arguments))
     from_file = _renamed(typed.mapping("config"))
     from_file.pop("do_train", None)  # TRL's files may say false, and its script trains all the same
     os.environ.update({name: str(value) for name, value in from_file.mapping("env").items()})
-    given = Given(from_file | typed)
+    given = TrlArguments(from_file | typed)
     implied = from_accelerate_launch() | from_accelerate(given.take("accelerate_config"))
     if "deepspeed" in implied:
         given.setdefault("deepspeed", implied.pop("deepspeed"))
     deepspeed = from_deepspeed(given.mapping("deepspeed"))
     implied |= deepspeed | from_fsdp(given.pop("fsdp", None), given.mapping("fsdp_config"))
     # Trainer builds no schedule and no optimizer of its own if DeepSpeed's file names one.
-    return Given(
+    return TrlArguments(
         implied | given | {name: deepspeed[name] for name in deepspeed.keys() & {"lr_scheduler_type", "optim"}}
     )
 
@@ -96,21 +96,24 @@ def _split(arguments: list[str]) -> dict[str, Any]:
     for argument in arguments:
         if argument.startswith("--"):
             name, equals, value = argument[2:].partition("=")
-            values = words[name] = [value] * bool(equals)
+            if name != "dataset" or name not in words:  # only that flag may be repeated
+                words[name] = []
+            values = words[name]
+            if equals:
+                values.append(value)
         elif values is None:
-            raise UserError(
-                f"{argument} is not a flag. Give `fsdpqlora sft` the flags that followed the script's name."
-            )
+            raise UserError(f"{argument} is not a flag.", "Pass only the flags that followed the script's name.")
         else:
             values.append(argument)
     return {name: values[0] if len(values) == 1 else values or True for name, values in words.items()}
 
 
-def _renamed(flags: dict[str, Any]) -> Given:
-    given = Given()
+def _renamed(flags: dict[str, Any]) -> TrlArguments:
+    given = TrlArguments()
     for typed, value in flags.items():
         name = typed.replace("-", "_")
         if name.startswith("no_") and name not in ("no_cuda", "no_sync") and value is True:
-            name, value = name.removeprefix("no_"), False
+            name = name.removeprefix("no_")
+            value = False
         given[OLD_NAMES.get(name, name)] = value
     return given

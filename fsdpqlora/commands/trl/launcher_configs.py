@@ -1,11 +1,11 @@
-"""What the settings of DeepSpeed, accelerate and Trainer's FSDP mean, as flags."""
+"""Translates the settings of DeepSpeed, accelerate and Trainer's FSDP into flags."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError
-from ...flags import read_settings
+from fsdpqlora.config.parser import read_settings
+from fsdpqlora.errors import UserError
 
 Flags = dict[str, Any]
 ZERO = {"0": "ddp", "1": "shard_grad_op", "2": "shard_grad_op", "3": "full_shard"}
@@ -32,7 +32,8 @@ def from_deepspeed(settings: Flags) -> Flags:
     )
     flags = _zero(zero.get("stage", 0), *places)
     flags |= {kind: True for kind in ("bf16", "fp16") if _section(settings, kind, "enabled").get("enabled") is True}
-    adam, curve = _section(optimizer, "params"), _section(schedule, "params")
+    adam = _section(optimizer, "params")
+    curve = _section(schedule, "params")
     betas = adam.get("betas") if isinstance(adam.get("betas"), list) else ()
     flags |= dict(zip(("adam_beta1", "adam_beta2"), betas or (), strict=False))
     flags |= {
@@ -59,7 +60,7 @@ def from_accelerate(name: str | None) -> Flags:
     settings = read_settings(Path(name), "accelerate_config")
     if str(settings.get("num_machines", 1)) != "1" and "RANK" not in os.environ:
         raise UserError(
-            f"{name} is for several machines. Start with `accelerate launch --config_file {name} -m fsdpqlora sft`."
+            f"{name} is for several machines.", f"Start with `accelerate launch --config_file {name} -m fsdpqlora sft`."
         )
     if (gpus := str(_stated(settings).get("gpu_ids", "all"))) != "all" and "RANK" not in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus.strip("[]").replace(" ", "")
@@ -68,7 +69,7 @@ def from_accelerate(name: str | None) -> Flags:
 
 
 def from_accelerate_launch() -> Flags:
-    """It passes its file on in variables."""
+    """Reads the environment variables in which `accelerate launch` passes its config on."""
     found = {name.lower(): value for name, value in os.environ.items()}
     kind = next((kind for kind in ("fsdp", "deepspeed") if found.get(f"accelerate_use_{kind}") == "true"), None)
     deepspeed = {
@@ -100,9 +101,10 @@ def from_fsdp(options: Any, settings: Flags) -> Flags:
 
 
 def _accelerate(settings: Flags) -> Flags:
-    kind, precision = str(settings.get("distributed_type")).lower(), settings.get("mixed_precision")
+    kind = str(settings.get("distributed_type")).lower()
+    precision = settings.get("mixed_precision")
     if precision == "fp8":
-        raise UserError("accelerate's mixed_precision fp8 has no equal here. Use bf16.")
+        raise UserError("accelerate's mixed_precision fp8 is not supported.", "Use bf16.")
     flags: Flags = {str(precision): True} if precision in ("bf16", "fp16") else {}
     if kind == "fsdp":
         return flags | _fsdp(settings.get("fsdp_config") or {})
@@ -115,7 +117,9 @@ def _accelerate(settings: Flags) -> Flags:
 
 def _fsdp(settings: Flags) -> Flags:
     own = {name.removeprefix("fsdp_"): str(value).lower() for name, value in settings.items()}
-    names = ("reshard_after_forward", "sharding_strategy")[:: 1 if own.get("version") == "2" else -1]
+    names = ["sharding_strategy", "reshard_after_forward"]  # the first that is set wins
+    if own.get("version") == "2":
+        names.reverse()
     strategy = next((own[name] for name in names if own.get(name) in FSDP), "full_shard")
     switches = {
         "use_cpu_offload": own.get("offload_params", own.get("cpu_offload")),
@@ -131,7 +135,8 @@ def _zero(stage: Any, weights: str | None, optimizer: str | None) -> Flags:
 
 
 def _section(settings: Flags, name: str, key: str = "type") -> Flags:
-    if not isinstance(section := settings.get(name) or {}, dict):
+    section = settings.get(name) or {}
+    if not isinstance(section, dict):
         raise UserError(f'In --deepspeed, {name} must be an object, such as {{"{key}": ...}}.')
     return section
 

@@ -1,20 +1,22 @@
-"""From TRL's and Trainer's flags, with their defaults, to ours."""
+"""Translates TRL's and Trainer's flags, with their defaults, into ours."""
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ...config import RECIPES, Config, count_rows_per_step
-from ...data.sources import has_split
-from ...errors import UserError, suggestion
-from ...flags import FLAGS
-from ...launchers import told
-from ...run_folder import RunFolder
-from ...values import Count, Names, NonNegative, convert_flag
-from .arguments import OLD_NAMES, Given
-from .others import HARMLESS, ONLY
+from fsdpqlora.commands.trl.arguments import OLD_NAMES, TrlArguments
+from fsdpqlora.commands.trl.mixture import from_mixture
+from fsdpqlora.commands.trl.preferences import preference_flags
+from fsdpqlora.commands.trl.unmapped_flags import HARMLESS, ONLY, unsupported
+from fsdpqlora.config.flags import Config, typed_flags, typed_rows_per_step
+from fsdpqlora.config.parser import FLAGS
+from fsdpqlora.config.recipes import RECIPES
+from fsdpqlora.config.types import Count, Names, NonNegative, convert_flag
+from fsdpqlora.data.readers.resolve import has_split
+from fsdpqlora.distributed.cluster_env import launcher_env
+from fsdpqlora.errors import UserError, suggestion
+from fsdpqlora.runs.folder import RunFolder
 
 Flags = dict[str, Any]
 RENAMED = {
@@ -37,12 +39,16 @@ SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
 SCHEDULES |= {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
 
 
-def translate(given: Given) -> tuple[Config, list[str]]:
-    """And the notes on what is different here."""
+def translate(given: TrlArguments, command: str = "sft") -> tuple[Config, list[str]]:
+    """Returns the config, and notes on what is different here."""
+    notes: list[str] = []
+    if mixture := given.pop("datasets", None):
+        given.update(from_mixture(mixture, notes))
     for needed in (("model_name_or_path",), ("dataset_name", "dataset")):
         if not any(map(given.get, needed)):
-            raise UserError(f"sft needs --{needed[0]}.")
-    notes: list[str] = []
+            raise UserError(f"{command} needs --{needed[0]}.")
+    if command != "sft":
+        given.update(preference_flags(given, command, notes))
     is_trainers = given.keys() & TRAINERS_OWN and not given.keys() & {"use_peft", "max_length"}
     given["learning_rate"] = given.take("learning_rate", NonNegative, 5e-5 if is_trainers else 2e-5)
     flags = {
@@ -57,22 +63,18 @@ def translate(given: Given) -> tuple[Config, list[str]]:
     return _with_auto_batch(config) if chooses_batch else config, notes
 
 
-def _no_equal(flag: str, fix: str = "Remove it") -> UserError:
-    return UserError(f"--{flag} would change the result, and has no equal here. {fix}.")
-
-
-def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
+def _method(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     peft, in_4_bits, dora = map(given.switch, ("use_peft", "load_in_4bit", "use_dora"))
     typed = given.take("train_type", Literal[tuple(RECIPES)])  # which brings our defaults in the place of TRL's
     nested = given.switch("use_bnb_nested_quant", None if typed else False)
     if not typed and in_4_bits and not peft:
         raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
     if not typed and peft and dora and not in_4_bits:
-        raise _no_equal("use_dora without --load_in_4bit", "Give both")
-    kind = typed or ("full" if not peft else "bnb_dora" if dora else "qlora" if in_4_bits else "lora")
+        raise unsupported("use_dora without --load_in_4bit", "Pass both")
+    kind = typed or _train_type(peft, in_4_bits, dora)
     recipe = RECIPES[kind]
     if typed and dora and recipe.adapter != "dora":
-        raise UserError(f"--use_dora contradicts --train_type {kind}. Remove one of them.")
+        raise UserError(f"--use_dora contradicts --train_type {kind}.", "Remove one of them.")
     if in_4_bits and not recipe.quantizer:
         notes.append(f"--train_type {kind} wins over --load_in_4bit, so nothing is quantized.")
     offloads = given.switch("offload_optimizer") and "offload_layers" not in given
@@ -87,25 +89,41 @@ def _method(given: Given, flags: Flags, notes: list[str]) -> Flags:
     }
 
 
-def _adapter(given: Given, as_in_trl: bool) -> Flags:
-    rank = given.take("lora_r", Count, 16 if as_in_trl else Config.lora_rank)
-    rank = convert_flag("lora_rank", given.get("lora_rank") or rank, Count)
-    alpha = given.take("lora_alpha", NonNegative, 32 if as_in_trl else Config.lora_alpha)
+def _train_type(peft: bool, in_4_bits: bool, dora: bool) -> str:
+    if not peft:
+        return "full"
+    if dora:
+        return "bnb_dora"
+    return "qlora" if in_4_bits else "lora"
+
+
+def _adapter(given: TrlArguments, as_in_trl: bool) -> Flags:
+    rank = given.take("lora_r", Count, 16 if as_in_trl else None)
+    rank = convert_flag("lora_rank", given.get("lora_rank") or rank, Count | None)
+    alpha = given.take("lora_alpha", NonNegative, 32 if as_in_trl else None)
+    if given.switch("use_rslora"):
+        alpha = (Config.lora_alpha if alpha is None else alpha) * math.sqrt(rank or Config.lora_rank)
     dropout = given.take("lora_dropout", NonNegative, 0.05 if as_in_trl else None)
     targets = given.take("lora_target_modules", Names, "default" if as_in_trl else None)
     return {
         "lora_rank": rank,
-        "lora_alpha": alpha * (math.sqrt(rank) if given.switch("use_rslora") else 1),
+        "lora_alpha": alpha,
         "lora_dropout": dropout,
         "lora_target_modules": "all" if targets == "all-linear" else targets,
     }
 
 
-def _precision(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    bf16, fp16, dtype = given.switch("bf16", None), given.switch("fp16"), given.take("dtype")
-    precision = (
-        "fp16_autocast" if fp16 else "bf16" if bf16 or dtype == "bfloat16" else "fp32" if bf16 is False else None
-    )
+def _precision(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
+    bf16 = given.switch("bf16", None)
+    fp16 = given.switch("fp16")
+    dtype = given.take("dtype")
+    precision = None
+    if fp16:
+        precision = "fp16_autocast"
+    elif bf16 or dtype == "bfloat16":
+        precision = "bf16"
+    elif bf16 is False:
+        precision = "fp32"
     offload = given.switch("activation_offloading")
     return {
         "precision": precision,
@@ -114,31 +132,36 @@ def _precision(given: Given, flags: Flags, notes: list[str]) -> Flags:
     }
 
 
-def _optimizer(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    name, norm = given.take("optim", str, ADAMW[0]), given.take("max_grad_norm", NonNegative, 1.0)
+def _optimizer(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
+    name = given.take("optim", str, ADAMW[0])
+    norm = given.take("max_grad_norm", NonNegative, 1.0)
     adam = {
         flag: given.take(flag, NonNegative, usual)
         for flag, usual in (("adam_beta1", 0.9), ("adam_beta2", 0.999), ("adam_epsilon", 1e-8))
     }
     if name not in (*ADAMW, *SMALLER_ADAMW, "sgd"):
-        raise _no_equal(f"optim {name}", "Give adamw_torch or sgd")
+        raise unsupported(f"optim {name}", "Pass adamw_torch or sgd")
     if name in SMALLER_ADAMW:
         notes.append(f"--optim {name} becomes AdamW with its state in fp32.")
     recipe = RECIPES.get(str(flags.get("train_type")))
     if (decay := given.take("weight_decay", NonNegative, 0.0)) and recipe and recipe.trains_all:
         notes.append("--weight_decay applies to the norms and biases too.")
     common = {"lr": given.take("learning_rate", NonNegative), "wd": decay, "grad_norm": norm or None}
+    if not norm and "grad_norm" not in given:
+        common["apply_gradient_clipping"] = False
     is_adam = "adam" in str(given.get("optimizer", name))
     return common | (adam if is_adam else {"optimizer": "sgd"})
 
 
-def _schedule(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    name, settings = given.take("lr_scheduler_type", str, "linear"), given.mapping("lr_scheduler_kwargs")
-    warmup, ratio = given.take("warmup_steps", NonNegative, 0), given.take("warmup_ratio", NonNegative, 0)
+def _schedule(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
+    name = given.take("lr_scheduler_type", str, "linear")
+    settings = given.mapping("lr_scheduler_kwargs")
+    warmup = given.take("warmup_steps", NonNegative, 0)
+    ratio = given.take("warmup_ratio", NonNegative, 0)
     if name not in SCHEDULES:
-        raise _no_equal(f"lr_scheduler_type {name}", f"Give one of: {', '.join(SCHEDULES)}")
+        raise unsupported(f"lr_scheduler_type {name}", f"Pass one of: {', '.join(SCHEDULES)}")
     if settings.keys() - ({"min_lr", "min_lr_rate"} if name == "cosine_with_min_lr" else set()):
-        raise _no_equal("lr_scheduler_kwargs")
+        raise unsupported("lr_scheduler_kwargs")
     floor = settings.get("min_lr_rate") or float(settings.get("min_lr") or 0) / (flags["lr"] or 1)
     found = {"lr_scheduler": SCHEDULES[name], "min_lr_ratio": floor if SCHEDULES[name] == "cosine" else None}
     if name != "constant" and "lr_warmup_steps" not in given:  # Trainer never warms a constant one up
@@ -153,51 +176,68 @@ def _schedule(given: Given, flags: Flags, notes: list[str]) -> Flags:
     return found | {"batch_size": given.take("per_device_train_batch_size", Count, 8)}
 
 
-def _rows(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    block, length = (
-        given.take("block_size", Count),
-        given.take("max_length", Count, None if "max_length" in given else 1024),
-    )
+def _rows(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
+    block = given.take("block_size", Count)
+    length = given.take("max_length", Count, None if "max_length" in given else 1024)
     if not (block or length):
-        raise _no_equal("max_length None", "Give the longest row's length, which `fsdpqlora data` shows")
+        raise unsupported("max_length None", "Pass the longest row's length, which `fsdpqlora data` shows")
     if str(given.get("data_seed")) == str(given.get("seed", Config.seed)):
         del given["data_seed"]
-    only_answers, only_completions = given.switch("assistant_only_loss"), given.switch("completion_only_loss", None)
+    only_answers = given.switch("assistant_only_loss")
+    only_completions = given.switch("completion_only_loss", None)
     if (order := given.take("train_sampling_strategy", str, "random")) not in ("random", "sequential"):
-        raise _no_equal(f"train_sampling_strategy {order}")
+        raise unsupported(f"train_sampling_strategy {order}")
     if block:
         notes.append("--block_size becomes packing, in which no document sees another.")
-    train_on = "auto" if only_answers else "all" if only_completions is False else "all_but_prompts"
-    found = {"context_length": block or length, "packing": bool(block) or given.switch("packing"), "train_on": train_on}
+    if only_answers:
+        train_on = "auto"
+    elif only_completions is False:
+        train_on = "all"
+    else:
+        train_on = "all_but_prompts"
+    found: Flags = {
+        "context_length": block or length,
+        "packing": bool(block) or given.switch("packing"),
+        "train_on": train_on,
+    }
     given.pop("packing", None)
+    if given.get("objective") not in (None, "auto", "sft"):
+        return found | {"shuffle": order == "random", "train_on": "auto"}
     return found | {"shuffle": order == "random", "column_order": None if "text_column" in given else "trl"}
 
 
-def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
+def _evaluation(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     is_off = given.get("eval_strategy") in ("no", False)
     if (strategy := given.strategy("eval_strategy", "no")) == "steps" and given.get("eval_steps") in (None, "None"):
         given["eval_steps"] = convert_flag("logging_steps", given.get("logging_steps") or 10, NonNegative)
     every = given.interval("eval_steps", notes, None, "epoch")
-    file, named, samples = (
-        given.take("validation_file"),
-        given.take("dataset_test_split"),
-        given.take("max_eval_samples", Count),
-    )
+    file = given.take("validation_file")
+    named = given.take("dataset_test_split")
+    samples = given.take("max_eval_samples", Count)
     share = (
         given.take("test_split_size", NonNegative) or given.take("validation_split_percentage", NonNegative, 5) / 100
     )
     has_our_flag = any(map(given.get, ("eval_dataset", "eval_split", "eval_fraction")))
-    evaluates, predicts = given.switch("do_eval") or strategy != "no" or has_our_flag, given.switch("do_predict")
+    evaluates = given.switch("do_eval") or strategy != "no" or has_our_flag
+    predicts = given.switch("do_predict")
     steps = {"steps": every, "epoch": "epoch", "no": every if has_our_flag and not is_off else None}[strategy]
     if every and steps != every:
         notes.append("--eval_steps has no effect without --eval_strategy steps, as in Trainer.")
     found: Flags = {"test_split": (named or "test") if predicts else None}
     if not evaluates:
         return found
-    dataset, config = flags.get("dataset") or given["dataset"], given.get("dataset_config")
-    usual = ("validation",) if predicts else ("validation", "test")[:: 1 if strategy == "no" else -1]
+    dataset = flags.get("dataset") or given["dataset"]
+    config = given.get("dataset_config")
+    if predicts:
+        usual = ["validation"]
+    elif strategy == "no":
+        usual = ["validation", "test"]
+    else:
+        usual = ["test", "validation"]
     if file or has_our_flag:
         found["eval_dataset"] = file
+    elif isinstance(dataset, list):
+        found["eval_fraction"] = share
     elif split := (not predicts and named) or next((name for name in usual if has_split(dataset, config, name)), None):
         found["eval_split"] = split
     else:
@@ -205,10 +245,11 @@ def _evaluation(given: Given, flags: Flags, notes: list[str]) -> Flags:
     return found | {"eval_steps": steps, "eval_samples": samples}
 
 
-def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
-    services, name = given.take("report_to", Names, "none").split(","), given.take("run_name")
+def _outputs(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
+    services = given.take("report_to", Names, "none").split(",")
+    name = given.take("run_name")
     kept = given.count("save_total_limit")
-    if others := set(services) - {"wandb", "none"}:
+    if others := set(services) - {"wandb", "tensorboard", "none", "all"}:
         notes.append(
             f"--report_to {' '.join(sorted(others))} is not written to. The run's metrics.jsonl has every step."
         )
@@ -216,13 +257,12 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
         "logging_steps": given.interval("logging_steps", notes, 10, 1) or 1,
         "keep_checkpoints": kept or None,
     }
-    if "wandb" in services:
+    if "wandb" in services or "all" in services:
         uploads = os.environ.get("WANDB_LOG_MODEL", "false").lower() not in ("false", "0", "")
-        found |= {"log_to": "wandb", "name": name, "wandb_log_model": uploads}
-    every, strategy = (
-        given.interval("save_steps", notes, 500, "epoch"),
-        given.strategy("save_strategy", "steps", "best"),
-    )
+        found |= {"name": name, "wandb_log_model": uploads}
+    found["log_to"] = [each for each in ("wandb", "tensorboard") if {each, "all"} & set(services)] or None
+    every = given.interval("save_steps", notes, 500, "epoch")
+    strategy = given.strategy("save_strategy", "steps", "best")
     found["save_steps"] = {"steps": every, "epoch": "epoch"}.get(strategy)
     if found["save_steps"] and not (kept or given.get("keep_checkpoints")):
         notes.append(
@@ -231,14 +271,16 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
         )
     if given.switch("load_best_model_at_end"):
         notes.append("--load_best_model_at_end: the best result is in the run's best/, beside the last one.")
-    start, folder = given.take("resume_from_checkpoint", str, "true"), given.get("output_dir")
+    start = given.take("resume_from_checkpoint", str, "true")
+    folder = given.get("output_dir")
     newest = RunFolder(Config(output_dir=folder)).checkpoints()[-1:] if folder else []
     if start.lower() not in ("true", "false") and Path(start).resolve() not in map(Path.resolve, newest):
-        raise _no_equal(
+        raise unsupported(
             "resume_from_checkpoint with any but the run's newest",
-            "A run goes on by itself; --init_adapter starts from another's adapter",
+            "A run resumes by itself; --init_adapter starts from another's adapter",
         )
-    if (token := str(given.pop("hub_token", None) or None)).lower() not in ("none", "true", "false"):  # or the login's
+    token = str(given.pop("hub_token", None) or None)
+    if token.lower() not in ("none", "true", "false"):  # or the login's
         os.environ["HF_TOKEN"] = token  # and so in no printed command and no file
     repository = given.take("hub_model_id")
     if given.switch("push_to_hub"):
@@ -250,10 +292,10 @@ def _outputs(given: Given, flags: Flags, notes: list[str]) -> Flags:
     return found
 
 
-def _account_for_the_rest(given: Given, notes: list[str]) -> None:
+def _account_for_the_rest(given: TrlArguments, notes: list[str]) -> None:
     for name, value in given.items():
         if name in ONLY and str(value).lower() not in (*ONLY[name], "none", "[]", "{}"):
-            raise _no_equal(name)
+            raise unsupported(name)
         if name not in ONLY and not HARMLESS.fullmatch(name):
             known = [
                 *FLAGS,
@@ -270,11 +312,15 @@ def _account_for_the_rest(given: Given, notes: list[str]) -> None:
 
 
 def _with_auto_batch(config: Config) -> Config:
-    """Trainer would shrink the step with the batch. We keep the step."""
-    ranks = int(told("WORLD_SIZE") or 0) if told("RANK") else 0
+    """Lets the plan choose the micro-batch, and keeps the step. Trainer would shrink the step with the batch."""
+    ranks = int(launcher_env("WORLD_SIZE") or 0) if launcher_env("RANK") else 0
     if not ranks:
-        from ...devices import count_ranks
+        from fsdpqlora.distributed.devices import count_ranks
 
         ranks = count_ranks(config)
-    rows = count_rows_per_step(config, ranks)
-    return replace(config, batch_size="auto", gradient_accumulation_steps=1, rows_per_step=rows)
+    step: Flags = {
+        "batch_size": "auto",
+        "gradient_accumulation_steps": 1,
+        "rows_per_step": typed_rows_per_step(config, ranks),
+    }
+    return Config(**typed_flags(config) | step)

@@ -1,6 +1,8 @@
-"""The flags of TRL and Trainer that no flag of ours stands for."""
+"""Lists the flags of TRL and Trainer that no flag of ours stands for."""
 
 import re
+
+from fsdpqlora.errors import UserError
 
 # These change speed, memory or reporting, and not what is learned.
 HARMLESS = re.compile(
@@ -15,6 +17,8 @@ HARMLESS = re.compile(
     | eval_accumulation_steps | batch_eval_metrics | greater_is_better | save_(only_model|on_each_node|safetensors)
     | enable_jit_checkpoint | restore_callback_states_from_checkpoint | hub_(private_repo|strategy|always_push)
     | full_determinism | keep_linebreaks | overwrite_output_dir | gradient_checkpointing_use_reentrant
+    | precompute_ref_(log_probs|batch_size) | use_logits_to_keep | discopop_tau | f_alpha_divergence_coef
+    | ref_model_(mixup_alpha|sync_steps)
     | fsdp_(min_num_params|transformer_layer_cls_to_wrap|auto_wrap_policy)""",
     re.X,
 )
@@ -34,8 +38,16 @@ ONLY = {
     "group_by_length": ("false",),
     "ignore_data_skip": ("false",),
     "metric_for_best_model": ("loss", "eval_loss"),
+    "f_divergence_type": ("reverse_kl",),
+    "use_weighting": ("false",),
+    "sync_ref_model": ("false",),
+    **dict.fromkeys(("ld_alpha", "max_prompt_length", "max_completion_length"), ()),
     "hub_revision": ("main",),
-    **dict.fromkeys(("neftune_noise_alpha", "eos_token", "optim_args", "optim_target_modules", "data_seed"), ()),
+    **dict.fromkeys(("neftune_noise_alpha", "optim_args", "optim_target_modules", "data_seed"), ()),
     **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters", "model_init_kwargs", "dataset_kwargs"), ()),
     **dict.fromkeys(("datasets", "config_name", "config_overrides", "model_type"), ()),
 }
+
+
+def unsupported(flag: str, fix: str = "Remove it") -> UserError:
+    return UserError(f"--{flag} would change the result, and is not supported.", f"{fix}.")

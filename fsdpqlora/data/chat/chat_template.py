@@ -1,18 +1,18 @@
-"""Chooses a chat template, and writes out in plain turns whatever it has no place for."""
+"""Chooses a chat template, renders it, and finds out by probe chats what it can write."""
 
 import json
 import os
 import re
-from collections.abc import Callable
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..config import Config
-from ..errors import UserError, first_line
-from .chats import REASONING_KEYS, Chat, read_chat
-from .rows import BadRow, Row
+from fsdpqlora.config.flags import Config
+from fsdpqlora.data.chat.messages import REASONING_KEYS, Chat, read_chat
+from fsdpqlora.data.chat.prompt_formats import is_prompt_format
+from fsdpqlora.data.readers.rows import BadRow, Row, as_json
+from fsdpqlora.errors import UserError, first_line, short_list
 
 # Words and the end token, which every base model has been trained on.
 PLAIN = (
@@ -22,26 +22,55 @@ PLAIN = (
     "{% endfor %}"
     "{{ '### Assistant:\\n' if add_generation_prompt }}"
 )
-# Some templates print today's date. The same rows must give the same tokens tomorrow, when the run goes on.
-TODAY, NOW = date(2024, 7, 26), re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# Some templates print today's date. The same rows must give the same tokens tomorrow, when the run resumes.
+TODAY = date(2024, 7, 26)
+NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Words that no template has of its own, to see what it does with each thing.
-SYSTEM, ASK, ANSWER, THOUGHT, TOOL, NAME, VALUE, RESULT = (f"zq{letter}probe" for letter in "sabtdnvr")
+SYSTEM, LATER, ASK, ANSWER, THOUGHT, TOOL, NAME, VALUE, RESULT = (f"zq{letter}probe" for letter in "slabtdnvr")
+# The variables that turn thinking on and off, with those two values.
+SWITCHES = (("enable_thinking", True, False), ("thinking", True, False), ("reasoning_effort", "high", "none"))
+# What stands before and after reasoning, for templates that name its last tag but do not write it for every answer.
+REASONING_FORMS = {
+    "<channel|>": ("<|channel>thought\n", "\n<channel|>"),
+    "[/THINK]": ("[THINK]", "[/THINK]"),
+    "</seed:think>": ("<seed:think>", "</seed:think>"),
+}
+THINK_TAGS = "<think>\n", "\n</think>\n\n"
+
+TemplateSource = str | dict[str, str]  # some models have several templates, by name
 
 
-def choose_template(config: Config, tokenizer: Any, start: str) -> "Template":
-    """`start` is what the tokenizer puts before a text by itself."""
-    source = _borrowed(config.chat_template) if config.chat_template else tokenizer.chat_template
+def own_template(tokenizer: Any) -> TemplateSource | None:
+    """Returns the tokenizer's chat template. One of our prompt formats for pairs does not count."""
+    source = tokenizer and tokenizer.chat_template
+    return source if source and not is_prompt_format(source) else None
+
+
+def choose_template(config: Config, tokenizer: Any, start: str) -> "ChatTemplate":
+    """Returns the template to train with. `start` is what the tokenizer puts before a text by itself."""
+    source = _borrowed(config.chat_template) if config.chat_template else own_template(tokenizer)
     if config.prompt_format == "plain" or not source:
-        return Template("plain", ("{{ " + json.dumps(start) + " }}") * bool(start) + PLAIN, tokenizer)
-    return Template("chat", source, tokenizer)
+        return ChatTemplate("plain", ("{{ " + json.dumps(start) + " }}" if start else "") + PLAIN, tokenizer)
+    return ChatTemplate("chat", source, tokenizer)
 
 
-def _borrowed(name: str) -> Any:
+def template_in(path: Path) -> TemplateSource | None:
+    """Returns the template in a Jinja or JSON file, or in a model's or an adapter's folder."""
+    if path.is_dir():
+        files = (path / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
+        source = next(filter(None, (template_in(file) for file in files if file.is_file())), None)
+        others = {file.stem: file.read_text("utf-8") for file in path.glob("additional_chat_templates/*.jinja")}
+        return others | {"default": source} if others and isinstance(source, str) else source
+    text = path.read_text(encoding="utf-8-sig")
+    found = json.loads(text).get("chat_template") if path.suffix == ".json" else text
+    return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
+
+
+def _borrowed(name: str) -> TemplateSource:
     path = Path(name).expanduser()
     try:
-        if path.is_file():
-            text = path.read_text(encoding="utf-8-sig")
-            source = json.loads(text).get("chat_template") if path.suffix == ".json" else text
+        if path.exists():
+            source = template_in(path)
         else:
             from transformers import AutoTokenizer
 
@@ -51,150 +80,195 @@ def _borrowed(name: str) -> Any:
             f"--chat_template {name} is neither a Jinja file nor a model with a tokenizer ({first_line(error)})."
         ) from None
     if not source:
-        raise UserError(f"--chat_template {name} has no chat template. Give an instruct model, or a Jinja file.")
-    return {each["name"]: each["template"] for each in source} if isinstance(source, list) else source
+        raise UserError(f"--chat_template {name} has no chat template.", "Pass an instruct model, or a Jinja file.")
+    return source
 
 
-class Template:
-    def __init__(self, format: str, source: str | dict[str, str], tokenizer: Any) -> None:
-        self.format, self.source, self._tokenizer, self.end = format, source, tokenizer, tokenizer.eos_token or ""
+class ChatTemplate:
+    def __init__(self, format: str, source: TemplateSource, tokenizer: Any) -> None:
+        self.format = format
+        self.source = source
+        self.end: str = tokenizer.eos_token or ""
+        self._tokenizer = tokenizer
+        self._named = source if isinstance(source, dict) else {"default": source}
+        self._text = re.sub(r"\{#.*?#\}", "", "".join(self._named.values()), flags=re.S)  # without comments
+        self._dated = {name: NOW.sub(_as_of_today, text) for name, text in self._named.items()}
 
-    def render(self, messages: list[Row], tools: list[Row] | None = None, prompt: bool = False) -> str:
-        """With `prompt`, it ends where the assistant would start."""
-        if self._wants_parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-        return self._apply(messages, tools, prompt)
+    def render(self, spelled: list[Row], tools: list[Row], kwargs: Row, prompt: bool = False) -> str:
+        """Takes messages as `spell` gives them. With `prompt`, it ends where the assistant would start."""
+        return self._apply(spelled, tools, kwargs, prompt) + (self._lacking_prompt if prompt else "")
 
-    def adapt(self, chat: Chat, note: Callable[[str], None]) -> Chat:
-        """The chat as this template can take it."""
-        messages, tools = [self._in_its_terms(message, note) for message in chat.messages], chat.tools
-        origins = list(range(len(messages)))
-        if tools and not self._lists_tools:
-            note("The chat template has no place for tools, so they are listed in the system prompt")
-            listed = "\n".join(["You can call these tools:", *(_dumps(tool["function"]) for tool in tools)])
-            messages.insert(
-                at := int(messages[0]["role"] == "system"), {"role": "system", "content": listed, "joins": 1}
+    def spell(self, message: Row) -> Row:
+        """Returns the message with the keys and the types that this template reads."""
+        spelled: Row = {key: message[key] for key in ("role", "content", "name") if key in message}
+        if "think_tags" in message and self._reads_think_tags:
+            opener, closer = message["think_tags"]
+            spelled["content"] = opener + message["reasoning"] + closer + message["content"]
+        elif "reasoning" in message:
+            spelled |= dict.fromkeys(REASONING_KEYS, message["reasoning"])
+        if "tool_calls" in message or "tool_call_id" in message:
+            spelled |= _styled(message, *self.call_style or (False, False))
+        return _in_parts(spelled) if self._wants_parts else spelled
+
+    def mode(self, thinks: bool) -> Row:
+        if not self._switch:
+            return {}
+        name, on, off = self._switch
+        return {name: on if thinks else off}
+
+    def check_kwargs(self, kwargs: Row) -> None:
+        if unknown := [name for name in kwargs if not re.search(rf"\b{re.escape(name)}\b", self._text)]:
+            raise UserError(
+                f"The chat template has no variable {short_list(unknown)}.", "Correct --chat_template_kwargs."
             )
-            origins.insert(at, -1)
-            tools = []
-        if not self._takes_system and any(message["role"] == "system" for message in messages):
-            note("The chat template has no place for a system prompt, so that opens the user's turn")
-            messages = [each | {"role": "user", "joins": 1} if each["role"] == "system" else each for each in messages]
-        joined: list[Row] = []
-        untrained, was_moved = set(), False
-        for origin, message in zip(origins, messages, strict=True):
-            is_moved = bool(message.pop("joins", 0))
-            if joined and joined[-1]["role"] == message["role"] and (is_moved or was_moved):
-                joined[-1]["content"] = "\n\n".join(filter(None, (joined[-1]["content"], message["content"])))
-            else:
-                joined.append(message)
-            if origin in chat.untrained:
-                untrained.add(len(joined) - 1)
-            was_moved = is_moved
-        return Chat(joined, tools, frozenset(untrained))
 
-    def _in_its_terms(self, message: Row, note: Callable[[str], None]) -> Row:
-        message = dict(message)
-        if reasoning := message.pop("reasoning", None):
-            if self._reasoning_key:
-                message[self._reasoning_key] = reasoning
-            else:
-                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
-        if message["role"] != "tool" and "tool_calls" not in message:
-            return message
-        if self._call_style is not None:
-            return _styled(message, *self._call_style)
-        note("The chat template has no place for tool calls, so they are written as <tool_call> and <tool_response>")
-        if message["role"] == "tool":
-            return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>", "joins": 1}
-        calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")]
-        return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    def with_defaults(self, kwargs: Row) -> TemplateSource:
+        """Returns the source for a server that passes no kwargs, and must get the prompts that these gave."""
+        ask = [self.spell(probe_chat()[0])]
+        if self.render(ask, [], self.mode(True), True) == self.render(ask, [], {}, True):
+            usual = self.mode(True)
+        else:
+            usual = self.mode(False)
+        before = "".join(
+            f"{{% set {name} = {name} if {name} is defined else {value!r} %}}"
+            for name, value in kwargs.items()
+            if name.isidentifier() and name in self._text and (name, value) not in usual.items()
+        )
+        lacking = json.dumps(self._lacking_prompt)
+        after = f"{{{{ {lacking} if add_generation_prompt }}}}" if self._lacking_prompt else ""
+        if not before and not after:
+            return self.source
+        # Through an expression, as Jinja would drop a line break that follows a statement.
+        before += "{{ '' }}" if before else ""
+        named = {name: before + text.removesuffix("\n") + after for name, text in self._named.items()}
+        return named if isinstance(self.source, dict) else named["default"]
 
-    def _apply(self, messages: list[Row], tools: list[Row] | None, prompt: bool) -> str:
-        source = self.source
+    def try_render(self, messages: list[Row], tools: list[Row] | None = None, prompt: bool = False) -> str:
+        """Renders in thinking mode, and returns an empty string if the template refuses."""
         try:
-            if isinstance(source, dict):
-                source = source["tool_use" if tools and "tool_use" in source else "default"]
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), source),
-                add_generation_prompt=prompt,
-                tokenize=False,
-            )
-        except Exception as error:  # a template can raise anything
-            raise BadRow("refused by the template", f"the chat template refuses it ({first_line(error)}).") from None
-
-    def _shows(self, words: list[str], messages: list[Row], tools: list[Row] | None = None) -> bool:
-        try:
-            text = self.render(messages, tools)
+            return self.render(list(map(self.spell, messages)), tools or [], self.mode(True), prompt)
         except BadRow:
-            return False
+            return ""
+
+    def shows(self, words: list[str], messages: list[Row], tools: list[Row] | None = None) -> bool:
+        text = self.try_render(messages, tools, prompt=messages[-1]["role"] != "assistant")
         return all(word in text for word in words)
 
     @cached_property
-    def _wants_parts(self) -> bool:
-        """Those of models that also see images may take only typed parts."""
-        cause = "it leaves out their text."
-        for content in (str, lambda text: [{"type": "text", "text": text}]):
-            try:
-                text = self._apply([each | {"content": content(each["content"])} for each in exchange()], None, False)
-                if ASK in text and ANSWER in text:
-                    return content is not str
-            except BadRow as problem:
-                cause = str(problem) if content is str else cause
-        raise UserError(f"The chat template fails on a question and an answer: {cause} Give another --chat_template.")
+    def writes_reasoning(self) -> bool:
+        return self.shows([THOUGHT], probe_chat(reasoning=THOUGHT))
 
     @cached_property
-    def _takes_system(self) -> bool:
-        return self._shows([SYSTEM], [{"role": "system", "content": SYSTEM}, *exchange()])
+    def reasoning_form(self) -> tuple[str, str]:
+        """Returns what stands before reasoning, from the last tag on, and what stands between it and the answer."""
+        if self.writes_reasoning:
+            before, _, after = self.try_render(probe_chat(reasoning=THOUGHT)).partition(THOUGHT)
+            return before[max(before.rfind("<"), before.rfind("[")) :], after.partition(ANSWER)[0]
+        return next((form for tag, form in REASONING_FORMS.items() if tag in self._text), THINK_TAGS)
 
     @cached_property
-    def _lists_tools(self) -> bool:
-        return self._shows([TOOL], exchange(), calling().tools)
-
-    @cached_property
-    def _reasoning_key(self) -> str | None:
-        return next((key for key in REASONING_KEYS if self._shows([THOUGHT], exchange(**{key: THOUGHT}))), None)
-
-    @cached_property
-    def _call_style(self) -> tuple[bool, bool] | None:
-        """Whether arguments must be text, and whether ids must be short. None if it cannot show calls at all."""
-        chat = calling()
+    def call_style(self) -> tuple[bool, bool] | None:
+        """Returns whether arguments must be text and whether ids must be short, or None if it cannot show calls."""
+        chat = probe_tool_chat()
         for style in ((False, False), (False, True), (True, False), (True, True)):
-            if self._shows([VALUE, RESULT], [_styled(message, *style) for message in chat.messages], chat.tools):
+            styled = [message | _styled(message, *style) for message in chat.messages]
+            try:
+                text = self._apply(list(map(_in_parts, styled)) if self._wants_parts else styled, chat.tools, {}, False)
+            except BadRow:
+                continue
+            if VALUE in text and RESULT in text:
                 return style
         return None
 
+    @cached_property
+    def _reads_think_tags(self) -> bool:
+        return not self.writes_reasoning and self.reasoning_form == THINK_TAGS
 
-def exchange(**more: str) -> list[Row]:
+    @cached_property
+    def _switch(self) -> tuple[str, Any, Any] | None:
+        ask = [self.spell(probe_chat()[0])]
+        for name, on, off in SWITCHES:
+            if isinstance(off, str) and not re.search(f"[\"']{off}[\"']", self._text):
+                continue  # gpt-oss would print any effort that it is given
+            try:
+                if self._apply(ask, [], {name: on}, True) != self._apply(ask, [], {name: off}, True):
+                    return name, on, off
+            except BadRow:
+                continue
+        return None
+
+    @cached_property
+    def _lacking_prompt(self) -> str:
+        """Returns the generation prompt for an old template that writes none itself."""
+        ask, answer = map(self.spell, probe_chat())
+        bare, prompted = (self._apply([ask], [], {}, prompt).partition(ASK)[2] for prompt in (False, True))
+        opening = self._apply([ask, answer], [], {}, False).partition(ASK)[2].partition(ANSWER)[0]
+        return opening[len(bare) :].rstrip(" ") if prompted == bare and opening.startswith(bare) else ""
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Returns whether it takes only typed parts, as the template of a vision-language model may."""
+        cause = "it leaves out their text."
+        for in_parts in (False, True):
+            try:
+                text = self._apply(list(map(_in_parts, probe_chat())) if in_parts else probe_chat(), [], {}, False)
+                if ASK in text and ANSWER in text:
+                    return in_parts
+            except BadRow as problem:
+                cause = cause if in_parts else str(problem)
+        raise UserError(
+            f"The chat template fails on a question and an answer: {cause}", "Pass another --chat_template."
+        )
+
+    def _apply(self, messages: list[Row], tools: list[Row], kwargs: Row, prompt: bool) -> str:
+        try:
+            (text,) = self._tokenizer.apply_chat_template(
+                [messages],  # a batch, in which a chat may be empty
+                tools=tools or None,
+                chat_template=self._dated["tool_use" if tools and "tool_use" in self._dated else "default"],
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **kwargs,
+            )
+        except Exception as error:  # a template can raise anything
+            raise BadRow("refused by the template", f"the chat template refuses it ({first_line(error)}).") from None
+        return text
+
+
+def probe_chat(**more: str) -> list[Row]:
     return [{"role": "user", "content": ASK}, {"role": "assistant", "content": ANSWER, **more}]
 
 
-def calling() -> Chat:
-    """A question, a call, its result and an answer."""
+def probe_tool_chat() -> Chat:
+    """Returns a question, a call, its result and an answer."""
     properties = {"city": {"type": "string", "description": "A city"}}
     tool = {"name": NAME, "description": TOOL, "parameters": {"type": "object", "properties": properties}}
     call = {
         "role": "assistant",
         "tool_calls": [{"id": "call_of_any_length", "name": NAME, "arguments": {"city": VALUE}}],
     }
-    ask, answer = exchange()
+    ask, answer = probe_chat()
     return read_chat([ask, call, {"role": "tool", "content": RESULT}, answer], [tool])
 
 
+def _as_of_today(call: re.Match[str]) -> str:
+    return json.dumps(TODAY.strftime(call[2]))
+
+
+def _in_parts(message: Row) -> Row:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
 def _styled(message: Row, as_text: bool, short_ids: bool) -> Row:
+    """Returns a message's calls, or the id of the call that it answers, in this style."""
+
     def styled_id(given: str) -> str:
         return "".join(filter(str.isalnum, given)).rjust(9, "0")[-9:] if short_ids else given
 
     def styled_call(call: Row) -> Row:
-        arguments = {"arguments": _dumps(call["function"]["arguments"])} if as_text else {}
+        arguments = {"arguments": as_json(call["function"]["arguments"])} if as_text else {}
         return call | {"id": styled_id(call["id"]), "function": call["function"] | arguments}
 
     if "tool_calls" in message:
-        return message | {"tool_calls": list(map(styled_call, message["tool_calls"]))}
-    return message | {"tool_call_id": styled_id(message["tool_call_id"])} if "tool_call_id" in message else message
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+        return {"tool_calls": list(map(styled_call, message["tool_calls"]))}
+    return {"tool_call_id": styled_id(message["tool_call_id"])} if "tool_call_id" in message else {}

@@ -1,22 +1,27 @@
-"""Rows from Parquet and Arrow, which is also how `datasets` holds them."""
+"""Reads rows from Parquet and Arrow, which is also how `datasets` holds them."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .rows import Rows, parse_json
+from fsdpqlora.data.readers.file_names import COLUMNAR
+from fsdpqlora.data.readers.rows import RowIterator, parse_json
 
 BATCH = 256
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def read_columnar(file: io.BufferedReader) -> Rows:
+def is_columnar(file: io.BufferedReader, suffix: str) -> bool:
+    return suffix in COLUMNAR or bool(re.match(rb"PAR1[\0-\x1f]|ARROW1\0|\xff{4}", file.peek(8)))
+
+
+def read_columnar(file: io.BufferedReader) -> RowIterator:
     from pyarrow import ipc, parquet
 
     batches: Iterator[Any]
-    if file.peek(8).startswith(PARQUET):
+    if file.peek(8).startswith(b"PAR1"):
         batches = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(BATCH, use_threads=False)
-    elif file.peek(8).startswith(ARROW_FILE):
+    elif file.peek(8).startswith(b"ARROW1"):
         reader = ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
@@ -24,7 +29,7 @@ def read_columnar(file: io.BufferedReader) -> Rows:
     return read_batches(batches)
 
 
-def read_batches(batches: Iterable[Any]) -> Rows:
+def read_batches(batches: Iterable[Any]) -> RowIterator:
     number = 0
     for batch in batches:
         types = {field.name: field.type for field in batch.schema}
@@ -35,11 +40,16 @@ def read_batches(batches: Iterable[Any]) -> Rows:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """A column of objects has one set of keys, so each object comes with nulls for the keys of all the others."""
+    """Undoes what Arrow's types did to a value.
+
+    In a column of objects, each gets nulls for the keys of all the others.
+    """
     if isinstance(value, str):
         return parse_json(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
-    if isinstance(value, float):  # one 1.5 makes floats of a field's whole numbers too
-        return int(value) if value.is_integer() else float(f"{value:.7g}") if kind == "float" else value
+    if isinstance(value, float) and value.is_integer():  # one 1.5 makes floats of a field's whole numbers too
+        return int(value)
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if kind == "float" else value
     kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
         return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}

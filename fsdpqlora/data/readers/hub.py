@@ -1,19 +1,19 @@
-"""Rows of a dataset on the Hugging Face hub, through `datasets`."""
+"""Reads rows of a dataset on the Hugging Face hub, through `datasets`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..console import can_draw_bars
-from ..errors import UserError
-from .arrow_files import BATCH, read_batches
-from .rows import Rows, Warn
-from .tables import IsHeader
+from fsdpqlora.data.readers.arrow import BATCH, read_batches
+from fsdpqlora.data.readers.rows import ReadOptions, RowIterator
+from fsdpqlora.errors import UserError
+from fsdpqlora.system.hub_errors import is_network_error
+from fsdpqlora.system.logging import can_draw_bars
 
-MOST_COLUMNS = 1000
+MAX_COLUMNS = 1000
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class HubRows:
     splits: tuple[str, ...]  # the first of these that it has
     format: str | None = None  # a preset's
     streaming: bool = False
+    is_held_out: bool = False  # from a run that trains on another of its splits
 
     def size(self) -> int | None:
         return None if self.streaming else len(self._dataset)
@@ -30,10 +31,10 @@ class HubRows:
     def fingerprint(self) -> list[Any] | None:
         return None if self.streaming else [self.name, self._dataset._fingerprint]
 
-    def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
+    def read(self, reading: ReadOptions) -> RowIterator:
         with self._explaining_errors():
             for place, row in read_batches(self._dataset.with_format("arrow").iter(BATCH)):
-                advance(1)
+                reading.advance(1)
                 yield f"{self.name}, {place}", row
 
     def all_splits(self) -> list[str]:
@@ -52,13 +53,18 @@ class HubRows:
             settings: dict[str, Any] = {"streaming": self.streaming}
             if not self.format and datasets.load_dataset_builder(self.name, self.config).name == "csv":
                 # Or pandas would make 007 into 7, and NA into nothing.
-                settings |= {"converters": dict.fromkeys(range(MOST_COLUMNS), str), "na_filter": False}
-            if len(self.splits) == 1:  # which may be a slice, such as train[:10%]
+                settings |= {"converters": dict.fromkeys(range(MAX_COLUMNS), str), "na_filter": False}
+            if len(self.splits) == 1 and not self.is_held_out:  # which may be a slice, such as train[:10%]
                 return datasets.load_dataset(self.name, self.config, split=self.splits[0], **settings)
             found = datasets.load_dataset(self.name, self.config, **settings)
             if split := next((split for split in self.splits if split in found), None):
                 return found[split]
-            raise UserError(f"{self.name} has the splits {', '.join(found)}. Choose one with --eval_split.")
+            if self.is_held_out:
+                raise UserError(
+                    f"{self.name} has no validation or test split, only {', '.join(found)}.",
+                    "Pass --eval_fraction 0.05 in place of --eval_dataset, to hold some rows out.",
+                )
+            raise UserError(f"{self.name} has the splits {', '.join(found)}.", "Choose one with --eval_split.")
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -68,10 +74,11 @@ class HubRows:
             raise
         except Exception as error:  # the library passes on the errors of several HTTP and file layers
             cause = " ".join(str(error).partition("Example of usage")[0].split())[:400].rstrip(".")
-            if _is_the_networks(error):
+            if is_network_error(error):
                 raise UserError(
-                    f"{self.name} is no file or folder in {os.getcwd()}, and could not be downloaded ({cause}). "
-                    "Check the name and the network."
+                    f"{self.name} is no file or folder in {os.getcwd()}, and could not be downloaded ({cause}).",
+                    "Check the name and the network.",
+                    is_transient=True,
                 ) from None
             if "split" in cause.lower() or "config" in cause.lower():
                 fix = "Choose with --dataset_config, --dataset_split or --eval_split."
@@ -80,14 +87,4 @@ class HubRows:
                     f"It is no file or folder in {os.getcwd()} either. Check the name; "
                     "for private or gated data, run `hf auth login` or set HF_TOKEN."
                 )
-            raise UserError(f"{self.name} could not be read from the Hugging Face hub ({cause}). {fix}") from None
-
-
-def _is_the_networks(error: BaseException | None) -> bool:
-    """Then trying again may help, which scripts/bootstrap.sh tells by the words of the message."""
-    if error is None:
-        return False
-    status = getattr(getattr(error, "response", None), "status_code", 0)
-    is_transports = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of any HTTP client
-    is_lost = is_transports or isinstance(error, ConnectionError | TimeoutError)
-    return is_lost or status == 429 or status >= 500 or _is_the_networks(error.__cause__ or error.__context__)
+            raise UserError(f"{self.name} could not be read from the Hugging Face hub ({cause}).", fix) from None

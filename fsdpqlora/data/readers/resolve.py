@@ -1,21 +1,28 @@
-"""What `--dataset` names: files, a dataset on the hub, or a preset. Nothing here imports torch."""
+"""Resolves what `--dataset` names: files, a dataset on the hub, or a preset. Nothing here imports torch."""
 
 import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..config import Config
-from ..errors import UserError, some, suggestion
-from .decoding import COMPRESSED, inner_suffix, unreadable
-from .files import SUFFIXES, TEXTS, read_file
-from .hub import HubRows
-from .rows import Rows, Warn
-from .tables import IsHeader
+from fsdpqlora.config.flags import Config
+from fsdpqlora.config.types import listed
+from fsdpqlora.data.readers.file_names import (
+    COMPRESSIONS,
+    SUFFIXES,
+    WORKBOOKS,
+    in_folder,
+    inner_suffix,
+    matching,
+    unreadable,
+)
+from fsdpqlora.data.readers.files import read_file
+from fsdpqlora.data.readers.hub import HubRows
+from fsdpqlora.data.readers.rows import ReadOptions, RowIterator
+from fsdpqlora.errors import UserError, counted, suggestion
 
 PRESETS = {
     "alpaca": HubRows("yahma/alpaca-cleaned", None, ("train",), "alpaca"),
@@ -26,14 +33,14 @@ PRESETS = {
 }
 DUMMY = "dummy"
 PRESET_SAMPLES = {"alpaca_sample": 512, "orca_math": 512, DUMMY: 512}
-SPLITS = {"train": "train(?:ing)?", "validation": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
-NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow", re.I)
+HELD_OUT = ("validation", "test")
 
 
 @dataclass(frozen=True)
 class FileRows:
     paths: tuple[Path, ...]
     remarks: tuple[str, ...] = ()
+    sheets: tuple[str, ...] = ("train",)  # of a workbook: the first that it has
     format = None
 
     def size(self) -> int:
@@ -42,20 +49,21 @@ class FileRows:
     def fingerprint(self) -> list[Any]:
         return [(inner_suffix(path.name), digest_of(path)) for path in self.paths]
 
-    def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
+    def read(self, reading: ReadOptions) -> RowIterator:
         for remark in self.remarks:
-            warn(remark)
+            reading.warn(remark)
         for path in self.paths:
-            yield from read_file(path, is_header, warn, advance)
+            yield from read_file(path, reading, self.sheets)
 
 
 @dataclass(frozen=True)
 class DummyRows:
-    """They differ from each other, so that a mistake in dealing them shows, and are easy to learn."""
+    """Makes rows that are easy to learn. They differ from each other, so that a mistake in splitting a step shows."""
 
     rows: int
     length: int = 0
-    vocabulary: int = 0
+    vocab_size: int = 0
+    are_pairs: bool = False
     format = None
 
     def size(self) -> int:
@@ -64,37 +72,56 @@ class DummyRows:
     def fingerprint(self) -> list[Any]:
         return [DUMMY]
 
-    def read(self, is_header: IsHeader, warn: Warn, advance: Callable[[int], None]) -> Rows:
+    def read(self, reading: ReadOptions) -> RowIterator:
         for row in range(self.rows):
-            advance(1)
-            yield DUMMY, {"input_ids": [(row + i) % self.vocabulary for i in range(self.length)]}
+            reading.advance(1)
+            ids = [(row + i) % self.vocab_size for i in range(self.length)]
+            half = self.length // 2
+            rejected = [(token + 1) % self.vocab_size for token in ids[half:]]
+            pair = {"prompt_ids": ids[:half], "chosen_ids": ids[half:], "rejected_ids": rejected}
+            yield DUMMY, pair if self.are_pairs else {"input_ids": ids}
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     rows: FileRows | HubRows | DummyRows
     samples: int | None
 
 
-def find_sources(config: Config) -> tuple[Source, Source | None]:
-    """For training and for evaluation. Reads no row, and asks the hub nothing."""
-    training = _find("dataset", config.dataset, config, config.dataset_split, config.dataset_samples, ("train",))
-    if not (config.eval_dataset or config.eval_split):
-        return training, None
-    name, usual = config.eval_dataset or config.dataset, ("validation", "test", "train")
-    shared = config if name == config.dataset else replace(config, dataset_config=None)
-    return training, _find("eval_dataset", name, shared, config.eval_split, config.eval_samples, usual)
+@dataclass(frozen=True)
+class DataSources:
+    training: list[DataSource]
+    evaluation: list[DataSource]
+    test: list[DataSource]
 
 
-def find_test_source(config: Config) -> Source | None:
-    return _find("test_split", config.dataset, config, config.test_split, None, ()) if config.test_split else None
+def find_sources(config: Config) -> DataSources:
+    """Reads no row, and asks the hub nothing."""
+    names = listed(config.dataset)
+    parts, splits = (_for_each(config, flag, len(names)) for flag in ("dataset_config", "dataset_split"))
+    if config.dataset_weights and len(config.dataset_weights) != len(names):
+        raise UserError(f"--dataset_weights needs {counted(len(names), 'number')}, one for each --dataset.")
+    training = [
+        _find("dataset", name, part, split, config.dataset_samples, ("train",), config.streaming)
+        for name, part, split in zip(names, parts, splits, strict=True)
+    ]
+    part_of = dict(zip(names, parts, strict=True))
+    evaluation = [
+        _find_held_out(name, part_of.get(name), config, training)
+        for name in listed(config.eval_dataset) or (part_of if config.eval_split else ())
+    ]
+    test = []
+    if config.test_split:
+        for name, part in part_of.items():
+            test.append(_find("test_split", name, part, config.test_split, None, (), config.streaming))
+    return DataSources(training, evaluation, test)
 
 
-def has_split(name: str, config: str | None, split: str) -> bool:
+def has_split(name: str, part: str | None, split: str) -> bool:
     try:
-        rows = _find("dataset", name, Config(dataset_config=config), split, None, ()).rows
-        return not isinstance(rows, HubRows) or split in rows.all_splits()
+        rows = _find("dataset", name, part, split, None, (), streaming=False).rows
+        return split in rows.all_splits() if isinstance(rows, HubRows) else inner_suffix(name) not in WORKBOOKS
     except UserError:
         return False
 
@@ -107,101 +134,77 @@ def digest_of(path: Path) -> str:
         raise unreadable(path, error) from None
 
 
+def _for_each(config: Config, flag: str, count: int) -> list[str | None]:
+    values: list[str | None] = list(listed(getattr(config, flag))) or [None]
+    if len(values) == 1:
+        return values * count
+    if len(values) != count:
+        raise UserError(f"--{flag} needs one value, or {count}: one for each --dataset.")
+    return [None if value == "default" else value for value in values]
+
+
+def _find_held_out(name: str, part: str | None, config: Config, training: list[DataSource]) -> DataSource:
+    """Finds evaluation data. Where no split is named it may be the training split, unless that is being trained on."""
+    usual = (*HELD_OUT, "train")
+    source = _find("eval_dataset", name, part, config.eval_split, config.eval_samples, usual, config.streaming)
+    rows = source.rows
+    trained = [each.rows for each in training]
+    if config.eval_split:
+        return source
+    if isinstance(rows, HubRows):
+        same = [each for each in trained if isinstance(each, HubRows) and each.name == rows.name]
+        taken = {re.split(r"\W", each.splits[0])[0] for each in same}
+        splits = tuple(split for split in usual if split not in taken)
+        return replace(source, rows=replace(rows, splits=splits, is_held_out=True)) if same else source
+    paths = {path.resolve() for each in trained if isinstance(each, FileRows) for path in each.paths}
+    if isinstance(rows, FileRows) and inner_suffix(name) in WORKBOOKS and rows.paths[0].resolve() in paths:
+        return replace(source, rows=replace(rows, sheets=HELD_OUT))
+    is_a_folder = isinstance(rows, FileRows) and Path(name).expanduser().is_dir()
+    if is_a_folder and not paths.isdisjoint(path.resolve() for path in getattr(rows, "paths", ())):
+        raise UserError(
+            f"--eval_dataset {name} has no validation or test split apart from the rows that are trained.",
+            "Pass --eval_fraction 0.05 in its place, to hold some rows out.",
+        )
+    return source
+
+
 def _find(
-    flag: str, name: str, config: Config, split: str | None, samples: int | None, usual: tuple[str, ...]
-) -> Source:
-    path, samples, splits = (
-        Path(os.path.expanduser(name)),
-        samples or PRESET_SAMPLES.get(name),
-        (split,) if split else usual,
-    )
+    flag: str,
+    name: str,
+    part: str | None,
+    split: str | None,
+    samples: int | None,
+    usual: tuple[str, ...],
+    streaming: bool,
+) -> DataSource:
+    """Finds one source. `part` is a config of a hub dataset, or a subfolder."""
+    path = Path(os.path.expanduser(name))
+    samples = samples or PRESET_SAMPLES.get(name)
+    splits = (split,) if split else usual
     label = f"{name} ({split})" if split else name
     if name in PRESETS:
         preset = PRESETS[name]
-        splits = splits if split else preset.splits
-        rows = replace(preset, config=config.dataset_config, splits=splits, streaming=config.streaming)
-        return Source(label, rows, samples)
+        rows = replace(preset, config=part, splits=splits if split else preset.splits, streaming=streaming)
+        return DataSource(label, rows, samples)
     if name != DUMMY and path.is_dir():
-        return Source(label, _in_folder(path / (config.dataset_config or ""), splits), samples)
-    matches = [] if name == DUMMY or path.is_file() else sorted(glob.glob(str(path), recursive=True), key=_in_order)
-    paths = (path,) if path.is_file() else tuple(Path(match) for match in matches if _is_data(Path(match)))
+        paths, remarks = in_folder(path / (part or ""), splits)
+        return DataSource(label, FileRows(tuple(paths), tuple(remarks)), samples)
+    if path.is_file() and inner_suffix(name) in WORKBOOKS:
+        return DataSource(label, FileRows((path,), sheets=(part,) if part and not split else splits), samples)
+    if path.is_file():
+        paths = [path]
+    else:
+        paths = matching(path) if glob.has_magic(name) else []
     if name == DUMMY or paths:
-        if config.dataset_config or split not in (None, "train"):
-            raise UserError(f"{name} has no configs or splits; a folder or the hub has. Name each file by itself.")
-        return Source(name, DummyRows(samples or 0) if name == DUMMY else FileRows(paths), samples)
+        if part or split not in (None, "train"):
+            raise UserError(f"{name} has no configs or splits; a folder or the hub has.", "Name each file by itself.")
+        return DataSource(name, DummyRows(samples or 0) if name == DUMMY else FileRows(tuple(paths)), samples)
     nearby = [str(other) for other in path.parent.glob("*") if inner_suffix(other.name) in SUFFIXES]
     hint = suggestion(name, [*PRESETS, DUMMY, *nearby])
-    is_a_file_name = path.suffix.lower() in (*SUFFIXES, *COMPRESSED)
+    is_a_file_name = path.suffix.lower() in (*SUFFIXES, *COMPRESSIONS)
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or is_a_file_name or (hint and "/" not in name):
         raise UserError(
-            f"--{flag} {name} {'matches no file' if glob.has_magic(name) else 'does not exist'}.{hint} "
-            f"Give a file, a folder, a pattern, a hub id or one of: {', '.join([*PRESETS, DUMMY])}."
+            f"--{flag} {name} {'matches no file' if glob.has_magic(name) else 'does not exist'}.{hint}",
+            f"Pass a file, a folder, a pattern, a hub id or one of: {', '.join([*PRESETS, DUMMY])}.",
         )
-    return Source(label, HubRows(name, config.dataset_config, splits, streaming=config.streaming), samples)
-
-
-def _in_order(name: object) -> list[Any]:
-    """part-2 comes before part-10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(name)))]
-
-
-def _is_data(path: Path) -> bool:
-    return path.is_file() and not NOT_DATA.fullmatch(path.name)
-
-
-def _in_folder(folder: Path, wanted: tuple[str, ...]) -> FileRows:
-    """This reads what `datasets` saves too: that is a folder of Arrow files for each split."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. For a folder, --dataset_config names one inside it.")
-    names = [
-        name
-        for name in sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)), key=_in_order)
-        if (inner_suffix(name.name) in SUFFIXES or name.suffix == ".zip") and _is_data(folder / name)
-    ]
-    if not names:
-        raise UserError(f"{folder} holds no data files. Their names must end in one of: {', '.join(SUFFIXES)}.")
-    # Only beside a training split does web_dev.csv stand for a split, and not for a subject.
-    has_splits = any(_split_of(name, loosely=True) == "train" for name in names)
-    splits = {name: _split_of(name, has_splits) for name in names}
-    for asked in wanted:
-        split = next((split for split, words in SPLITS.items() if re.fullmatch(words, asked)), None)
-        exact = re.compile(rf"{re.escape(asked)}(?![a-z]|_[a-z])", re.I)
-        alike = [name for name in names if split and splits[name] == split]
-        named = [name for name in names if any(map(exact.match, name.parts))]
-        is_exact = asked != split or (folder / "dataset_dict.json").exists()
-        chosen = (named or alike) if is_exact else alike
-        if chosen := chosen or [name for name in names if split == "train" and not splits[name]]:
-            remarks = _remarks(folder, asked, chosen, splits)
-            return FileRows(tuple(folder / name for name in chosen), remarks)
-    raise UserError(
-        f"{folder} has no {wanted[0]} split: no name among {some(map(str, names), 6)} says so. "
-        "Give the file itself, or another --dataset_split or --eval_split."
-    )
-
-
-def _remarks(folder: Path, split: str, chosen: list[Path], splits: dict[Path, str | None]) -> tuple[str, ...]:
-    """On any choice that the names do not make plain."""
-    remarks, kinds = [], {re.sub(r"[0-9a-f]{8,}|[0-9]+", "*", str(name)) for name in chosen}
-    stems = {name.with_name(name.name.partition(".")[0]) for name in chosen}
-    if len(kinds) > 1 and (splits[chosen[0]] or len(stems) < len(chosen)):
-        remarks.append(
-            f"The {split} split of {folder} is all of {some(kinds, 5)}. For only some, give a file or a glob."
-        )
-    taken, is_loose = set(chosen), not splits[chosen[0]]
-    if split == "train" and (
-        left := [str(name) for name in splits if name not in taken and (is_loose or not splits[name])]
-    ):
-        remarks.append(f"By their names, these files of {folder} are not in its train split: {some(left, 5)}.")
-    return tuple(remarks)
-
-
-def _split_of(name: Path, loosely: bool) -> str | None:
-    is_document = inner_suffix(name.name) in TEXTS  # whose name may well be testament.txt, or my_test_results.txt
-    for part in map(str.lower, name.parts):
-        for split in SPLITS:
-            if re.match(rf"{split[:5]}(ing|ation)?(?![a-z])" if is_document else split[:5], part):
-                return split
-        for split, words in SPLITS.items() if loosely else ():
-            if re.search(rf"(^|\.)({words})(\.|$)" if is_document else rf"(?<![a-z])({words})(?![a-z])", part):
-                return split
-    return None
+    return DataSource(label, HubRows(name, part, splits, streaming=streaming), samples)

@@ -1,30 +1,69 @@
-"""What a row may be, and how its cells are read as text or as JSON."""
+"""Defines what a row may be, and how its cells are read as text or as JSON."""
 
 import ast
 import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from ..errors import first_line
+from fsdpqlora.errors import first_line
 
-IGNORED = -100
-MAX_CHARACTERS, MAX_DEPTH, MAX_MESSAGES = 2**25, 100, 2000
+MAX_CHARACTERS = 2**25
+MAX_DEPTH = 100
+MAX_MESSAGES = 2000
+
+# The plain names of columns, and of a message's fields, that do not bear on any answer.
+BOOKKEEPING = re.compile(
+    r"""(.*_)?(u?u?ids?|idx|index|identifier|number|hash|urls?|links?|path|file(name)?|source|date|time|timestamp|at
+    |created|updated|year|language|lang|model|version|metadata|meta|count|length|len|tokens|score|rank|signature|name)
+    |unnamed.*|\#|no|n|key|prefix|title|author|licen[cs]e|split|subset|dataset|origin|domain|dump|page|chunk|turn|type
+    |status|usage|finish_reason|stop_reason|annotations|cache_control|logprobs|eot|ipython|temperature|top_p|seed
+    |system_fingerprint|token_counter|country|state|hashed_ip|header|redacted|toxic|""",
+    re.VERBOSE,
+)
+TRUTHS = dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable", "correct", "chosen", "accepted"), True)
+TRUTHS |= dict.fromkeys(
+    ("false", "0", "0.0", "-1", "no", "bad", "undesirable", "incorrect", "wrong", "rejected"), False
+)
+QUOTED = r""" '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" """
+NUMPY_LIST = re.compile(rf"\[ (?: (?:{QUOTED}) \s+ )+ (?:{QUOTED}) \]", re.VERBOSE)
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[str, Any]]  # where each is, and the row or the `BadRow` that stands in its place
-Warn = Callable[[str], None]
+RowIterator = Iterator[tuple[str, Any]]  # where each is, and the row or the `BadRow` that stands in its place
+IsHeader = Callable[[list[str]], bool]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Holds what a reader needs to know, and whom it tells."""
+
+    is_header: IsHeader
+    encoding: str | None = None
+    warn: Callable[[str], None] = lambda warning: None
+    advance: Callable[[int], None] = lambda amount: None  # in the units of the source's size
 
 
 class BadRow(Exception):
-    """What is wrong with a row. Skipped rows are counted by `reason`. Whoever knows its file and line adds them."""
+    """Says what is wrong with a row.
+
+    Skipped rows are counted by `reason`. Whoever knows its file and line adds them.
+    """
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+def or_bad_row(parse: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return parse(*arguments)
+    except BadRow as problem:
+        return problem
 
 
 def too_long() -> BadRow:
@@ -48,13 +87,13 @@ JSON = json.JSONDecoder(parse_float=TypedNumber, strict=False)
 def parse_json(text: str) -> Any:
     try:
         return within_depth(JSON.decode(text), text)
-    except RecursionError:
-        raise too_deep() from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise not_json(error) from None
 
 
-def not_json(error: ValueError) -> BadRow:
+def not_json(error: Exception) -> BadRow:
+    if isinstance(error, RecursionError):
+        return too_deep()
     cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else first_line(error)
     return BadRow("not JSON", f"not valid JSON ({cause}).")
 
@@ -69,18 +108,49 @@ def within_depth(value: Any, text: str) -> Any:
 
 
 def as_structure(value: Any, name: str) -> Any:
-    """Lists and objects also come as text: in JSON, or as pandas writes them to a CSV file."""
+    """Parses a list or an object that comes as text: in JSON, or as pandas writes it to a CSV file."""
     if not isinstance(value, str):
         return value
     try:
         return parse_json(value)
     except BadRow as problem:
         try:
+            if NUMPY_LIST.fullmatch(value.strip()):  # without commas, which Python would read as one string
+                return list(map(ast.literal_eval, re.findall(QUOTED, value, re.VERBOSE)))
             if problem.reason == "not JSON":
                 return json.loads(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             pass
         raise BadRow(problem.reason, f"in {name}, {problem}") from None
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    value = None if is_empty(value) else as_structure(value, name)
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def as_object(value: Any, name: str) -> Row:
+    """Returns an object with plain names as its keys."""
+    value = as_structure(value, name)
+    if not isinstance(value, dict):
+        raise BadRow("bad message", f"{name} is not an object.")
+    return {plain_name(key): item for key, item in value.items()}
+
+
+def first_of(row: Row, *keys: str) -> Any:
+    """Returns the first value that is not empty, or else that is there."""
+    values = [row[key] for key in keys if row.get(key) is not None]
+    return next((value for value in values if not is_empty(value)), values[0] if values else None)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_truth(value: Any) -> bool | None:
+    return None if isinstance(value, list | dict) else TRUTHS.get(str(value).strip().lower())
 
 
 def as_text(value: Any, name: str) -> str:
@@ -101,19 +171,21 @@ def check_text(text: str) -> None:
         raise too_long()
     try:
         text.encode()
-    except UnicodeEncodeError as error:
-        if "\udc80" <= text[error.start] <= "\udcff":  # how the readers keep a byte that they cannot decode
-            raise BadRow("not UTF-8", "this is not UTF-8 text. Save the file in UTF-8.") from None
+    except UnicodeEncodeError:
         raise BadRow("not UTF-8", "it holds half of a surrogate pair, as when an emoji is cut. Remove it.") from None
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return sum(takewhile(bool, map(eq, one, other)))
 
 
+@lru_cache(maxsize=4096)
 def plain_name(column: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(column).strip().lower())
+    """Normalizes a name: `System Prompt`, `system-prompt` and `systemPrompt` are all `system_prompt`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])", "_", str(column).strip()).lower()

@@ -1,60 +1,55 @@
-"""The pass that attaches adapters to a model's linear layers."""
+"""Attaches adapters to a model's linear layers."""
 
-import importlib
 import zlib
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..config import RECIPES
-from .dropout import DropoutKeys
-from .lora import AdapterSettings, Lora
-from .skeleton import linear_shape
+from fsdpqlora.config.recipes import RECIPES
+from fsdpqlora.model.adapters.dora import Dora
+from fsdpqlora.model.adapters.dropout import DropoutKeys
+from fsdpqlora.model.adapters.experts import ExpertLora
+from fsdpqlora.model.adapters.linear import AdaptedLinear, LinearGroup
+from fsdpqlora.model.adapters.lora import AdapterSettings, Lora
+from fsdpqlora.model.hf.modules import linear_shape
 
-LINEAR_ATTRIBUTES = ("weight", "bias", "in_features", "out_features")
+SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+ADAPTERS: dict[str, type[Lora]] = {"lora": Lora, "dora": Dora}
 
 
 def adapter_kinds() -> dict[str, type[Lora]]:
-    """By train type. `dora` is the class `Dora` in `dora.py`."""
-    return {
-        train_type: getattr(importlib.import_module(f".{recipe.adapter}", __package__), recipe.adapter.title())
-        for train_type, recipe in RECIPES.items()
-        if recipe.adapter
-    }
+    """Returns the adapter's class for each train type that has one."""
+    return {train_type: ADAPTERS[recipe.adapter] for train_type, recipe in RECIPES.items() if recipe.adapter}
 
 
-class Adapted(nn.Module):
-    def __init__(self, base: nn.Module, adapter: Lora) -> None:
-        super().__init__()
-        self.base: Any = base
-        # In a tuple, and so not a submodule: the adapter belongs to another FSDP group than the frozen layer.
-        self._adapter = (adapter,)
-
-    @property
-    def adapter(self) -> Lora:
-        return self._adapter[0]
-
-    def __getattr__(self, name: str) -> Any:
-        """Models look at their layers' weights, biases and sizes."""
-        return getattr(self.base, name) if name in LINEAR_ATTRIBUTES else super().__getattr__(name)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.adapter(x, self.base)
-
-
-def adapt(
+def apply_adapters(
     model: nn.Module, names: list[str], settings: AdapterSettings, dtype: torch.dtype
 ) -> tuple[dict[str, Lora], DropoutKeys]:
-    """The pass. Returns the adapters by the names of their linear layers."""
+    """Attaches them, and returns them by the names of their linear layers."""
     bases = {name: model.get_submodule(name) for name in names}
-    keys, adapters = DropoutKeys(max(linear_shape(base)[1] for base in bases.values())), {}
+    keys = DropoutKeys(max((linear_shape(base)[1] for base in bases.values()), default=1))
+    adapters = {}
     for name, base in bases.items():
         adapters[name] = settings.kind(name, base, settings, keys, dtype)
-        model.set_submodule(name, Adapted(base, adapters[name]))
+        model.set_submodule(name, AdaptedLinear(base, adapters[name]))
+    for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        _group_shared_inputs(model.get_submodule(parent))
     return adapters, keys
 
 
-def initialize_adapters(adapters: dict[str, Lora], seed: int) -> None:
+def _group_shared_inputs(parent: nn.Module) -> None:
+    adapted = {name: child for name, child in parent.named_children() if isinstance(child, AdaptedLinear)}
+    for names in SHARED_INPUTS:
+        members = [adapted[name] for name in names if name in adapted]
+        if len({linear_shape(member.base)[1] for member in members}) == 1:
+            group = LinearGroup(members)
+            for member in members:
+                member.group = group
+
+
+def initialize_adapters(adapters: Mapping[str, Lora | ExpertLora], seed: int) -> None:
     for name, adapter in adapters.items():
         adapter.initialize(torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode())))

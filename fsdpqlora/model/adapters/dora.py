@@ -1,18 +1,21 @@
-"""DoRA: LoRA, with a trained magnitude for each output."""
+"""Implements DoRA, which is LoRA with a trained magnitude for each output."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .lora import Lora, dense_weight
-from .shards import fill_from_whole
+from fsdpqlora.distributed.dtensor import copy_local_shard
+from fsdpqlora.model.adapters.lora import Lora, dense_weight
+from fsdpqlora.model.quantization.int8 import exact_matmuls
 
 
 class Dora(Lora):
     """Rescales each row of `W + scale * B @ A` to a trained magnitude, without ever forming that sum."""
 
-    title, peft_switch, measures = "DoRA", "use_dora", True
+    title = "DoRA"
+    peft_switch = "use_dora"
+    needs_frozen_weight = True
     peft_names = Lora.peft_names | {"magnitude": ".lora_magnitude_vector"}
     frozen_squares: Tensor
 
@@ -21,12 +24,12 @@ class Dora(Lora):
         self.magnitude = nn.Parameter(torch.empty(len(self.b), device="meta"))
         self.register_buffer("frozen_squares", torch.empty(len(self.b)), persistent=False)
 
-    def measure(self, base: Any) -> None:
+    def read_frozen_weight(self, base: Any) -> None:
         self.frozen_squares.copy_(torch.linalg.vector_norm(dense_weight(base), dim=1, dtype=torch.float32).square())
 
     def initialize(self, generator: torch.Generator) -> None:
         super().initialize(generator)
-        fill_from_whole(self.magnitude, self.frozen_squares.sqrt())
+        copy_local_shard(self.magnitude, self.frozen_squares.sqrt())
 
     def rescale(self, out: Tensor, base: Any) -> Tensor:
         # Added as a correction: near 1, a 16-bit factor could not follow the magnitude's small changes.
@@ -38,8 +41,11 @@ class Dora(Lora):
 
     @torch.no_grad()  # as the DoRA paper and PEFT have it
     def _row_norms(self, base: nn.Module) -> Tensor:
-        """|w + bA|² = |w|² + b·(2Aw + AAᵀb) for each row, which takes only matmuls of the adapter's rank."""
+        """Returns the norm of each row by |w + bA|² = |w|² + b·(2Aw + AAᵀb), which takes only matmuls of the adapter's
+        rank.
+        """
         b = self.b * self.scale
-        cross = self.multiply_frozen(self.a.to(self.compute_dtype), base).T.float()
+        with exact_matmuls(base):  # A is no activation, and has none of their outliers
+            cross = self.multiply_frozen(self.a.to(self.compute_dtype), base).T.float()
         squares = self.frozen_squares + (b * (2 * cross + b @ (self.a @ self.a.T))).sum(1)
         return squares.clamp_min(1e-24).sqrt()

@@ -2,35 +2,37 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..atomic import replacing
-from ..errors import UserError, some
-from .adapters import adapter_kinds
-from .checkpoint_format import is_checkpoint, trained_tensors
-from .files import read_json
-from .lora import AdapterSettings, Lora
-from .shards import fill_from_whole
-from .skeleton import is_transposed
-from .sources import Sources, read_whole
-from .targets import is_named_by
-from .tokens import TokenRows
-from .weights import list_tensors
+from fsdpqlora.checkpoint.format import is_checkpoint, trained_tensors
+from fsdpqlora.distributed.dtensor import copy_local_shard
+from fsdpqlora.errors import UserError, short_list
+from fsdpqlora.model.adapters.apply import adapter_kinds
+from fsdpqlora.model.adapters.experts import ExpertLora, ExpertSettings
+from fsdpqlora.model.adapters.lora import AdapterSettings, Lora
+from fsdpqlora.model.adapters.targets import is_named_by
+from fsdpqlora.model.adapters.trainable_tokens import TrainableTokens
+from fsdpqlora.model.hf.modules import is_transposed
+from fsdpqlora.model.hf.vision_language import SavedNames
+from fsdpqlora.system.files import read_json
+from fsdpqlora.weights.lazy import LazyStateDict, read_full
+from fsdpqlora.weights.readers import list_tensors
+from fsdpqlora.weights.writer import save_tensors
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
-ROWS = TokenRows.peft_names["rows"]
+ROWS = TrainableTokens.peft_names["rows"]
 # These change what the same tensors compute. Options that add tensors are refused by the tensors' names.
 UNSUPPORTED_OPTIONS = ("layer_replication", "alora_invocation_tokens", "use_qalora")
 CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def peft_tensors(parts: dict[str, Lora | TokenRows]) -> dict[str, Tensor]:
+def peft_tensors(parts: dict[str, Lora | ExpertLora | TrainableTokens]) -> dict[str, Tensor]:
     return {
         PREFIX + name + part.peft_names[attribute]: parameter
         for name, part in parts.items()
@@ -39,7 +41,7 @@ def peft_tensors(parts: dict[str, Lora | TokenRows]) -> dict[str, Tensor]:
 
 
 def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> dict[str, Any]:
-    """Takes the model as transformers built it."""
+    """Returns the content of adapter_config.json, for the model as transformers built it."""
     short = sorted({name.rpartition(".")[2] for name in targets})
     # Weights count too: PEFT takes a short name such as `down_proj` to mean a mixture's fused experts as well.
     names = [*dict(model.named_modules()), *dict(model.named_parameters())]
@@ -52,15 +54,15 @@ def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> di
         "lora_dropout": settings.dropout,
         **{kind.peft_switch: kind is settings.kind for kind in adapter_kinds().values() if kind.peft_switch},
         "target_modules": short if selected_by_short == set(targets) else targets,
-        "fan_in_fan_out": all(is_transposed(model.get_submodule(name)) for name in targets),
+        "fan_in_fan_out": bool(targets) and all(is_transposed(model.get_submodule(name)) for name in targets),
         "bias": "none",
         "inference_mode": True,
     }
 
 
-def write_adapter(folder: Path, tensors: dict[str, Tensor]) -> None:
-    with replacing(folder / WEIGHTS_FILE) as file:
-        save_file(tensors, file, metadata={"format": "pt"})
+def write_adapter(folder: Path, tensors: dict[str, Tensor], saved_names: SavedNames) -> None:
+    named = {PREFIX + saved_names.name(key.removeprefix(PREFIX)): tensor for key, tensor in tensors.items()}
+    save_tensors(named, folder / WEIGHTS_FILE)
 
 
 @dataclass(frozen=True)
@@ -68,40 +70,50 @@ class SavedAdapter:
     folder: Path
     settings: AdapterSettings
     token_ids: list[int]
-    tensors: Sources
+    tensors: LazyStateDict
 
     @classmethod
     def open(cls, name: str, dropout: float) -> "SavedAdapter":
         folder = Path(name).expanduser()
-        for file in (CONFIG_FILE, *[WEIGHTS_FILE] * (not is_checkpoint(folder))):
+        needed = [CONFIG_FILE] if is_checkpoint(folder) else [CONFIG_FILE, WEIGHTS_FILE]
+        for file in needed:
             if not (folder / file).is_file():
-                raise UserError(f"--init_adapter {name} has no {file}. Give the folder of a PEFT adapter.")
+                raise UserError(f"--init_adapter {name} has no {file}.", "Pass the folder of a PEFT adapter.")
         tensors = trained_tensors(folder) if is_checkpoint(folder) else list_tensors([folder / WEIGHTS_FILE])
         config = read_json(folder / CONFIG_FILE)
-        rank, alpha = config.get("r"), config.get("lora_alpha")
+        rank = config.get("r")
+        alpha = config.get("lora_alpha")
         if config.get("peft_type") != "LORA" or not isinstance(rank, int) or not isinstance(alpha, int | float):
-            raise UserError(f"--init_adapter {name} is not a LoRA adapter with r and lora_alpha. Give one that is.")
+            raise UserError(f"--init_adapter {name} is not a LoRA adapter with r and lora_alpha.", "Pass one that is.")
         suffix = Lora.peft_names["a"]
         targets = tuple(key.removeprefix(PREFIX).removesuffix(suffix) for key in tensors if key.endswith(suffix))
         used = [option for option in UNSUPPORTED_OPTIONS if config.get(option)]
-        for option in ("rank_pattern", "alpha_pattern"):  # for a mixture, PEFT writes ones that match nothing
+        for option in ("rank_pattern", "alpha_pattern"):  # they may name a mixture's experts
             if any(re.fullmatch(rf"(.*\.)?({key})", name) for key in config.get(option) or () for name in targets):
                 used.append(option)
         if used:
-            raise UserError(f"--init_adapter {name} uses {some(used)}, which is not supported. Give a plain adapter.")
-        if (start := str(config.get("init_lora_weights"))).lower().startswith(CHANGE_THE_BASE):
             raise UserError(
-                f"--init_adapter {name} began with {start}, which changes the base model. Convert it to LoRA."
+                f"--init_adapter {name} uses {short_list(used)}, which is not supported.", "Pass a plain adapter."
+            )
+        start = str(config.get("init_lora_weights"))
+        if start.lower().startswith(CHANGE_THE_BASE):
+            raise UserError(
+                f"--init_adapter {name} began with {start}, which changes the base model.", "Convert it to LoRA."
             )
         if config.get("use_rslora"):
             alpha *= math.sqrt(rank)  # the same scale, in plain LoRA's terms
         ids = config.get("trainable_token_indices") or []
         kind = next((kind for kind in adapter_kinds().values() if config.get(kind.peft_switch or "")), Lora)
-        settings = AdapterSettings(rank, alpha, dropout, targets, kind)
+        settings = AdapterSettings(rank, alpha, dropout, targets, kind, ExpertSettings.read(config))
         return cls(folder, settings, next(iter(ids.values())) if isinstance(ids, dict) else ids, tensors)
 
+    def under_our_names(self, saved_names: SavedNames) -> "SavedAdapter":
+        tensors = {PREFIX + saved_names.our_name(key.removeprefix(PREFIX)): each for key, each in self.tensors.items()}
+        settings = replace(self.settings, targets=tuple(map(saved_names.our_name, self.settings.targets)))
+        return replace(self, settings=settings, tensors=tensors)
+
     def token_names(self) -> list[str] | None:
-        """Those of `token_ids`, if the folder's tokenizer has them all."""
+        """Returns the tokens of `token_ids`, if the folder's tokenizer has them all."""
         path = self.folder / "tokenizer.json"
         added = (
             {token["id"]: token["content"] for token in read_json(path).get("added_tokens", [])}
@@ -111,17 +123,18 @@ class SavedAdapter:
         return [added[token] for token in self.token_ids] if added.keys() >= set(self.token_ids) else None
 
     def check_fits(self, wanted: dict[str, Tensor]) -> None:
-        """Token rows that it lacks start afresh."""
+        """Refuses tensors that do not match the model's. Token rows that it lacks are initialized anew."""
         needed = {key for key in wanted if self.token_ids or not key.endswith(ROWS)}
         if odd := needed ^ self.tensors.keys():
-            raise UserError(f"--init_adapter {self.folder} is no plain adapter: {some(odd)} has no counterpart.")
+            raise UserError(f"--init_adapter {self.folder} is no plain adapter: {short_list(odd)} has no counterpart.")
         for key, source in self.tensors.items():
             if source.shape != wanted[key].shape:
                 raise UserError(
-                    f"{key} in --init_adapter {self.folder} has the shape {source.shape}, "
-                    f"not {tuple(wanted[key].shape)}. Give an adapter that was trained on this model."
+                    f"{key} in --init_adapter {self.folder} has the shape {source.shape}, not "
+                    f"{tuple(wanted[key].shape)}.",
+                    "Pass an adapter that was trained on this model.",
                 )
 
     def fill(self, wanted: dict[str, Tensor]) -> None:
         for key, source in self.tensors.items():
-            fill_from_whole(wanted[key], read_whole(source))
+            copy_local_shard(wanted[key], read_full(source))

@@ -1,16 +1,19 @@
-"""Which linear layers get adapters."""
+"""Chooses which linear layers get adapters."""
 
-from ..errors import UserError, suggestion
+from fsdpqlora.errors import UserError, suggestion
 
-# PEFT's choice for most families is the queries and values, or the one layer that computes both.
+# PEFT's choice for most architectures is the queries and values, or the one layer that computes both.
 DEFAULTS = (("q_proj", "v_proj"), ("qkv_proj",), ("c_attn",), ("query_key_value",), ("Wqkv",), ("query", "value"))
-FAMILY_DEFAULTS = {"phi": ("q_proj", "v_proj", "fc1", "fc2"), "nemotron_h": ("q_proj", "k_proj", "v_proj", "o_proj")}
+MODEL_TYPE_DEFAULTS = {
+    "phi": ("q_proj", "v_proj", "fc1", "fc2"),
+    "nemotron_h": ("q_proj", "k_proj", "v_proj", "o_proj"),
+}
 # Their fused GPU kernels go around `out_proj`, so PEFT refuses an adapter that has it.
 MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def is_named_by(name: str, target: str) -> bool:
-    """PEFT's rule."""
+    """Matches a target as PEFT does."""
     return name == target or name.endswith(f".{target}")
 
 
@@ -23,8 +26,10 @@ def select_targets(linears: list[str], targets: tuple[str, ...], model_type: str
         return linears
     if targets == ("default",):
         usual = next((names for names in DEFAULTS if set(names) <= set(known)), ())
-        if not (targets := FAMILY_DEFAULTS.get(model_type, usual)):
-            raise UserError(f"The model_type {model_type} has no default --lora_target_modules. Name some. {listing}")
+        if not (targets := MODEL_TYPE_DEFAULTS.get(model_type, usual)):
+            raise UserError(
+                f"The model_type {model_type} has no default --lora_target_modules.", f"Name some. {listing}"
+            )
     for target in targets:
         if not any(is_named_by(name, target) for name in linears):
             raise UserError(f"The adapter's target {target} matches nothing.{suggestion(target, known)} {listing}")

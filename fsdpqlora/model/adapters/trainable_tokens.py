@@ -1,4 +1,4 @@
-"""`--add_tokens`: grows the vocabulary, and trains just those tokens' rows of the embedding and the head."""
+"""Grows the vocabulary for `--add_tokens`, and trains just those tokens' rows of the embedding and the head."""
 
 import copy
 from typing import Any, ClassVar
@@ -6,24 +6,24 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .shards import fill_from_whole
-from .skeleton import name_of
-from .sources import Joined, MeanRows, Source, Sources
+from fsdpqlora.distributed.dtensor import copy_local_shard
+from fsdpqlora.model.hf.modules import name_of
+from fsdpqlora.weights.lazy import Joined, LazyStateDict, LazyTensor, MeanRows
 
 
-def with_vocabulary(architecture: Any, vocabulary: int) -> Any:
-    grown = copy.deepcopy(architecture)
+def with_vocab_size(hf_config: Any, vocab_size: int) -> Any:
+    grown = copy.deepcopy(hf_config)
     text = grown.get_text_config()
-    # Some families have a second table of tokens, such as Gemma 4's `vocab_size_per_layer_input`.
+    # Some architectures have a second table of tokens, such as Gemma 4's `vocab_size_per_layer_input`.
     tables = [name for name, size in vars(text).items() if name.startswith("vocab_size") and size == text.vocab_size]
     for name in ("vocab_size", *tables):
-        setattr(text, name, vocabulary)
+        setattr(text, name, vocab_size)
     return grown
 
 
-def grow_sources(model: Any, sources: Sources) -> None:
+def grow_sources(model: Any, sources: LazyStateDict) -> None:
     """Gives a source to the rows that the model has and its files lack."""
-    grown: dict[int, Source] = {}
+    grown: dict[int, LazyTensor] = {}
     for name, tensor in model.state_dict().items():
         source = sources[name]
         if tensor.ndim and len(tensor) > source.shape[0]:
@@ -31,22 +31,23 @@ def grow_sources(model: Any, sources: Sources) -> None:
             sources[name] = grown.setdefault(id(source), Joined((source, extra), tuple(tensor.shape)))
 
 
-class TokenRows(nn.Module):
-    """Rows that take the place of some of a frozen table's."""
+class TrainableTokens(nn.Module):
+    """Holds rows that take the place of some of a frozen table's."""
 
     peft_names: ClassVar[dict[str, str]] = {"rows": ".token_adapter.trainable_tokens_delta"}
     ids: Tensor
 
-    def __init__(self, ids: list[int], source: Source) -> None:
+    def __init__(self, ids: list[int], source: LazyTensor) -> None:
         super().__init__()
-        self._ids, self._source = ids, source
+        self._ids = ids
+        self._source = source
         self.rows = nn.Parameter(torch.empty(len(ids), source.shape[1], device="meta"))
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
 
     def initialize(self) -> None:
         width = self._source.shape[1]
         rows = [self._source.read(range(row * width, (row + 1) * width)).float() for row in self._ids]
-        fill_from_whole(self.rows, torch.stack(rows))
+        copy_local_shard(self.rows, torch.stack(rows))
 
     def embed(self, embedding: nn.Module, inputs: tuple[Tensor], frozen: Tensor) -> Tensor:
         matches = inputs[0][..., None] == self.ids
@@ -59,12 +60,16 @@ class TokenRows(nn.Module):
         return frozen.index_copy(-1, self.ids, own.to(frozen.dtype))
 
 
-def train_token_rows(model: Any, ids: list[int], sources: Sources) -> dict[str, TokenRows]:
-    """The pass. Returns the rows by the names of their tables; a tied head shares the embedding's."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+def train_token_rows(model: Any, ids: list[int], sources: LazyStateDict) -> dict[str, TrainableTokens]:
+    """Attaches the rows, and returns them by the names of their tables. A tied head shares the embedding's."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
-    rows = {name: TokenRows(ids, sources[f"{name}.weight"]) for name in (name_of(model, table) for table in tables)}
-    embedding.token_rows, head.token_rows = next(iter(rows.values())), next(reversed(rows.values()))
+    rows = {
+        name: TrainableTokens(ids, sources[f"{name}.weight"]) for name in (name_of(model, table) for table in tables)
+    }
+    embedding.token_rows = next(iter(rows.values()))
+    head.token_rows = next(reversed(rows.values()))
     embedding.register_forward_hook(embedding.token_rows.embed)
     head.register_forward_hook(head.token_rows.project)
     return rows

@@ -1,28 +1,37 @@
-"""Causal attention over a flat row of documents, none of which sees another. No mask of the whole row is built."""
+"""Computes causal attention over documents that lie end to end, none of which sees another. No full mask is built."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from ..kernels.attention import attend, can_attend
-from ..kernels.short_attention import attend_short, can_attend_short
+from fsdpqlora.kernels.cpu.attention import attend_short, can_attend_short
+from fsdpqlora.kernels.gpu.varlen_attention import can_attend, varlen_attention
 
-FLAT_ATTENTION = "fsdpqlora_documents"
+VARLEN_ATTENTION = "fsdpqlora_documents"
 HARMLESS = ("position_ids", "cache_position")
+QUERY_BLOCK = 512
 # All but cuDNN, which builds a new plan for every length that it meets.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
 @dataclass(frozen=True)
-class Rows:
-    lengths: tuple[int, ...]
-    offsets: Tensor | None = None  # where each starts and the last ends, if FlashAttention may take all at once
+class VarlenInfo:
+    seq_lens: tuple[int, ...]
+    cu_seqlens: Tensor | None = None  # where each starts and the last ends, if FlashAttention may take all at once
     short_attention: bool = False  # whether that kernel is at hand
+    slice_tokens: int = 0  # if not 0, FlashAttention takes a few heads at a time, to need about so many tokens' memory
+    flash_sinks: bool = False
+    # Where sequences share a prefix, as `MicroBatch` has them:
+    unshare_indices: Tensor | None = None
+    share_indices: Tensor | None = None
 
 
 def document_attention(
@@ -32,50 +41,108 @@ def document_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    rows: Rows,
+    varlen: VarlenInfo,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width], as transformers expects."""
+    """Takes [1, heads, tokens, head_dim] and returns [1, tokens, heads, head_dim], as transformers expects.
+
+    `s_aux` is a sink for each head: a logit that joins the softmax and has no value.
+    """
     others["attention_mask"] = attention_mask
     if unknown := [name for name, other in others.items() if isinstance(other, Tensor) and name not in HARMLESS]:
-        raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as sinks, or a bias
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, the rotation leaves them in fp32
+        raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as a bias
+    # Under autocast, the rotation leaves these two in fp32.
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    attend = partial(_varlen_attention, varlen, scale, dropout, sliding_window, softcap, s_aux)
+    if varlen.unshare_indices is None or varlen.share_indices is None:
+        return attend(query, key, value), None
+    # Only attention sees a shared prefix once for each sequence, so every kernel works as it is.
+    # While generating, layers may lie on several GPUs.
+    unshare, share = (indices.to(query.device) for indices in (varlen.unshare_indices, varlen.share_indices))
+    whole = (each.transpose(1, 2).index_select(1, unshare).transpose(1, 2) for each in (query, key, value))
+    return attend(*whole).index_select(1, share), None
+
+
+def _varlen_attention(
+    varlen: VarlenInfo,
+    scale: float,
+    dropout: float,
+    sliding_window: int | None,
+    softcap: float | None,
+    s_aux: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
     if not (softcap or dropout):
         q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        longest = max(rows.lengths)
-        if rows.offsets is not None and can_attend(query, value):
-            return attend(q, k, v, rows.offsets, longest, scale, sliding_window)[None], None
-        sees_all = (sliding_window or longest) >= longest
-        if rows.short_attention and sees_all and can_attend_short(q, k, v, rows.lengths, scale):
-            return attend_short(q, k, v, rows.lengths, scale)[None], None
+        max_seqlen = max(varlen.seq_lens)
+        if varlen.cu_seqlens is not None and can_attend(query, value) and (s_aux is None or varlen.flash_sinks):
+            out = varlen_attention(
+                q, k, v, varlen.cu_seqlens, max_seqlen, scale, sliding_window, varlen.slice_tokens, s_aux
+            )
+            return out[None]
+        sees_all = (sliding_window or max_seqlen) >= max_seqlen
+        if varlen.short_attention and sees_all and s_aux is None and can_attend_short(q, k, v, varlen.seq_lens, scale):
+            return attend_short(q, k, v, varlen.seq_lens, scale)[None]
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
-    documents = zip(*(states.split(list(rows.lengths), dim=2) for states in (query, key, value)), strict=True)
+    documents = zip(*(states.split(list(varlen.seq_lens), dim=2) for states in (query, key, value)), strict=True)
     with sdpa_kernel(BACKENDS):
-        outputs = [_attend(q, k, v, scale, dropout, sliding_window, softcap).transpose(1, 2) for q, k, v in documents]
-    return torch.cat(outputs, dim=1), None
+        attend: Callable[..., Tensor] = _attend
+        if softcap or s_aux is not None:
+            attend = partial(_attend_in_blocks, cap=softcap, sinks=s_aux)
+        outputs = [attend(q, k, v, scale, dropout, sliding_window).transpose(1, 2) for q, k, v in documents]
+    return torch.cat(outputs, dim=1)
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None, cap: float | None
-) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None) -> Tensor:
     length = q.shape[2]
-    window = min(window or length, length)
-    if window == length and not cap:
+    if not window or window >= length:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, dropout_p=dropout)
     visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
-    if not cap:
-        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, dropout_p=dropout)
-    # No fused operator has a soft cap, so a document's scores exist whole.
-    scores = (q * (scale / cap) @ k.mT).tanh() * cap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
-    return nn.functional.dropout(weights, dropout) @ v
+    return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, dropout_p=dropout)
 
 
-AttentionInterface.register(FLAT_ATTENTION, document_attention)
+def _attend_in_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    dropout: float,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Does what SDPA has no option for. Only one block of queries has its scores at a time, in either pass."""
+    length = q.shape[2]
+    window = min(window or length, length)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        earlier = k.shape[2] - q.shape[2]
+        visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+        visible = visible.tril_(earlier).triu_(earlier + 1 - window)
+        scores = (q * (scale / cap) @ k.mT).tanh() * cap if cap else q * scale @ k.mT
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], dim=3)
+        weights = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
+        return nn.functional.dropout(weights, dropout) @ v
+
+    outputs = []
+    for first in range(0, length, QUERY_BLOCK):
+        keys = slice(max(0, first + 1 - window), first + QUERY_BLOCK)
+        inputs = (q[:, :, first : first + QUERY_BLOCK], k[:, :, keys], v[:, :, keys], sinks)
+        outputs.append(checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=bool(dropout)))
+    return torch.cat(outputs, dim=2)
+
+
+AttentionInterface.register(VARLEN_ATTENTION, document_attention)

@@ -1,9 +1,9 @@
-"""Tells whether two functions are the same program. transformers' families are generated as copies of each other."""
+"""Compares the code of transformers' models, which are often copies of each other, and swaps what it calls."""
 
 import dis
 import inspect
 from functools import cache
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -23,13 +23,39 @@ def _same_function(one: FunctionType, other: FunctionType) -> bool:
 
     if instructions(one) != instructions(other) or parameters(one) != parameters(other):
         return False
-    ours, theirs = outer_values(one), outer_values(other)
+    ours = outer_values(one)
+    theirs = outer_values(other)
     return ours.keys() == theirs.keys() and all(same_code(ours[name], theirs[name]) for name in ours)
 
 
 def same_code(one: Any, other: Any) -> bool:
-    """Instruction by instruction, and likewise for the functions that they name. A module stands for its `forward`."""
+    """Compares them instruction by instruction, and likewise the functions that they name.
+
+    A module stands for its `forward`.
+    """
     one, other = (type(each).forward if isinstance(each, nn.Module) else each for each in (one, other))
     if one is other:
         return True
     return isinstance(one, FunctionType) and isinstance(other, FunctionType) and _same_function(one, other)
+
+
+def global_of(forward: Any, name: str) -> nn.Module | FunctionType | None:
+    inner = inspect.unwrap(forward)
+    return inner.__globals__.get(name) if isinstance(inner, FunctionType) and name in inner.__code__.co_names else None
+
+
+def with_globals(function: Any, values: dict[str, Any]) -> FunctionType:
+    """Returns a copy, with its decorators, in which some global names mean something else.
+
+    Other models keep the original.
+    """
+    namespace = function.__globals__
+    cells = function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        changed = CellType(with_globals(inner, values))
+        cells = cells and tuple(changed if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        namespace = namespace | values
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,19 +1,23 @@
-"""The pass that puts each decoder layer in a block beside its adapters."""
+"""Puts each decoder layer in a block beside its adapters."""
 
 from typing import Any
 
 from torch import nn
 
-from .adapters import Adapted
-from .skeleton import find_layers
+from fsdpqlora.model.adapters.linear import AdaptedLinear
+from fsdpqlora.model.experts.layer import Experts
+from fsdpqlora.model.hf.modules import find_layers
 
 
 class Block(nn.Module):
-    """Two nested FSDP groups: the layer, which may live on the host, and its adapters, which never do."""
+    """Holds two nested FSDP groups: the layer, which may live on the host, and its adapters, which never do."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.adapters = nn.ModuleList(module.adapter for module in layer.modules() if isinstance(module, Adapted))
+        self.adapters = nn.ModuleList(module.adapter for module in layer.modules() if isinstance(module, AdaptedLinear))
+        self.adapters.extend(
+            each for module in layer.modules() if isinstance(module, Experts) for each in module.adapters.values()
+        )
         self.layer: Any = layer
         self.trains = any(weight.requires_grad for weight in layer.parameters())
 
@@ -21,7 +25,7 @@ class Block(nn.Module):
         return self.layer(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Some decoders ask their layers what kind they are."""
+        """Passes on the layer's attributes, as some decoders ask their layers what kind they are."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -31,7 +35,7 @@ class Block(nn.Module):
 
 
 def movable_layers(trains: list[bool]) -> list[int]:
-    """Those that may be offloaded: the frozen ones, or all if all train, whose optimizer then runs on the host."""
+    """Returns the layers that may be offloaded: the frozen ones or, if all train, all with their optimizer."""
     return [index for index, layer_trains in enumerate(trains) if all(trains) or not layer_trains]
 
 

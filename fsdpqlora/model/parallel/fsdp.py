@@ -1,5 +1,6 @@
-"""The pass that hands the model to FSDP, and gives each rank's shards their memory."""
+"""Hands the model to FSDP, and gives each rank's shards their memory."""
 
+import math
 from collections.abc import Callable, Collection
 from itertools import pairwise
 
@@ -7,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from ..config import Config, recipe_of
-from ..devices import Precision
-from ..world import World
-from .blocks import Block
-from .transfer import HOST, HostMemory
+from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.distributed.dtensor import local_tensor, sharded_like
+from fsdpqlora.distributed.world import World
+from fsdpqlora.model.parallel.block import Block
+from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
+from fsdpqlora.model.precision import Precision
 
 
-def shard(
+def apply_fsdp(
     root: nn.Module,
     blocks: list[Block],
     offloaded: Collection[int],
@@ -23,13 +25,16 @@ def shard(
     precision: Precision,
     world: World,
 ) -> None:
-    """A group is made only where it has work to do: FSDP would copy even a lone rank's weights for every use."""
-    device, shards, reshard = world.device, world.mesh.size(-1), not config.sharding_strategy.endswith("shard_grad_op")
+    """Makes an FSDP group only where it has work to do: it would copy even a lone rank's weights for every use."""
+    device = world.device
+    shards = world.mesh.size(-1)
+    reshard_after_forward = not world.strategy.endswith("shard_grad_op")
 
     def group(module: nn.Module, weights: list[nn.Parameter], offload: bool, reshard: bool, casts: bool) -> None:
         if offload:  # pinning the shards tells whether FSDP can, and leaves it the blocks in torch's cache
-            _ = [host.empty([-(-len(each) // shards), *each.shape[1:]], each.dtype) for each in weights]
-            del _
+            left_to_fsdp = [each for each in weights if not _is_reserved(each, shards)]
+            pinned = [host.empty([math.ceil(len(each) / shards), *each.shape[1:]], each.dtype) for each in left_to_fsdp]
+            del pinned
         # Never on a frozen group: it would cast the packed codes as if they were numbers.
         policy = MixedPrecisionPolicy(precision.frozen, reduce_dtype=torch.float32, cast_forward_inputs=False)
         fully_shard(
@@ -41,16 +46,28 @@ def shard(
             ignored_params=set(module.parameters()) - set(weights),
         )
 
+    def on_the_host(weight: Tensor) -> Tensor:
+        if not _is_reserved(weight, shards):
+            return torch.empty_like(weight, device=HOST)
+        return sharded_like(weight, host.empty(local_tensor(weight).shape, weight.dtype))
+
     buffers = _detach_buffers(root)
+    offloaded_weights = [weight for index in offloaded for weight in blocks[index].layer.parameters()]
+    host.reserve(weight.nbytes // shards for weight in offloaded_weights if _is_reserved(weight, shards))
     for index, block in enumerate(blocks):
-        offload, weights = index in offloaded, list(block.layer.parameters())
+        offload = index in offloaded
+        weights = list(block.layer.parameters())
+        reshards = reshard_after_forward and block is not blocks[-1]  # the backward pass begins with the last
         if shards > 1 or block.trains:
-            group(block.layer, weights, offload, reshard, casts=block.trains)
-            block.layer.to_empty(device=HOST if offload else device)
+            group(block.layer, weights, offload, reshards, casts=block.trains)
+            if offload:
+                block.layer._apply(on_the_host)  # as `to_empty` does, after which FSDP finds its new shards
+            else:
+                block.layer.to_empty(device=device)
         elif offload:
             allocate(block.layer, lambda weight: host.empty(weight.shape, weight.dtype))
         if world.size > 1:
-            group(block, list(block.adapters.parameters()), False, reshard, casts=False)
+            group(block, list(block.adapters.parameters()), False, reshards, casts=False)
             block.adapters.to_empty(device=device)
         else:
             allocate(block.adapters, lambda weight: torch.empty_like(weight, device=device))
@@ -69,9 +86,14 @@ def shard(
             later.layer.set_modules_to_backward_prefetch([earlier, earlier.layer])
 
 
-def allocate(root: nn.Module, empty_like: Callable[[nn.Parameter], Tensor]) -> None:
-    """Like `to_empty`, but only for what has no memory yet, and tied weights stay tied."""
-    real = {old: nn.Parameter(empty_like(old), old.requires_grad) for old in root.parameters() if old.is_meta}
+def _is_reserved(weight: Tensor, shards: int) -> bool:
+    """Returns whether an offloaded weight gets a part of a slab. FSDP would copy a shard that it has to pad."""
+    return not weight.requires_grad and len(weight) % shards == 0
+
+
+def allocate(root: nn.Module, empty_like: Callable[[nn.Parameter], Tensor], recurse: bool = True) -> None:
+    """Does what `to_empty` does, but only for what has no memory yet, and tied weights stay tied."""
+    real = {old: nn.Parameter(empty_like(old), old.requires_grad) for old in root.parameters(recurse) if old.is_meta}
     for module in root.modules():
         for name, old in list(module.named_parameters(recurse=False)):
             if old in real:
@@ -79,8 +101,15 @@ def allocate(root: nn.Module, empty_like: Callable[[nn.Parameter], Tensor]) -> N
 
 
 def _detach_buffers(root: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    """`to_empty` would wipe them, and would move those of an offloaded layer to the host."""
+    """Takes the buffers out. `to_empty` would wipe them, and would move those of an offloaded layer to the host."""
     buffers = [(module, *named) for module in root.modules() for named in module.named_buffers("", False, False)]
     for module, name, _ in buffers:
         setattr(module, name, None)
     return buffers
+
+
+def reshard(root: nn.Module) -> None:
+    """Frees the groups that stay gathered for a backward pass. Without one, they would go stale."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -1,4 +1,4 @@
-"""Copies between a device and the host that run beside its compute."""
+"""Runs copies between a device and the host beside its compute."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,30 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..console import log
-from ..errors import first_line
 
-HOST = torch.device("cpu")
+class CopyStream:
+    """Runs copies on a side stream.
 
-
-class HostMemory:
-    """Pinned, until the driver refuses, as WSL's does beyond a limit."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.pins = device != HOST
-
-    def empty(self, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
-        if self.pins:
-            try:
-                return torch.empty(tuple(shape), dtype=dtype, pin_memory=True)
-            except RuntimeError as error:
-                self.pins = False
-                log.warning(f"Host memory cannot be pinned here ({first_line(error)}), so offload will be slower.")
-        return torch.empty(tuple(shape), dtype=dtype)
-
-
-class CopyLane:
-    """A stream for copies. Their device tensors belong to the compute stream, and must live until it has waited."""
+    Their device tensors belong to the compute stream, and must live until it has waited.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
@@ -52,7 +34,7 @@ class CopyLane:
         return self._stream.record_event()
 
     def wait(self, copies: Any) -> None:
-        """It is the compute stream that waits, not the host."""
+        """Makes the compute stream wait, and not the host."""
         self._module.current_stream().wait_event(copies)
 
 

@@ -1,4 +1,4 @@
-"""Offload for frozen layers that are not sharded. FSDP would copy each in just as it is needed, and wait for it."""
+"""Offloads frozen layers that are not sharded. FSDP would copy each in just as it is needed, and wait for it."""
 
 from functools import partial
 from typing import Any
@@ -6,44 +6,52 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .blocks import Block
-from .transfer import CopyLane, before_backward
+from fsdpqlora.model.parallel.block import Block
+from fsdpqlora.model.parallel.streams import CopyStream, before_backward
 
 
-class LayerStream:
+class WeightOffloader:
     """Keeps two offloaded layers at most on the device: the one in use, and the next, which arrives meanwhile."""
 
     def __init__(self, blocks: list[Block], offloaded: list[int], device: torch.device) -> None:
-        """The layers' weights are on the host, and are replaced by hollow ones on the device."""
-        self._lane, self._present = CopyLane(device), dict[int, Any]()
-        self._weights = {index: _hollow_out(blocks[index].layer, device) for index in offloaded}
+        """Replaces the layers' weights, which are on the host, by tensors on the device that have no storage."""
+        self._copy_stream = CopyStream(device)
+        self._present = dict[int, Any]()
+        self._weights = {index: _replace_with_empty(blocks[index].layer, device) for index in offloaded}
         for index, block in enumerate(blocks):
             block.register_forward_pre_hook(lambda *_, index=index: self.enter(index))
             before_backward(block, partial(self.enter, index, backward=True))
 
     def enter(self, index: int, backward: bool = False) -> None:
-        ahead = sorted((i for i in self._weights if (i < index if backward else i > index)), reverse=backward)
-        wanted = [index] * (index in self._weights) + ahead[:1]
+        """Waits for this layer's weights, starts fetching the next offloaded layer, and frees the others."""
+        in_order = sorted(self._weights, reverse=backward)
+        ahead = [layer for layer in in_order if (layer < index if backward else layer > index)]
+        wanted = [index, *ahead[:1]] if index in self._weights else ahead[:1]
         # A pass ends where the next one begins, so its last two layers can stay.
-        staying = sorted(self._weights, reverse=not backward)[:2] if not ahead else wanted
+        staying = wanted if ahead else in_order[-2:]
         for done in self._present.keys() - {*wanted, *staying}:
-            self._lane.wait(self._present.pop(done))
+            self._copy_stream.wait(self._present.pop(done))
             for weight, _ in self._weights[done]:
                 weight.untyped_storage().resize_(0)
-        for needed in (i for i in wanted if i not in self._present):
-            for weight, _ in self._weights[needed]:
-                weight.untyped_storage().resize_(weight.nbytes)
-            # Through `data`, or autograd would take a weight that it has saved for changed.
-            self._present[needed] = self._lane.start((weight.data, host) for weight, host in self._weights[needed])
+        for needed in wanted:
+            if needed not in self._present:
+                self._fetch(needed)
         if index in self._weights:
-            self._lane.wait(self._present[index])
+            self._copy_stream.wait(self._present[index])
+
+    def _fetch(self, index: int) -> None:
+        for weight, _ in self._weights[index]:
+            weight.untyped_storage().resize_(weight.nbytes)
+        # Through `data`, or autograd would take a weight that it has saved for changed.
+        self._present[index] = self._copy_stream.start((weight.data, host) for weight, host in self._weights[index])
 
 
-def _hollow_out(layer: nn.Module, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+def _replace_with_empty(layer: nn.Module, device: torch.device) -> list[tuple[Tensor, Tensor]]:
     pairs: list[tuple[Tensor, Tensor]] = []
     for module in layer.modules():
         for name, host in list(module.named_parameters(recurse=False)):
-            setattr(module, name, weight := nn.Parameter(torch.empty_like(host, device=device), requires_grad=False))
+            weight = nn.Parameter(torch.empty_like(host, device=device), requires_grad=False)
+            setattr(module, name, weight)
             weight.untyped_storage().resize_(0)
             pairs.append((weight, host))
     return pairs

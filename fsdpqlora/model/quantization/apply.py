@@ -1,66 +1,97 @@
-"""The pass that replaces the frozen linear layers by quantized ones."""
+"""Replaces the frozen linear layers by quantized ones."""
 
-import importlib
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..config import Config, recipe_of
-from ..console import log
-from ..errors import some
-from .experts import Experts
-from .packed import Packed, Packing
-from .quantized import QuantizedLinear
-from .skeleton import find_layers, is_transposed, linear_layers, within_layer
-from .sources import Sources, transposed
+from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.errors import UserError, short_list
+from fsdpqlora.kernels.int8_reference import fits_int8
+from fsdpqlora.model.hf.modules import find_layers, is_transposed, linear_layers, within_layer
+from fsdpqlora.model.hf.moe import is_router
+from fsdpqlora.model.quantization.bnb import BnbLinear
+from fsdpqlora.model.quantization.experts import QuantizedExperts
+from fsdpqlora.model.quantization.hqq import HqqLinear
+from fsdpqlora.model.quantization.int8 import Int8Matmul, LastInput, int8_matmuls
+from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.system.logging import log
+from fsdpqlora.weights.bnb_checkpoint import BnbSettings, BnbTensor
+from fsdpqlora.weights.lazy import LazyStateDict, transposed
 
 LARGE = 2**22  # weights: more than any norm or router has
+# These and routers are tiny, and a small error in them changes what all other weights are given.
+SENSITIVE = (".in_proj_a", ".in_proj_b", ".in_proj_ba", ".shared_expert_gate")
+
+
+QUANTIZERS: dict[str, type[QuantizedLinear]] = {"bnb": BnbLinear, "hqq": HqqLinear}
 
 
 def quantizer_of(config: Config) -> type[QuantizedLinear] | None:
-    """`hqq` is the class `HqqLinear` in `hqq.py`."""
     name = recipe_of(config).quantizer
-    return getattr(importlib.import_module(f".{name}", __package__), f"{name.title()}Linear") if name else None
+    return QUANTIZERS[name] if name else None
 
 
 def check_quantizer(config: Config, device: torch.device) -> None:
-    """Its library would otherwise first be needed after the download."""
+    """Tries the quantizer's library, which would otherwise first be needed after the download."""
     if quantizer := quantizer_of(config):
         quantizer.check_library(device)
 
 
 def quantize(
-    model: Any, sources: Sources, config: Config, dtype: torch.dtype, odd: frozenset[str], packing: Packing | None
+    model: Any,
+    sources: LazyStateDict,
+    config: Config,
+    dtype: torch.dtype,
+    nonstandard_linears: frozenset[str],
+    bnb_settings: BnbSettings | None,
+    with_sensitive: bool,
 ) -> None:
-    linears, quantizer = linear_layers(model, odd), quantizer_of(config)
+    """Replaces the frozen linear layers, and adds a source for the `codes` of each."""
+    quantizer = quantizer_of(config)
     assert quantizer
-    weights = {name: sources[f"{name}.weight"] for name in linears}
-    weights = {name: transposed(source) if is_transposed(linears[name]) else source for name, source in weights.items()}
-    nests = {name: source.nested is not None for name, source in weights.items() if isinstance(source, Packed)}
-    if packing and not nests:  # before the download, config.json tells what the files will hold
-        nests = {name: packing.double_quant for name in linears if packing.covers(name)}
-    # What the maker of a quantized checkpoint left in 16 bits, they left on purpose. Not so a mixture's experts,
-    # which transformers cannot quantize at all.
-    experts = {name for name in linears if isinstance(model.get_submodule(name.rsplit(".", 2)[0]), Experts)}
-    packed, as_stored = set(nests), {nested: replace(config, double_quant=nested) for nested in set(nests.values())}
-    wanted = linears.keys() if not packed else packed if packed & experts else packed | experts
+    linears = linear_layers(model, nonstandard_linears)
+    weights = {}
+    for name, linear in linears.items():
+        source = sources[f"{name}.weight"]
+        weights[name] = transposed(source) if is_transposed(linear) else source
+    # For each layer that the files hold quantized: whether with double quantization.
+    prequantized = {
+        name: source.nested is not None for name, source in weights.items() if isinstance(source, BnbTensor)
+    }
+    if bnb_settings and not prequantized:  # before the download, config.json tells what the files will hold
+        prequantized = {name: bnb_settings.double_quant for name in linears if bnb_settings.covers(name)}
+    as_stored = {nested: replace(config, double_quant=nested) for nested in set(prequantized.values())}
+    wanted = set(prequantized or linears)  # the maker of a quantized checkpoint left the others in 16 bits on purpose
+    if not (prequantized or with_sensitive):
+        wanted = {name for name in wanted if not (name.endswith(SENSITIVE) or is_router(model, name))}
     for name, linear in linears.items():
         if linear.weight.requires_grad or name not in wanted:
             continue
-        settings = as_stored[nests[name]] if name in nests else config
+        settings = as_stored[prequantized[name]] if name in prequantized else config
         model.set_submodule(name, quantizer.replacing(linear, settings, dtype))
         sources[f"{name}.codes"] = weights[name]
-    _warn_of_dense_weights(model)
 
 
-def _warn_of_dense_weights(model: Any) -> None:
+def apply_int8(model: Any) -> None:
+    """Gives each quantized layer an INT8 matmul if 64 divides its sides. A mixture's experts stay exact."""
+    last_input = LastInput()
+    for module in list(model.modules()):
+        if isinstance(module, QuantizedLinear) and fits_int8(module.shape):
+            module.int8 = Int8Matmul(module.shape, last_input)
+    if not int8_matmuls(model):
+        raise UserError("--int8_matmul needs layers whose sizes 64 divides, and this model has none.", "Leave it out.")
+
+
+def warn_of_dense_weights(model: Any) -> None:
     prefix, layers = find_layers(model)
     dense = {
         within_layer(f"{name}.{attribute}", prefix)
         for name, module in layers.named_modules(prefix=prefix)
         for attribute, weight in module.named_parameters(recurse=False)
-        if weight.numel() > LARGE and not weight.requires_grad and not isinstance(module, QuantizedLinear)
+        if weight.numel() > LARGE
+        and not weight.requires_grad
+        and not isinstance(module, QuantizedLinear | QuantizedExperts)
     }
     if dense:
-        log.warning(f"Not quantized, and so taking their full size in memory: {some(dense)}.")
+        log.warning(f"Not quantized, and so taking their full size in memory: {short_list(dense)}.")

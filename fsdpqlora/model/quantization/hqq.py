@@ -1,4 +1,4 @@
-"""HQQ weights of 2, 3, 4 or 8 bits, quantized by the hqq library and packed to their true size."""
+"""Stores HQQ weights of 2, 3, 4 or 8 bits, quantized by the hqq library and packed to their true size."""
 
 import importlib
 from typing import Any
@@ -8,23 +8,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..config import Config
-from ..errors import UserError, first_line
-from ..kernels.storage import BLOCK, QuantizedWeight, pack
-from .quantized import WORD, Filler, QuantizedLinear, frozen_parameter
-from .shards import fill_from_whole
-from .sources import Source
+from fsdpqlora.config.flags import Config
+from fsdpqlora.distributed.dtensor import copy_local_shard
+from fsdpqlora.errors import UserError, first_line
+from fsdpqlora.kernels.quantized_weight import BLOCK, QuantizedWeight, pack
+from fsdpqlora.model.quantization.linear import WORD, QuantizedLinear, ShardWriter, frozen_parameter
+from fsdpqlora.weights.lazy import LazyTensor
 
-# The solver needs about 24 bytes a weight beside shards that nearly fill the GPU. An 8B model's tensors fit in one go.
+# The solver needs about 24 bytes per weight beside shards that nearly fill the GPU. An 8B model's tensors fit at once.
 SOLVED_AT_ONCE = 2**26
 
 
 class HqqLinear(QuantizedLinear):
-    affine = depends_on_device = True
+    affine = True
+    depends_on_device = True
 
     def __init__(self, linear: nn.Module, bits: int, dtype: torch.dtype) -> None:
         super().__init__(linear, bits, dtype)
-        # Half precision saves half a bit a weight. It is fp16 even beside bf16, which cannot hold an 8-bit zero.
+        # Half precision saves half a bit per weight. It is fp16 even beside bf16, which cannot hold an 8-bit zero.
         stored = torch.float32 if dtype == torch.float32 else torch.float16
         self.scales = frozen_parameter(self.blocks, dtype=stored)
         self.zeros = frozen_parameter(self.blocks, dtype=stored)
@@ -42,19 +43,22 @@ class HqqLinear(QuantizedLinear):
         bytes_a_weight = 24 if on_a_gpu else 36  # on a GPU, the solver works in fp16
         return bytes_a_weight * min(weights, SOLVED_AT_ONCE) + 2 * weights
 
-    def quantized_weight(self) -> QuantizedWeight:
-        return QuantizedWeight(self.shape, self.codes.view(torch.uint8), self.scales.float(), self.zeros.float(), True)
+    def view_of(self, holder: Any, matrices: tuple[int, ...]) -> QuantizedWeight:
+        codes = holder.codes.view(torch.uint8)
+        return QuantizedWeight(self.shape, codes, holder.scales.float(), holder.zeros.float(), affine=True)
 
-    def filler(self, source: Source, device: torch.device, turn: int) -> Filler:
+    def shard_writer(self, source: LazyTensor, device: torch.device, turn: int) -> ShardWriter:
         return _Quantizer(self, device, turn)
 
 
 class _Quantizer:
-    """The solver stops on the error of the whole tensor, so one rank solves each tensor and sends the others it."""
+    """Has one rank solve each tensor and broadcast it, as the solver stops on the error of the full tensor."""
 
     def __init__(self, layer: HqqLinear, device: torch.device, turn: int) -> None:
         mesh = layer.codes.device_mesh if isinstance(layer.codes, DTensor) else None
-        self._layer, self._device, self._group = layer, device, mesh.get_group(mesh.ndim - 1) if mesh else None
+        self._layer = layer
+        self._device = device
+        self._group = mesh.get_group(mesh.ndim - 1) if mesh else None
         rank, ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
         self._owner = turn % ranks
         self.span = range(layer.out_features * layer.in_features if self._owner == rank else 0)
@@ -67,7 +71,8 @@ class _Quantizer:
             self._solved.append(self._solve())
 
     def _solve(self) -> tuple[Tensor, Tensor, Tensor]:
-        hqq, last = import_hqq(), self._pieces[-1]
+        hqq = import_hqq()
+        last = self._pieces[-1]
         # Repeating the last value fills the last group without widening its range.
         values = torch.cat([*self._pieces, last[-1:].expand(-len(last) % BLOCK)]).view(-1, BLOCK)
         self._pieces.clear()
@@ -83,13 +88,15 @@ class _Quantizer:
                 whole.copy_(torch.cat([parts[kind] for parts in self._solved]))
             if self._group:
                 dist.broadcast(whole, group=self._group, group_src=self._owner)
-            fill_from_whole(parameter, whole)
+            copy_local_shard(parameter, whole)
         self._solved.clear()
 
 
 def import_hqq() -> Any:
-    """Late, as it takes seconds."""
+    """Imports hqq on first use, as that takes seconds."""
     try:
         return importlib.import_module("hqq.core.quantize")
     except ImportError as error:
-        raise UserError(f"hqq cannot be imported ({first_line(error)}). Run DISABLE_CUDA=1 pip install hqq.") from None
+        raise UserError(
+            f"hqq cannot be imported ({first_line(error)}).", "Run DISABLE_CUDA=1 pip install hqq."
+        ) from None

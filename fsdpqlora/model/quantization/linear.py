@@ -1,22 +1,23 @@
-"""Frozen linear layers whose weights stay quantized, in parameters that FSDP can shard."""
+"""Defines frozen linear layers whose weights stay quantized, in parameters that FSDP can shard."""
 
+import math
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..config import Config
-from ..kernels.dispatch import TORCH_KERNELS
-from ..kernels.samples import WeightKind
-from ..kernels.storage import BLOCK, QuantizedWeight
-from .skeleton import linear_shape
-from .sources import Source
+from fsdpqlora.config.flags import Config
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS
+from fsdpqlora.kernels.quantized_weight import BLOCK, QuantizedWeight, WeightKind
+from fsdpqlora.model.hf.modules import linear_shape
+from fsdpqlora.model.quantization.int8 import Int8Matmul
+from fsdpqlora.weights.lazy import LazyTensor
 
 # Bytes are stored four to a float, since FSDP in torch 2.11 cannot shard integers. Nothing may cast these.
 WORD = torch.float32
 
 
-class Filler(Protocol):
+class ShardWriter(Protocol):
     """Takes one weight from its source into this rank's shard."""
 
     span: range  # the values of the flattened tensor that this rank needs
@@ -25,7 +26,7 @@ class Filler(Protocol):
         """Takes the values from `offset` within the span. Pieces arrive in order."""
 
     def finish(self) -> None:
-        """Called on every rank, even one whose span is empty."""
+        """Runs on every rank, even one whose span is empty."""
 
 
 class QuantizedLinear(nn.Module):
@@ -35,6 +36,7 @@ class QuantizedLinear(nn.Module):
     """
 
     affine: bool
+    block = BLOCK
     depends_on_device = False  # whether a GPU and a CPU find other codes
 
     @classmethod
@@ -47,33 +49,49 @@ class QuantizedLinear(nn.Module):
 
     @staticmethod
     def loading_bytes(weights: int, on_a_gpu: bool) -> int:
-        """What quantizing a tensor of so many weights needs for a moment."""
+        """Returns what quantizing a tensor of so many weights needs for a moment."""
         return weights // 4 + 16 * min(weights, 2**22)
 
     def __init__(self, linear: nn.Module, bits: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.out_features, self.in_features = self.shape = linear_shape(linear)
-        self.bits, self.compute_dtype, self.kernels = bits, dtype, TORCH_KERNELS
-        self.blocks = -(-self.out_features * self.in_features // BLOCK)
+        self.shape = linear_shape(linear)
+        self.out_features, self.in_features = self.shape
+        self.bits = bits
+        self.compute_dtype = dtype
+        self.kernels = TORCH_KERNELS
+        self.blocks = math.ceil(self.out_features * self.in_features / self.block)
         self.bias: Any = linear.bias
-        self.codes = frozen_parameter(self.blocks, BLOCK * bits // 8 // WORD.itemsize)
+        self.int8: Int8Matmul | None = None
+        self.codes = frozen_parameter(self.blocks, self.block * bits // 8 // WORD.itemsize)
 
     def quantized_weight(self) -> QuantizedWeight:
-        """Valid only while FSDP has this layer gathered."""
+        """Returns a view that is valid only while FSDP has this layer gathered."""
+        return self.view_of(self, matrices=())
+
+    def view_of(self, holder: Any, matrices: tuple[int, ...]) -> QuantizedWeight:
+        """Reads the tensors that `holder` has under this layer's names. They may be so many `matrices`' in a row."""
         raise NotImplementedError
 
-    def filler(self, source: Source, device: torch.device, turn: int) -> Filler:
-        """`turn` counts the weights that are loaded, for sharing out work that one rank does for all."""
+    def shard_writer(self, source: LazyTensor, device: torch.device, turn: int) -> ShardWriter:
+        """Returns what fills this layer. `turn` counts the weights, for sharing out work that one rank does for all."""
         raise NotImplementedError
 
     @property
     def weight(self) -> Tensor:
-        """A passing dense copy, outputs by inputs. Some models multiply by a layer's weight without calling it."""
+        """Returns a temporary dense copy, as some models multiply by a layer's weight without calling it."""
         return self.kernels.dequantize(self.quantized_weight(), self.compute_dtype)
 
     @property
     def kind(self) -> WeightKind:
-        return WeightKind(self.shape, self.bits, self.affine)
+        return WeightKind(self.shape, self.bits, self.affine, self.block)
+
+    def matmul(self, x: Tensor, backward: bool, into: Tensor | None = None) -> Tensor:
+        """Does `Kernels.matmul` with this layer's weight. Only training uses INT8, so evaluation is exact."""
+        if self.int8 and self.int8.wants_calibration:
+            self.int8.calibrate(x, self.weight)
+        if self.int8 and self.int8.is_enabled and self.training:
+            return self.int8(x, self.quantized_weight(), self.kernels, backward, into)
+        return self.kernels.matmul(x, self.quantized_weight(), backward, into)
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.to(self.compute_dtype).reshape(-1, self.in_features)
@@ -89,13 +107,16 @@ def frozen_parameter(*shape: int, dtype: torch.dtype = WORD) -> nn.Parameter:
 
 
 class _QuantizedMatmul(torch.autograd.Function):
-    """Keeps the layer rather than its weight: by the backward pass, FSDP has freed that and gathered it anew."""
+    """Computes `out = x @ W.T` for x [tokens, in], and `grad_x = grad_out @ W`.
+
+    It keeps the layer rather than its weight: by the backward pass, FSDP has freed that and gathered it anew.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
         ctx.layer = layer
-        return layer.kernels.matmul(x, layer.quantized_weight(), False)
+        return layer.matmul(x, backward=False)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.kernels.matmul(gradient, ctx.layer.quantized_weight(), True), None
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.matmul(grad_out, backward=True), None

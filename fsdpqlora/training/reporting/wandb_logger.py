@@ -7,17 +7,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .config import Config
-from .console import log
-from .errors import first_line
+from fsdpqlora.config.flags import Config
+from fsdpqlora.errors import first_line
+from fsdpqlora.export.redact import public_flags
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.system.files import names_in
+from fsdpqlora.system.logging import log
 
-FINISH_SECONDS, UPLOAD_SECONDS = 60, 3600
+FINISH_SECONDS = 60
+UPLOAD_SECONDS = 3600
 
 
-class Tracker:
-    def __init__(self, config: Config, folder: Path, run_id: str) -> None:
+class WandbLogger:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
         # Offline, wandb does not know how far an earlier start got.
-        self._mark, self._next, self._held = folder / ".wandb-step", 0, dict[str, Any]()
+        self._mark = folder.path / ".wandb-step"
+        self._next = 0
+        self._held = dict[str, Any]()
+        self._folder = folder
         self._patience = FINISH_SECONDS
         try:
             import wandb
@@ -27,11 +34,13 @@ class Tracker:
                 name=config.name,
                 group=config.group,
                 entity=config.entity,
-                config=asdict(config),
-                dir=os.environ.get("WANDB_DIR") or folder,
-                id=run_id,
+                config=public_flags(asdict(config)),
+                dir=os.environ.get("WANDB_DIR") or folder.path,
+                id=folder.record["wandb_id"],
                 resume=None if os.environ.get("WANDB_MODE") in ("offline", "dryrun") else "allow",
                 allow_val_change=True,
+                # Or it would send the host's name, and the paths in the command line and on the screen.
+                settings=wandb.Settings(host="fsdpqlora", x_disable_meta=True, console="off", save_code=False),
             )
             self._next = self._run.step
             with suppress(OSError, ValueError):
@@ -40,30 +49,31 @@ class Tracker:
             self._give_up(error, " Run `wandb login`, or set WANDB_MODE=offline.")
 
     def log(self, figures: dict[str, Any]) -> None:
-        """A step is held until the next, as its evaluation may still follow."""
+        """Holds a step until the next, as its evaluation may still follow."""
         if self._held and self._held["step"] != figures["step"]:
             self._send()
         self._held |= figures
 
-    def upload(self, files: list[Path]) -> None:
+    def upload(self, result: Path) -> None:
         try:
             if self._run:
                 import wandb
 
                 artifact = wandb.Artifact(f"model-{self._run.id}", type="model")
-                for file in files:
-                    artifact.add_file(str(file))
+                for name in names_in(result):
+                    artifact.add_file(str(result / name), name=name)
                 self._run.log_artifact(artifact)
                 self._patience = UPLOAD_SECONDS
         except Exception as error:
             self._give_up(error)
 
     def finish(self, failed: bool, is_whole: bool) -> None:
-        """A last step that is not whole is left to the next start."""
+        """Ends the wandb run. A last step that still lacks its evaluation is left to the next start."""
         if is_whole:
             self._send()
         if self._run:
-            (thread := threading.Thread(target=self._finish, args=[failed], daemon=True)).start()
+            thread = threading.Thread(target=self._finish, args=[failed], daemon=True)
+            thread.start()
             thread.join(self._patience)
             if thread.is_alive():
                 log.warning("wandb has not finished its upload. `wandb sync` can send the rest.")
@@ -73,16 +83,17 @@ class Tracker:
             self._run.finish(exit_code=int(failed))
 
     def _send(self) -> None:
-        figures, self._held = self._held, {}
+        figures = self._held
+        self._held = {}
         if self._run and figures and figures["step"] >= self._next:
             try:
                 self._run.log(figures, step=figures["step"], commit=True)
             except Exception as error:
                 self._give_up(error)
             with suppress(OSError):
-                self._mark.write_text(str(figures["step"]))
+                self._folder.write(self._mark.name, str(figures["step"]).encode())
 
     def _give_up(self, error: Exception, fix: str = "") -> None:
         cause = first_line(error).replace(os.environ.get("WANDB_API_KEY") or "\0", "***")
-        log.warning(f"Going on without wandb ({cause}).{fix}")
+        log.warning(f"Continuing without wandb ({cause}).{fix}")
         self._run = None

@@ -7,11 +7,11 @@
 enum { STRIP = 8 * ROWS };
 #define PADDED(count) (CEIL(count, COLUMNS) * COLUMNS)
 
-// Tensors are [tokens, heads, width]. With a `gradient`, `out` is the queries' gradient, and the keys and values get
+// Tensors are [tokens, heads, width]. With a `grad_out`, `out` is the queries' gradient, and the keys and values get
 // theirs for each head of the queries, as [heads, tokens, width], so that no two tasks write to one place.
 typedef struct {
-    const float *query, *key, *value, *gradient;
-    float *out, *by_key, *by_value;
+    const float *query, *key, *value, *grad_out;
+    float *out, *grad_key, *grad_value;
     long tokens, heads, width, key_heads;
     float scale;
 } Attention;
@@ -49,31 +49,31 @@ static void attend_head(const Attention *a, long start, long length, long head, 
     long own = (head * a->tokens + start) * width;
     Matrix key = {a->key + key_at, length, width, key_stride, 1}, value = key;
     value.values = a->value + key_at;
-    Line *keys_across = packed(transposed(key), room), *mixed = packed(a->gradient ? key : value, room + part);
-    Line *values_across = a->gradient ? packed(transposed(value), room + 2 * part) : NULL;
-    float *scores = room + 3 * part, *by_scores = room + 4 * part, *spare = room + 5 * part;
+    Line *keys_across = packed(transposed(key), room), *mixed = packed(a->grad_out ? key : value, room + part);
+    Line *values_across = a->grad_out ? packed(transposed(value), room + 2 * part) : NULL;
+    float *scores = room + 3 * part, *grad_scores = room + 4 * part, *spare = room + 5 * part;
     // The last strip comes first, since it sets all of the gradients that the others add to.
     for (long first = (length - 1) / STRIP * STRIP; first >= 0; first -= STRIP) {
         long seen = MIN(first + STRIP, length), rows = seen - first, padded = PADDED(seen), here = at + first * stride;
         Matrix query = {a->query + here, rows, width, stride, 1}, weights = {scores, rows, seen, padded, 1};
         multiply(&query, keys_across, width, padded, scores, padded, 0);
         for (long i = 0; i < rows; i++) softmax(scores + i * padded, first + i + 1, padded, a->scale);
-        if (a->gradient) {
-            Matrix gradient = {a->gradient + here, rows, width, stride, 1}, across = transposed(weights);
-            multiply(&across, packed(gradient, spare), rows, width, a->by_value + own, width, seen < length);
-            multiply(&gradient, values_across, width, padded, by_scores, padded, 0);
+        if (a->grad_out) {
+            Matrix grad_out = {a->grad_out + here, rows, width, stride, 1}, across = transposed(weights);
+            multiply(&across, packed(grad_out, spare), rows, width, a->grad_value + own, width, seen < length);
+            multiply(&grad_out, values_across, width, padded, grad_scores, padded, 0);
             for (long i = 0; i < rows * padded; i += padded)
-                softmax_backward(scores + i, by_scores + i, padded, a->scale);
-            weights.values = across.values = by_scores;
-            multiply(&across, packed(query, spare), rows, width, a->by_key + own, width, seen < length);
+                softmax_backward(scores + i, grad_scores + i, padded, a->scale);
+            weights.values = across.values = grad_scores;
+            multiply(&across, packed(query, spare), rows, width, a->grad_key + own, width, seen < length);
         }
         multiply(&weights, mixed, length, width, a->out + here, stride, 0);
     }
 }
 
 // Returns whether there was memory for it.
-int attend(const Attention *a, const long *offsets, long documents, long longest, int threads) {
-    long part = PADDED(longest) * MAX(PADDED(a->width), STRIP);  // holds any one matrix of a task
+int attend(const Attention *a, const long *cu_seqlens, long documents, long max_seqlen, int threads) {
+    long part = PADDED(max_seqlen) * MAX(PADDED(a->width), STRIP);  // holds any one matrix of a task
     int done = 1;
 #pragma omp parallel num_threads(threads) reduction(&& : done)
     {
@@ -82,7 +82,7 @@ int attend(const Attention *a, const long *offsets, long documents, long longest
 #pragma omp for collapse(2) schedule(dynamic)
         for (long document = 0; document < documents; document++)
             for (long head = 0; head < a->heads; head++) {
-                long start = offsets[document], length = offsets[document + 1] - start;
+                long start = cu_seqlens[document], length = cu_seqlens[document + 1] - start;
                 if (room && length) attend_head(a, start, length, head, part, room);
             }
         free(room);

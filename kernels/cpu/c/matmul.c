@@ -10,7 +10,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 typedef struct {
-    enum { NOWHERE, LEFT, RIGHT, PRODUCT } side;
+    enum { NOWHERE, DROP_X, DROP_MATRIX, DROP_PRODUCT } drop;
     uint32_t salt;
     int32_t threshold;
     const uint32_t *rows, *columns;
@@ -138,7 +138,7 @@ void matmul(const Matrix *x, const Matrix *w, float *out, int adds, Mask mask, i
                 Line panels[PANELS * DEPTH] __attribute__((aligned(64)));
                 long depth = MIN(DEPTH, w->rows - top), width = MIN(strip, columns - left);
                 pack(w, top * w->down + left * w->across, depth, width, panels);
-                for (long k = 0; mask.side == RIGHT && k < depth; k++)
+                for (long k = 0; mask.drop == DROP_MATRIX && k < depth; k++)
                     for (long j = 0; j < width; j += COLUMNS) {
                         float *line = panels[j / COLUMNS * depth + k];
                         drop(mask, top + k, left + j, line, line, MIN(COLUMNS, width - j));
@@ -147,13 +147,13 @@ void matmul(const Matrix *x, const Matrix *w, float *out, int adds, Mask mask, i
                     const float *from = x->values + i * x->down + top * x->across;
                     float kept[ROWS * DEPTH], *to = out + i * columns + left;
                     Matrix part = {from, MIN(ROWS, rows - i), depth, x->down, x->across};
-                    if (mask.side == LEFT) {
+                    if (mask.drop == DROP_X) {
                         for (long r = 0; r < part.rows; r++)
                             drop(mask, i + r, top, from + r * x->down, kept + r * depth, depth);
                         part.values = kept, part.down = depth;
                     }
                     multiply(&part, panels, depth, width, to, columns, adds || top);
-                    for (long r = 0; mask.side == PRODUCT && r < part.rows; r++)
+                    for (long r = 0; mask.drop == DROP_PRODUCT && r < part.rows; r++)
                         drop(mask, i + r, left, to + r * columns, to + r * columns, width);
                 }
             }

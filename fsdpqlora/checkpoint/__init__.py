@@ -1,0 +1,1 @@
+"""Saves and loads the training state, on any number of ranks."""

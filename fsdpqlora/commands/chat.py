@@ -1,0 +1,92 @@
+"""`fsdpqlora chat` holds a conversation with a run's result, which is loaded once."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from fsdpqlora.data.readers.rows import Row
+from fsdpqlora.distributed.devices import choose_device_type
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.generation.generator import Generator, Sampling, room_after
+from fsdpqlora.generation.prompts import Prompter
+from fsdpqlora.generation.streaming import AnswerStreamer, read_answer
+from fsdpqlora.system.logging import console, log
+
+HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. A line that ends with \\ goes on in the next"
+
+
+def main(
+    run_dir: str,
+    system: str | None,
+    chat_template_kwargs: str | None,
+    max_new_tokens: int,
+    before: bool,
+    model_name: str | None,
+    device: str,
+    trust_remote_code: bool,
+    **sampling_flags: Any,
+) -> None:
+    with console(is_main=True, verbose=False, keep_stdout_clean=True):
+        sampling = Sampling(**sampling_flags)
+        device_type = choose_device_type(device)
+        run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
+        tokenizer = run.spec.pretrained.tokenizer
+        kwargs = json.loads(chat_template_kwargs or "{}")
+        prompter = Prompter(run.record["prompt_formats"], run.spec.config, tokenizer, kwargs)
+        prompter.encode("Hello", None, system)  # so that a mistake in --system shows before the model is loaded
+        generator = Generator(run, device_type, sampling)
+        log.info(HELP)
+        history: list[Row] = []
+        for line in _messages():
+            if line == "/clear":
+                history.clear()
+                continue
+            try:
+                ids = _prompt_that_fits(prompter, run, line, system, history, max_new_tokens)
+                (new,) = generator.generate(
+                    [ids], max_new_tokens, AnswerStreamer(prompter, tokenizer, ids, generator.ends)
+                )
+            except UserError as error:
+                log.warning(str(error))
+                continue
+            except KeyboardInterrupt:  # which drops this turn alone
+                print()
+                continue
+            answer = read_answer(prompter, tokenizer, ids, new, generator.ends)
+            if not answer.stopped:
+                print(f"(Cut off after {counted(len(new), 'token')}.)", file=sys.stderr)
+            reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
+            history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer.text} | reasoning]
+
+
+def _messages() -> Iterator[str]:
+    is_a_terminal = sys.stdin.isatty()
+    if is_a_terminal:
+        with suppress(ImportError):
+            import_module("readline")  # which lets `input` edit a line
+    with suppress(EOFError):
+        while True:
+            line = input("\n> " if is_a_terminal else "")
+            while line.endswith("\\"):
+                line = line[:-1] + "\n" + input()
+            if line.strip() == "/exit":
+                return
+            if line.strip():
+                yield line.strip()
+
+
+def _prompt_that_fits(
+    prompter: Prompter, run: TrainedRun, line: str, system: str | None, history: list[Row], max_new_tokens: int
+) -> list[int]:
+    """Drops the oldest turns from the `history`, as far as the model's context needs."""
+    if room_after(prompter.encode(line, None, system), run) <= 0:
+        raise UserError("That message leaves the model no room to answer.", "Shorten it.")
+    wanted = min(max_new_tokens, room_after([], run) / 2)
+    while room_after(ids := prompter.encode(line, None, system, history), run) < wanted and history:
+        del history[:2]
+        log.warning("The conversation has filled the model's context, so its oldest turns are forgotten.")
+    return ids

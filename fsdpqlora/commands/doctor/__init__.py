@@ -1,0 +1,1 @@
+"""`fsdpqlora doctor` checks this machine, and gives the fix for each problem."""

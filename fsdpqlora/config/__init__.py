@@ -1,0 +1,1 @@
+"""Declares the flags, reads them, and fills in their defaults. Nothing here imports torch."""

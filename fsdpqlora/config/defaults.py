@@ -1,0 +1,52 @@
+"""Computes the defaults that follow from the data and from other flags. None depends on the machine."""
+
+import math
+from typing import Any
+
+from fsdpqlora.config.flags import Config, objective_spec, recipe_of
+
+MIN_STEPS = 32  # of an epoch. With about 10, a run on a small set ends before it has learned the format
+USUAL_ROWS = 16
+USUAL_TOKENS = 8192  # of a step: enough compute to hide the gathers of two gaming cards
+LONG_RUN_STEPS = 256
+MAX_LR_FACTOR = 2.5
+
+
+def default_rows_per_step(config: Config, rows: int | None, mean_length: float) -> int:
+    """Returns a power of two. `rows` is None for a set whose size is not known, which counts as large."""
+    enough = max(USUAL_ROWS, 2 ** math.ceil(math.log2(USUAL_TOKENS / mean_length)))
+    if rows is None:
+        return enough
+    # More epochs buy both more steps and larger ones.
+    epochs = config.num_epochs if config.max_steps == -1 else 1
+    most = max(objective_spec(config).min_rows_per_step, rows * math.sqrt(epochs) / MIN_STEPS)
+    return min(enough, 2 ** math.floor(math.log2(most)))
+
+
+def default_lr(config: Config, steps: int) -> float:
+    """Returns the peak rate. A short run has less time to move the weights, and gets a higher rate."""
+    objective = objective_spec(config)
+    base = objective.adapter_lr if recipe_of(config).adapter else objective.weight_lr
+    factor = min(MAX_LR_FACTOR, max(1, math.sqrt(LONG_RUN_STEPS / steps)))
+    return float(f"{base * factor:.2g}")
+
+
+def optimizer_settings(config: Config, steps: int) -> dict[str, Any]:
+    """Returns each optimizer flag that has an effect on this run, with its default where it is unset."""
+    defaults = {"lr": default_lr(config, steps), "wd": 0.0, "apply_gradient_clipping": True}
+    if config.apply_gradient_clipping is not False:
+        defaults["grad_norm"] = 1.0
+    if "adam" in config.optimizer:
+        beta2 = 0.95 if config.optimizer.endswith("adamw") else 0.999
+        defaults |= {"adam_beta1": 0.9, "adam_beta2": beta2, "adam_epsilon": 1e-8}
+    if config.lr_warmup_steps is None:
+        defaults["warmup_ratio"] = 0.0 if config.lr_scheduler == "constant" else 0.1
+    if config.lr_scheduler != "constant":
+        defaults["min_lr_ratio"] = 0.1 if config.lr_scheduler == "cosine" else 0.0
+    return defaults | {flag: getattr(config, flag) for flag in defaults if getattr(config, flag) is not None}
+
+
+def objective_settings(config: Config) -> dict[str, Any]:
+    """Returns each flag that the objective takes, with its default where it is unset."""
+    defaults = objective_spec(config).defaults
+    return defaults | {flag: getattr(config, flag) for flag in defaults if getattr(config, flag) is not None}

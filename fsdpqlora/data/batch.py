@@ -1,0 +1,159 @@
+"""Lays documents end to end as one micro-batch, without padding."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from itertools import groupby, islice, pairwise
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from fsdpqlora.data.document import IGNORED, Branch, Document, Side, first_target
+
+Array = TypeVar("Array")
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[Array]):
+    """Holds numpy arrays, which are cheaper to send to a rank, until `map` makes tensors of them.
+
+    A prefix that sequences share is among the tokens only once. `seq_lens` and `cu_seqlens` count it in each.
+    """
+
+    # They are Python integers, as reading a tensor back would wait for the GPU at every layer.
+    seq_lens: tuple[int, ...]
+    target_counts: tuple[int, ...]  # for each sequence, or in preference data for each answer
+    host_input_ids: np.ndarray  # for an embedding that is on the host
+
+    input_ids: Array  # [tokens]
+    position_ids: Array  # [tokens], from 0 in each sequence
+    cu_seqlens: Array  # [sequences + 1]: where each sequence starts, and the last one ends
+    seq_targets: Array  # [sequences]: how many targets each has
+    dropout_keys: Array  # [tokens], fixed by the seed, the epoch and the token's place in the data
+    logit_indices: Array  # [targets]: the positions whose next token is a target
+    targets: Array  # [targets]
+
+    # Where a prefix is shared:
+    unshare_indices: Array | None = None  # [sum(seq_lens)]: the tokens that make up the whole sequences
+    share_indices: Array | None = None  # [tokens]: where each token is among those
+
+    # For each answer of preference data. A pair is its chosen answer and then its rejected one.
+    answer_keys: tuple[int, ...] = ()  # by which its reference is found
+    answer_lengths: Array | None = None
+    is_chosen: Array | None = None
+    ref_logprobs: Array | None = None
+
+    def map(self, convert: Callable[[Array], Other]) -> "MicroBatch[Other]":
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "host_input_ids"}
+        converted: Any = {name: convert(value) for name, value in values.items() if not isinstance(value, tuple | None)}
+        return replace(self, **converted)  # type: ignore[return-value]
+
+
+def collate(documents: list[Document], salt: int, shares_prefixes: bool = False) -> MicroBatch[np.ndarray]:
+    """Builds the micro-batch of these documents. `salt` gives each epoch its own dropout."""
+    sequences = [sequence for document in documents for sequence in document.sequences()]
+    seq_lens = tuple(len(sequence.tokens) for sequence in sequences)
+    input_ids, labels = np.concatenate([document.tokens for document in documents]).T.astype(np.int64, order="C")
+    position_ids = np.concatenate([np.arange(length) for length in seq_lens])
+    places_in_data = position_ids + np.repeat([sequence.offset for sequence in sequences], seq_lens)
+    target_indices = np.flatnonzero(labels != IGNORED)
+    target_counts = tuple(sequence.targets for sequence in sequences)
+    batch = MicroBatch(
+        seq_lens=seq_lens,
+        target_counts=target_counts,
+        host_input_ids=input_ids,
+        input_ids=input_ids,
+        position_ids=position_ids,
+        cu_seqlens=np.cumsum([0, *seq_lens], dtype=np.int32),
+        seq_targets=np.array(target_counts),
+        dropout_keys=_hash(places_in_data.astype(np.uint64) + np.uint64(salt << 32)) | 1,
+        logit_indices=target_indices - 1,
+        targets=labels[target_indices],
+    )
+    if shares_prefixes and any(document.shared_tokens for document in documents):
+        return _with_shared_prefixes(batch, documents)
+    return batch
+
+
+def _with_shared_prefixes(batch: MicroBatch[np.ndarray], documents: list[Document]) -> MicroBatch[np.ndarray]:
+    originals = np.arange(len(batch.input_ids))  # for each token, the first that equals it and all before it
+    first = 0
+    for document in documents:
+        for earlier, later in pairwise(document.branches):
+            originals[first + later.start :][: later.shared] = originals[first + earlier.start :][: later.shared]
+        first += len(document.tokens)
+    share_indices, unshare_indices = np.unique(originals, return_inverse=True)
+    input_ids = batch.input_ids[share_indices]
+    return replace(
+        batch,
+        host_input_ids=input_ids,
+        input_ids=input_ids,
+        position_ids=batch.position_ids[share_indices],
+        dropout_keys=batch.dropout_keys[share_indices],
+        logit_indices=unshare_indices[batch.logit_indices],
+        unshare_indices=unshare_indices,
+        share_indices=share_indices,
+    )
+
+
+def with_answers(batch: MicroBatch[np.ndarray], documents: list[Document]) -> MicroBatch[np.ndarray]:
+    """Groups the targets of preference data by their answers, each of which may be several sequences."""
+    counts = []
+    keys = []
+    is_chosen = []
+    for document in documents:
+        for side, group in groupby(document.sequences(), key=lambda sequence: sequence.side):
+            if side != Side.NONE:  # which only fills a rank's turn
+                sequences = list(group)
+                digest = hashlib.blake2b(b"".join(each.tokens.tobytes() for each in sequences), digest_size=8)
+                counts.append(sum(each.targets for each in sequences))
+                keys.append(int.from_bytes(digest.digest(), signed=True))
+                is_chosen.append(side == Side.CHOSEN)
+    return replace(
+        batch,
+        target_counts=tuple(counts),
+        answer_keys=tuple(keys),
+        answer_lengths=np.array(counts, np.float32),
+        is_chosen=np.array(is_chosen, bool),
+    )
+
+
+def with_prompt_targets(batch: MicroBatch[np.ndarray], documents: list[Document]) -> MicroBatch[np.ndarray]:
+    """Adds the tokens of each chosen answer's prompt, after the targets that `target_counts` counts."""
+    firsts = np.cumsum([0, *(len(document.tokens) for document in documents[:-1])])
+    places = np.concatenate(
+        [first + np.arange(1, first_target(each.tokens)) for first, each in zip(firsts, documents, strict=True)]
+    )
+    tokens = np.arange(sum(batch.seq_lens)) if batch.unshare_indices is None else batch.unshare_indices
+    return replace(
+        batch,
+        logit_indices=np.concatenate([batch.logit_indices, tokens[places - 1]]),
+        targets=np.concatenate([batch.targets, batch.input_ids[tokens[places]]]),
+    )
+
+
+def worst_case_batch(
+    tokens: int, max_seqlen: int, vocab_size: int, documents: int = 1, shares_prefixes: bool = False
+) -> MicroBatch[np.ndarray]:
+    """Builds the most demanding micro-batch of so many tokens: the longest documents, and every token a target.
+
+    Its last tokens are a document each, as far as is needed to have so many `documents`. With `shares_prefixes` it
+    has the work of sharing, and none of the savings.
+    """
+    starts = set(range(0, tokens, max_seqlen))
+    others = (start for start in reversed(range(tokens)) if start % max_seqlen)
+    starts.update(islice(others, max(0, documents - len(starts))))
+    ids = np.arange(tokens) % vocab_size
+    pairs = np.stack([ids, ids], axis=1)
+    pairs[list(starts), 1] = IGNORED
+    whole = [Document(pairs, 0, 0, tuple(Branch(start, 0, Side.NONE) for start in sorted(starts)))]
+    batch = collate(whole, salt=0)
+    return _with_shared_prefixes(batch, whole) if shares_prefixes else batch
+
+
+def _hash(numbers: np.ndarray) -> np.ndarray:
+    """Applies SplitMix64's mixing function, and keeps 32 bits."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        numbers = (numbers ^ numbers >> np.uint64(shift)) * np.uint64(factor)
+    return (numbers >> np.uint64(32)).astype(np.int32)

@@ -1,0 +1,1 @@
+"""Reads chats, and writes them through the chat template with their targets marked."""

@@ -1,0 +1,209 @@
+"""Works out what a model should write for an answer, after the generation prompt, and how to read that back.
+
+A template is made to write prompts. How it writes an answer may differ from how its prompt goes on: it may leave out
+the reasoning, or a thought that the prompt has opened, or end with a token that stops nothing. So each answer is
+rendered behind a short probe chat, and is put together from its parts where that does not continue the prompt.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from fsdpqlora.data.chat.chat_template import (
+    ANSWER,
+    ASK,
+    RESULT,
+    SYSTEM,
+    THOUGHT,
+    VALUE,
+    ChatTemplate,
+    probe_chat,
+    probe_tool_chat,
+)
+from fsdpqlora.data.readers.rows import BadRow, Row, shared_length
+
+TAG = r"<[^<>\s]+>|\[/?[A-Za-z_]+\]"
+# Noncharacters, which are in no text. Two show whether a template keeps a part, and one hides a tag from it.
+IN_REASONING = "\ufdd1"
+IN_TEXT = "\ufdd2"
+HIDES = "\ufdd3"
+MARKS = dict.fromkeys(map(ord, (IN_REASONING, IN_TEXT, HIDES)))
+FRAMES_REMEMBERED = 256
+
+
+class _Frame(NamedTuple):
+    """Holds a probe chat that waits for an answer. Its texts are what follows its last word."""
+
+    history: list[Row]
+    last_word: str
+    kwargs: Row
+    prompt: str
+    lead: str  # what stands before the text of an answer that has no reasoning
+
+
+class AnswerFormat:
+    def __init__(self, template: ChatTemplate, tokens: Collection[str]) -> None:
+        """Takes the tokenizer's added `tokens`."""
+        self._template = template
+        self._tokens = {*tokens, template.end}
+        self._tag = re.compile("|".join(filter(None, (re.escape(template.end), TAG))))
+        self._frame = lru_cache(FRAMES_REMEMBERED)(self._make_frame)
+
+    def target(self, message: Row, kwargs: Row, after_result: bool = False) -> str:
+        """Returns what the model should write: reasoning, text, calls and a token that stops generation."""
+        frame = self._frame(json.dumps(kwargs, default=str), after_result)
+        reasoning = message.get("reasoning", "") if self.may_think(kwargs) else ""
+        text = re.sub("(?<=<)(?=/?think>)", HIDES, message["content"])
+        bare: Row = {key: message[key] for key in ("role", "tool_calls") if key in message}
+        bare["content"] = _marked(text, IN_TEXT)
+        whole = message | bare | {"reasoning": _marked(reasoning, IN_REASONING)} if reasoning.strip() else bare
+        written = self._written(frame, whole)
+        if written.startswith(frame.prompt) and (whole is bare or IN_REASONING in written):
+            thought = ""
+            body = written[len(frame.prompt) :]
+        else:
+            written = written if whole is bare else self._written(frame, bare)
+            thought = self._thought(frame, reasoning.strip())
+            body = written[self._shared(frame.lead, written) :]
+        if text.strip() and IN_TEXT not in body:
+            if "tool_calls" not in message:
+                raise BadRow("refused by the template", "the chat template leaves out what the assistant wrote.")
+            body = f"{text.strip()}\n{body}"
+        answer_end, call_end = self._ends
+        return self._stopped((thought + body).translate(MARKS), call_end if "tool_calls" in message else answer_end)
+
+    def may_think(self, kwargs: Row) -> bool:
+        off = self._template.mode(False)
+        if off and off.items() <= kwargs.items():
+            return False
+        prompt = self._frame(json.dumps(kwargs, default=str), False).prompt
+        return not prompt.rstrip().endswith(self._template.reasoning_form[1].strip() or HIDES)
+
+    @property
+    def ends(self) -> list[str]:
+        """Returns the tags that end an answer and a call. One may be no token."""
+        return list(dict.fromkeys(self._ends))
+
+    @cached_property
+    def stops(self) -> list[str]:
+        return list(dict.fromkeys(end if end in self._tokens else self._template.end for end in self._ends))
+
+    @cached_property
+    def turn_tokens(self) -> set[str]:
+        """Returns the tokens that open or end a turn."""
+        chats = [{"role": "system", "content": SYSTEM}, *probe_chat()], probe_chat() * 2
+        tags = set(self._tag.findall("".join(self._template.try_render(chat) for chat in chats)))
+        if self._template.call_style is not None:
+            chat = probe_tool_chat()
+            call, whole = (
+                self._template.try_render(chat.messages[:stop], chat.tools).partition(VALUE)[2] for stop in (2, 4)
+            )
+            # Hermes' data has its results in <tool_response> tags on purpose.
+            tags |= set(self._tag.findall(whole)) - {*self._tag.findall(call), "<tool_response>", "</tool_response>"}
+        around_reasoning = {tag for tag in tags if "think" in tag.lower()}
+        return (tags - around_reasoning | set(self.stops)) & self._tokens
+
+    def read(self, written: str, kwargs: Row, is_whole: bool) -> tuple[str, str]:
+        """Returns the reasoning and the text in what a model wrote, without its stop token.
+
+        Unless it `is_whole`, what may yet turn out to be markup is left out.
+        """
+        plain, thinking = (self.target(probe_chat(**more)[1], kwargs) for more in ({}, {"reasoning": THOUGHT}))
+        lead, _, closing = plain.partition(ANSWER)
+        closing = closing.removesuffix(self.stops[0])
+        opener, has_thought, closer = thinking.partition(ANSWER)[0].partition(THOUGHT)
+        reasoning = ""
+        if has_thought and (thought := _past(opener, written)) is not None:
+            end = next(iter(self._tag.findall(closer)), closer)
+            if end in thought or opener.strip() or not is_whole:
+                reasoning, _, rest = thought.partition(end)
+                written = rest
+                lead = closer.partition(end)[2]
+        elif has_thought and not is_whole and opener.strip().startswith(written.strip()):
+            return "", ""
+        if not is_whole and lead.strip().startswith(written.strip()):
+            return reasoning.strip(), ""
+        text = _past(lead, written) if lead else None
+        return reasoning.strip(), (written if text is None else text).removesuffix(closing)
+
+    def _make_frame(self, kwargs: str, after_result: bool) -> _Frame:
+        messages, last_word = (probe_tool_chat().messages[:-1], RESULT) if after_result else (probe_chat()[:1], ASK)
+        history = list(map(self._template.spell, messages))
+        frame = _Frame(history, last_word, json.loads(kwargs), "", "")
+        prompt = self._template.render(history, self._tools if after_result else [], frame.kwargs, prompt=True)
+        lead = self._written(frame, probe_chat()[1]).partition(ANSWER)[0]
+        return frame._replace(prompt=prompt.partition(last_word)[2], lead=lead)
+
+    def _written(self, frame: _Frame, message: Row) -> str:
+        tools = self._tools if frame.last_word == RESULT or "tool_calls" in message else []
+        text = self._template.render([*frame.history, self._template.spell(message)], tools, frame.kwargs)
+        return text.partition(frame.last_word)[2]
+
+    def _thought(self, frame: _Frame, reasoning: str) -> str:
+        """Returns what stands between the prompt and the answer's text."""
+        opener, closer = self._template.reasoning_form
+        if not self._template.writes_reasoning and closer.strip() in frame.lead:
+            closer = frame.lead[frame.lead.rindex(closer.strip()) :]
+        if frame.prompt.rstrip().endswith(opener.strip()):
+            return reasoning + closer
+        gap = frame.lead[len(frame.prompt) :] if frame.lead.startswith(frame.prompt) else ""
+        return gap + (opener + reasoning + closer if reasoning else "")
+
+    def _stopped(self, text: str, end: str) -> str:
+        before, found, _ = text.rpartition(end)
+        text = (before if found else text.rstrip()) + end
+        return text if end in self._tokens else text + self._template.end
+
+    @cached_property
+    def _tools(self) -> list[Row]:
+        return probe_tool_chat().tools
+
+    @cached_property
+    def _ends(self) -> tuple[str, str]:
+        """Returns the tag that ends an answer, and the one that ends a call."""
+        try_render = self._template.try_render
+        closing = try_render(probe_chat()).partition(ANSWER)[2]
+        between = try_render(probe_chat() * 2).partition(ANSWER)[2].partition(ASK)[0]
+        always_prompts = try_render(probe_chat()[:1]) == try_render(probe_chat()[:1], prompt=True)
+        tags = self._tag.findall(closing)
+        in_both = self._tag.findall(closing[: self._shared(closing, between)])
+        if self._template.end in in_both:
+            end = self._template.end
+        elif tags:
+            end = in_both[-1] if in_both and not always_prompts else tags[0]
+        else:
+            end = self._opening_token(between)
+        if self._template.call_style is None:
+            return end, end
+        chat = probe_tool_chat()
+        closing, onward = (try_render(chat.messages[:stop], chat.tools).partition(VALUE)[2] for stop in (2, 4))
+        if end in closing:
+            return end, end
+        if tags and (call_tags := self._tag.findall(closing)):
+            return end, call_tags[-1]
+        return end, self._opening_token(onward[self._shared(closing, onward) :])
+
+    def _opening_token(self, next_turn: str) -> str:
+        """Returns the token that opens the next turn. It stops a model, such as GLM, whose turns have no end token."""
+        found = self._tag.match(next_turn.lstrip())
+        return found[0] if found and found[0] in self._tokens else self._template.end
+
+    def _shared(self, one: str, other: str) -> int:
+        """Returns how long they start alike, without going part of the way into a tag."""
+        length = len(one) if other.startswith(one) else shared_length(one, other)
+        cut = (tag.start() for tag in self._tag.finditer(one, max(0, length - 64)) if tag.start() < length < tag.end())
+        return next(cut, length)
+
+
+def _marked(text: str, mark: str) -> str:
+    """Appends the mark, but before any spaces at the end, which a template may trim."""
+    stripped = text.rstrip()
+    return stripped + mark + text[len(stripped) :] if stripped else text
+
+
+def _past(markup: str, text: str) -> str | None:
+    """Returns the text after the markup that it begins with, however that is spaced."""
+    found = re.match(r"\s*".join(["", *map(re.escape, markup.split()), ""]), text)
+    return text[found.end() :] if found else None

@@ -1,0 +1,274 @@
+"""Brings the many ways of writing a chat into one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsdpqlora.data.chat.tool_calls import pair_results_with_calls, read_calls, read_tools
+from fsdpqlora.data.readers.rows import (
+    BOOKKEEPING,
+    MAX_MESSAGES,
+    BadRow,
+    Row,
+    as_json,
+    as_list,
+    as_object,
+    as_structure,
+    as_text,
+    as_truth,
+    first_of,
+    is_empty,
+)
+
+CALL = "function_call"  # ShareGPT's role for an assistant turn that is a call
+ROLES = {
+    name: role
+    for role, names in {
+        "system": ("system", "developer"),
+        "user": ("user", "human", "prompter"),
+        "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard"),
+        "tool": ("tool", "function", "observation", "ipython", "tool_response", "function_response", "environment"),
+        CALL: (CALL, "tool_call"),
+    }.items()
+    for name in names
+}
+ROLE_KEYS = ("role", "from")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_calls", CALL)
+TOOL_KEYS = ("tools", "functions")
+TRAINS_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+MASK_KEYS = ("masked", "mask")
+KNOWN_KEYS = {*ROLE_KEYS, *CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS, *TOOL_KEYS, *TRAINS_KEYS, *MASK_KEYS, "name"}
+ASKING_KEYS = ("human", "user", "input", "question", "prompt", "instruction", "query")
+ANSWERING_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response")
+# A part of a message's content is known by its type, or in Bedrock's and Gemini's by its key.
+PART_KINDS = {
+    name: kind
+    for kind, names in {
+        "text": ("text", "input_text", "output_text"),
+        "reasoning": REASONING_KEYS,
+        "call": ("tool_call", "tool_use", CALL),
+        "result": ("tool_result", "function_response"),
+        "json": ("json",),
+    }.items()
+    for name in names
+}
+INLINE_REASONING = re.compile(r"(\s*<think>\s*)(.*?)(</think>\s*)|()((?:(?!<think>).)*?\n)(</think>\s*)", re.S)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Holds a chat in one form. Each message has `role` and `content`, and may have `reasoning`, `tool_calls`,
+    `tool_call_id` and `name`.
+
+    An answer that is only context has `is_context`. One whose reasoning stood in its text has those `think_tags`.
+    """
+
+    messages: list[Row]
+    tools: list[Row]
+    has_prompt: bool = False  # whether the row had a column for it
+    kwargs: Row = field(default_factory=dict)  # for the template
+
+    @property
+    def trained(self) -> list[int]:
+        answers = (index for index, message in enumerate(self.messages) if message["role"] == "assistant")
+        return [index for index in answers if not self.messages[index].get("is_context")]
+
+
+def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: int = 0, strict: bool = True) -> Chat:
+    """Reads a chat in any known form.
+
+    The first `context` turns are not trained on. Unless it is `strict`, unknown fields are skipped.
+    """
+    if len(turns) > MAX_MESSAGES:
+        raise BadRow("too large", f"the chat has over {MAX_MESSAGES:,} messages, which is the limit. Split it.")
+    if all(isinstance(turn, str) and not turn.lstrip().startswith(("{", "[")) for turn in turns):  # as LIMA's
+        turns = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
+    messages: list[Row] = []
+    listed = read_tools(tools)
+    for index, written in enumerate(turns):
+        name = f"message {index + 1}"
+        for turn in _turns_in(written, name):
+            listed += [tool for tool in read_tools(first_of(turn, *TOOL_KEYS)) if tool not in listed]
+            for message in _messages_in(turn, name, strict):
+                if message["role"] == "assistant" and (index < context or not _is_to_train(turn, name)):
+                    message["is_context"] = True
+                _append(messages, message)
+    if messages and not is_empty(system):
+        turn = as_object(system, "system") if isinstance(system, dict) else {"content": system}
+        (message,) = _messages_in(turn | {"role": "system"}, "system", strict)
+        if (messages[0]["role"], messages[0]["content"].strip()) != ("system", message["content"].strip()):
+            messages.insert(0, message)
+    pair_results_with_calls(messages)
+    chat = Chat(messages, listed, has_prompt=context > 0)
+    _pass_over_blank_answers(chat)
+    return chat
+
+
+def holds_messages(cell: Any) -> bool:
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    return isinstance(first, dict) and any(str(key).lower() in (*ROLE_KEYS, "human") for key in first)
+
+
+def _turns_in(written: Any, name: str) -> list[Row]:
+    """Returns the messages in an item of a chat: one, or a question with its answer."""
+    written = as_structure(written, name)
+    if isinstance(written, list) and len(written) == 2:
+        written = {"user": written[0], "assistant": written[1]}
+    turn = as_object(written, name)
+    asking, answering = (next((key for key in keys if key in turn), "") for keys in (ASKING_KEYS, ANSWERING_KEYS))
+    if first_of(turn, *ROLE_KEYS) is not None or not (asking and answering):
+        return [turn]
+    system = turn.pop("system", None)
+    turns = [] if is_empty(system) else [{"role": "system", "content": system}]
+    turns.append({"role": "user", "content": turn.pop(asking)})
+    answer = {"role": "assistant", "content": turn.pop(answering)}
+    return [*turns, turn | answer]
+
+
+def _messages_in(turn: Row, name: str, strict: bool) -> Iterator[Row]:
+    """Yields the results of calls, which some APIs put into the user's turn, and then the turn itself."""
+    typed = first_of(turn, *ROLE_KEYS) or ("user" if "parts" in turn else None)  # Gemini's default
+    if (role := ROLES.get(str(typed).strip().lower())) is None:
+        found = f"the role {typed!r}" if typed is not None else f"no role (its keys are {', '.join(turn)})"
+        raise BadRow("unknown role", f"{name} has {found}. Give it system, user, assistant or tool.")
+    content = first_of(turn, *CONTENT_KEYS)
+    is_a_call_itself = role == CALL and content is None and "name" in turn
+    if strict or content is None:
+        _check_keys(turn, name, {"arguments", "parameters"} if is_a_call_itself else set())
+    parts: dict[str, list[Any]] = {kind: [] for kind in PART_KINDS.values()}
+    if role == CALL:
+        if isinstance(content, str) and (thought := INLINE_REASONING.match(content)):
+            parts["reasoning"].append((thought[2] or thought[5] or "").strip())
+            content = content[thought.end() :]
+        parts["call"] = read_calls(turn if is_a_call_itself else content, name)
+    elif role == "tool" and isinstance(content, list | dict) and not all(map(_kind_of, as_list(content, name))):
+        parts["text"].append(as_json(content))
+    elif isinstance(content, list | dict):
+        _sort_parts(as_list(content, name), parts, name)
+    elif content is not None:
+        parts["text"].append(as_text(content, name))
+    yield from parts["result"]
+    if parts["result"] and not parts["text"]:
+        return
+    reasoning = [as_text(text, name) for text in (turn.get(key) for key in REASONING_KEYS) if not is_empty(text)]
+    message = {
+        "role": "assistant" if role == CALL else role,
+        "content": "".join(parts["text"]) if role == "assistant" else _as_lines(parts["text"]),
+        "reasoning": "".join(dict.fromkeys(reasoning + parts["reasoning"])),
+        "tool_calls": parts["call"] + [call for key in CALL_KEYS for call in read_calls(turn.get(key), name)],
+        "tool_call_id": str(turn.get("tool_call_id") or "") if role == "tool" else "",
+        "name": str(first_of(turn, "name", "tool_name") or "") if role != CALL else "",
+    }
+    if message["role"] == "assistant":
+        _take_out_reasoning(message)
+    elif message["tool_calls"] or message["reasoning"]:
+        raise BadRow("bad message", f"{name} has reasoning or a tool call, which only the assistant can have.")
+    yield {key: value for key, value in message.items() if value or key == "content"}
+
+
+def _as_lines(texts: list[str]) -> str:
+    """Joins the blocks of a question by line breaks, as a server does."""
+    joined = "".join(texts[:1])
+    for text in texts[1:]:
+        joined += text if joined[-1:].isspace() or text[:1].isspace() or not (joined and text) else f"\n{text}"
+    return joined
+
+
+def _check_keys(turn: Row, name: str, also_known: set[str]) -> None:
+    for key, value in turn.items():
+        if key not in KNOWN_KEYS and key not in also_known and not is_empty(value) and not BOOKKEEPING.fullmatch(key):
+            raise BadRow(
+                "unknown field",
+                f"{name} has the field {key}, which would not be trained. Put its text under content, or remove it.",
+            )
+    if len({repr(turn[key]) for key in CONTENT_KEYS if not is_empty(turn.get(key))}) > 1:
+        keys = " and ".join(key for key in CONTENT_KEYS if key in turn)
+        raise BadRow("unknown field", f"{name} has different texts under {keys}. Keep one.")
+
+
+def _is_to_train(turn: Row, name: str) -> bool:
+    marks = {key: as_truth(turn[key]) for key in (*TRAINS_KEYS, *MASK_KEYS) if not is_empty(turn.get(key))}
+    for key, mark in marks.items():
+        if mark is None:
+            raise BadRow("bad message", f"{name} has the {key} {turn[key]!r}. A turn is trained or not: write 1 or 0.")
+    return all(not mark if key in MASK_KEYS else mark for key, mark in marks.items())
+
+
+def _kind_of(part: Any) -> str | None:
+    if not isinstance(part, dict):
+        return None
+    part = as_object(part, "a part")
+    if part.get("type") is not None:
+        return PART_KINDS.get(str(part["type"]))
+    keys = [key for key, value in part.items() if value is not None and not key.startswith("thought")]
+    kind = PART_KINDS.get(keys[0]) if len(keys) == 1 else None
+    return "reasoning" if kind == "text" and part.get("thought") else kind
+
+
+def _sort_parts(content: list[Any], parts: dict[str, list[Any]], name: str) -> None:
+    for written in content:
+        if isinstance(written, str):
+            parts["text"].append(written)
+            continue
+        if (kind := _kind_of(written)) is None:
+            found = written.get("type") or ", ".join(written) if isinstance(written, dict) else type(written).__name__
+            raise BadRow("not text", f"{name} has a part of type {found}. Only text, reasoning and tools train.")
+        part = as_object(written, name)
+        if not _is_to_train(part, name):
+            raise BadRow("bad message", f"{name} marks a part as not to train. Only a whole turn can be left out.")
+        inner = first_of(part, "text", "value", *PART_KINDS)
+        if kind == "call":
+            parts[kind] += read_calls(inner or part, name)
+        elif kind == "result":
+            parts[kind].append(_result(as_object(inner or part, name), name))
+        elif kind == "json":
+            parts["text"].append(as_json(inner))
+        else:
+            while isinstance(inner, dict):  # Bedrock nests its reasoning
+                inner = first_of(inner, "reasoningText", "text")
+            parts[kind].append(as_text(part.get("content") if inner is None else inner, name))
+
+
+def _result(part: Row, name: str) -> Row:
+    content = first_of(part, "content", "response", "output")
+    turn = {"role": "tool", "content": content, "tool_call_id": first_of(part, "tool_use_id", "id")}
+    (message,) = _messages_in(turn | {"name": part.get("name")}, name, strict=False)
+    return message
+
+
+def _take_out_reasoning(message: Row) -> None:
+    """Moves reasoning out of the start of the text.
+
+    R1's kind writes only the closing tag, as its prompt has the other.
+    """
+    if "</think>" not in message["content"] or not (found := INLINE_REASONING.match(message["content"])):
+        return
+    opener, thought, closer = found.groups()[:3] if found[1] else found.groups()[3:]
+    message["content"] = message["content"][found.end() :]
+    if not thought.strip() or thought.strip() == message["reasoning"].strip():
+        return
+    if opener and not message["reasoning"]:
+        message["think_tags"] = opener, thought[len(thought.rstrip()) :] + closer
+    message["reasoning"] = "\n\n".join(filter(None, (message["reasoning"], thought.strip())))
+
+
+def _append(messages: list[Row], message: Row) -> None:
+    """Appends a message, and merges an answer with calls that were written as separate messages."""
+    last = messages[-1] if messages else {}
+    only_calls = "tool_calls" in message and not message["content"] and "reasoning" not in message
+    if only_calls and last.get("role") == "assistant" and last.get("is_context") == message.get("is_context"):
+        last.setdefault("tool_calls", []).extend(message["tool_calls"])
+    else:
+        messages.append(message)
+
+
+def _pass_over_blank_answers(chat: Chat) -> None:
+    answers = [chat.messages[index] for index in chat.trained]
+    blank = [answer for answer in answers if not answer["content"].strip() and "tool_calls" not in answer]
+    for answer in blank:
+        answer["is_context"] = True
+    if blank and len(blank) == len(answers):
+        raise BadRow("blank answer", "the content of its answer is blank, which would teach the model to say nothing.")

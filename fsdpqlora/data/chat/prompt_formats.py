@@ -1,0 +1,79 @@
+"""Defines the ways to write a pair without the model's chat template.
+
+Each is a template itself, which ships with its run.
+"""
+
+import json
+from functools import cache
+from typing import Any
+
+from fsdpqlora.data.readers.rows import Row
+
+SIGNATURE_COMMENT = "{# A wording of fsdpqlora's for pairs. #}"
+GUANACO_MARKER = "### Assistant: "
+# In Alpaca's and the question's, a system message holds the input or the context.
+_GIVEN = "{% set given = messages[0].content if messages[0].role == 'system' else none %}"
+_ALPACA = (
+    "'Below is an instruction that describes a task'"
+    " + (', paired with an input that provides further context' if given else '')"
+    " + '. Write a response that appropriately completes the request.\\n\\n### Instruction:\\n' + message.content"
+    " + ('\\n\\n### Input:\\n' + given if given else '') + '\\n\\n### Response:'"
+)
+_QUESTION = (
+    "('###Context:\\n' + given + '\\n' if given is not none else '')"
+    " + '###Question:\\n' + message.content + '\\n###Answer:\\n'"
+)
+# What each makes of a user's turn. Stanford Alpaca's and fsdp_qlora's are to the letter, as models are asked with them.
+USER_TURNS = {
+    "alpaca": _ALPACA,
+    "question": _QUESTION,
+    "guanaco": f"'### Human: ' + message.content + '{GUANACO_MARKER}'",
+    "response": "message.content + ('' if message.content.endswith(marker) else marker)",
+    "raw": "message.content",
+}
+TAKE_AN_INPUT = ("alpaca", "question")
+
+
+def is_prompt_format(source: Any) -> bool:
+    return isinstance(source, str) and source.startswith(SIGNATURE_COMMENT)
+
+
+def prompt_in(prompt_format: str, messages: list[Row], end: str, marker: str = "") -> str:
+    return _compiled(prompt_format, marker).render(messages=messages, eos_token=end)
+
+
+def as_chat_template(prompt_format: str, marker: str, start: str, joins_spaces: bool) -> str:
+    """Returns the format as a chat template.
+
+    If the tokenizer `joins_spaces` to the next word, a prompt's last space was trained as part of the answer.
+    """
+    is_spaced = "add_generation_prompt and text.endswith(' ')"
+    text = f"(text[:-1] if {is_spaced} else text)" if joins_spaces else "text"
+    body = _source(prompt_format, marker)
+    return f"{SIGNATURE_COMMENT}{{% set text %}}{body}{{% endset %}}{{{{ {_literal(start)} + {text} }}}}"
+
+
+def _source(prompt_format: str, marker: str) -> str:
+    if prompt_format in TAKE_AN_INPUT:
+        preamble = _GIVEN
+        system = ""
+    else:
+        preamble = f"{{% set marker = {_literal(marker)} %}}" if marker else ""
+        system = "{% elif message.content %}{{ message.content + '\\n\\n' }}"
+    return (
+        preamble
+        + f"{{% for message in messages %}}{{% if message.role == 'user' %}}{{{{ {USER_TURNS[prompt_format]} }}}}"
+        + "{% elif message.role == 'assistant' %}{{ message.content + eos_token + ('' if loop.last else '\\n') }}"
+        + f"{system}{{% endif %}}{{% endfor %}}"
+    )
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+@cache
+def _compiled(prompt_format: str, marker: str) -> Any:
+    import jinja2
+
+    return jinja2.Template(_source(prompt_format, marker))

@@ -1,0 +1,145 @@
+"""Cuts a row's sequences to the context, makes documents of them, and counts what is kept and what is lost."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from fsdpqlora.config.flags import Config
+from fsdpqlora.data.chat.prompt_formats import TAKE_AN_INPUT
+from fsdpqlora.data.document import IGNORED, Document, Side, first_target
+from fsdpqlora.data.formats.examples import Tokens
+from fsdpqlora.data.formats.preferences import equal_answers
+from fsdpqlora.data.readers.rows import BadRow
+from fsdpqlora.data.stats import DataStats
+
+
+@dataclass(frozen=True)
+class Cutter:
+    config: Config
+    context_length: int
+    vocab_size: int
+    added_ids: set[int]
+    stats: DataStats
+
+    def supervised(self, row: list[Tokens]) -> list[Document]:
+        """Joins neighbouring sequences that share a prefix, as long as they fit the context even unshared."""
+        format = row[0].format
+        groups: list[list[np.ndarray]] = []
+        wholes = list(map(self._as_array, row))
+        for whole, kept in zip(wholes, self._cut(wholes), strict=True):
+            if kept is None:
+                self._leave_out(whole)
+                continue
+            self._count_row(format, [whole], [kept])
+            fits = groups and sum(map(len, groups[-1])) + len(kept) <= self.context_length
+            if fits and Document.joining([groups[-1][-1], kept], [Side.NONE] * 2, 0).shared_tokens:
+                groups[-1].append(kept)
+            else:
+                groups.append([kept])
+        return _with_one_key([self._document(group, [Side.NONE] * len(group)) for group in groups])
+
+    def preference(self, answers: dict[Side, list[Tokens]]) -> list[Document]:
+        """Keeps a pair whole or not at all. KTO takes its answers as two rows."""
+        format = next(iter(answers.values()))[0].format
+        sides = [side for side, row in answers.items() for _ in row]
+        wholes = [self._as_array(tokens) for row in answers.values() for tokens in row]
+        if len(answers) == 2 and format in ("raw", *TAKE_AN_INPUT):  # a prompt and an answer that are one text
+            _start_together(*wholes)
+        if _are_equal(sides, wholes):
+            raise equal_answers()
+        cut = [(side, tokens) for side, tokens in zip(sides, self._cut(wholes), strict=True) if tokens is not None]
+        kept_sides = [side for side, _ in cut]
+        kept = [tokens for _, tokens in cut]
+        if lost := answers.keys() - kept_sides:
+            self._leave_out(wholes[sides.index(lost.pop())])
+            return []
+        if _are_equal(kept_sides, kept):
+            self.stats.skipped["cut before its answers differ"] += 1
+            return []
+        if self.stats.objective != "kto":
+            self._count_row(format, wholes, kept)
+            return _with_one_key([self._document(kept, kept_sides)])
+        documents = []
+        for side in answers:
+            own = _of_side(side, kept_sides, kept)
+            self._count_row(format, _of_side(side, sides, wholes), own)
+            self.stats.labels["good" if side == Side.CHOSEN else "bad"] += 1
+            documents.append(self._document(own, [side] * len(own)))
+        return _with_one_key(documents)
+
+    def _as_array(self, tokens: Tokens) -> np.ndarray:
+        """Refuses an id out of range. On a GPU that would be a device-side assertion that names nothing."""
+        used = {*tokens.input_ids, *(set(tokens.labels) - {IGNORED})}
+        for token in (min(used, default=0), max(used, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise BadRow(
+                    "outside the vocabulary",
+                    f"token {token} is outside the model's vocabulary of {self.vocab_size}. "
+                    "Use the tokenizer that belongs to this model.",
+                )
+        ids = np.asarray(tokens.input_ids, np.int32)
+        trains_all = self.config.train_on == "all" and tokens.format != "text"
+        labels = np.array(ids if trains_all else tokens.labels, np.int32)
+        labels[:1] = IGNORED
+        return np.stack([ids, labels], axis=1)
+
+    def _cut(self, wholes: list[np.ndarray]) -> list[np.ndarray | None]:
+        """Returns None for a sequence that has no target left."""
+        stats = self.stats
+        lost_before = stats.lost_targets
+        for whole in wholes:
+            stats.count_length(len(whole), np.flatnonzero(whole[:, 1] != IGNORED), self.context_length)
+        if stats.lost_targets > lost_before:
+            stats.cut_rows += 1
+        kept = (whole[: self.context_length] for whole in wholes)
+        return [tokens if _has_targets(tokens) else None for tokens in kept]
+
+    def _leave_out(self, whole: np.ndarray) -> None:
+        reason = "cut before its targets" if _has_targets(whole) else "no targets"
+        self.stats.skipped[reason if len(whole) else "empty"] += 1
+
+    def _count_row(self, format: str, wholes: list[np.ndarray], kept: list[np.ndarray]) -> None:
+        stats = self.stats
+        stats.rows += 1
+        stats.formats[format] += 1
+        if sum(map(len, wholes)) > sum(map(len, kept)):
+            stats.truncated += 1
+        stats.count_tokens(format, self.added_ids.intersection(np.concatenate(wholes).ravel().tolist()))
+
+    def _document(self, sequences: list[np.ndarray], sides: list[Side]) -> Document:
+        stats = self.stats
+        document = Document.joining(sequences, sides, stats.tokens)
+        stats.tokens += len(document.tokens)
+        stats.target_tokens += document.targets
+        stats.shared_tokens += document.shared_tokens
+        stats.longest = max(stats.longest, len(document.tokens))
+        stats.longest_sequence = max(stats.longest_sequence, *map(len, sequences))
+        stats.most_sequences = max(stats.most_sequences, len(sequences))
+        return document
+
+
+def _has_targets(tokens: np.ndarray) -> bool:
+    return bool((tokens[:, 1] != IGNORED).any())
+
+
+def _start_together(chosen: np.ndarray, rejected: np.ndarray) -> None:
+    """Starts both answers at the earlier place, where one has joined the prompt's last token to its own first."""
+    first = min(first_target(chosen), first_target(rejected))
+    for tokens in (chosen, rejected):
+        tokens[first:, 1] = tokens[first:, 0]
+
+
+def _of_side(side: Side, sides: list[Side], sequences: list[np.ndarray]) -> list[np.ndarray]:
+    return [tokens for own, tokens in zip(sides, sequences, strict=True) if own == side]
+
+
+def _are_equal(sides: list[Side], sequences: list[np.ndarray]) -> bool:
+    chosen, rejected = (_of_side(side, sides, sequences) for side in (Side.CHOSEN, Side.REJECTED))
+    return len(chosen) == len(rejected) and all(map(np.array_equal, chosen, rejected))
+
+
+def _with_one_key(documents: list[Document]) -> list[Document]:
+    digest = hashlib.blake2b(b"".join(document.tokens.tobytes() for document in documents), digest_size=8)
+    key = int.from_bytes(digest.digest(), signed=True)
+    return [document._replace(key=key) for document in documents]

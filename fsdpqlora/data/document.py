@@ -1,0 +1,81 @@
+"""Defines the unit of training data: a sequence of tokens with its labels, or several that belong together."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+IGNORED = -100
+
+
+class Side(IntEnum):
+    """Says which answer of preference data a sequence is part of. An answer that is labelled good counts as chosen."""
+
+    NONE = 0
+    CHOSEN = 1
+    REJECTED = 2
+
+
+class Branch(NamedTuple):
+    """Marks where one of a document's sequences begins."""
+
+    start: int
+    shared: int  # its first tokens, which the sequence before it has too and none of which is its target
+    side: int
+
+
+class Document(NamedTuple):
+    """Holds one sequence, which has at least one target.
+
+    With `branches` it holds several, each whole: a pair's answers, or the turns of a chat that is a sequence a turn.
+    """
+
+    tokens: np.ndarray  # int32 pairs of an id and its label: unshifted, and IGNORED at the first, which none predicts
+    offset: int  # the tokens before it in its source
+    key: int = 0  # the same for all documents of a row, and of any equal row
+    branches: tuple[Branch, ...] = ()
+
+    @classmethod
+    def joining(cls, sequences: Sequence[np.ndarray], sides: Sequence[Side], offset: int) -> "Document":
+        if list(sides) == [Side.NONE]:
+            return cls(sequences[0], offset)
+        branches = [Branch(0, 0, sides[0])]
+        for (earlier, later), side in zip(pairwise(sequences), sides[1:], strict=True):
+            branches.append(Branch(branches[-1].start + len(earlier), _shared_prefix(earlier, later), side))
+        return cls(np.concatenate(sequences), offset, 0, tuple(branches))
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.tokens[:, 1] != IGNORED))
+
+    @property
+    def side(self) -> Side:
+        """Returns that of its first sequence."""
+        return Side(self.branches[0].side) if self.branches else Side.NONE
+
+    @property
+    def shared_tokens(self) -> int:
+        return sum(branch.shared for branch in self.branches)
+
+    def sequences(self) -> list["Document"]:
+        """Returns each sequence as a document of its own."""
+        if not self.branches:
+            return [self]
+        stops = [*(branch.start for branch in self.branches[1:]), len(self.tokens)]
+        return [
+            Document(self.tokens[start:stop], self.offset + start, self.key, (Branch(0, 0, side),))
+            for (start, _, side), stop in zip(self.branches, stops, strict=True)
+        ]
+
+
+def first_target(tokens: np.ndarray) -> int:
+    return int(np.argmax(tokens[:, 1] != IGNORED))
+
+
+def _shared_prefix(earlier: np.ndarray, later: np.ndarray) -> int:
+    most = min(len(earlier), first_target(later))
+    differing = np.flatnonzero(earlier[:most, 0] != later[:most, 0])
+    shared = int(differing[0]) if len(differing) else most
+    return shared if shared > 1 else 0  # a start token alone is not worth gathering for

@@ -1,0 +1,78 @@
+"""Parts the answers of preference data from their prompt."""
+
+import shlex
+from dataclasses import replace
+from typing import Any
+
+from fsdpqlora.data.chat.messages import Chat, holds_messages, read_chat
+from fsdpqlora.data.readers.rows import BOOKKEEPING, MAX_MESSAGES, BadRow, Row, plain_name, shared_length
+
+
+def equal_answers() -> BadRow:
+    return BadRow("equal answers", "the chosen and the rejected answer are the same, so there is nothing to prefer.")
+
+
+def common_start(chosen: str, rejected: str) -> str:
+    """Returns the prompt of two texts that each begin with it. Each keeps something to say, and its first space."""
+    if chosen == rejected:
+        raise equal_answers()
+    most = min(len(chosen.rstrip()), len(rejected.rstrip())) - 1
+    return chosen[: max(0, min(most, shared_length(chosen, rejected)))].removesuffix(" ")
+
+
+def check_there_is_a_prompt(prompt: str, unused: Row) -> None:
+    """Refuses two texts that are answers alone, which may still begin with the same few words."""
+    longer = [
+        str(name)
+        for name, cell in unused.items()
+        if isinstance(cell, str) and len(cell) > len(prompt) and not BOOKKEEPING.fullmatch(plain_name(name))
+    ]
+    if longer or not prompt.strip():
+        fix = f"If {longer[0]} holds it, pass --prompt_column {shlex.quote(longer[0])}" if longer else "Add a column"
+        raise BadRow("no prompt", f"the answers have no prompt, in a column of a known name or as their start. {fix}.")
+
+
+def without_the_answer(prompt: list[Any], answers: list[Any]) -> list[Any]:
+    """Drops the last turn of a chat that ends with one of the answers already."""
+    last = _last_turn(prompt)
+    if last.get("role") != "assistant":
+        return prompt
+    texts = [_last_turn(answer).get("content") if holds_messages(answer) else answer for answer in answers]
+    if last["content"] not in texts:
+        raise BadRow("bad message", "the prompt ends with an answer, which is neither the chosen nor the rejected one.")
+    return prompt[:-1]
+
+
+def _last_turn(turns: Any) -> Row:
+    messages = read_chat(turns if isinstance(turns, list) else [turns], context=MAX_MESSAGES, strict=False).messages
+    return messages[-1] if messages else {}
+
+
+def paired_chats(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
+    """Makes the turns that both have their prompt."""
+    said = [list(map(_without_mark, chat.messages)) for chat in (chosen, rejected)]
+    if said[0] == said[1]:
+        raise equal_answers()
+    common = shared_length(*said)
+    if any(len(messages) == common or messages[common]["role"] != "assistant" for messages in said):
+        raise BadRow("different prompts", "the two chats must be the same up to an answer that both have.")
+    return _trained_from(chosen, common), _trained_from(rejected, common)
+
+
+def last_turn_only(chat: Chat) -> Chat:
+    """Makes all up to the last question the prompt, unless a column holds that. A label is for one answer."""
+    asked = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
+    asked = [index for index in asked if index < max(chat.trained, default=0)]
+    return chat if chat.has_prompt or not asked else _trained_from(chat, asked[-1])
+
+
+def _trained_from(chat: Chat, first: int) -> Chat:
+    earlier = [
+        message | {"is_context": True} if message["role"] == "assistant" else message
+        for message in chat.messages[:first]
+    ]
+    return replace(chat, messages=earlier + chat.messages[first:], has_prompt=True)
+
+
+def _without_mark(message: Row) -> Row:
+    return {key: value for key, value in message.items() if key != "is_context"}

@@ -1,0 +1,131 @@
+"""Reads what the names of files say: their kind, whether they are data, and the split that they belong to."""
+
+import glob
+import re
+from pathlib import Path
+
+from fsdpqlora.errors import UserError, counted, first_line, short_list
+from fsdpqlora.runs.own_files import own_files, read_record
+
+JSON_FILES = (".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv", ".tab")
+WORKBOOKS = (".xlsx", ".xlsm")
+COLUMNAR = (".parquet", ".arrow", ".feather")
+TEXTS = (".txt", ".text", ".md")
+SUFFIXES = (*JSON_FILES, *TABLES, *WORKBOOKS, *COLUMNAR, *TEXTS)
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".lz4": "lz4", ".zip": "zip"}
+COMPRESSIONS |= {".zst": "zstd", ".zstd": "zstd"}
+
+SPLITS = {"train": "train(?:ing)?", "validation": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
+NOT_DATA = re.compile(
+    r"(readme([._-][a-z]{2}([_-][a-z]{2})?)?|licen[cs]e)(\.md|\.txt)?"
+    r"|(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow|~\$.*",  # of `datasets`, and Excel's locks
+    re.I,
+)
+
+
+def inner_suffix(name: str) -> str:
+    path = Path(name.lower())
+    return Path(path.stem).suffix if path.suffix in COMPRESSIONS else path.suffix
+
+
+def unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} cannot be read ({first_line(error)}).", "Check that it is complete.")
+
+
+def matching(pattern: Path) -> list[Path]:
+    """Returns the data files that a glob matches."""
+    root = next(parent for parent in pattern.parents if not glob.has_magic(str(parent)))
+    paths = _without_outputs(list(map(Path, glob.glob(str(pattern), recursive=True))), root)
+    return [path for path in paths if not NOT_DATA.fullmatch(path.name)]
+
+
+def in_folder(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], list[str]]:
+    """Returns the files of the first `wanted` split that it has, and warnings on any choice that the names leave in
+    doubt.
+
+    This reads what `datasets` saves too: that is a folder of Arrow files for each split.
+    """
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. For a folder, --dataset_config names one inside it.")
+    paths = _without_outputs([folder / name for name in glob.glob("**", root_dir=folder, recursive=True)], folder)
+    found = [path.relative_to(folder) for path in paths if not NOT_DATA.fullmatch(path.name)]
+    names = [name for name in found if inner_suffix(name.name) in SUFFIXES or name.suffix == ".zip"]
+    if not names:
+        raise UserError(f"{folder} holds no data files. Their names must end in one of: {', '.join(SUFFIXES)}.")
+    # Only beside a training split does web_dev.csv stand for a split, and not for a subject.
+    has_splits = any(_split_of(name, loosely=True) == "train" for name in names)
+    splits = {name: _split_of(name, has_splits) for name in names}
+    for asked in wanted:
+        split = next((split for split, words in SPLITS.items() if re.fullmatch(words, asked)), None)
+        exact = re.compile(rf"{re.escape(asked)}(?![a-z]|_[a-z])", re.I)
+        alike = [name for name in names if split and splits[name] == split]
+        named = [name for name in names if any(map(exact.match, name.parts))]
+        is_exact = asked != split or (folder / "dataset_dict.json").exists()
+        chosen = (named or alike) if is_exact else alike
+        if chosen := chosen or [name for name in names if split == "train" and not splits[name]]:
+            unknown = [name for name in found if name not in splits]
+            return [folder / name for name in chosen], _remarks(folder, asked, chosen, splits, unknown)
+    raise UserError(
+        f"{folder} has no {wanted[0]} split: no name among {short_list(map(str, names), 6)} says so.",
+        "Pass the file itself, or another --dataset_split or --eval_split.",
+    )
+
+
+def _without_outputs(paths: list[Path], root: Path) -> list[Path]:
+    """Returns the files in natural order, less those of runs and models, which may be written among them."""
+    outputs: set[Path] = set()
+    folders = {parent for path in paths for parent in path.parents if parent != root and parent.is_relative_to(root)}
+    for folder in folders:
+        if read_record(folder) or (any(folder.glob("*.safetensors")) and any(folder.glob("*config.json"))):
+            outputs.add(folder)
+    if record := read_record(root):  # the run is written beside the data
+        outputs |= {*own_files(root, record), root / "checkpoints", root / "wandb"}
+    kept = (path for path in paths if path.is_file() and outputs.isdisjoint((path, *path.parents)))
+    return sorted(kept, key=_in_order)
+
+
+def _in_order(name: object) -> list[object]:
+    """Returns a sort key by which part-2 comes before part-10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(name)))]
+
+
+def _remarks(
+    folder: Path, split: str, chosen: list[Path], splits: dict[Path, str | None], unknown: list[Path]
+) -> list[str]:
+    remarks = []
+    kinds = {re.sub(r"[0-9a-f]{8,}|[0-9]+", "*", str(name)) for name in chosen}
+    stems = {name.with_name(name.name.partition(".")[0]) for name in chosen}
+    if len(kinds) > 1 and (splits[chosen[0]] or len(stems) < len(chosen)):
+        remarks.append(
+            f"The {split} split of {folder} is all of {short_list(kinds, 5)}. For only some, pass a file or a glob."
+        )
+    if split != "train":
+        return remarks
+    taken = set(chosen)
+    is_loose = not splits[chosen[0]]
+    if left := [str(name) for name in splits if name not in taken and (is_loose or not splits[name])]:
+        remarks.append(
+            f"Leaving out {counted(len(left), 'file')} of {folder} not named for its train split: "
+            f"{short_list(left, 5)}."
+        )
+    if unknown:
+        remarks.append(
+            f"Leaving out {counted(len(unknown), 'file')} of {folder} whose kind is not read: "
+            f"{short_list(map(str, unknown), 5)}. If they are text, pass a glob that matches them."
+        )
+    return remarks
+
+
+def _split_of(name: Path, loosely: bool) -> str | None:
+    is_document = inner_suffix(name.name) in TEXTS  # whose name may well be my_test_results.txt
+    for part in map(str.lower, name.parts):
+        for split in SPLITS:
+            if re.match(rf"{split[:5]}(ing|ation)?(set|data(set)?)?(?![a-z])", part):
+                return split
+        if not loosely:
+            continue
+        for split, words in SPLITS.items():
+            if re.search(rf"(^|\.)({words})(\.|$)" if is_document else rf"(?<![a-z])({words})(?![a-z])", part):
+                return split
+    return None

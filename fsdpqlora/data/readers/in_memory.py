@@ -1,0 +1,56 @@
+"""Writes rows that are passed from Python to a file, through which they reach the ranks' processes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from fsdpqlora.config.flags import Config, typed_flags
+from fsdpqlora.config.types import is_rows
+from fsdpqlora.data.readers.arrow import BATCH, read_batches
+from fsdpqlora.errors import UserError, explaining_write_errors, first_line
+from fsdpqlora.system.files import cache_folder
+
+
+def with_rows_in_files(config: Config) -> Config:
+    """Replaces rows by the name of a file. That is a hash of its content, so the same call finds its run again."""
+    flags = typed_flags(config)
+    files: dict[str, Any] = {
+        flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_rows(flags.get(flag))
+    }
+    return Config(**flags | files) if files else config
+
+
+def _write(flag: str, rows: Any) -> str:
+    folder = cache_folder() / "rows"
+    digest = hashlib.sha256()
+    partial = folder / f".{os.getpid()}.partial"
+    with explaining_write_errors(f"The rows of {flag} cannot be written to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                for line in _lines(flag, rows):
+                    digest.update(line)
+                    file.write(line)
+            return str(partial.replace(folder / f"{digest.hexdigest()[:32]}.jsonl"))
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _lines(flag: str, rows: Any) -> Iterator[bytes]:
+    if not isinstance(rows, list | tuple):
+        rows = (row for _, row in read_batches(rows.with_format("arrow").iter(BATCH)))
+    for number, row in enumerate(rows, 1):
+        try:
+            yield json.dumps(row, default=_plain).encode() + b"\n"
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"Row {number} of {flag} is not made of text, numbers and lists ({first_line(error)})."
+            ) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):  # an image, say, which is no text
+        return {"bytes": len(value)}
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,122 @@
+"""Counts what became of a source's rows, and tells the user."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from fsdpqlora.data.readers.rows import Row
+from fsdpqlora.errors import counted, short_list
+from fsdpqlora.system.logging import log
+
+MODES_COUNTED = 256  # rows may each have kwargs of their own
+
+
+@dataclass
+class DataStats:
+    """Holds only plain JSON, as it is kept beside the cached tokens."""
+
+    rows: int = 0  # that are kept. Each sequence of a chat is one, a pair is one, and so is each window of a long text
+    tokens: int = 0
+    target_tokens: int = 0
+    longest: int = 0  # of the documents, with all their sequences
+    longest_sequence: int = 0
+    most_sequences: int = 1  # of a document
+    shared_tokens: int = 0  # that need not be computed, as the sequence before them has them too
+    objective: str | None = None  # as typed, or the one that the rows call for
+    labels: dict[str, int] = field(default_factory=Counter)  # KTO's answers, by good and bad
+    truncated: int = 0
+    lost_targets: int = 0
+    cut_rows: int = 0  # of the source, that lose any target
+    lost_beyond: dict[str, int] = field(default_factory=Counter)  # the targets that longer contexts would lose
+    formats: dict[str, int] = field(default_factory=Counter)
+    skipped: dict[str, int] = field(default_factory=Counter)  # by reason
+    first_bad_row: str | None = None
+    lengths: dict[str, int] = field(default_factory=Counter)  # before cutting, by the power of two that holds them
+    unused_columns: list[str] = field(default_factory=list)
+    added_tokens: dict[str, int] = field(default_factory=Counter)  # the rows that have each, by "format id"
+    turns: int = 0  # of chats, that are trained
+    modes: dict[str, int] = field(default_factory=Counter)  # the turns that had each of the template's kwargs
+    notes: dict[str, int] = field(default_factory=Counter)  # each with how often it applied
+    warnings: dict[str, int] = field(default_factory=Counter)
+
+    @classmethod
+    def total(cls, all_stats: list["DataStats"]) -> "DataStats":
+        total: dict[str, Any] = {}
+        for name in (each.name for each in fields(cls)):
+            values = [getattr(stats, name) for stats in all_stats]
+            if isinstance(values[0], dict):
+                total[name] = sum(map(Counter, values), Counter())
+            elif isinstance(values[0], list):
+                total[name] = sorted(set().union(*values))
+            elif isinstance(values[0], int):
+                total[name] = max(values) if name.startswith(("longest", "most")) else sum(values)
+            else:
+                total[name] = next(filter(None, values), None)
+        return cls(**total)
+
+    @property
+    def format(self) -> str:
+        return "+".join(sorted(self.formats))
+
+    @property
+    def usual_mode(self) -> Row:
+        """Returns the template's kwargs that at least half of the trained turns had."""
+        return dict(json.loads(mode) for mode, turns in self.modes.items() if 2 * turns >= self.turns)
+
+    def lost_share(self, longer_context: int | None = None) -> float:
+        lost = self.lost_beyond.get(str(longer_context), 0) if longer_context else self.lost_targets
+        return lost / max(1, self.target_tokens + self.lost_targets)
+
+    def added_ids(self, format: str) -> set[int]:
+        """Returns the tokenizer's added tokens that rows of this format have."""
+        return {int(key.split()[1]) for key in self.added_tokens if key.split()[0] == format}
+
+    def note(self, note: str) -> None:
+        self.notes[note] += 1
+
+    def warn(self, warning: str) -> None:
+        self.warnings[warning] += 1
+
+    def count_tokens(self, format: str, added: Iterable[int]) -> None:
+        for token in added:
+            self.added_tokens[f"{format} {token}"] += 1
+
+    def count_modes(self, modes: list[Row]) -> None:
+        self.turns += len(modes)
+        for mode in (json.dumps(item, default=str) for kwargs in modes for item in kwargs.items()):
+            if mode in self.modes or len(self.modes) < MODES_COUNTED:
+                self.modes[mode] += 1
+
+    def count_length(self, length: int, target_places: np.ndarray, context_length: int) -> None:
+        if length:
+            self.lengths[str(2 ** (length - 1).bit_length())] += 1
+        if length > context_length:
+            self.lost_targets += int(np.count_nonzero(target_places >= context_length))
+        while length > (context_length := 2 * context_length):
+            self.lost_beyond[str(context_length)] += int(np.count_nonzero(target_places >= context_length))
+
+    def report(self, name: str, context_length: int) -> None:
+        tokens = f"{counted(self.tokens, 'token')}, {counted(self.target_tokens, 'target')}"
+        parts = [f"{name}: {counted(self.rows, 'row')} ({self.format}), {tokens}"]
+        if self.truncated:
+            parts.append(f"{self.truncated:,} cut to {context_length} tokens")
+        parts += [f"{count:,} left out ({reason})" for reason, count in self.skipped.items()]
+        if self.unused_columns:
+            parts.append(f"columns not used: {short_list(self.unused_columns, 8)}")
+        log.info("; ".join(parts))
+        for note in self.notes:
+            log.info(note)
+        for warning in self.warnings:
+            log.warning(warning)
+        if self.first_bad_row:
+            log.warning(f"Bad rows are skipped. The first is at {self.first_bad_row}")
+        if self.cut_rows:
+            share = f"{self.lost_share():.0%}" if self.lost_share() >= 0.01 else "under 1%"
+            log.warning(
+                f"The end of {counted(self.cut_rows, 'row')} of {name} is lost, where the model would learn to stop: "
+                f"a --context_length of {context_length} cuts off {share} of the targets."
+            )

@@ -1,0 +1,1 @@
+"""Joins the ranks, gives each its device, and lets them agree."""

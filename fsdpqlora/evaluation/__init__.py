@@ -1,0 +1,1 @@
+"""Asks a run held-out rows, scores its answers and reports them."""

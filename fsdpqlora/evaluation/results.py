@@ -1,0 +1,99 @@
+"""Has one model answer its questions, and holds what came of that."""
+
+import math
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsdpqlora.data.readers.rows import shared_length
+from fsdpqlora.evaluation.questions import Questions
+from fsdpqlora.evaluation.scores import Scorer
+from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.generation.generator import Generator
+from fsdpqlora.generation.prompts import Prompter
+from fsdpqlora.generation.streaming import read_answer
+from fsdpqlora.weights.stop_tokens import stop_tokens
+
+SCORES = {"loss": "Loss", "exact_match": "Exact match", "token_f1": "Token F1", "stopped": "Stopped"}
+MIN_NEW_TOKENS = 64
+USUAL_NEW_TOKENS = 256
+
+
+class AnsweredRow(NamedTuple):
+    prompt: str  # as the model saw it
+    expected: str | None
+    answer: str
+    reasoning: str
+    stopped: bool
+    exact_match: bool | None
+    token_f1: float | None
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    folder: Path | None  # which has its curves. None for the model before training
+    loss: float | None
+    rows: list[AnsweredRow]
+
+    def scores(self) -> dict[str, Any]:
+        """Returns None for a score that no row has."""
+        scores = {"loss": self.loss if self.loss is not None and math.isfinite(self.loss) else None}
+        for name in ("exact_match", "token_f1", "stopped"):
+            values = [value for row in self.rows if (value := getattr(row, name)) is not None]
+            scores[name] = statistics.fmean(values) if values else None
+        return scores
+
+    def shown_scores(self) -> list[str]:
+        return [
+            "-" if value is None else format(value, ".4f" if name == "loss" else ".1%")
+            for name, value in self.scores().items()
+        ]
+
+
+class Exam:
+    """Holds a run with its questions. Nothing is loaded until it is taken."""
+
+    def __init__(self, name: str, run: TrainedRun, questions: Questions) -> None:
+        self.name = name
+        self.run = run
+        self.questions = questions
+        self._tokenizer = run.spec.pretrained.tokenizer
+        self._ends = stop_tokens(run.end_tokens, run.spec.pretrained.files)
+        self._prompter = Prompter.for_reading(run.record["prompt_formats"], run.spec.config, self._tokenizer)
+        self.expected = [
+            read_answer(self._prompter, self._tokenizer, prompt, expected, self._ends).text if expected else None
+            for prompt, expected in questions.asked
+        ]
+
+    def usual_new_tokens(self) -> int:
+        lengths = (2 * len(expected) if expected else USUAL_NEW_TOKENS for _, expected in self.questions.asked)
+        return max([MIN_NEW_TOKENS, *lengths])
+
+    def take(self, generator: Generator, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
+        prompts = [question.prompt for question in self.questions.asked]
+        rows = []
+        answers = generator.answer_all(prompts, max_new_tokens, batch_size)
+        for prompt, expected, new in zip(prompts, self.expected, answers, strict=True):
+            answer = read_answer(self._prompter, self._tokenizer, prompt, new, self._ends)
+            score = None if expected is None else scorer.score(answer.text, expected)
+            text = self._tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+            rows.append(AnsweredRow(text, expected, *answer, *score or (None, None)))
+        loss = generator.mean_loss(self.questions.sequences, batch_size) if self.questions.sequences else None
+        return Result(self.name, self.run.folder if self.run.is_trained else None, loss, rows)
+
+
+def own_parts(prompts: list[str]) -> list[str]:
+    """Cuts off the whole lines that all prompts begin with, and what they all end with: the template's own text."""
+    if len(set(prompts)) < 2:
+        return prompts
+    start = _common_start(prompts).rfind("\n") + 1
+    ending = _common_start([prompt[start:][::-1] for prompt in prompts])[::-1]
+    markup = re.search(r"[<\[\n].*", ending, re.S)
+    return [prompt[start:].removesuffix(markup[0] if markup else "") for prompt in prompts]
+
+
+def _common_start(texts: list[str]) -> str:
+    return min(texts)[: shared_length(min(texts), max(texts))]

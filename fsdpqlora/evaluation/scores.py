@@ -1,0 +1,70 @@
+"""Compares an answer with the expected one."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+CALL_MARKUP = re.compile(r"""tool.?call|to=functions\.|["']name["']:.*["'](arguments|parameters)["']:""", re.I | re.S)
+XML_ARGUMENT = re.compile(r"<parameter=.*?</parameter>|<arg_key>.*?</arg_value>", re.S)
+# Chinese and Japanese have no spaces, so each of their characters is a token.
+TOKEN = re.compile(r"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    pattern: re.Pattern[str] | None = None
+
+    def part_of(self, text: str) -> str | None:
+        """Returns what is compared: all of it, or the pattern's last match, or that match's first group."""
+        if not self.pattern:
+            return text.strip()
+        if not (matches := list(self.pattern.finditer(text))):
+            return None
+        return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
+
+    def score(self, answer: str, expected: str) -> tuple[bool, float] | None:
+        """Returns whether it is an exact match, and the token F1. An expected answer without the part has no score."""
+        given = self.part_of(answer)
+        if (wanted := self.part_of(expected)) is None:
+            return None
+        if given is None:
+            return False, 0.0
+        if given == wanted or (CALL_MARKUP.search(wanted) and list(_call_parts(given)) == list(_call_parts(wanted))):
+            return True, 1.0
+        return False, token_f1(given, wanted)
+
+
+def token_f1(answer: str, expected: str) -> float:
+    given, wanted = (Counter(TOKEN.findall(text.casefold())) for text in (answer, expected))
+    return 2 * (given & wanted).total() / max(1, given.total() + wanted.total())
+
+
+def _call_parts(text: str) -> Iterator[Any]:
+    """Yields the markup without its spaces, and between it the JSON values, in which the keys have no order."""
+    text = re.sub(f"(?:(?:{XML_ARGUMENT.pattern})\\s*)+", _in_order, text, flags=re.S)
+    start = 0
+    for opening in re.finditer(r"[{\[]", text):
+        if opening.start() >= start:
+            with suppress(ValueError, RecursionError):
+                value, stop = json.JSONDecoder().raw_decode(text, opening.start())
+                yield text[start : opening.start()].split()
+                yield _typed(value)
+                start = stop
+    yield text[start:].split()
+
+
+def _in_order(arguments: re.Match[str]) -> str:
+    return "".join(sorted(XML_ARGUMENT.findall(arguments[0])))
+
+
+def _typed(value: Any) -> Any:
+    """Keeps true from equalling 1, as it does in Python."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    return (value,) if isinstance(value, bool) else value

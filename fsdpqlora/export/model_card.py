@@ -1,0 +1,207 @@
+"""Writes the model card: what was trained, how it went, and how to load it. Users' text in it is always code."""
+
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from fsdpqlora.config.defaults import optimizer_settings
+from fsdpqlora.config.flags import RESULT_FLAGS, Config, as_arguments
+from fsdpqlora.config.recipes import RECIPES
+from fsdpqlora.config.types import listed
+from fsdpqlora.errors import counted
+from fsdpqlora.export.redact import public_flags, public_record
+from fsdpqlora.model.precision import precision_named
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.own_files import SIGNATURE, Record, checksum_of, has_been_edited
+from fsdpqlora.system.logging import log, visible
+
+CARD = "README.md"
+TRUST = ", trust_remote_code=True"
+NF4 = """\
+nf4 = BitsAndBytesConfig(
+    load_in_4bit=True,
+    bnb_4bit_quant_type="nf4",
+    bnb_4bit_use_double_quant={double_quant},
+    bnb_4bit_compute_dtype="{dtype}",{skipped}
+)
+"""
+ASK_IN_A_CHAT = """\
+messages = [{"role": "user", "content": "Your question"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
+"""
+ASK_AS_TEXT = 'inputs = tokenizer("Your text", return_tensors="pt").to(model.device)\n'
+ANSWER = """\
+output = model.generate(**inputs, max_new_tokens={most}, eos_token_id={ends})
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+ALWAYS_SHOWN = ("model_name", "train_type", "dataset", "lr", "rows_per_step", "context_length")
+OF_THE_STEPS = ("batch_size", "gradient_accumulation_steps", "rows_per_step", "num_epochs", "max_steps", "on_bad_rows")
+
+
+def write_card(folder: RunFolder, record: Record) -> None:
+    """Writes the run's README.md. A README that is someone else's stays, as does a card that has been edited."""
+    path = folder.path / CARD
+    if has_been_edited(path, record):
+        whose = "has been edited, or is an earlier release's" if CARD in record["files"] else "is not this run's"
+        log.warning(f"{path} {whose}, so it is left as it is, without this run's results.")
+        return
+    with suppress(OSError):
+        text = model_card(record, str(folder.path)).encode()
+        now = [checksum_of(path.read_bytes())] if path.exists() else []
+        folder.update(card_checksums=[*now, checksum_of(text)])  # a kill leaves one or the other
+        folder.write(CARD, text)
+
+
+def public_card(folder: Path, record: Record, name: str) -> str:
+    """Returns the card of a result that readers find as `name`.
+
+    What the user or an earlier release wrote in it stays.
+    """
+    if CARD not in record["files"] or not (folder / CARD).is_file():
+        return model_card(public_record(record), name)
+    text = (folder / CARD).read_text(encoding="utf-8", errors="replace")
+    found = re.search("^fsdpqlora generate (.+) --prompt", text, re.MULTILINE)
+    places = [str(folder.absolute()), str(folder)]
+    with suppress(ValueError):
+        places += [found[1], *shlex.split(found[1])[:1]] if found else []
+    for place in places:
+        for old, new in zip(_mentions(place), _mentions(name), strict=True):
+            text = text.replace(old, new)
+    return re.sub(rf"{re.escape(str(folder.absolute()))}(?![\w./-])", lambda _: name, text)
+
+
+def merged_card(record: Record, base: str) -> str:
+    config = public_flags(record["config"])
+    return (
+        f"{SIGNATURE} from {_code(config['llama_pro_path'] or config['model_name'])}, by {_method(config)} for "
+        f"{counted(record['steps'], 'step')} on {_datasets(config)}, and merged into the {base} base. "
+        f"`{_auto_class(record)}.from_pretrained` loads this folder.\n"
+    )
+
+
+def model_card(record: Record, name: str) -> str:
+    """Returns the card of a result that readers find as `name`."""
+    config = public_flags(record["config"])
+    base = record["base_model"]
+    recipe = RECIPES[config["train_type"]]
+    header: Record = {"library_name": "peft" if recipe.adapter else "transformers", "pipeline_tag": "text-generation"}
+    header["tags"] = ["fsdpqlora", *_method(config).split(" and ")]
+    if record["model_commit"]:
+        header["base_model"] = base
+    results = {
+        "Steps": f"{record['steps']:,} of {counted(record['rows_per_step'], 'row')}",
+        "Last training loss": record.get("loss"),
+        "Evaluation loss before training": record.get("first_eval_loss"),
+        "Evaluation loss": record.get("eval_loss"),
+        "Test loss": record.get("test_loss"),
+        **{
+            f"{title} reward {figure}": record.get(f"{prefix}reward_{figure}")
+            for prefix, title in (("", "Last training"), ("eval_", "Evaluation"), ("test_", "Test"))
+            for figure in ("accuracy", "margin")
+        },
+        "Computed on": f"{record['world_size']} x {record['device_name']}, in {record['precision']}",
+        "Prompt format": ", ".join(record["prompt_formats"]),
+    }
+    shown = {key: f"{value:.5g}" if isinstance(value, float) else value for key, value in results.items()}
+    table = "".join(f"| {key} | {value} |\n" for key, value in shown.items() if value is not None)
+    settings = _block("sh", " \\\n  ".join(["fsdpqlora train", *map(shlex.quote, as_arguments(_settings(config)))]))
+    return "\n".join(
+        [
+            f"---\n{yaml.safe_dump(header)}---{_title(name)}",
+            f"{SIGNATURE} from {_code(base)}, by {_method(config)} on {_datasets(config)}.\n",
+            f"## Use\n\n{_usage(record, name)}",
+            f"## Results\n\n| | |\n|-|-|\n{table}",
+            f"## Settings\n\nThe others had their defaults. `run.json` has all.\n\n{settings}",
+        ]
+    )
+
+
+def _method(config: Record) -> str:
+    return config["train_type"] + ("" if config["objective"] in ("auto", "sft") else f" and {config['objective']}")
+
+
+def _settings(config: Record) -> Record:
+    usual = asdict(Config()) | optimizer_settings(Config(), steps=1) | {"template_tokens": "none", "objective": "sft"}
+    always = (*ALWAYS_SHOWN, *(("lora_rank", "lora_alpha") if RECIPES[config["train_type"]].adapter else ()))
+    flags = (flag for flag in (*RESULT_FLAGS, *OF_THE_STEPS) if config[flag] is not None)
+    return {flag: config[flag] for flag in flags if flag in always or config[flag] != usual[flag]}
+
+
+def _usage(record: Record, name: str) -> str:
+    config = record["config"]
+    recipe = RECIPES[record["config"]["train_type"]]
+    trust, flag = (TRUST, " --trust_remote_code") if config["trust_remote_code"] else ("", "")
+    run = shlex.quote(name)
+    commands = f'fsdpqlora generate {run} --prompt "..."{flag}\nfsdpqlora merge {run} --output_dir merged{flag}'
+    has_plain_base = record["base_quant_method"] in (None, "bitsandbytes") and not record["quantized_experts"]
+    if recipe.adapter and recipe.quantizer in (None, "bnb") and has_plain_base:
+        way = "as it was trained"
+        code = _loading_an_adapter(record, name, trust)
+    else:
+        way, folder = ("as it is", name) if recipe.trains_all else ("once it is merged", "merged")
+        code = f"from transformers import {_auto_class(record)}, AutoTokenizer\n\n"
+        code += f"tokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})\n"
+        code += f"model = {_auto_class(record)}.from_pretrained({folder!r}{trust})\n"
+    code += "\n" + (ASK_IN_A_CHAT if record.get("has_own_template") else ASK_AS_TEXT)
+    code += ANSWER.format(most=min(256, config["context_length"] // 2), ends=record["end_tokens"] or None)
+    return f"{_block('sh', commands)}\nIn transformers, {way}:\n\n{_block('python', code.rstrip())}"
+
+
+def _loading_an_adapter(record: Record, name: str, trust: str) -> str:
+    config = record["config"]
+    auto_class = _auto_class(record)
+    dtype = str(precision_named(record["precision"]).compute).removeprefix("torch.")
+    imports = [auto_class, "AutoTokenizer"]
+    settings = ""
+    arguments = [repr(record["base_model"])]
+    if record["model_commit"]:
+        arguments.append(f"revision={record['model_commit']!r}")
+    if RECIPES[config["train_type"]].quantizer:
+        imports.append("BitsAndBytesConfig")
+        dense = record["unquantized_linears"]
+        skipped = f"\n    llm_int8_skip_modules={['lm_head', *dense]!r}," if dense else ""
+        settings = NF4.format(double_quant=config["double_quant"], dtype=dtype, skipped=skipped)
+        arguments.append("quantization_config=nf4")
+    code = f"from peft import PeftModel\nfrom transformers import {', '.join(imports)}\n\n{settings}"
+    code += f"tokenizer = AutoTokenizer.from_pretrained({name!r}{trust})\n"
+    code += f"base = {auto_class}.from_pretrained({', '.join(arguments)}, dtype={dtype!r}{trust})\n"
+    if config["add_tokens"] or config["template_tokens"] != "none":
+        code += "base.resize_token_embeddings(max(len(tokenizer), base.config.get_text_config().vocab_size))\n"
+    return code + f"model = PeftModel.from_pretrained(base, {name!r})\n"
+
+
+def _auto_class(record: Record) -> str:
+    return "AutoModelForImageTextToText" if record.get("sees_images") else "AutoModelForCausalLM"
+
+
+def _mentions(name: str) -> tuple[str, ...]:
+    calls = f"({name!r})", f"({name!r}{TRUST})", f"(base, {name!r})"
+    commands = (f"{command} {word} --" for command in ("generate", "merge") for word in (shlex.quote(name), name))
+    return _title(name), *commands, *calls
+
+
+def _title(name: str) -> str:
+    title = Path(name).name
+    return f"\n\n# {title if re.fullmatch(r'[A-Za-z0-9][A-Za-z0-9_.-]*', title) else _code(title)}\n"
+
+
+def _datasets(config: Record) -> str:
+    return " and ".join(map(_code, listed(config["dataset"])))
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = visible(text).replace("\n", "\\n")
+    padding = " " if "`" in text else ""
+    return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}\n"

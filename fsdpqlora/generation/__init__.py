@@ -1,0 +1,1 @@
+"""Loads a trained model into one process, and generates with it."""

@@ -1,0 +1,143 @@
+"""Holds a loaded run, and answers with it through transformers' own generation loop."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from fsdpqlora.data.batch import collate
+from fsdpqlora.data.document import IGNORED, Document, Side
+from fsdpqlora.errors import UserError
+from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.generation.batching import generation_inputs, next_batch, probe_batching
+from fsdpqlora.generation.load import load_for_generation
+from fsdpqlora.system.logging import Progress, log
+from fsdpqlora.weights.stop_tokens import stop_tokens
+
+Result = TypeVar("Result")
+BATCH_TOKENS = 8192  # of prompts, with their padding
+CPU_PADDING = 0.2  # of a prompt. A CPU pays for each token, and a GPU mostly for each pass over the weights
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag in ("top_p", "top_k", "min_p", "seed"):
+            if not self.temperature and getattr(self, flag) != getattr(Sampling, flag):
+                raise UserError(f"--{flag} needs a --temperature above 0.", "Pass one, such as 0.7.")
+
+    def settings(self) -> dict[str, Any]:
+        if not self.temperature:
+            return {"repetition_penalty": self.repetition_penalty}
+        return {name: value for name, value in asdict(self).items() if name != "seed"} | {"do_sample": True}
+
+
+GREEDY = Sampling()
+
+
+def room_after(prompt: list[int], run: TrainedRun) -> float:
+    return (run.spec.pretrained.max_positions or math.inf) - len(prompt)
+
+
+class Generator:
+    def __init__(self, run: TrainedRun, device_type: str, sampling: Sampling = GREEDY) -> None:
+        gpu_count = 0 if device_type == "cpu" else torch.get_device_module(device_type).device_count()
+        gpus = [torch.device(device_type, index) for index in range(gpu_count)]
+        self.ends = stop_tokens(run.end_tokens, run.spec.pretrained.files)
+        self._run = run
+        self._sampling = sampling
+        self._batching = probe_batching(run.spec)
+        self._hf_model, self._module, self._device = load_for_generation(run, gpus, self._batching.attention)
+        if sampling.seed is not None:
+            torch.manual_seed(sampling.seed)
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int, streamer: Any = None) -> list[list[int]]:
+        """Returns each answer's tokens, up to and with its end token, for one batch."""
+        self._hf_model.generation_config = GenerationConfig(
+            max_new_tokens=min(max_new_tokens, room_after(max(prompts, key=len), self._run)),
+            eos_token_id=self.ends,
+            pad_token_id=self.ends[0],
+            use_cache=self._batching.caches,
+            disable_compile=True,
+            **self._sampling.settings(),
+        )
+        with self._run.spec.precision.casting(self._device), warnings.catch_warnings():
+            # The older versions of transformers that we support know no other name.
+            warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")
+            inputs = generation_inputs(self._hf_model, prompts, self.ends[0], self._batching, self._device)
+            sequences = self._hf_model.generate(**inputs, streamer=streamer)
+        return [self._up_to_its_end(new) for new in sequences[:, inputs["input_ids"].shape[1] :].tolist()]
+
+    def answer_all(self, prompts: list[list[int]], max_new_tokens: int, batch_size: int) -> list[list[int]]:
+        def answer(batch: list[int]) -> list[list[int]]:
+            return self.generate([prompts[index] for index in batch], max_new_tokens)
+
+        def padding(longest: int) -> float:
+            if not self._batching.pads or room_after(prompts[longest], self._run) < max_new_tokens:
+                return 0  # or the longest prompt would cut the others' answers short
+            return CPU_PADDING if self._device.type == "cpu" else 1
+
+        return self._in_batches("Answering", answer, list(map(len, prompts)), batch_size, padding)
+
+    def mean_loss(self, sequences: list[np.ndarray], batch_size: int) -> float:
+        """Takes sequences as a `Document` holds them, and returns the mean over all their targets."""
+
+        probe = self._run.spec.probe
+
+        @torch.no_grad()
+        def losses(batch: list[int]) -> list[float]:
+            """Takes training's own path: no padding, and a common start such as a system prompt only once."""
+            document = Document.joining([sequences[index] for index in batch], [Side.NONE] * len(batch), 0)
+            flat = collate([document], 0, probe.shares_prefixes).map(
+                lambda array: torch.tensor(array, device=self._device)
+            )
+            with self._run.spec.precision.casting(self._device), self._module.using_attention(probe.attention):
+                logprobs = self._module(flat)
+            return [-part.sum().item() for part in logprobs.split(flat.target_counts)]
+
+        sums = self._in_batches("Computing the loss", losses, list(map(len, sequences)), batch_size, lambda _: 1)
+        return math.fsum(sums) / sum(int((sequence[:, 1] != IGNORED).sum()) for sequence in sequences)
+
+    def _in_batches(
+        self,
+        label: str,
+        compute: Callable[[list[int]], list[Result]],
+        lengths: list[int],
+        rows: int,
+        padding: Callable[[int], float],
+    ) -> list[Result]:
+        """Takes the longest first, and halves the batch whenever the GPU runs out of memory."""
+        waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        results: dict[int, Result] = {}
+        with Progress(label, len(waiting)) as progress:
+            while waiting:
+                batch = next_batch(waiting, lengths, rows, BATCH_TOKENS, padding(waiting[0]))
+                try:
+                    results.update(zip(batch, compute(batch), strict=True))
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise UserError(
+                            f"The GPU runs out of memory on one row of {lengths[batch[0]]:,} tokens.",
+                            "Lower --max_new_tokens, or leave that row out.",
+                        ) from None
+                    rows = len(batch) // 2
+                    log.debug(f"The GPU ran out of memory, so a batch now has {rows} rows")
+                else:
+                    del waiting[: len(batch)]
+                    progress.advance(len(batch))
+        return [results[index] for index in range(len(lengths))]
+
+    def _up_to_its_end(self, tokens: list[int]) -> list[int]:
+        return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in self.ends), None)]

@@ -1,0 +1,88 @@
+"""Puts a new question the way that a run's rows were put, and reads the answer back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fsdpqlora.config.flags import Config
+from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
+from fsdpqlora.data.chat.messages import read_chat
+from fsdpqlora.data.chat.prompt_formats import TAKE_AN_INPUT, prompt_in
+from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED
+from fsdpqlora.data.document import IGNORED
+from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.formats.examples import Pair
+from fsdpqlora.data.readers.rows import BadRow, Row
+from fsdpqlora.errors import UserError
+
+
+def style_of(formats: list[str]) -> str:
+    """Returns the format that a run is asked in."""
+    return next((style for style in BY_PREFERENCE if style in formats), "text")
+
+
+class Prompter:
+    def __init__(self, formats: list[str], config: Config, tokenizer: Any, kwargs: Row) -> None:
+        """Takes the run's own tokenizer, whose template is the one that was used and has the trained mode."""
+        self._style = style_of(formats)
+        self._config = config
+        self._kwargs = kwargs
+        self._encoder = Encoder(Config(), tokenizer, 0, 0)
+        if self._style in TEMPLATED:
+            self._encoder.template.check_kwargs(kwargs)
+        elif kwargs:
+            raise UserError(f"--chat_template_kwargs is for a run on chats, and this one's rows were {self._style}.")
+
+    @classmethod
+    def for_reading(cls, formats: list[str], config: Config, tokenizer: Any) -> "Prompter":
+        """Returns one that reads answers in any mode, as each row may have had its own."""
+        prompter = cls(formats, config, tokenizer, {})
+        if prompter._style in TEMPLATED:
+            prompter._kwargs = prompter._encoder.template.mode(thinks=True)
+        return prompter
+
+    def encode(self, prompt: str, given: str | None, system: str | None, history: Sequence[Row] = ()) -> list[int]:
+        """Returns the prompt's tokens. `given` is what rows have in their `input` column."""
+        try:
+            if self._style in TAKE_AN_INPUT:
+                context = "\n\n".join(filter(None, (system, given)))
+                system = context if context or self._config.dataset == "sql" else None
+            else:
+                prompt = "\n\n".join(filter(None, (prompt, given)))
+            messages = [*history, {"role": "user", "content": prompt}]
+            if self._style in TEMPLATED:
+                return self._as_a_chat(messages, system)
+            if system and self._style not in ("raw", *TAKE_AN_INPUT):
+                raise UserError(
+                    f"--system is for a run on chats, and this one's rows were {self._style}.", "Leave it out."
+                )
+            return self._in_its_format(messages, system)
+        except BadRow as problem:
+            raise UserError(f"The prompt cannot be asked: {problem}") from None
+
+    def read(self, written: str, is_whole: bool) -> tuple[str, str]:
+        """Returns the reasoning, and the answer."""
+        if self._style in TEMPLATED:
+            return self._encoder.answers.read(written, self._kwargs, is_whole)
+        if not written.lstrip().startswith("<think>"):
+            is_undecided = not is_whole and "<think>".startswith(written.strip())
+            return "", "" if is_undecided else written
+        reasoning, _, answer = written.partition("<think>")[2].partition("</think>")
+        return reasoning.strip(), answer.lstrip("\n")
+
+    def _as_a_chat(self, messages: list[Row], system: str | None) -> list[int]:
+        encoder = self._encoder
+        chat = encoder.fallbacks.adapt(read_chat(messages, system=system, context=len(messages)), lambda _: None)
+        text = encoder.writer.prompt(replace(chat, kwargs=self._kwargs))
+        ((tokens,),) = encoder.tokenizing.chats([RenderedChat(self._style, [[Segment(text, False)]], [])], 0)
+        return list(tokens.input_ids)
+
+    def _in_its_format(self, messages: list[Row], system: str | None) -> list[int]:
+        if system is not None:
+            messages = [{"role": "system", "content": system}, *messages]
+        marker = (self._config.response_template or "").replace("\\n", "\n")
+        prompt_format = "raw" if self._style == "text" else self._style
+        prompt = prompt_in(prompt_format, messages, self._encoder.tokenizer.eos_token, marker)
+        # In training, a space at the prompt's end became part of the answer's first token.
+        (tokens,) = self._encoder.tokenizing.pairs([Pair(prompt_format, prompt, "a" if prompt.endswith(" ") else "")])
+        return list(tokens.input_ids[: tokens.labels.count(IGNORED)]) or [self._encoder.tokenizing.end]

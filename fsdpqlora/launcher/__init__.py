@@ -1,0 +1,1 @@
+"""Starts the ranks as processes, and reports how they ended."""

@@ -1,0 +1,65 @@
+"""Starts one process for each rank of this machine, with the variables that torchrun would set."""
+
+import os
+import socket
+import sys
+from contextlib import ExitStack
+from subprocess import Popen
+from typing import Any
+
+from fsdpqlora.config.flags import Config
+from fsdpqlora.errors import UserError
+from fsdpqlora.system.resources import usable_cores
+
+
+def start_ranks(
+    module: str,
+    arguments: list[str],
+    count: int,
+    config: Config,
+    stack: ExitStack,
+    variables: dict[str, str],
+    **pipes: Any,
+) -> list[Popen[bytes]]:
+    """Runs `python -m module` for each rank. The processes are killed, and the port freed, when `stack` closes.
+
+    Each is a fresh interpreter: CUDA does not survive a fork, and `spawn` would run the caller's script again.
+    """
+    environment = _shared_environment(config, count, stack) | variables
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    processes = []
+    for rank in range(count):
+        process = Popen(command, env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, **pipes)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        processes.append(process)
+    return processes
+
+
+def _shared_environment(config: Config, count: int, stack: ExitStack) -> dict[str, str]:
+    address = config.master_addr or "localhost"
+    environment = os.environ | {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(_reserve_port(address, config.master_port, stack)),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+    }
+    if count > 1 or usable_cores() < (os.cpu_count() or 1):  # by itself, torch counts the host's cores
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
+    return environment
+
+
+def _reserve_port(address: str, port: int | None, stack: ExitStack) -> int:
+    """Binds it without listening: rank 0 can then listen on it, and the system gives it to nobody else meanwhile."""
+    try:
+        family, *_, socket_address = socket.getaddrinfo(address, port or 0, type=socket.SOCK_STREAM)[-1]
+        reservation = stack.enter_context(socket.socket(family))
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(socket_address)
+        return reservation.getsockname()[1]
+    except OSError as error:
+        raise UserError(
+            f"The rendezvous at {address}:{port or 'any port'} cannot be opened: {error.strerror}.",
+            "Leave out --master_addr and --master_port to use a free port on this machine.",
+        ) from None

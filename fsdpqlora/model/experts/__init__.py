@@ -1,0 +1,1 @@
+"""A mixture's experts: their grouped matmuls, and how evenly the router uses them."""

@@ -1,0 +1,172 @@
+"""Takes the place of transformers' experts, with a few launches a layer however many there are."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS
+from fsdpqlora.kernels.grouped_reference import Groups
+from fsdpqlora.model.experts.grouped import Combine, Dispatch, FrozenGroupedLinear, GroupedLinear, Routing, to_tokens
+from fsdpqlora.model.hf.moe import ExpertsLayout
+from fsdpqlora.model.quantization.experts import QuantizedExperts
+
+
+def replace_experts(model: nn.Module, layouts: dict[str, ExpertsLayout], dtype: torch.dtype) -> None:
+    for name, layout in layouts.items():
+        model.set_submodule(name, Experts(model.get_submodule(name), layout, dtype))
+        if layout.is_llama4:
+            block = model.get_submodule(name.rpartition(".")[0])
+            block.forward = partial(_llama4_block, block)
+
+
+class Experts(nn.Module):
+    """Has the weights under transformers' names. All get a gradient, whichever a rank's tokens reach."""
+
+    load: Tensor  # each expert's tokens, since the step last took them
+    down_proj_bias: Tensor
+
+    def __init__(self, original: Any, layout: ExpertsLayout, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layout = layout
+        self.compute_dtype = dtype
+        self.kernels = TORCH_KERNELS
+        self.adapters: dict[str, Any] = {}  # by projection. Not registered, as they are in the block's own FSDP group
+        self.slice_tokens = 0
+        self._activation = _activation_of(original, layout)
+        self.register_buffer("load", torch.zeros(layout.num_experts, dtype=torch.int64), persistent=False)
+        for name, weight in original.named_parameters():
+            self.register_parameter(name, weight)
+        self.train(original.training)
+
+    def use_slices(self, slice_tokens: int) -> None:
+        self.slice_tokens = slice_tokens
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Takes [tokens, hidden_size], and each token's experts and their weights as [tokens, top_k]."""
+        x = hidden_states.to(self.compute_dtype)
+        if not self.slice_tokens:
+            return self.run(x, top_k_index, top_k_weights).to(hidden_states.dtype)
+        owners = (self, *self.adapters.values())
+        trainable = [weight for owner in owners for weight in owner.parameters() if weight.requires_grad]
+        out = _Slices.apply(x, top_k_index, top_k_weights, self, *trainable)
+        with (
+            torch.no_grad()
+        ):  # after the function has saved its inputs, where a checkpointed layer may stop recomputing
+            for rows in self.slices(x):
+                out.detach()[rows] = self.run(x[rows], top_k_index[rows], top_k_weights[rows])
+        return out.to(hidden_states.dtype)
+
+    def slices(self, x: Tensor) -> list[slice]:
+        return [slice(first, first + self.slice_tokens) for first in range(0, len(x), self.slice_tokens)]
+
+    def run(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, output_is_unused: bool = False) -> Tensor:
+        layout = self.layout
+        routing = Routing.of(top_k_index, layout.num_experts)
+        if self.training:
+            self.load += routing.groups.offsets.diff()  # recomputing counts all experts again, which changes no share
+        weights = top_k_weights.flatten().index_select(0, routing.choices)[:, None].to(x.dtype)
+        rows = Dispatch.apply(x, routing)
+        inner = self._project(layout.up, rows * weights if layout.is_llama4 else rows, routing.groups)
+        del rows
+        if layout.has_bias:
+            inner += _rows_of(getattr(self, f"{layout.up}_bias"), routing.experts).to(x.dtype)
+        inner = self._activation(inner).to(x.dtype)
+        if not layout.is_llama4:
+            inner = inner * weights  # before the last projection, whose output then need not be kept for their gradient
+        bias = None
+        if layout.has_bias:
+            by_expert = x.new_zeros(len(x), layout.num_experts).scatter(1, top_k_index, top_k_weights.to(x.dtype))
+            bias = by_expert @ self.down_proj_bias.to(x.dtype)
+        is_frozen = not getattr(self.down_proj, "requires_grad", False)
+        rows = self._project("down_proj", inner, routing.groups, defers=True)
+        out = Combine.apply(rows, routing)
+        # All has been saved by now, so a checkpointed layer may stop recomputing before the frozen matmul.
+        if not output_is_unused:
+            with torch.no_grad():
+                if is_frozen:
+                    into = rows.detach() if "down_proj" in self.adapters else None
+                    rows = self._multiply("down_proj", routing.groups, False, inner, False, into)
+                del inner
+                to_tokens(rows, routing.rows, out.detach())
+        return out if bias is None else out.add_(bias)
+
+    def _project(self, name: str, x: Tensor, groups: Groups, defers: bool = False) -> Tensor:
+        """If it `defers`, the result lacks a frozen weight's product. Its gradient is that of the whole."""
+        weight = getattr(self, name)
+        if isinstance(weight, Tensor) and weight.requires_grad:
+            return GroupedLinear.apply(x, self._dense(name), groups, self.kernels)
+        adapted = self.adapters[name](x, groups) if name in self.adapters else None
+        return FrozenGroupedLinear.apply(x, adapted, partial(self._multiply, name, groups, defers))
+
+    def _dense(self, name: str) -> Tensor:
+        """Returns [experts, in, out]."""
+        weight = getattr(self, name).to(self.compute_dtype)
+        return weight if self.layout.is_transposed else weight.mT
+
+    def _multiply(
+        self, name: str, groups: Groups, defers: bool, x: Tensor, backward: bool, into: Tensor | None
+    ) -> Tensor:
+        weight = getattr(self, name)
+        if defers and not backward:
+            return x.new_empty(len(x), self.layout.shapes[name][0]) if into is None else into
+        if isinstance(weight, QuantizedExperts):
+            return self.kernels.grouped_matmul(x, weight.stack(), groups, backward, into)
+        out = self.kernels.grouped_dense_matmul(x, self._dense(name).mT if backward else self._dense(name), groups)
+        return out if into is None else into.add_(out)
+
+
+def _rows_of(bias: Tensor, experts: Tensor) -> Tensor:
+    # A trainable one's gradient is a sum over many rows, which 16 bits would round.
+    return (bias.float() if bias.requires_grad else bias).index_select(0, experts)
+
+
+def _activation_of(original: Any, layout: ExpertsLayout) -> Callable[[Tensor], Tensor]:
+    def gated(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return original.act_fn(gate) * up
+
+    if layout.is_llama4:
+        return gated
+    return original._apply_gate if layout.up == "gate_up_proj" else original.act_fn.forward
+
+
+def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Sends each token to its own experts. Llama 4's code sends it to all, with a weight of zero for the others."""
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    scores, logits = block.router(x)
+    chosen = logits.topk(block.top_k, dim=1).indices
+    return block.shared_expert(x) + block.experts(x, chosen, scores.gather(1, chosen)), logits
+
+
+class _Slices(torch.autograd.Function):
+    """Returns an empty output, which the caller fills. The backward pass recomputes a slice at a time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, experts: Experts, *weights: Tensor
+    ) -> Tensor:
+        ctx.experts = experts
+        ctx.weights = weights
+        ctx.save_for_backward(x, top_k_index, top_k_weights)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, top_k_index, top_k_weights = ctx.saved_tensors
+        grad_x = torch.empty_like(x)
+        grad_top_k = torch.empty_like(top_k_weights)
+        grad_weights: list[Tensor] = []
+        for rows in ctx.experts.slices(x):
+            inputs = [each[rows].detach().requires_grad_() for each in (x, top_k_weights)]
+            with torch.enable_grad():
+                out = ctx.experts.run(inputs[0], top_k_index[rows], inputs[1], output_is_unused=True)
+            grad_x[rows], grad_top_k[rows], *parts = torch.autograd.grad(out, [*inputs, *ctx.weights], grad_out[rows])
+            if grad_weights:
+                torch._foreach_add_(grad_weights, parts)
+            else:
+                grad_weights = [gradient.float() for gradient in parts]
+            del out, parts
+        return grad_x, None, grad_top_k, None, *grad_weights

@@ -1,0 +1,62 @@
+"""Replaces a mixture's frozen projections by quantized ones."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from fsdpqlora.config.flags import Config
+from fsdpqlora.kernels.quantized_weight import BLOCK
+from fsdpqlora.model.experts.layer import Experts
+from fsdpqlora.model.hf.moe import ExpertsLayout
+from fsdpqlora.model.quantization.apply import quantizer_of
+from fsdpqlora.model.quantization.experts import QuantizedExperts
+from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.model.quantization.mxfp4 import Mxfp4Linear
+from fsdpqlora.weights.bnb_checkpoint import BnbTensor
+from fsdpqlora.weights.lazy import Joined, LazyStateDict, LazyTensor, split_into, transposed
+from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor
+from fsdpqlora.weights.random_init import RandomTensor
+
+
+def quantize_experts(mixtures: dict[str, Experts], sources: LazyStateDict, config: Config, has_mxfp4: bool) -> None:
+    """Adds a source for the `codes` of each. `has_mxfp4` is what config.json says, for weights that are made up."""
+    quantizer = quantizer_of(config)
+    assert quantizer
+    matrices = {
+        (name, projection): _matrices(sources[f"{name}.{projection}"], experts.layout, projection)
+        for name, experts in mixtures.items()
+        for projection in experts.layout.shapes
+        if not getattr(experts, projection).requires_grad
+    }
+    # transformers cannot quantize experts, so only files with some in 4 bits have left the others out on purpose.
+    in_4_bits = {key: parts for key, parts in matrices.items() if isinstance(parts[0], BnbTensor)}
+    for (name, projection), parts in (in_4_bits or matrices).items():
+        experts = mixtures[name]
+        source = sources[f"{name}.{projection}"]
+        first = parts[0]
+        linear = nn.Linear(first.shape[1], first.shape[0], bias=False, device="meta")
+        with torch.device("meta"):
+            if isinstance(source, Mxfp4Tensor) or (has_mxfp4 and isinstance(source, RandomTensor)):
+                matrix: QuantizedLinear = Mxfp4Linear(linear, experts.compute_dtype)
+            elif isinstance(first, BnbTensor):
+                as_stored = replace(config, double_quant=first.nested is not None)
+                matrix = quantizer.replacing(linear, as_stored, experts.compute_dtype)
+            else:
+                matrix = quantizer.replacing(linear, config, experts.compute_dtype)
+        quantized = QuantizedExperts(matrix, len(parts), experts.layout.num_experts)
+        delattr(experts, projection)
+        experts.add_module(projection, quantized)
+        sources[f"{name}.{projection}.codes"] = Joined(parts, quantized.shape)
+
+
+def _matrices(source: LazyTensor, layout: ExpertsLayout, projection: str) -> tuple[LazyTensor, ...]:
+    """Returns what is quantized one by one, as [out, in]. A gate and an up half are apart, as in most files."""
+    out_features, in_features = layout.shapes[projection]
+    if isinstance(source, Mxfp4Tensor):
+        return tuple(map(source.matrix, range(layout.num_experts)))
+    if layout.is_transposed:
+        return tuple(map(transposed, split_into(source, (in_features, out_features))))
+    if layout.is_plain and projection == "gate_up_proj" and out_features // 2 * in_features % BLOCK == 0:
+        out_features //= 2
+    return split_into(source, (out_features, in_features))

@@ -1,0 +1,1 @@
+"""Adapts transformers' models: builds them without memory, and replaces their attention, norms and experts."""

@@ -1,0 +1,1 @@
+"""Fits the model into memory: FSDP, gradient checkpointing and offload."""

@@ -1,0 +1,1 @@
+"""Stores frozen linear layers in a few bits per weight."""

@@ -1,0 +1,1 @@
+"""Deals with the operating system and the network: files, logging, signals and limits."""

@@ -1,0 +1,127 @@
+"""Keeps the log-probabilities that the model gave each answer when the run began, so that no second model is held."""
+
+import io
+import json
+import math
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields, replace
+
+import numpy as np
+
+from fsdpqlora.config.flags import AdapterFlags, ModelFlags
+from fsdpqlora.data.batch import MicroBatch
+from fsdpqlora.data.loader import Step
+from fsdpqlora.errors import UserError
+from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.own_files import REFERENCE, Record, checksum_of
+from fsdpqlora.runs.resume import PATHS
+from fsdpqlora.system.logging import log
+
+# Apart, as under --int8_matmul the same answer is computed in two ways.
+TABLES = ("training", "held_out")
+
+
+class Reference:
+    """Lives on rank 0, and in a file of the run's folder."""
+
+    def __init__(self, folder: RunFolder, save_minutes: float, is_resumed: bool) -> None:
+        """Takes what an earlier start has left, even one with other flags, if that had the same model."""
+        self.tables: dict[str, dict[int, float]] = {name: {} for name in TABLES}  # by the answers' keys
+        self.covered_steps = 0  # how many training steps have all their answers in it
+        self._folder = folder
+        self._save_seconds = 60 * (save_minutes or math.inf)
+        self._saved_at = time.monotonic()
+        self._has_changed = False
+        self._model = _model_of(folder.record)
+        if REFERENCE in folder.record["files"]:
+            self._load()
+        if not is_resumed:  # its steps may be others
+            self._has_changed = self.covered_steps > 0
+            self.covered_steps = 0
+
+    def lacking(self, table: str, steps: Iterator[list[Step]]) -> Iterator[list[Step]]:
+        """Yields each step with those of its micro-batches that are still to be computed, which may be none.
+
+        They stay as training will have them, so that both round alike and the first margins are 0.
+        """
+        known = set(self.tables[table])
+        for ranks in steps:
+            wanted = []
+            for batches in zip(*([*step.micro_batches, *step.mismatched] for step in ranks), strict=True):
+                keys = {key for batch in batches for key in batch.answer_keys}
+                if not keys <= known:
+                    wanted.append(batches)
+                    known |= keys
+            yield [
+                replace(step, micro_batches=[batches[rank] for batches in wanted], mismatched=[])
+                for rank, step in enumerate(ranks)
+            ]
+
+    def add(self, table: str, logprobs: dict[int, float]) -> None:
+        for key, value in logprobs.items():
+            self.tables[table].setdefault(key, value)
+        self._has_changed = True
+        if time.monotonic() - self._saved_at > self._save_seconds:
+            self.save()
+
+    def cover(self, steps: int) -> None:
+        self.covered_steps = steps
+        self._has_changed = True
+
+    def attach(self, table: str, steps: Iterator[list[Step]]) -> Iterator[list[Step]]:
+        def filled(batches: list[MicroBatch[np.ndarray]]) -> list[MicroBatch[np.ndarray]]:
+            values = ([self.tables[table][key] for key in batch.answer_keys] for batch in batches)
+            return [replace(batch, ref_logprobs=np.array(next(values), np.float32)) for batch in batches]
+
+        for ranks in steps:
+            try:
+                yield [
+                    replace(step, micro_batches=filled(step.micro_batches), mismatched=filled(step.mismatched))
+                    for step in ranks
+                ]
+            except KeyError:
+                raise UserError(
+                    "The data now has a row that it did not have when the reference was computed.",
+                    "Pass the same data.",
+                ) from None
+
+    def save(self) -> None:
+        if not self._has_changed:
+            return
+        arrays = {"model": np.array(self._model), "covered_steps": np.array(self.covered_steps)}
+        for name, table in self.tables.items():
+            arrays[f"{name}_keys"] = np.fromiter(table, np.int64)
+            arrays[f"{name}_logprobs"] = np.fromiter(table.values(), np.float32)
+        content = io.BytesIO()
+        np.savez(content, allow_pickle=False, **arrays)
+        try:
+            self._folder.write(REFERENCE, content.getvalue())
+            self._has_changed = False
+        except OSError as error:
+            log.warning(f"{REFERENCE} cannot be written ({error.strerror}), so a resumed run would compute it again.")
+        self._saved_at = time.monotonic()
+
+    def _load(self) -> None:
+        path = self._folder.path / REFERENCE
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as file:
+            if file["model"] != self._model:
+                return
+            tables = {
+                name: dict(zip(file[f"{name}_keys"].tolist(), file[f"{name}_logprobs"].tolist(), strict=True))
+                for name in TABLES
+            }
+            self.covered_steps = int(file["covered_steps"])
+            self.tables = tables
+            return
+        log.warning(f"{path} cannot be read, and is computed again.")
+
+
+def _model_of(record: Record) -> str:
+    """Returns a hash of all that decides the model before training."""
+    flags = [field.name for group in (ModelFlags, AdapterFlags) for field in fields(group)]
+    facts = [record["config"][flag] for flag in (*flags, "seed") if flag not in (*PATHS, "revision")]
+    facts += [record["model_fingerprint"], record["init_adapter_fingerprint"]]
+    return checksum_of(json.dumps(facts).encode())

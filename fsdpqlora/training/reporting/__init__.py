@@ -1,0 +1,1 @@
+"""Sends a run's figures to its files, the screen, wandb and TensorBoard."""

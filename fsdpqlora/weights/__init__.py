@@ -1,0 +1,1 @@
+"""Finds, downloads, reads and writes a model's weight files."""

@@ -1,0 +1,1 @@
+"""Holds the kernels for a CPU, which are written in C."""

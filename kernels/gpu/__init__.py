@@ -1,0 +1,1 @@
+"""Holds the kernels for a GPU, which are written in Triton apart from torch's FlashAttention."""

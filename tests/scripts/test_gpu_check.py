@@ -1,0 +1,61 @@
+import sys
+
+import pytest
+import torch
+
+from tests.support import commands
+
+SCRIPT = commands.ROOT / "scripts/gpu_check.sh"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)  # fifteen steps, each with starts of its own: several minutes on a slow CPU
+def test_every_step_runs_at_toy_size(tmp_path):
+    result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, timeout=1700, PYTHON=sys.executable)
+    report = (tmp_path / "gpu_check_report.txt").read_text()
+    assert result.returncode == 0, report
+    assert report.count(": ok (") == 15 - (torch.cuda.device_count() > 1)
+    assert "RESULT with no flags" in report and "RESULT both at their defaults" in report
+    assert "planned  measured" in report and "assumed  measured" in report
+    assert "INT8 matmul alone" in report and "torch._int_mm" in report and "grouped backward" in report
+    assert "The step" not in report.partition("== not exercised")[2]
+
+
+STAND_IN = """#!/bin/sh
+case "$*" in
+*find_spec*" trl"*) echo trl ;;
+*device_count*) echo 1 79 NVIDIA H100 ;;
+*find_shared_backend*) echo BACKEND {backend} ;;
+*test_two_ranks*) echo "shared through $SHARE_GPU" ;;
+*test_parity*) exit {parity_status} ;;
+esac
+"""
+
+
+def on_one_card(folder, *flags, backend="nccl", parity_status=0):
+    """With an interpreter that answers as one on an H100 without TRL would."""
+    (python := folder / "python").write_text(STAND_IN.format(backend=backend, parity_status=parity_status))
+    python.chmod(0o755)
+    result = commands.run([SCRIPT, *flags, folder / "report"], PYTHON=str(python))
+    return result.returncode, *(folder / "report").read_text().split("== not exercised\n")
+
+
+def test_a_failing_step_fails_the_check(tmp_path):
+    status, report, _ = on_one_card(tmp_path, parity_status=1)
+    assert status == 1
+    assert "parity in fp32 and bf16: FAILED" in report and "kernel timings: ok" in report
+
+
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_one_card_runs_two_ranks_and_only_the_step_that_lacks_a_package_is_skipped(tmp_path, backend):
+    status, report, not_exercised = on_one_card(tmp_path, backend=backend)
+    assert (status, report.count(": ok (")) == (0, 11)
+    assert f"shared through {backend}" in report
+    assert "'beside TRL': it needs trl" in not_exercised and "Traffic between two GPUs" in not_exercised
+    assert ("NCCL" in not_exercised.splitlines()) == (backend == "gloo")
+
+
+def test_only_some_steps(tmp_path):
+    _, report, not_exercised = on_one_card(tmp_path, "--only", "70B")
+    assert report.count(": ok (") == 1
+    assert "'kernel timings': --only left it out" in not_exercised and "with FSDP's gathers" in not_exercised
