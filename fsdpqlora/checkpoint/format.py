@@ -23,7 +23,7 @@ from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.runs.own_files import MANIFEST
 from fsdpqlora.weights.lazy import LazyStateDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_BYTES = 2**28
 # A key is one of these, and then the tensor's name in the saved result.
 WEIGHTS_PREFIX = "weights/"
@@ -64,6 +64,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{MANIFEST} is missing or does not match its checksum")
     if content["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a later release of fsdpqlora.", "Upgrade to open it.")
+    if content["format_version"] == 1:  # it only counted the skipped steps that led up to the checkpoint
+        step = content["state"]["step"]
+        guard = content["state"]["guard"]
+        guard["skipped_steps"] = list(range(step - guard.pop("skips_in_a_row") + 1, step + 1))
     return content
 
 

@@ -51,9 +51,12 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
-    def checkpoints(self) -> list[Path]:
+    def checkpoints(self, before_step: int | None = None) -> list[Path]:
         """Returns the checkpoints, the oldest first."""
-        return [path for _, path in sorted(self._named_as_checkpoints()) if is_a_checkpoint_of_ours(path)]
+        found = sorted(self._named_as_checkpoints())
+        if before_step is not None:
+            found = [(step, path) for step, path in found if step < before_step]
+        return [path for _, path in found if is_a_checkpoint_of_ours(path)]
 
     def set_aside(self, checkpoints: Iterable[Path], cause: str = "damaged") -> None:
         """Renames them so that no run resumes from them. A number is added to a name that is taken."""
@@ -64,10 +67,11 @@ class RunFolder:
                 target = checkpoint.with_name(f"{cause}-{checkpoint.name}.{next(numbers)}")
             checkpoint.rename(target)
 
-    def prune_checkpoints(self, keep: int) -> None:
-        """Removes old checkpoints. That of the folder's result stays until a new result has taken its place."""
+    def prune_checkpoints(self, keep: int, first_suspect_step: int | None) -> None:
+        """Removes old checkpoints, but for that of the folder's result and the last one before any suspect step."""
+        spared = [self.checkpoint_path(self.record["result_steps"] or 0), *self.checkpoints(first_suspect_step)[-1:]]
         for old in self.checkpoints()[:-keep]:
-            if old != self.checkpoint_path(self.record["result_steps"] or 0):
+            if old not in spared:
                 remove_folder(old)
 
     def holds_a_result(self) -> bool:

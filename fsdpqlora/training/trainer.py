@@ -180,11 +180,8 @@ class Trainer:
     def _finish(self) -> None:
         """Saves a checkpoint first, as an evaluation may take long. Nothing older goes until that has passed."""
         saves_result = self._config.save_model
-        if not self._train_step.gives_finite_loss():
-            raise self._diverged()
-        grad_scaler = self._train_step.grad_scaler
-        if grad_scaler.is_unstable():
-            raise Diverged(grad_scaler.describe_skips(), grad_scaler.likely_cause())
+        if cause := self._sign_of_divergence():
+            raise self._diverged(cause)
         self._save_checkpoint(prune=False)
         was_in_doubt = self._last_evaluation_diverged()
         has_older_result = bool(self._job.resume and self._job.resume.has_result)
@@ -194,7 +191,7 @@ class Trainer:
         self._evaluate()
         if self._last_evaluation_diverged():
             self._world.run_on_main(self._set_this_step_aside)
-            raise self._diverged()
+            raise self._diverged(self._no_finite_loss())
         if was_in_doubt:
             self._save_checkpoint(prune=False)
         if saves_result and not exports_first:
@@ -261,16 +258,19 @@ class Trainer:
         losses = list(self._metrics.evaluations.values())
         return any(loss is not None for loss in losses) and losses[-1] is None
 
-    def _reason_not_to_save(self) -> str | None:
-        if not self._train_step.gives_finite_loss() or self._last_evaluation_diverged():
-            return "its weights do not give a finite loss."
-        if self._train_step.grad_scaler.is_unstable():
-            return self._train_step.grad_scaler.describe_skips()
+    def _sign_of_divergence(self) -> str | None:
+        """Returns what the training rows show to be wrong with the weights, if anything."""
+        if not self._train_step.gives_finite_loss():
+            return self._no_finite_loss()
+        if self._train_step.grad_scaler.is_unstable(self._step):
+            return self._train_step.grad_scaler.describe_skips(self._step)
         return None
 
-    def _diverged(self) -> Diverged:
-        advice = self._train_step.grad_scaler.likely_cause()
-        return Diverged(f"After step {self._step:,} the weights no longer give a finite loss.", advice)
+    def _no_finite_loss(self) -> str:
+        return f"After step {self._step:,} the weights no longer give a finite loss."
+
+    def _diverged(self, cause: str) -> Diverged:
+        return Diverged(cause, self._train_step.grad_scaler.likely_cause())
 
     def _set_this_step_aside(self) -> None:
         checkpoint = self._folder.checkpoint_path(self._step)
@@ -281,12 +281,17 @@ class Trainer:
 
     def _last_good_state(self) -> str:
         folder = self._folder
-        places = [f"the checkpoint {path}" for path in folder.checkpoints()[-1:]]
+        suspect = self._train_step.grad_scaler.first_suspect_step()
+        good_checkpoints = folder.checkpoints(before_step=suspect)
+        places = [f"the checkpoint {path}" for path in good_checkpoints[-1:]]
         if steps := folder.record["result_steps"]:
             places.append(f"the result of step {steps:,} in {folder.path}")
         if read_record(folder.best).get("steps"):
             places.append(f"the best result in {folder.best}")
-        return f"The last good state is kept: {', and '.join(places)}." if places else "No good state was saved."
+        message = f"The last good state is kept: {', and '.join(places)}." if places else "No good state was saved."
+        if suspect is not None and good_checkpoints != folder.checkpoints():
+            message += f" The skipping began at step {suspect + 1:,}, so other checkpoints may hold ruined weights."
+        return message
 
     # Checkpoints
 
@@ -295,8 +300,9 @@ class Trainer:
         if self._step == self._saved_step:
             return True
         train_step = self._train_step
-        if reason := self._reason_not_to_save():
-            log.warning(f"Step {self._step:,} is not saved: {reason}")
+        cause = self._no_finite_loss() if self._last_evaluation_diverged() else self._sign_of_divergence()
+        if cause:
+            log.warning(f"{cause} Step {self._step:,} is not saved.")
             self._saved_at = time.monotonic()
             return False
         state = {
@@ -335,4 +341,5 @@ class Trainer:
     def _prune_checkpoints(self) -> None:
         with self._world.together(), suppress(OSError):
             if self._world.is_main:
-                self._folder.prune_checkpoints(self._config.keep_checkpoints)
+                suspect = self._train_step.grad_scaler.first_suspect_step()
+                self._folder.prune_checkpoints(self._config.keep_checkpoints, suspect)

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fsdpqlora import UserError
+from fsdpqlora.checkpoint.format import read_manifest, write_manifest
 from fsdpqlora.training.grad_scaler import STEPS_BEFORE_GROWTH, GradScaler
 from tests.runs.test_resume import result
 from tests.support import oracle, toys
@@ -43,29 +44,52 @@ def rows_of(pattern, tmp_path):
     return toys.write_jsonl(tmp_path / "rows.jsonl", [BAD if mark == "x" else GOOD for mark in pattern])
 
 
+def saved_steps(folder):
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*"))
+
+
 @pytest.mark.parametrize(
-    ("pattern", "message", "last_saved"),
-    [("..x.x.x.x.x.....", "5 of the last 10 steps", "step-6"), ("..x.xx.", "3 of the last 7 steps", "step-5")],
+    ("pattern", "message", "kept"),
+    [("..x.x.x.x.x.....", "5 of the last 10 steps", [1, 2, 5, 6]), ("..x.xx.", "3 of the last 7 steps", [1, 2, 4, 5])],
 )
-def test_good_steps_between_the_skipped_ones_do_not_hide_them(train, poisoned, tmp_path, pattern, message, last_saved):
+def test_good_steps_between_the_skipped_ones_do_not_hide_them(train, poisoned, tmp_path, pattern, message, kept):
     flags = {"model_name": poisoned, "dataset": rows_of(pattern, tmp_path), "save_steps": 1}
     first = train(max_steps=2, **flags)
     good = result(first)
     train(max_steps=4, output_dir=first.folder, **flags | {"save_model": False})  # so one skip is in a checkpoint
-    with pytest.raises(UserError, match=f"{message} were not finite.*{last_saved}"):
+    with pytest.raises(UserError, match=rf"{message} were not finite.*is kept: the checkpoint \S*step-1,"):
         train(max_steps=len(pattern), output_dir=first.folder, **flags)
     assert result(first) == good
+    assert saved_steps(first.folder) == kept
+
+
+def test_the_checkpoint_from_before_the_skips_outlives_a_long_series_of_them(train, poisoned, tmp_path):
+    rows = rows_of("....x.......x.......xxxx", tmp_path)
+    with pytest.raises(UserError, match=r"is kept: the checkpoint \S*step-3\. .*step 5"):
+        train(model_name=poisoned, dataset=rows, save_steps=1, output_dir=tmp_path / "o")
+    assert saved_steps(tmp_path / "o") == [3, 20, 21]
+
+
+def test_no_checkpoint_from_after_the_first_skip_is_called_good(train, poisoned, tmp_path):
+    with pytest.raises(UserError, match=r"No good state was saved\. .*step 2.*may hold ruined weights"):
+        train(model_name=poisoned, dataset=rows_of(".xxx", tmp_path), save_steps=1)
 
 
 def test_skipped_steps_are_forgotten_once_the_run_has_recovered(train, poisoned, tmp_path):
-    run = train(model_name=poisoned, dataset=rows_of(".xxxx.........x.", tmp_path))
+    run = train(model_name=poisoned, dataset=rows_of(".xxxx.........x.", tmp_path), save_steps=1)
     assert (run.record["status"], run.record["result_steps"]) == ("finished", 16)
+    assert saved_steps(run.folder) == [13, 15, 16]
 
 
-def test_the_skips_of_a_checkpoint_that_only_counted_them_still_count():
+def test_the_skips_of_a_format_1_checkpoint_still_count(tmp_path, monkeypatch):
+    counts = {"loss_scale": 1.0, "scales_loss": False, "skips_in_a_row": 4, "updates": 2, "updates_in_a_row": 0}
+    with monkeypatch.context() as patch:
+        patch.setattr("fsdpqlora.checkpoint.format.FORMAT_VERSION", 1)
+        write_manifest(tmp_path, {"step": 6, "guard": counts}, {})
     guard = GradScaler(scales_loss=False)
-    guard.restore({"loss_scale": 1.0, "scales_loss": False, "skips_in_a_row": 4, "updates": 2, "updates_in_a_row": 0})
-    with pytest.raises(UserError, match="5 of the last 5 steps"):
+    guard.restore(read_manifest(tmp_path)["state"]["guard"])
+    assert guard.first_suspect_step() == 2
+    with pytest.raises(UserError, match="5 of the last 7 steps"):
         guard.admits(7, math.nan, math.nan)
 
 
