@@ -223,7 +223,10 @@ class MemoryModel:
                 return old_gradients + new_gradients_from[index]
             return max(old_gradients, new_gradients_from[index])
 
-        grad_hidden = hidden + max(0, trace.loss.change)  # what the backward pass carries from layer to layer
+        # The embedding's output counts in `start` and again as the first layer's input. The traced loss frees one.
+        first_input = min(hidden, trace.start.change)
+        # What the backward pass carries from layer to layer: the hidden state's gradient, and the head's if it trains.
+        grad_hidden = hidden + max(0, trace.loss.change + first_input)
         snapshots = [
             MemorySnapshot(
                 gradients=old_gradients,
@@ -255,7 +258,7 @@ class MemoryModel:
                 continue
 
             # The backward pass, while the layer before is prefetched and the one after is reduced.
-            activations = activations_before[index] - min(hidden, trace.start.change)  # that is the first layer's input
+            activations = activations_before[index] - first_input
             if index - 1 in activations_leave:
                 activations += saved[index - 1]
             prefetched = layers[index - 1].gather_buffer if index > 0 and not stays_gathered else 0
@@ -266,8 +269,6 @@ class MemoryModel:
                     working += 2 * hidden
                 again = traced.forward if config.reentrant_checkpointing else traced.recompute
                 working = max(working, again.rise + hidden)
-            if recipe_of(config).trains_all:
-                working += hidden  # the whole model's trace holds one more than a layer's own accounts for
             backward = MemorySnapshot(
                 gradients=gradients_from(index + 1),
                 activations=activations,
