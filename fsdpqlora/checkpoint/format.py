@@ -65,9 +65,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if content["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a later release of fsdpqlora.", "Upgrade to open it.")
     if content["format_version"] == 1:  # it only counted the skipped steps that led up to the checkpoint
-        step = content["state"]["step"]
         guard = content["state"]["guard"]
-        guard["skipped_steps"] = list(range(step - guard.pop("skips_in_a_row") + 1, step + 1))
+        skips = guard.pop("skips_in_a_row")
+        guard["recent_skips"] = [True] * skips
+        guard["first_suspect_step"] = content["state"]["step"] - skips if skips and guard["updates"] else None
     return content
 
 

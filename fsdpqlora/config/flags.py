@@ -305,7 +305,7 @@ class OutputFlags:
     save_steps: Count | Literal["epoch"] | None = None
     # Write one when the last is this old. 0: never by the clock
     save_minutes: NonNegative = 15
-    # Older ones are deleted, once a new one is complete
+    # Older ones are deleted once a new one is complete, but for the result's and one from before skipped steps
     keep_checkpoints: Count = 2
     # Resume the run that the folder holds. false refuses such a folder
     resume: bool = True

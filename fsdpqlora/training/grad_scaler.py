@@ -1,6 +1,7 @@
 """Keeps a loss or gradient that is not finite away from the weights, and steers fp16's loss scale."""
 
 import math
+from collections import deque
 from typing import Any
 
 from fsdpqlora.errors import Diverged, UserError
@@ -20,50 +21,48 @@ class GradScaler:
     def __init__(self, scales_loss: bool) -> None:
         self._scales_loss = scales_loss
         self.loss_scale = FIRST_SCALE if scales_loss else 1.0
-        self._skipped_steps: list[int] = []  # forgotten after `RECENT_STEPS` without one
+        self._recent_skips: deque[bool] = deque(maxlen=RECENT_STEPS)
         self._updates_in_a_row = 0
         self.updates = 0
+        self.first_suspect_step: int | None = None  # the last update before the skipping began
 
     def admits(self, step: int, loss: float, gradient_norm: float) -> bool:
-        if not self._recent_skips(step):
-            self._skipped_steps.clear()
         if math.isfinite(loss) and math.isfinite(gradient_norm):
             self.updates += 1
             self._updates_in_a_row += 1
+            self._recent_skips.append(False)
+            if self._updates_in_a_row >= RECENT_STEPS:
+                self.first_suspect_step = None
             if self._scales_loss and self._updates_in_a_row % STEPS_BEFORE_GROWTH == 0:
                 self.loss_scale *= 2
             return True
         self._updates_in_a_row = 0
+        if self.updates and self.first_suspect_step is None:
+            self.first_suspect_step = step - 1
         if math.isfinite(loss) and self.loss_scale > 1:
             self.loss_scale /= 2
             log.warning(
                 f"Step {step} is skipped: the gradient overflowed fp16. The loss scale is now {self.loss_scale:g}."
             )
             return False
-        self._skipped_steps.append(step)
+        self._recent_skips.append(True)
         log.warning(f"Step {step} is skipped: its {'gradient' if math.isfinite(loss) else 'loss'} is not finite.")
-        if self._recent_skips(step) >= SKIPS_TO_STOP:
-            raise Diverged(self.describe_skips(step), self.likely_cause())
+        if sum(self._recent_skips) >= SKIPS_TO_STOP:
+            raise Diverged(self.describe_skips(), self.likely_cause())
         return False
 
-    def is_unstable(self, step: int) -> bool:
-        return self._recent_skips(step) >= SKIPS_TO_DISTRUST
+    def is_unstable(self) -> bool:
+        return sum(self._recent_skips) >= SKIPS_TO_DISTRUST
 
-    def describe_skips(self, step: int) -> str:
-        return f"{self._recent_skips(step)} of the last {min(step, RECENT_STEPS)} steps were not finite."
-
-    def first_suspect_step(self) -> int | None:
-        """Returns the step that made the weights with which the skipping began, or None if there is no skipping."""
-        return self._skipped_steps[0] - 1 if self._skipped_steps else None
-
-    def _recent_skips(self, step: int) -> int:
-        return sum(skipped > step - RECENT_STEPS for skipped in self._skipped_steps)
+    def describe_skips(self) -> str:
+        return f"{sum(self._recent_skips)} of the last {len(self._recent_skips)} steps were not finite."
 
     def state(self) -> dict[str, Any]:
         return {
             "loss_scale": self.loss_scale,
             "scales_loss": self._scales_loss,
-            "skipped_steps": list(self._skipped_steps),
+            "recent_skips": list(self._recent_skips),
+            "first_suspect_step": self.first_suspect_step,
             "updates": self.updates,
             "updates_in_a_row": self._updates_in_a_row,
         }
@@ -72,7 +71,8 @@ class GradScaler:
         """Restores the counts. The scale stays new unless both starts use fp16: on another GPU, `auto` may differ."""
         self.updates = state["updates"]
         self._updates_in_a_row = state["updates_in_a_row"]
-        self._skipped_steps = list(state["skipped_steps"])
+        self._recent_skips.extend(state["recent_skips"])
+        self.first_suspect_step = state["first_suspect_step"]
         if self._scales_loss and state["scales_loss"]:
             self.loss_scale = state["loss_scale"]
 

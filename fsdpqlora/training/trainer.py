@@ -262,8 +262,8 @@ class Trainer:
         """Returns what the training rows show to be wrong with the weights, if anything."""
         if not self._train_step.gives_finite_loss():
             return self._no_finite_loss()
-        if self._train_step.grad_scaler.is_unstable(self._step):
-            return self._train_step.grad_scaler.describe_skips(self._step)
+        if self._train_step.grad_scaler.is_unstable():
+            return self._train_step.grad_scaler.describe_skips()
         return None
 
     def _no_finite_loss(self) -> str:
@@ -281,16 +281,18 @@ class Trainer:
 
     def _last_good_state(self) -> str:
         folder = self._folder
-        suspect = self._train_step.grad_scaler.first_suspect_step()
-        good_checkpoints = folder.checkpoints(before_step=suspect)
-        places = [f"the checkpoint {path}" for path in good_checkpoints[-1:]]
-        if steps := folder.record["result_steps"]:
+        suspect = self._train_step.grad_scaler.first_suspect_step
+        places = [f"the checkpoint {path}" for path in folder.checkpoints(before_step=suspect)[-1:]]
+        steps = folder.record["result_steps"]
+        if steps and (suspect is None or steps <= suspect):  # its run finished before the first skip
             places.append(f"the result of step {steps:,} in {folder.path}")
-        if read_record(folder.best).get("steps"):
+        if read_record(folder.best).get("steps"):  # its evaluation speaks for it
             places.append(f"the best result in {folder.best}")
-        message = f"The last good state is kept: {', and '.join(places)}." if places else "No good state was saved."
-        if suspect is not None and good_checkpoints != folder.checkpoints():
-            message += f" The skipping began at step {suspect + 1:,}, so other checkpoints may hold ruined weights."
+        message = "No state is known to be good."
+        if places:
+            message = f"The last good state is kept: {', and '.join(places)}."
+        if suspect is not None and folder.holds_work():
+            message += f" What else was saved from step {suspect:,} on may hold ruined weights."
         return message
 
     # Checkpoints
@@ -341,5 +343,5 @@ class Trainer:
     def _prune_checkpoints(self) -> None:
         with self._world.together(), suppress(OSError):
             if self._world.is_main:
-                suspect = self._train_step.grad_scaler.first_suspect_step()
+                suspect = self._train_step.grad_scaler.first_suspect_step
                 self._folder.prune_checkpoints(self._config.keep_checkpoints, suspect)

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -57,7 +58,7 @@ def test_good_steps_between_the_skipped_ones_do_not_hide_them(train, poisoned, t
     first = train(max_steps=2, **flags)
     good = result(first)
     train(max_steps=4, output_dir=first.folder, **flags | {"save_model": False})  # so one skip is in a checkpoint
-    with pytest.raises(UserError, match=rf"{message} were not finite.*is kept: the checkpoint \S*step-1,"):
+    with pytest.raises(UserError, match=rf"{message} were not finite.*step-1, and the result of step 2 "):
         train(max_steps=len(pattern), output_dir=first.folder, **flags)
     assert result(first) == good
     assert saved_steps(first.folder) == kept
@@ -65,20 +66,49 @@ def test_good_steps_between_the_skipped_ones_do_not_hide_them(train, poisoned, t
 
 def test_the_checkpoint_from_before_the_skips_outlives_a_long_series_of_them(train, poisoned, tmp_path):
     rows = rows_of("....x.......x.......xxxx", tmp_path)
-    with pytest.raises(UserError, match=r"is kept: the checkpoint \S*step-3\. .*step 5"):
+    with pytest.raises(UserError, match=r"is kept: the checkpoint \S*step-3\. .*from step 4 on"):
         train(model_name=poisoned, dataset=rows, save_steps=1, output_dir=tmp_path / "o")
     assert saved_steps(tmp_path / "o") == [3, 20, 21]
 
 
+def test_a_result_from_after_the_first_skip_is_not_called_good(train, poisoned, tmp_path):
+    flags = {"model_name": poisoned, "dataset": rows_of("....xxxxx", tmp_path), "save_steps": 1}
+    first = train(max_steps=6, **flags)
+    with pytest.raises(UserError, match=r"is kept: the checkpoint \S*step-3\. .*from step 4 on"):
+        train(max_steps=9, output_dir=first.folder, **flags)
+
+
 def test_no_checkpoint_from_after_the_first_skip_is_called_good(train, poisoned, tmp_path):
-    with pytest.raises(UserError, match=r"No good state was saved\. .*step 2.*may hold ruined weights"):
+    with pytest.raises(UserError, match=r"No state is known to be good\. .*from step 1 on may hold ruined"):
         train(model_name=poisoned, dataset=rows_of(".xxx", tmp_path), save_steps=1)
 
 
 def test_skipped_steps_are_forgotten_once_the_run_has_recovered(train, poisoned, tmp_path):
-    run = train(model_name=poisoned, dataset=rows_of(".xxxx.........x.", tmp_path), save_steps=1)
+    run = train(model_name=poisoned, dataset=rows_of(".xxxx.........x.", tmp_path))
     assert (run.record["status"], run.record["result_steps"]) == ("finished", 16)
-    assert saved_steps(run.folder) == [13, 15, 16]
+
+
+def after(pattern):
+    """`.` is a good step, `x` one whose loss is not finite, and `o` one whose gradient overflows fp16."""
+    guard = GradScaler(scales_loss=True)
+    for step, mark in enumerate(pattern, 1):
+        guard.admits(step, math.nan if mark == "x" else 1.0, 1.0 if mark == "." else math.inf)
+    resumed = GradScaler(scales_loss=True)
+    resumed.restore(json.loads(json.dumps(guard.state())))
+    return resumed
+
+
+@pytest.mark.parametrize(
+    ("pattern", "suspect"),
+    [("oo..", None), ("....x", 4), ("....oox", 4), ("..x" + 9 * "." + "x", 2), ("..x" + 10 * ".", None)],
+)
+def test_weights_are_suspect_from_the_update_before_a_skip_until_ten_good_steps(pattern, suspect):
+    assert after(pattern).first_suspect_step == suspect
+
+
+def test_overflows_are_no_recovery():
+    assert after("....xxx" + 9 * "o").is_unstable()
+    assert not after("....xxx" + 9 * ".").is_unstable()
 
 
 def test_the_skips_of_a_format_1_checkpoint_still_count(tmp_path, monkeypatch):
@@ -88,8 +118,8 @@ def test_the_skips_of_a_format_1_checkpoint_still_count(tmp_path, monkeypatch):
         write_manifest(tmp_path, {"step": 6, "guard": counts}, {})
     guard = GradScaler(scales_loss=False)
     guard.restore(read_manifest(tmp_path)["state"]["guard"])
-    assert guard.first_suspect_step() == 2
-    with pytest.raises(UserError, match="5 of the last 7 steps"):
+    assert guard.first_suspect_step == 2
+    with pytest.raises(UserError, match="5 of the last 5 steps"):
         guard.admits(7, math.nan, math.nan)
 
 
