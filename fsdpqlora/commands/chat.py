@@ -1,6 +1,5 @@
 """`fsdpqlora chat` holds a conversation with a run's result, which is loaded once."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,8 +34,7 @@ def main(
         device_type = choose_device_type(device)
         run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
         tokenizer = run.spec.pretrained.tokenizer
-        kwargs = json.loads(chat_template_kwargs or "{}")
-        prompter = Prompter(run.record["prompt_formats"], run.spec.config, tokenizer, kwargs)
+        prompter = Prompter.for_run(run, chat_template_kwargs)
         prompter.encode("Hello", None, system)  # so that a mistake in --system shows before the model is loaded
         generator = Generator(run, device_type, sampling)
         log.info(HELP)

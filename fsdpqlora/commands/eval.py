@@ -17,6 +17,7 @@ from fsdpqlora.evaluation.results import SCORES, Exam, Result, own_parts
 from fsdpqlora.evaluation.scores import Scorer
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.generator import Generator
+from fsdpqlora.runs.naming import output_root
 from fsdpqlora.system.atomic import atomic_write
 from fsdpqlora.system.files import check_writable
 from fsdpqlora.system.logging import console, log, visible
@@ -126,7 +127,7 @@ def _output_folder(output_dir: str | None, run_dir: str) -> Path:
     else:
         run = Path(run_dir).expanduser()
         is_its_own = (run / "metrics.jsonl").exists() and os.access(run, os.W_OK)  # best/ and checkpoints get replaced
-        parent = run if is_its_own else Path(os.environ.get("FSDPQLORA_OUTPUT") or "output").expanduser()
+        parent = run if is_its_own else output_root()
         folder = next(path for number in count(1) if not os.path.lexists(path := parent / f"eval-{number}"))
     check_writable(folder, "output_dir")
     with explaining_write_errors(f"{folder} cannot be written"):

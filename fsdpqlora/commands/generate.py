@@ -31,8 +31,7 @@ def main(
         device_type = choose_device_type(device)
         run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
         tokenizer = run.spec.pretrained.tokenizer
-        kwargs = json.loads(chat_template_kwargs or "{}")
-        prompter = Prompter(run.record["prompt_formats"], run.spec.config, tokenizer, kwargs)
+        prompter = Prompter.for_run(run, chat_template_kwargs)
         ids = prompter.encode(prompt, input, system)
         if room_after(ids, run) <= 0:
             raise UserError(

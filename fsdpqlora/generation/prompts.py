@@ -1,5 +1,6 @@
 """Puts a new question the way that a run's rows were put, and reads the answer back."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.formats.examples import Pair
 from fsdpqlora.data.readers.rows import BadRow, Row
 from fsdpqlora.errors import UserError
+from fsdpqlora.export.trained_run import TrainedRun
 
 
 def style_of(formats: list[str]) -> str:
@@ -32,6 +34,12 @@ class Prompter:
             self._encoder.template.check_kwargs(kwargs)
         elif kwargs:
             raise UserError(f"--chat_template_kwargs is for a run on chats, and this one's rows were {self._style}.")
+
+    @classmethod
+    def for_run(cls, run: TrainedRun, chat_template_kwargs: str | None) -> "Prompter":
+        """Takes `--chat_template_kwargs` as it was typed, in JSON."""
+        kwargs = json.loads(chat_template_kwargs or "{}")
+        return cls(run.record["prompt_formats"], run.spec.config, run.spec.pretrained.tokenizer, kwargs)
 
     @classmethod
     def for_reading(cls, formats: list[str], config: Config, tokenizer: Any) -> "Prompter":

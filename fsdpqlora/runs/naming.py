@@ -11,13 +11,17 @@ from fsdpqlora.config.migrations import FORMAT_1_DEFAULTS
 from fsdpqlora.runs.own_files import read_record
 
 
+def output_root() -> Path:
+    return Path(os.environ.get("FSDPQLORA_OUTPUT") or "output").expanduser()
+
+
 def default_folder(config: Config) -> Path:
     """Names it after the settings that make the run what it is, so that the same command finds it again."""
     model = os.path.basename(os.path.abspath(config.llama_pro_path or config.model_name))
 
     def named_after(settings: dict[str, Any]) -> Path:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-        return Path(os.environ.get("FSDPQLORA_OUTPUT") or "output", f"{model}-{digest[:8]}").expanduser()
+        return output_root() / f"{model}-{digest[:8]}"
 
     # Leaving out the defaults keeps a run's name when a later release adds a flag.
     settings = {flag: getattr(config, flag) for flag in RESULT_FLAGS if is_non_default(config, flag)}

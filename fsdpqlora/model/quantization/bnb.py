@@ -18,7 +18,7 @@ from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.kernels.quantized_weight import BLOCK, NESTED_BLOCK, NestedScales, QuantizedWeight, WeightKind
 from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.kernels.reference import block_scales
-from fsdpqlora.model.quantization.linear import WORD, QuantizedLinear, ShardWriter, frozen_parameter
+from fsdpqlora.model.quantization.linear import WORD, CodeCopier, QuantizedLinear, ShardWriter, frozen_parameter
 from fsdpqlora.system.process import hidden_module
 from fsdpqlora.weights.bnb_checkpoint import BnbTensor
 from fsdpqlora.weights.lazy import LazyTensor, read_full
@@ -110,15 +110,10 @@ class _Quantizer:
         layer.fill_scales(NestedScales(codes, state.code, state.absmax, offset))
 
 
-class _Copier:
-    span = range(0)  # it reads codes, not values
-
+class _Copier(CodeCopier):
     def __init__(self, layer: BnbLinear, source: BnbTensor) -> None:
         self._layer = layer
         self._source = source
-
-    def write(self, offset: int, values: Tensor) -> None:
-        raise AssertionError("an empty span has no pieces")
 
     def finish(self) -> None:
         layer = self._layer

@@ -29,6 +29,15 @@ class ShardWriter(Protocol):
         """Runs on every rank, even one whose span is empty."""
 
 
+class CodeCopier:
+    """Is the base of a `ShardWriter` whose source is already quantized. It reads no values, and copies in `finish`."""
+
+    span = range(0)
+
+    def write(self, offset: int, values: Tensor) -> None:
+        raise AssertionError("an empty span has no pieces")
+
+
 class QuantizedLinear(nn.Module):
     """`codes` has a row for each block of 64 values, so ranks hold whole blocks whatever the layer's width.
 

@@ -1,11 +1,11 @@
 """Stores MXFP4 experts as their files have them, with no second rounding."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fsdpqlora.kernels.quantized_weight import NestedScales
 from fsdpqlora.model.quantization.bnb import BnbLinear
-from fsdpqlora.model.quantization.linear import ShardWriter
+from fsdpqlora.model.quantization.linear import CodeCopier, ShardWriter
 from fsdpqlora.weights.lazy import LazyTensor
 from fsdpqlora.weights.mxfp4_checkpoint import BLOCK, E2M1, Mxfp4Matrix, decode_e8m0
 
@@ -24,15 +24,10 @@ class Mxfp4Linear(BnbLinear):
         return _Copier(self, source if isinstance(source, Mxfp4Matrix) else None)
 
 
-class _Copier:
-    span = range(0)  # it reads codes, not values
-
+class _Copier(CodeCopier):
     def __init__(self, layer: Mxfp4Linear, source: Mxfp4Matrix | None) -> None:
         self._layer = layer
         self._source = source
-
-    def write(self, offset: int, values: Tensor) -> None:
-        raise AssertionError("an empty span has no pieces")
 
     def finish(self) -> None:
         layer = self._layer
