@@ -80,6 +80,7 @@ class Model:
     embedding: LazyTensor
     movable_embedding: nn.Embedding | None
     sliced_mlps: list[SlicedMlp | Experts]
+    unquantized_linears: list[str]  # routers and the like, by their names within a decoder layer
     stored: LazyStateDict | None = None  # the tensors in the base's files
 
     @cached_property
@@ -186,8 +187,7 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
     patch_mixers(model)
     replace_experts(model, meta_model.experts, dtype)
     experts = [model.get_submodule(name) for name in meta_model.experts]
-    if recipe.quantizer:
-        _quantize(model, meta_model, spec)
+    unquantized_linears = _quantize(model, meta_model, spec) if recipe.quantizer else []
     if spec.config.int8_matmul:
         apply_int8(model)
     load_targets = list_load_targets(model, sources)
@@ -217,15 +217,16 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
         embedding=embedding,
         movable_embedding=movable_embedding(model.get_input_embeddings(), module),
         sliced_mlps=[*(SlicedMlp(block.layer, spec.precision) for block in blocks if can_slice(block.layer)), *experts],
+        unquantized_linears=unquantized_linears,
     )
 
 
-def _quantize(model: Any, meta_model: MetaModel, spec: ModelSpec) -> None:
+def _quantize(model: Any, meta_model: MetaModel, spec: ModelSpec) -> list[str]:
     config = spec.config
     pretrained = spec.pretrained
     sources = meta_model.sources
     is_old = spec.predates_grouped_experts
-    quantize(
+    unquantized_linears = quantize(
         model, sources, config, spec.precision.compute, spec.probe.nonstandard_linears, pretrained.bnb_settings, is_old
     )
     wanted = [name for name, layout in meta_model.experts.items() if layout.is_plain or not is_old]
@@ -233,6 +234,7 @@ def _quantize(model: Any, meta_model: MetaModel, spec: ModelSpec) -> None:
         {name: model.get_submodule(name) for name in wanted}, sources, config, pretrained.has_mxfp4_experts
     )
     warn_of_dense_weights(model)
+    return unquantized_linears
 
 
 def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Model:

@@ -15,7 +15,6 @@ from fsdpqlora.errors import counted
 from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.hf.vision_language import is_vision_language
-from fsdpqlora.model.quantization.apply import SENSITIVE
 from fsdpqlora.model.quantization.experts import QuantizedExperts
 from fsdpqlora.planning.planner import Plan
 from fsdpqlora.planning.report import as_json
@@ -37,7 +36,6 @@ def describe_run(
         if model.adapter_spec:
             resolved["expert_lora_rank"] = model.adapter_spec.expert_rank
     quantization = job.spec.pretrained.quantization
-    dense = [target.name.removesuffix(".weight") for target in model.load_targets]
     earlier = job.resume.record if job.resume else {}
     start = model.adapter_spec and model.adapter_spec.init_adapter
     is_step_typed = typed_rows_per_step(job.spec.config, world.size) is not None
@@ -53,7 +51,7 @@ def describe_run(
         "precision": job.spec.precision.name,
         "quantized_experts": any(isinstance(module, QuantizedExperts) for module in model.module.modules()),
         "base_quant_method": quant_method(quantization) if quantization else None,
-        "unquantized_linears": sorted({name.rpartition(".")[2] for name in dense if name.endswith(SENSITIVE)}),
+        "unquantized_linears": model.unquantized_linears,
         "predates_grouped_experts": job.spec.predates_grouped_experts,
         "model_commit": job.spec.pretrained.files.commit,
         "prompt_formats": job.formats,

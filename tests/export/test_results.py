@@ -148,6 +148,15 @@ def test_the_cards_code_leaves_in_16_bits_what_the_run_did(train, tmp_path):
     assert kinds == ["Linear", "Linear", "Linear4bit"]
 
 
+@pytest.mark.slow
+def test_routers_stay_in_16_bits_whatever_the_experts_are_called(train, tmp_path):
+    sizes = toys.BNB_CPU_SIZES | {"num_attention_heads": ..., "kv_channels": 32, "num_local_experts": 3}
+    run = train(model_name=toys.write_model(tmp_path / "base", "jetmoe", **sizes), max_steps=1)
+    layer = model_by_card((run.folder / "README.md").read_text()).get_decoder().layers[0]
+    linears = (layer.mlp.router.layer, layer.self_attention.experts.router.layer, layer.self_attention.kv_proj)
+    assert [type(linear.base_layer).__name__ for linear in linears] == ["Linear", "Linear", "Linear4bit"]
+
+
 def follow_commands(card):
     lines = re.search("```sh\n(.*?)```", card, re.S)[1].splitlines()
     assert [command(*shlex.split(line)[1:]) for line in lines] == [0, 0]

@@ -49,6 +49,8 @@ def experts_per_token(text_config: Any) -> int | None:
 
 
 def is_router(model: Any, name: str) -> bool:
-    """Returns whether this module is a `gate` or a `router` beside `experts`, or lies inside one."""
+    """Returns whether this module is a `router`, or a `gate` beside `experts`, or lies inside one."""
     found = re.match(r"(.*?)\.(gate|router)(\.|$)", name)
-    return bool(found and hasattr(model.get_submodule(found[1]), "experts"))
+    if not found:
+        return False
+    return found[2] == "router" or hasattr(model.get_submodule(found[1]), "experts")

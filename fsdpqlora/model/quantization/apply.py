@@ -46,8 +46,11 @@ def quantize(
     nonstandard_linears: frozenset[str],
     bnb_settings: BnbSettings | None,
     with_sensitive: bool,
-) -> None:
-    """Replaces the frozen linear layers, and adds a source for the `codes` of each."""
+) -> list[str]:
+    """Replaces the frozen linear layers, and adds a source for the `codes` of each.
+
+    Returns those left in 16 bits for being sensitive, by their names within a decoder layer.
+    """
     quantizer = quantizer_of(config)
     assert quantizer
     linears = linear_layers(model, nonstandard_linears)
@@ -63,14 +66,18 @@ def quantize(
         prequantized = {name: bnb_settings.double_quant for name in linears if bnb_settings.covers(name)}
     as_stored = {nested: replace(config, double_quant=nested) for nested in set(prequantized.values())}
     wanted = set(prequantized or linears)  # the maker of a quantized checkpoint left the others in 16 bits on purpose
+    sensitive = set()
     if not (prequantized or with_sensitive):
-        wanted = {name for name in wanted if not (name.endswith(SENSITIVE) or is_router(model, name))}
+        sensitive = {name for name in wanted if name.endswith(SENSITIVE) or is_router(model, name)}
+    wanted -= sensitive
     for name, linear in linears.items():
         if linear.weight.requires_grad or name not in wanted:
             continue
         settings = as_stored[prequantized[name]] if name in prequantized else config
         model.set_submodule(name, quantizer.replacing(linear, settings, dtype))
         sources[f"{name}.codes"] = weights[name]
+    prefix, _ = find_layers(model)
+    return sorted({within_layer(name, prefix) for name in sensitive})
 
 
 def apply_int8(model: Any) -> None:
