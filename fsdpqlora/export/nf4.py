@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fsdpqlora.errors import UserError
 from fsdpqlora.model.hf.modules import is_transposed, linear_layers, linear_shape
-from fsdpqlora.model.hf.moe import find_experts, is_router
+from fsdpqlora.model.hf.moe import find_experts
 from fsdpqlora.model.hf.weight_mapping import FileLayout
-from fsdpqlora.model.quantization.apply import SENSITIVE
+from fsdpqlora.model.quantization.apply import is_sensitive
 from fsdpqlora.model.quantization.bnb import BnbLinear, bitsandbytes
 
 
@@ -29,8 +29,7 @@ class Nf4Packer:
         self._linears = {
             f"{name}.weight": linear
             for name, linear in linear_layers(model, nonstandard).items()
-            if not (name.endswith(SENSITIVE) or is_router(model, name))
-            and [len(parts) for parts in layout.parts[f"{name}.weight"]] == [1]
+            if not is_sensitive(model, name) and [len(parts) for parts in layout.parts[f"{name}.weight"]] == [1]
         }
         matrices = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
         matrices += [key.removesuffix(".weight") for key, source in layout.others.items() if len(source.shape) == 2]

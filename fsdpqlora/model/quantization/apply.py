@@ -38,6 +38,11 @@ def check_quantizer(config: Config, device: torch.device) -> None:
         quantizer.check_library(device)
 
 
+def is_sensitive(model: Any, name: str) -> bool:
+    """Returns whether this linear layer is one to leave in 16 bits."""
+    return name.endswith(SENSITIVE) or is_router(model, name)
+
+
 def quantize(
     model: Any,
     sources: LazyStateDict,
@@ -68,7 +73,7 @@ def quantize(
     wanted = set(prequantized or linears)  # the maker of a quantized checkpoint left the others in 16 bits on purpose
     sensitive = set()
     if not (prequantized or with_sensitive):
-        sensitive = {name for name in wanted if name.endswith(SENSITIVE) or is_router(model, name)}
+        sensitive = {name for name in wanted if is_sensitive(model, name)}
     wanted -= sensitive
     for name, linear in linears.items():
         if linear.weight.requires_grad or name not in wanted:
