@@ -235,6 +235,21 @@ def test_kwargs_come_from_the_flag_and_from_the_column(tmp_path):
     assert [served(tokenizer, chat("q"), **kwargs) for kwargs in ({}, {"reasoning_effort": "low"})] == prompts[:2]
 
 
+@pytest.mark.parametrize(("said", "opening"), [("a", "[quick]"), ("<think>r</think>a", "[slow]")])
+def test_the_trained_mode_is_shipped_if_the_template_defaults_to_neither(tmp_path, said, opening):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ message.role + ':' + message.content + eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:"
+        "{% if enable_thinking is defined %}{{ '[slow]' if enable_thinking else '[quick]' }}{% endif %}{% endif %}"
+    )
+    data = load(write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat("q", said)}]), tokenizer)
+    ((trained, _),) = turns_in(data.training.documents())
+    assert tokenizer.decode(trained).endswith(opening)
+    tokenizer.chat_template = data.template_to_ship()
+    assert served(tokenizer, chat("q")) == trained
+
+
 def test_thinking_that_is_turned_off_by_hand(tmp_path, capsys):
     row, flags = {"messages": chat("q", "<think>r</think>a")}, {"chat_template_kwargs": {"enable_thinking": False}}
     with console(is_main=True, verbose=False):

@@ -125,10 +125,9 @@ class ChatTemplate:
     def with_defaults(self, kwargs: Row) -> TemplateSource:
         """Returns the source for a server that passes no kwargs, and must get the prompts that these gave."""
         ask = [self.spell(probe_chat()[0])]
-        if self.render(ask, [], self.mode(True), True) == self.render(ask, [], {}, True):
-            usual = self.mode(True)
-        else:
-            usual = self.mode(False)
+        unset = self.render(ask, [], {}, True)
+        # It may be neither mode: MiniCPM5 then lets the model choose whether to think.
+        usual = next((mode for mode in map(self.mode, (True, False)) if self.render(ask, [], mode, True) == unset), {})
         before = "".join(
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}"
             for name, value in kwargs.items()
