@@ -11,8 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
+from fsdpqlora.commands.parser import FLAGS, TYPES, Option, parse_options
 from fsdpqlora.config.flags import Config, Device
-from fsdpqlora.config.parser import FLAGS, TYPES, Option, parse_options
 from fsdpqlora.config.types import Count, Fraction, JsonObject, Natural, NonNegative, Positive, Several, Share
 from fsdpqlora.distributed.cluster_env import launcher_env
 from fsdpqlora.errors import RankError, Stopped, UserError, suggestion

@@ -6,90 +6,87 @@ from contextlib import ExitStack
 
 from fsdpqlora.checkpoint.save_load import find_checkpoint
 from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import counted
 from fsdpqlora.export.exporter import result_names
 from fsdpqlora.export.hub import check_hub, push_to_hub
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.precision import choose_precision
 from fsdpqlora.planning.machine import agree_on_machine, staying_within
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import Record, read_record
-from fsdpqlora.runs.resume import ResumeState, report_inherited, warn_of_a_short_runs_rate
+from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.record import RunRecord
+from fsdpqlora.runs.resume import ResumeState, inherit_flags, warn_of_inherited_lr
 from fsdpqlora.system.logging import log
+from fsdpqlora.training.callbacks.base import callbacks_for
+from fsdpqlora.training.callbacks.best_result import point_to_best
 from fsdpqlora.training.preflight import preflight
+from fsdpqlora.training.resolve import resolve
 from fsdpqlora.training.run_metadata import announcement, describe_run
-from fsdpqlora.training.setup import check_the_finished_runs_base, check_weights, set_up_job
-from fsdpqlora.training.trainer import Trainer
+from fsdpqlora.training.setup import TrainingJob, check_base_of_finished_run, check_weights, set_up_training
+from fsdpqlora.training.trainer import Trainer, start_state
 
 
-def run(config: Config, world: World) -> Record:
+def run(config: Config, world: World) -> RunRecord:
     log.debug(config)
-    folder = RunFolder(config)
+    folder = RunFolder(folder_of(config))
     with ExitStack() as resources:
-        # The flags, the folder and the data.
-        world.run_on_main(lambda: folder.check_usable(config, resources))
+        # Check the flags, the folder and the data.
+        world.run_on_main(lambda: folder.check_usable(ModelConfig.of(config), resources))
         resume = world.run_on_main(lambda: ResumeState.find(folder, config))
-        typed = config
-        if resume:
-            config = resume.with_its_settings(config)
-            report_inherited(typed, config)
         job = set_up_job(config, world, resume)
+        with world.together():
+            callbacks = callbacks_for(job)
         world.run_on_main(lambda: check_hub(config.hub_model_id))
-        if resume and resume.is_done(config, job.steps, job.eval_fingerprint):
-            resume.check_it_is_what_was_asked(typed, config, job.steps, world.size)
-            world.run_on_main(lambda: check_the_finished_runs_base(job, resume))
-            steps = counted(resume.record["steps"], "step")
+        if resume and resume.is_done(job.flags, job.steps, job.summary.eval_fingerprint):
+            resume.check_flags_match_finished_run(config, job.flags, job.steps, world.size)
+            world.run_on_main(lambda: check_base_of_finished_run(job.spec, resume))
+            folder.record = resume.record
+            steps = counted(resume.record.steps, "step")
             log.info(f"This run has already finished, after {steps}. It is in {folder.path}")
-            world.run_on_main(lambda: _name_the_best(folder))
-            return world.run_on_main(lambda: push_to_hub(config, folder))
-        if resume and job.steps > resume.record["steps"] and resume.record["status"] == "finished":
-            warn_of_a_short_runs_rate(typed, config, job.steps)
+            return _publish(job, folder, world)
+        if resume and job.steps > resume.record.steps and resume.record.status == "finished":
+            warn_of_inherited_lr(config, job.flags, job.steps)
         checkpoint = world.run_on_main(lambda: find_checkpoint(folder)) if resume else None
         names = world.run_on_main(lambda: result_names(job.spec) if config.save_model else [])
         step = checkpoint.state["step"] if checkpoint else 0
-        world.run_on_main(lambda: folder.check_names_are_free(job.settled, names, after_step=step))
-        if checkpoint:
-            job = job.resuming_from(checkpoint.path, world)
+        world.run_on_main(lambda: folder.check_names_are_free(job.trainer, names, job.objective.files, step))
 
-        # The memory plan and its dry run, and then the download.
-        machine = agree_on_machine(config, world)
-        resources.enter_context(staying_within(machine, config, world.device))
+        # Plan the memory and try the plan, and then download the weights.
+        machine = agree_on_machine(job.machine, world)
+        resources.enter_context(staying_within(machine, job.machine, world.device))
         plan, kernels, world = preflight(job, machine, world)
         model = assemble_from_files(job.spec, kernels, world)
-        if untrained := world.run_on_main(lambda: check_weights(job, model)):  # which only the weights could tell
-            job = job.training_rows_of(untrained)
+        if untrained := world.run_on_main(lambda: check_weights(job, model)):  # only the weights show these tokens
+            job = job.with_trainable_tokens(untrained)
             plan, kernels, world = preflight(job, machine, world)
             model = assemble_from_files(job.spec, kernels, world)
 
-        # All that the user can have got wrong has been checked, and only now is the run's folder written.
-        facts = describe_run(job, model, plan, kernels, checkpoint, world)
-        world.run_on_main(lambda: folder.start(facts, resources, from_scratch=not resume, overwrite=config.overwrite))
+        # Every mistake that a user can make has been checked for. Only now is the run's folder written.
+        record = describe_run(job, model, plan, kernels, step, world)
+        world.run_on_main(lambda: folder.start(record, resources, from_scratch=not resume, overwrite=config.overwrite))
         resources.callback(folder.end_if_running, "failed", {os.getpid()})
         if config.overwrite:
             log.info("--overwrite starts over every time. Should this run be stopped, leave it out to resume")
-        log.info(announcement(facts, job.steps))
+        log.info(announcement(record, job.steps))
 
         started = time.perf_counter()
-        parallelize_and_load(model, job.spec, plan.policy, world)
+        parallelize_and_load(model, plan.policy, world)
         world.run_on_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
         with ExitStack() as training:
-            outcome = Trainer(job, model, plan.batch_size, checkpoint, folder, names, world, training).run()
-        log.info(f"Finished at {outcome['tokens_per_second'] or 0:,.0f} tokens/s. The run is in {folder.path}")
-        world.run_on_main(lambda: _name_the_best(folder))
-        return world.run_on_main(lambda: push_to_hub(config, folder))
+            state = start_state(job, model, plan.batch_size, checkpoint, folder, world, training)
+            Trainer(state, callbacks, names).run()
+        log.info(f"Finished at {folder.record.tokens_per_second or 0:,.0f} tokens/s. The run is in {folder.path}")
+        return _publish(job, folder, world)
 
 
-def _name_the_best(folder: RunFolder) -> None:
-    """Points to `best/` if it evaluated better than the result."""
-    record = folder.read()
-    best = read_record(folder.best)
-    last = record.get("eval_loss")
-    if not best or last is None or best["eval_fingerprint"] != record["eval_fingerprint"] or best["eval_loss"] >= last:
-        return
-    losses = f"{best['eval_loss']:.4f}, against {last:.4f} at the end"
-    if best["steps"]:
-        log.info(
-            f"The evaluation loss was lowest after step {best['steps']:,}: {losses}. That result is in {folder.best}"
-        )
-    else:
-        log.warning(f"The evaluation loss was lowest before training: {losses}. That model is in {folder.best}")
+def set_up_job(config: Config, world: World, resume: ResumeState | None = None) -> TrainingJob:
+    flags = inherit_flags(config, resume)
+    precision = choose_precision(flags.precision, world.device, world.all_gather_object)
+    return set_up_training(resolve("train", flags, resume, world.size, world), precision, world)
+
+
+def _publish(job: TrainingJob, folder: RunFolder, world: World) -> RunRecord:
+    world.run_on_main(lambda: point_to_best(folder))
+    return world.run_on_main(lambda: push_to_hub(job.trainer, folder))

@@ -11,9 +11,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))  # like train.py, it runs from a checkout that is not installed
 
 from fsdpqlora import Config, UserError
+from fsdpqlora.config.sections import ModelConfig
 
 
-def expand(config: Config, folder: Path) -> list[int]:
+def expand(config: ModelConfig, folder: Path) -> list[int]:
     from fsdpqlora.export.hf_model import config_changes, write_model
     from fsdpqlora.export.hf_tokenizer import write_models_tokenizer
     from fsdpqlora.model.adapters.llama_pro import Expansion
@@ -56,7 +57,7 @@ def main() -> int:
     flags = vars(parser.parse_args())
     folder = flags.pop("output_dir")
     try:
-        new_layers = expand(Config(train_type="bnb_llama_pro", **flags), folder)
+        new_layers = expand(ModelConfig.of(Config(train_type="bnb_llama_pro", **flags)), folder)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

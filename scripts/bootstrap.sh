@@ -131,20 +131,21 @@ install() {
   touch "$venv/installed"
 }
 
-ask() { # a Python expression about `config`, `folder` and `record`
+ask() { # a Python expression about `config`, `folder` and `pushed_to`
   "$venv/bin/python" -P - "$1" "${flags[@]}" <<'PYTHON'
 import os, sys
 from fsdpqlora import UserError
-from fsdpqlora.config.parser import parse_options
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.runs.first_stage import with_first_stage
 from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
 
 try:
     config = with_first_stage(parse_options(sys.argv[2:], "train", "", {})[0])
 except UserError as error:
     sys.exit(f"error: {error}")
-folder = RunFolder(config)
-record = folder.read()
+folder = RunFolder(folder_of(config))
+pushed_to = getattr(folder.read(), "pushed_to", None)
 print(eval(sys.argv[1]))
 PYTHON
 }
@@ -194,7 +195,7 @@ stop_instance() { # once only, so that the owner can start it again to fetch the
   sync
   # RunPod wipes a container's own disk when it stops.
   local lasts='os.stat(folder.path).st_dev != os.stat("/").st_dev or "RUNPOD_POD_ID" not in os.environ'
-  if [[ $(ask "bool(record.get('pushed_to') if config.hub_model_id else config.save_model and ($lasts))") != True ]]; then
+  if [[ $(ask "bool(pushed_to if config.hub_model_id else config.save_model and ($lasts))") != True ]]; then
     fail 1 "The result is neither pushed nor on a disk that lasts."
   fi
   say "Stopping the instance"
@@ -220,7 +221,7 @@ work() {
     install || fail 1 "Installing failed. The next start tries again."
     check
     train
-    [[ $(ask 'config.hub_model_id in (None, record.get("pushed_to"))') == True ]] && echo "$files" >"$job/done"
+    [[ $(ask 'config.hub_model_id in (None, pushed_to)') == True ]] && echo "$files" >"$job/done"
     say "The result is in $(ask 'folder.path.absolute()')"
   fi
   stop_instance

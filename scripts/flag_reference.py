@@ -6,8 +6,8 @@ from typing import Any
 from fastcore.docments import docments
 
 from fsdpqlora.cli import COMMANDS
+from fsdpqlora.commands.parser import FLAGS
 from fsdpqlora.config.flags import GROUPS
-from fsdpqlora.config.parser import FLAGS
 from fsdpqlora.config.types import describe
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import fsdpqlora
 from fsdpqlora import cli
-from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
 
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as the command line does, to import faster
 pytest.register_assert_rewrite("tests.support.oracle", "tests.support.commands")
@@ -108,7 +108,7 @@ def train(ranks, llama, rows_file, tmp_path, pytestconfig):
         config = fsdpqlora.Config(**{name: value for name, value in (defaults | flags).items() if value is not ...})
         records = ranks.call(world_size, through, config)
         assert all(record == records[0] for record in records)
-        return Run(RunFolder(config).path, records[0], ranks.output)
+        return Run(folder_of(config), records[0], ranks.output)
 
     return run
 

@@ -18,11 +18,11 @@ ORDER = {
     "fsdpqlora": "__main__ > __init__ cli > commands > launcher evaluation > engine > training > planning"
     " > objectives generation > export > model > checkpoint > data weights > distributed > runs > config > system"
     " > errors kernels",
-    "fsdpqlora.model": "build > calibration > spec > probe > causal_lm > parallel"
-    " > load adapters select_kernels lm_head > experts > quantization > hf precision tiny_config untrained_tokens",
-    "fsdpqlora.data": "dataset loader > sampler > cache hold_out > mixing > encode > source_examples"
-    " > tokenize cutting prompt_key > formats > columns > chat stats > readers batch packing > document",
-    "fsdpqlora.kernels": "autotune cpu_backends > verify > dispatch > cpu gpu random_inputs > grouped_reference"
+    "fsdpqlora.model": "runner > build > calibration select_kernels > spec > probe > causal_lm > parallel"
+    " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing",
+    "fsdpqlora.data": "step_source > dataset loader > sampler > cache hold_out > mixing > encode > source_examples"
+    " > tokenize cutting > formats > columns > chat stats > readers batch packing > document",
+    "fsdpqlora.kernels": "autotune cpu_backends fake > verify > dispatch > cpu gpu random_inputs > grouped_reference"
     " > reference int8_reference > dropout_mask quantized_weight",
 }
 SOURCES = [*(ROOT / "fsdpqlora").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
@@ -81,7 +81,13 @@ def test_no_folder_is_crowded():
 
 
 def test_a_mistake_in_the_flags_or_the_paths_is_found_without_importing_torch():
-    light = [name for name in MODULES if re.match(r"fsdpqlora\.(cli|config|runs|data\.readers|weights\.locate)", name)]
+    light = [
+        name
+        for name in MODULES
+        if re.match(
+            r"fsdpqlora\.(cli|config|runs|objectives\.(?!context|reference)|data\.readers|weights\.locate)", name
+        )
+    ]
     code = (
         f"import sys, {', '.join(name.removesuffix('.__init__') for name in light)}; sys.exit('torch' in sys.modules)"
     )

@@ -20,10 +20,10 @@ from torch.distributed.checkpoint.metadata import StorageMeta, TensorStorageMeta
 from torch.futures import Future
 
 from fsdpqlora.errors import UserError, first_line
-from fsdpqlora.runs.own_files import MANIFEST
+from fsdpqlora.runs.file_names import MANIFEST
+from fsdpqlora.runs.migrations import CHECKPOINT_VERSION, migrate_manifest
 from fsdpqlora.weights.lazy import LazyStateDict
 
-FORMAT_VERSION = 2
 FILE_BYTES = 2**28
 # A key is one of these, and then the tensor's name in the saved result.
 WEIGHTS_PREFIX = "weights/"
@@ -50,7 +50,7 @@ def checksum(path: Path) -> str:
 
 
 def write_manifest(folder: Path, state: dict[str, Any], files: dict[str, str]) -> None:
-    content = {"format_version": FORMAT_VERSION, "state": state, "files": files}
+    content = {"format_version": CHECKPOINT_VERSION, "state": state, "files": files}
     (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _own_checksum(content)}, indent=2) + "\n")
 
 
@@ -62,14 +62,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         is_whole = False
     if not is_whole:
         raise DamagedCheckpoint(f"{MANIFEST} is missing or does not match its checksum")
-    if content["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a later release of fsdpqlora.", "Upgrade to open it.")
-    if content["format_version"] == 1:  # it only counted the skipped steps that led up to the checkpoint
-        guard = content["state"]["guard"]
-        skips = guard.pop("skips_in_a_row")
-        guard["recent_skips"] = [True] * skips
-        guard["first_suspect_step"] = content["state"]["step"] - skips if skips and guard["updates"] else None
-    return content
+    return migrate_manifest(content, folder)
 
 
 def verify(folder: Path, files: Iterable[tuple[str, str]]) -> None:

@@ -8,35 +8,31 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from fsdpqlora.config.flags import Config, objective_spec
+from fsdpqlora.config.flags import Config
+from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.data.dataset import TrainingData, target_spans
 from fsdpqlora.data.document import Document, Side
-from fsdpqlora.data.readers.resolve import find_sources
 from fsdpqlora.data.sampler import Sampler
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import counted
-from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.system.logging import console, visible
-from fsdpqlora.training.setup import comment_on_flags, data_for
-from fsdpqlora.training.template_tokens import with_template_tokens
+from fsdpqlora.training.resolve import OneProcess, resolve
 
 BAR = 40
 
 
 def main(config: Config, as_json: bool, show: int) -> None:
     with console(is_main=True, verbose=config.verbose, keep_stdout_clean=as_json):
-        find_sources(config)
-        comment_on_flags(config, defaults=("model_name", "dataset"))
-        pretrained = with_template_tokens(config, Pretrained.open(config, description_only=True))
-        data = data_for(config, pretrained, counts_a_stream=config.max_steps == -1)
-        examples = list(islice(_rows(data.training, data), None if show == -1 else show))
+        data = resolve("data", config, resume=None, ranks=None, world=OneProcess()).data
+        assert data
+        examples = list(islice(_rows(data.training), None if show == -1 else show))
     print(json.dumps(_as_json(data, examples)) if as_json else _in_words(data, examples))
 
 
-def _rows(sampler: Sampler, data: TrainingData) -> Iterator[Document]:
+def _rows(sampler: Sampler) -> Iterator[Document]:
     """Yields pairs and labelled answers, or else each sequence by itself."""
     for document in sampler.documents():
-        yield from [document] if objective_spec(data.encoder.config).rows else document.sequences()
+        yield from [document] if document.side != Side.NONE else document.sequences()
 
 
 def _sequence_as_json(sequence: Document) -> dict[str, Any]:
@@ -65,7 +61,7 @@ def _as_json(data: TrainingData, examples: list[Document]) -> dict[str, Any]:
         "lengths": dict(sorted(stats.lengths.items(), key=lambda item: int(item[0]))),
         "packed_rows": training.rows if packing else None,
         "packed_fill": training.tokens / training.rows / length if packing else None,
-        "eval_rows": sum(1 for _ in _rows(data.evaluation, data)) if data.evaluation else None,
+        "eval_rows": sum(1 for _ in _rows(data.evaluation)) if data.evaluation else None,
         "examples": [_sequence_as_json(sequence) for row in examples for sequence in row.sequences()],
     }
 
@@ -74,7 +70,8 @@ def _in_words(data: TrainingData, examples: list[Document]) -> str:
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marked, legend = ("\033[1;32m{}\033[0m", "in green") if in_colour else ("[[{}]]", "in [[ ]]")
     lines = ["", *_histogram(data.training.stats, data.encoder.context_length)]
-    titles = ("", ", good", ", bad") if data.encoder.config.objective == "kto" else ("", ", chosen", ", rejected")
+    is_labelled = objective_class(data.encoder.config.objective).examples == "labelled"
+    titles = ("", ", good", ", bad") if is_labelled else ("", ", chosen", ", rejected")
     for number, row in enumerate(examples, 1):
         for sequence in row.sequences():
             counts = f"{counted(len(sequence.tokens), 'token')}, {counted(sequence.targets, 'target')}"

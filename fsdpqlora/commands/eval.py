@@ -84,9 +84,9 @@ def _compiled(match: str | None) -> regex.Pattern[str] | None:
 
 def _check_they_compare(exams: list[Exam], has_one_dataset: bool) -> None:
     def rows_of(exam: Exam) -> Any:
-        config = exam.run.record["config"]
-        flags = OF_THE_ROWS[1:] if config["eval_dataset"] else OF_THE_ROWS
-        return len(exam.questions.asked), has_one_dataset or [config[flag] for flag in flags]
+        config = exam.run.record.config
+        flags = OF_THE_ROWS[1:] if config.eval_dataset else OF_THE_ROWS
+        return len(exam.questions.asked), has_one_dataset or [getattr(config, flag) for flag in flags]
 
     for exam in exams[1:]:
         if rows_of(exam) != rows_of(exams[0]):

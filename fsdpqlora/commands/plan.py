@@ -7,19 +7,17 @@ from typing import Any
 
 import torch
 
-from fsdpqlora.config.flags import Config, recipe_of, typed_rows_per_step, with_objective
-from fsdpqlora.data.dataset import TrainingData
-from fsdpqlora.data.readers.resolve import DUMMY, FileRows, find_sources
-from fsdpqlora.data.tokenize import NoTokenizer
+from fsdpqlora.config.flags import Config, MachineFlags, explicit_rows_per_step, recipe_of
+from fsdpqlora.config.sections import section
+from fsdpqlora.data.readers.resolve import DUMMY
 from fsdpqlora.distributed.devices import choose_device_type, count_ranks
 from fsdpqlora.errors import UserError, counted
-from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.precision import Precision, choose_precision, precision_named, precision_on_a_gpu
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.select_kernels import int8_needs_sm_80
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning import report
-from fsdpqlora.planning.advice import changes_that_fit
+from fsdpqlora.planning.advice import changes_that_fit, replan
 from fsdpqlora.planning.gpus import PCIE, named_gpu
 from fsdpqlora.planning.links import with_links_of_one_process
 from fsdpqlora.planning.machine import describes_a_gpu, find_machine
@@ -28,11 +26,11 @@ from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
 from fsdpqlora.planning.time_and_cost import PlannedRun, describe_projection, project
 from fsdpqlora.planning.workload import Workload, count_steps
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.resume import ResumeState, report_inherited
-from fsdpqlora.system.logging import console, log
+from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.resume import ResumeState, inherit_flags
+from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import own_memory
-from fsdpqlora.training.setup import comment_on_flags, context_length, data_for
-from fsdpqlora.training.template_tokens import with_template_tokens
+from fsdpqlora.training.resolve import OneProcess, resolve
 
 WORTH_INT8 = 1.1  # times the speed without it
 SHORT_ROW = 64  # tokens: the other end of the range, for rows whose lengths are not known
@@ -47,20 +45,18 @@ def main(config: Config, as_json: bool, price: float | None, pcie_lanes: int | N
 def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tuple[Plan, dict[str, Any]]:
     resume = None
     with suppress(UserError):  # a folder that `train` would refuse does not change what these flags need
-        resume = ResumeState.find(RunFolder(config), config)
-    if resume:
-        typed = config
-        config = resume.with_its_settings(config)
-        report_inherited(typed, config)
+        resume = ResumeState.find(RunFolder(folder_of(config)), config)
+    config = inherit_flags(config, resume)
+    machine_flags = section(MachineFlags, config)
     if describes_a_gpu(config):
         precision = _described_precision(config)
         device = torch.device("cpu")
         ranks = config.world_size if config.world_size > 0 else max(1, torch.accelerator.device_count())
     else:
         device = torch.device(choose_device_type(config.device))
-        ranks = count_ranks(config)
+        ranks = count_ranks(machine_flags)
         precision = choose_precision(config.precision, device)
-    machine = find_machine(config, device, ranks, ranks, own_memory())
+    machine = find_machine(machine_flags, device, ranks, ranks, own_memory())
     if price and not machine.gpu_spec:
         raise UserError("--price needs a GPU whose speed is known.", "Pass --gpu, such as --gpu 4090.")
     if pcie_lanes and not machine.gpu_memory:
@@ -71,29 +67,16 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         machine = replace(machine, known_links=PCIE[pcie_lanes])
     else:
         machine = with_links_of_one_process(machine, resume.record if resume else None, device)
-    find_sources(config)
-    comment_on_flags(config, defaults=("model_name",))
-    if resume:
-        config = resume.with_its_rows_per_step(config, ranks)
-    pretrained = with_template_tokens(config, Pretrained.open(config, description_only=True))
-    typed_rows = typed_rows_per_step(config, ranks)
-    data = _local_data(config, pretrained)
-    if data:
-        config = with_objective(config, data.encoder.config.objective)
-    from_data = data is not None and not config.streaming
-    if data and from_data:
-        workload = Workload.of(data, typed_rows)
-        rows: int | None = data.training.rows
-    else:
-        workload, rows = _full_rows(config, pretrained, typed_rows)
-    probe = probe_model(pretrained.hf_config, config)
-    planner = Planner(
-        ModelSpec(config, pretrained, probe, precision, None, bool(resume and resume.predates_grouped_experts))
-    )
+    job = resolve("plan", config, resume, ranks, OneProcess())
+    config = job.flags
+    workload = job.workload
+    from_data = job.data is not None and not config.streaming
+    probe = probe_model(job.pretrained.hf_config, job.model)
+    planner = Planner(ModelSpec(job.model, job.pretrained, probe, precision, job.resumed_adapters), job.objective)
 
     def run_of(workload: Workload) -> PlannedRun:
-        steps = count_steps(config, rows or 0, workload.rows_per_step)
-        return PlannedRun(planner.plan(config, workload, machine), steps or None)
+        steps = count_steps(job.plan, job.rows or 0, workload.rows_per_step)
+        return PlannedRun(planner.plan(job.plan, workload, machine), steps or None)
 
     run = run_of(workload)
     plan = run.plan
@@ -105,7 +88,9 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         slow = slow_flags(planner, config, workload, plan, is_resumed)
         idle = idle_gpus(plan, is_resumed)
     if plan.fits and machine.gpu_spec and not (from_data or config.packing or config.dataset == DUMMY):
-        short_rows = Workload.of_equal_rows(config, min(SHORT_ROW, workload.longest), rows, typed_rows)
+        length = min(SHORT_ROW, workload.longest)
+        explicit_rows = explicit_rows_per_step(job.plan, ranks)
+        short_rows = Workload.of_equal_rows(job.plan, job.objective, length, job.rows, explicit_rows)
         short = run_of(short_rows)
         if not slow and (slow := slow_flags(planner, config, short_rows, short.plan, is_resumed)):
             slow = f"On rows of {SHORT_ROW} tokens, {slow}"
@@ -126,9 +111,8 @@ def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan:
     machine = plan.machine
     if config.int8_matmul or not (plan.fits and machine.gpu_spec and machine.has_bf16 and recipe_of(config).quantizer):
         return None
-    with_int8 = replace(config, int8_matmul=True)
     try:
-        faster = planner.for_flags(with_int8).plan(with_int8, workload, machine)
+        faster = replan(planner, config, workload, machine, int8_matmul=True)
     except UserError:  # the model has no layer for it
         return None
     is_worth_saying = faster.fits and faster.tokens_per_second > WORTH_INT8 * plan.tokens_per_second
@@ -144,27 +128,6 @@ def _described_precision(config: Config) -> Precision:
     if config.device == "cpu" or torch.cuda.is_available():
         return choose_precision("auto", torch.device("cpu" if config.device == "cpu" else "cuda"))
     return precision_named("bf16")
-
-
-def _local_data(config: Config, pretrained: Pretrained) -> TrainingData | None:
-    """Reads local files, or of a stream only their first rows."""
-    sources = find_sources(config)
-    if all(isinstance(source.rows, FileRows) for source in (*sources.training, *sources.evaluation)):
-        try:
-            return data_for(config, pretrained, counts_a_stream=False)
-        except NoTokenizer:
-            log.warning("The rows are not measured: pass a --tokenizer_name to read them with.")
-    return None
-
-
-def _full_rows(config: Config, pretrained: Pretrained, typed_rows: int | None) -> tuple[Workload, int | None]:
-    """Takes rows that were not measured to fill the context. Returns their number too, if it is known."""
-    sources = find_sources(config)
-    is_unpacked = not config.packing or config.dataset == DUMMY  # how many rows documents fill is not known
-    counts = [source.samples or 0 for source in sources.training]
-    rows = sum(counts) if all(counts) and not config.dataset_weights and is_unpacked else None
-    length = context_length(config.context_length, pretrained.max_positions)
-    return Workload.of_equal_rows(config, length, rows, typed_rows), rows
 
 
 def _in_words(config: Config, plan: Plan, found: dict[str, Any]) -> str:

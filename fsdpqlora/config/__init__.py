@@ -1,1 +1,1 @@
-"""Declares the flags, reads them, and fills in their defaults. Nothing here imports torch."""
+"""Declares the flags, their defaults, and the sections that components take. Nothing here imports torch."""

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from fsdpqlora.config.flags import Config, objective_spec, recipe_of
+from fsdpqlora.config.flags import Flags, StepFlags, recipe_of
+from fsdpqlora.config.objectives import objective_class
 
 MIN_STEPS = 32  # of an epoch. With about 10, a run on a small set ends before it has learned the format
 USUAL_ROWS = 16
@@ -15,33 +16,33 @@ MAX_EVALUATION_SHARE = 0.1  # of the training's work
 TRAINING_COST = 3  # of a token, in forward passes
 
 
-def default_rows_per_step(config: Config, rows: int | None, mean_length: float) -> int:
+def default_rows_per_step(config: StepFlags, rows: int | None, mean_length: float, least: int = 1) -> int:
     """Returns a power of two. `rows` is None for a set whose size is not known, which counts as large."""
     enough = max(USUAL_ROWS, 2 ** math.ceil(math.log2(USUAL_TOKENS / mean_length)))
     if rows is None:
         return enough
     # More epochs buy both more steps and larger ones.
     epochs = config.num_epochs if config.max_steps == -1 else 1
-    most = max(objective_spec(config).min_rows_per_step, rows * math.sqrt(epochs) / MIN_STEPS)
+    most = max(least, rows * math.sqrt(epochs) / MIN_STEPS)
     return min(enough, 2 ** math.floor(math.log2(most)))
 
 
-def default_lr(config: Config, steps: int) -> float:
+def default_lr(config: Flags, steps: int) -> float:
     """Returns the peak rate. A short run has less time to move the weights, and gets a higher rate."""
-    objective = objective_spec(config)
+    objective = objective_class(config.objective)
     base = objective.adapter_lr if recipe_of(config).adapter else objective.weight_lr
     factor = min(MAX_LR_FACTOR, max(1, math.sqrt(LONG_RUN_STEPS / steps)))
     return float(f"{base * factor:.2g}")
 
 
-def default_evaluation_steps(steps: int, trained_tokens: float, evaluated_tokens: int) -> list[int]:
+def default_evaluation_steps(steps: int, trained_tokens: float, evaluated_tokens: int) -> tuple[int, ...]:
     """Returns the evenly spaced steps to evaluate after, between the evaluations before and after training."""
     affordable = int(MAX_EVALUATION_SHARE * TRAINING_COST * trained_tokens / evaluated_tokens)
     intervals = min(USUAL_EVALUATIONS, affordable + 1, steps)
-    return [steps * number // intervals for number in range(1, intervals)]
+    return tuple(steps * number // intervals for number in range(1, intervals))
 
 
-def optimizer_settings(config: Config, steps: int) -> dict[str, Any]:
+def optimizer_defaults(config: Flags, steps: int) -> dict[str, Any]:
     """Returns each optimizer flag that has an effect on this run, with its default where it is unset."""
     defaults = {"lr": default_lr(config, steps), "wd": 0.0, "apply_gradient_clipping": True}
     if config.apply_gradient_clipping is not False:
@@ -53,10 +54,4 @@ def optimizer_settings(config: Config, steps: int) -> dict[str, Any]:
         defaults["warmup_ratio"] = 0.0 if config.lr_scheduler == "constant" else 0.1
     if config.lr_scheduler != "constant":
         defaults["min_lr_ratio"] = 0.1 if config.lr_scheduler == "cosine" else 0.0
-    return defaults | {flag: getattr(config, flag) for flag in defaults if getattr(config, flag) is not None}
-
-
-def objective_settings(config: Config) -> dict[str, Any]:
-    """Returns each flag that the objective takes, with its default where it is unset."""
-    defaults = objective_spec(config).defaults
     return defaults | {flag: getattr(config, flag) for flag in defaults if getattr(config, flag) is not None}

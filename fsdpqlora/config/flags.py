@@ -1,10 +1,9 @@
 """Declares every flag, once. The comment above a field is its help. Nothing here imports torch."""
 
 from dataclasses import dataclass, fields
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from fsdpqlora.config.objectives import OBJECTIVE_SPECS, ObjectiveSpec
+from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.recipes import RECIPES, Recipe
 from fsdpqlora.config.types import (
     BelowHalf,
@@ -220,8 +219,8 @@ class EvaluationFlags:
 class StepFlags:
     """Steps"""
 
-    # Rows per device and micro-step. auto splits rows_per_step in the fastest way that fits
-    batch_size: Count | Literal["auto"] = "auto"
+    # Examples per device and micro-step. auto is the fastest that fits. Default: auto, or 1 with gradient accumulation
+    batch_size: Count | Literal["auto"] | None = None
     # Micro-steps per optimizer step. Without batch_size, each has one row per device
     gradient_accumulation_steps: Count = 1
     # Rows per optimizer step, over all devices. Unset: what the two flags above imply, or else the data decides
@@ -395,20 +394,8 @@ MAY_CHANGE |= {"check_columns"}
 RESULT_FLAGS = [field.name for group in RESULT_GROUPS for field in fields(group) if field.name not in MAY_CHANGE]
 
 
-class _KnowsWhatWasTyped:
-    """Remembers the typed flags. One that is typed with its default value is not inherited from a resumed run."""
-
-    _typed: frozenset[str]
-
-    def __new__(cls, **flags: Any) -> Self:
-        config = super().__new__(cls)
-        object.__setattr__(config, "_typed", frozenset(flags))
-        return config
-
-
 @dataclass(frozen=True, kw_only=True)
-class Config(
-    _KnowsWhatWasTyped,
+class Flags(
     ProfileFlags,
     OutputFlags,
     MachineFlags,
@@ -421,31 +408,35 @@ class Config(
     AdapterFlags,
     ModelFlags,
 ):
+    """Holds a value for every flag, unchecked, as a run's record does."""
+
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> "Flags":
+        return Flags(**{field.name: values[field.name] for field in fields(Flags) if field.name in values})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Flags):
     """Holds a run's settings, with the flags' names as keywords. A bad value raises `UserError`."""
+
+    def __new__(cls, **flags: Any) -> Self:
+        config = super().__new__(cls)
+        vars(config)["_explicit"] = frozenset(flags)  # a resumed run inherits only the flags that are not explicit
+        return config
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            object.__setattr__(self, field.name, convert_flag(field.name, getattr(self, field.name), field.type))
-        object.__setattr__(
-            self, "log_to", ",".join(convert_flag("log_to", each, Destination) for each in str(self.log_to).split(","))
-        )
+            vars(self)[field.name] = convert_flag(field.name, getattr(self, field.name), field.type)
+        vars(self)["log_to"] = ",".join(convert_flag("log_to", to, Destination) for to in str(self.log_to).split(","))
         if logs_to(self, "tqdm") and logs_to(self, "stdout"):
             raise UserError("--log_to tqdm and stdout are two ways to use the screen.", "Pass one.")
-        # People accumulate to get a larger step, and auto would only split the same one.
-        if self.gradient_accumulation_steps > 1 and "batch_size" not in self._typed:
-            object.__setattr__(self, "batch_size", 1)
         for flag, requirement in flags_without_effect(vars(self)).items():
             raise UserError(f"--{flag} {requirement}.", "Remove it, or change the other flag.")
 
 
-def typed_flags(config: Config) -> dict[str, Any]:
-    """Returns the keywords that it was made with. After `dataclasses.replace`, that is all of them."""
-    return {field.name: getattr(config, field.name) for field in fields(config) if field.name in config._typed}
-
-
-def with_objective(config: Config, objective: Any) -> Config:
-    """Puts what the data calls for in auto's place. Unlike `replace`, it keeps which flags were typed."""
-    return Config(**typed_flags(config) | {"objective": objective})
+def explicit_flags(config: Config) -> dict[str, Any]:
+    """Returns the keywords that the config was made with. `dataclasses.replace` makes every flag explicit."""
+    return {flag: value for flag, value in vars(config).items() if flag in vars(config)["_explicit"]}
 
 
 def as_arguments(flags: dict[str, Any]) -> list[str]:
@@ -457,37 +448,32 @@ def as_arguments(flags: dict[str, Any]) -> list[str]:
     return arguments
 
 
-def is_non_default(config: Config, flag: str) -> bool:
-    """Returns whether it differs from its default."""
-    return getattr(config, flag) != getattr(Config, flag)
+def is_non_default(config: object, flag: str) -> bool:
+    return getattr(config, flag) != getattr(Flags, flag)
 
 
-def recipe_of(config: Config) -> Recipe:
+def recipe_of(config: ModelFlags) -> Recipe:
     return RECIPES[config.train_type]
 
 
-def objective_spec(config: Config) -> ObjectiveSpec:
-    """Takes auto as sft. Reading the data puts the objective that it calls for in auto's place."""
-    return OBJECTIVE_SPECS["sft" if config.objective == "auto" else config.objective]
-
-
-def logs_to(config: Config, destination: Destination) -> bool:
+def logs_to(config: OutputFlags, destination: Destination) -> bool:
     return destination in str(config.log_to).split(",")
 
 
-def evaluates(config: Config) -> bool:
+def evaluates(config: EvaluationFlags) -> bool:
     return any((config.eval_dataset, config.eval_split, config.eval_fraction))
 
 
-def keeps_best(config: Config) -> bool:
-    return evaluates(config) and config.eval_steps != "never" and config.save_model
+def batch_size_of(config: StepFlags) -> int | Literal["auto"]:
+    """Resolves `--batch_size`. People accumulate gradients to get a larger step, and auto would only split the step."""
+    return config.batch_size or (1 if config.gradient_accumulation_steps > 1 else "auto")
 
 
-def typed_rows_per_step(config: Config, ranks: int) -> int | None:
-    """Returns the rows per step that the flags ask for, or None if they leave it to the data."""
-    if config.batch_size == "auto":
+def explicit_rows_per_step(config: StepFlags, ranks: int) -> int | None:
+    """Returns the examples per step that the flags ask for, or None if they leave that to the data."""
+    if (batch_size := batch_size_of(config)) == "auto":
         return config.rows_per_step
-    implied = config.batch_size * config.gradient_accumulation_steps * ranks
+    implied = batch_size * config.gradient_accumulation_steps * ranks
     if is_non_default(config, "gradient_accumulation_steps") and config.rows_per_step not in (None, implied):
         raise UserError(
             f"--rows_per_step is {config.rows_per_step}, but --batch_size and --gradient_accumulation_steps make "
@@ -499,11 +485,11 @@ def typed_rows_per_step(config: Config, ranks: int) -> int | None:
 
 def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
     """Returns the flags among the converted `values` that the others make meaningless, each with the reason."""
-    config: Any = SimpleNamespace(**{field.name: field.default for field in fields(Config)} | values)
+    config = Flags.from_dict(values)
     recipe = recipe_of(config)
     not_here = f"has no meaning with --train_type {config.train_type}"
     needs_evaluation_data = "needs --eval_dataset, --eval_split or --eval_fraction"
-    objective = objective_spec(config)
+    objective = objective_class(config.objective)
     is_open = config.objective == "auto"
     answers = ("chosen_column", "rejected_column", "chosen_template", "rejected_template")
     candidates = ("candidate_columns", "winner_column")
@@ -520,7 +506,7 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
         ),
         (
             ("train_on",),
-            not objective.rows or config.train_on in ("completion", "last_turn"),
+            not objective.examples or config.train_on in ("completion", "last_turn"),
             f"{config.train_on} has no meaning with the objective {config.objective}",
         ),
         (answers + candidates, not config.text_column, "contradicts --text_column"),
@@ -534,7 +520,7 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
             bool(config.candidate_columns and config.winner_column),
             "needs --candidate_columns and --winner_column",
         ),
-        (("label_column",), objective.rows != "pairs", f"has no meaning with the objective {config.objective}"),
+        (("label_column",), objective.examples != "pairs", f"has no meaning with the objective {config.objective}"),
         (("options_column",), not config.prompt_template, "contradicts --prompt_template, which has as_options"),
         (("chosen_column",), not config.chosen_template, "contradicts --chosen_template"),
         (("rejected_column",), not config.rejected_template, "contradicts --rejected_template"),

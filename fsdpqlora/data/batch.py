@@ -1,14 +1,13 @@
-"""Lays documents end to end as one micro-batch, without padding."""
+"""Defines a step and its micro-batches, whose documents lie end to end without padding."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from itertools import groupby, islice, pairwise
-from typing import Any, Generic, TypeVar
+from itertools import islice, pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from fsdpqlora.data.document import IGNORED, Branch, Document, Side, first_target
+from fsdpqlora.data.document import IGNORED, Branch, Document, Side
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")
@@ -23,7 +22,7 @@ class MicroBatch(Generic[Array]):
 
     # They are Python integers, as reading a tensor back would wait for the GPU at every layer.
     seq_lens: tuple[int, ...]
-    target_counts: tuple[int, ...]  # for each sequence, or in preference data for each answer
+    target_counts: tuple[int, ...]  # for each sequence, unless the objective groups them
     host_input_ids: np.ndarray  # for an embedding that is on the host
 
     input_ids: Array  # [tokens]
@@ -38,16 +37,31 @@ class MicroBatch(Generic[Array]):
     unshare_indices: Array | None = None  # [sum(seq_lens)]: the tokens that make up the whole sequences
     share_indices: Array | None = None  # [tokens]: where each token is among those
 
-    # For each answer of preference data. A pair is its chosen answer and then its rejected one.
-    answer_keys: tuple[int, ...] = ()  # by which its reference is found
-    answer_lengths: Array | None = None
-    is_chosen: Array | None = None
-    ref_logprobs: Array | None = None
-
     def map(self, convert: Callable[[Array], Other]) -> "MicroBatch[Other]":
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "host_input_ids"}
         converted: Any = {name: convert(value) for name, value in values.items() if not isinstance(value, tuple | None)}
         return replace(self, **converted)  # type: ignore[return-value]
+
+
+class Position(NamedTuple):
+    """Says how far training has read the data."""
+
+    epoch: int = 0
+    rows: int = 0  # taken from that epoch
+
+
+START = Position()
+
+
+@dataclass(frozen=True)
+class Step:
+    """Holds one rank's part of an optimizer step. The counts are over all ranks."""
+
+    micro_batches: list[MicroBatch[np.ndarray]]  # every rank has equally many
+    tokens: int
+    target_tokens: int
+    examples: int
+    after: Position = START
 
 
 def collate(documents: list[Document], salt: int, shares_prefixes: bool = False) -> MicroBatch[np.ndarray]:
@@ -94,42 +108,6 @@ def _with_shared_prefixes(batch: MicroBatch[np.ndarray], documents: list[Documen
         logit_indices=unshare_indices[batch.logit_indices],
         unshare_indices=unshare_indices,
         share_indices=share_indices,
-    )
-
-
-def with_answers(batch: MicroBatch[np.ndarray], documents: list[Document]) -> MicroBatch[np.ndarray]:
-    """Groups the targets of preference data by their answers, each of which may be several sequences."""
-    counts = []
-    keys = []
-    is_chosen = []
-    for document in documents:
-        for side, group in groupby(document.sequences(), key=lambda sequence: sequence.side):
-            if side != Side.NONE:  # which only fills a rank's turn
-                sequences = list(group)
-                digest = hashlib.blake2b(b"".join(each.tokens.tobytes() for each in sequences), digest_size=8)
-                counts.append(sum(each.targets for each in sequences))
-                keys.append(int.from_bytes(digest.digest(), signed=True))
-                is_chosen.append(side == Side.CHOSEN)
-    return replace(
-        batch,
-        target_counts=tuple(counts),
-        answer_keys=tuple(keys),
-        answer_lengths=np.array(counts, np.float32),
-        is_chosen=np.array(is_chosen, bool),
-    )
-
-
-def with_prompt_targets(batch: MicroBatch[np.ndarray], documents: list[Document]) -> MicroBatch[np.ndarray]:
-    """Adds the tokens of each chosen answer's prompt, after the targets that `target_counts` counts."""
-    firsts = np.cumsum([0, *(len(document.tokens) for document in documents[:-1])])
-    places = np.concatenate(
-        [first + np.arange(1, first_target(each.tokens)) for first, each in zip(firsts, documents, strict=True)]
-    )
-    tokens = np.arange(sum(batch.seq_lens)) if batch.unshare_indices is None else batch.unshare_indices
-    return replace(
-        batch,
-        logit_indices=np.concatenate([batch.logit_indices, tokens[places - 1]]),
-        targets=np.concatenate([batch.targets, batch.input_ids[tokens[places]]]),
     )
 
 

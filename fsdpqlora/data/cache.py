@@ -177,7 +177,7 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, choose: Ch
 
 
 def _digest(folder: Path) -> str:
-    """Returns the data's fingerprint. Without branches it is the one that runs of format 1 have."""
+    """Returns the data's fingerprint. Saved runs are compared with it, so the formula must never change."""
     names = [name for name in (TOKENS, STARTS, BRANCHES) if name != BRANCHES or (folder / name).stat().st_size]
     return hashlib.sha256("".join(digest_of(folder / name) for name in names).encode()).hexdigest()
 

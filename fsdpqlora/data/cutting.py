@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.document import IGNORED, Document, Side, first_target
 from fsdpqlora.data.formats.examples import Tokens
 from fsdpqlora.data.formats.preferences import equal_answers
@@ -15,7 +16,7 @@ from fsdpqlora.data.stats import DataStats
 
 @dataclass(frozen=True)
 class Cutter:
-    config: Config
+    config: DataConfig
     context_length: int
     vocab_size: int
     added_ids: set[int]
@@ -59,7 +60,7 @@ class Cutter:
         if _are_equal(kept_sides, kept):
             self.stats.skipped["cut before its answers differ"] += 1
             return []
-        if self.stats.objective != "kto":
+        if objective_class(self.stats.objective or "sft").examples != "labelled":
             self._count_row(format, wholes, kept)
             return _with_one_key([self._document(kept, kept_sides)])
         documents = []

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.config.flags import is_non_default
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.cache import CachedDocuments, tokenize_once
 from fsdpqlora.data.chat.chat_template import TemplateSource, own_template
@@ -35,7 +36,6 @@ EFFECTS = {
 }
 MAX_LOST_SHARE = 0.01  # of the targets, before an unset context grows
 REFUSED_LOST_SHARE = 0.5  # of the targets, at a context that the user did not choose
-MAX_IMBALANCE = 1.5  # of KTO's good and bad answers, before a warning
 SHOWN_CHARACTERS = 160
 LEAD = 8  # tokens that a span is decoded behind, as by itself it may lose its first space
 
@@ -105,7 +105,7 @@ def open_data(encoder: Encoder, counts_a_stream: bool, longest_context: int = 0)
     """Opens the data. The context grows up to `longest_context` if the rows need it, and the encoder has the result."""
     config = encoder.config
     sources = find_sources(encoder.config)
-    if config.streaming and counts_a_stream and config.max_steps == -1:
+    if config.streaming and counts_a_stream:
         log.info("The stream is read through once, to count its steps. --max_steps would save that")
     while True:
         try:
@@ -183,8 +183,8 @@ def _training(
     return CachedSampler(cached, mix, order, variant), _in_order(cached, encoder, held) if len(held) else None
 
 
-def _split(cached: CachedDocuments, config: Config) -> tuple[np.ndarray, str]:
-    """Returns whether each document is held out, and what the fingerprint must say of how they were grouped."""
+def _split(cached: CachedDocuments, config: DataConfig) -> tuple[np.ndarray, str]:
+    """Returns whether each document is held out, and a suffix for the fingerprint if grouping changed the split."""
     if not (fraction := config.eval_fraction):
         return np.zeros(len(cached), bool), ""
     if config.eval_grouping == "prompts":
@@ -195,7 +195,7 @@ def _split(cached: CachedDocuments, config: Config) -> tuple[np.ndarray, str]:
     else:
         keys = cached.keys()
         is_held = held_out_by_examples(keys, fraction)
-        variant = " held out by rows"  # format 1 parted equal rows, so such a run must not resume on this split
+        variant = " held out by rows"
     return is_held, variant if len(np.unique(keys)) < len(keys) else ""
 
 
@@ -228,16 +228,10 @@ def _objective(all_stats: list[DataStats], names: list[str], encoder: Encoder) -
         raise _one_kind_of_label(config, total.columns_with("label"), are_good=bool(good))
     if config.objective == "auto" and objective != "sft":
         log.info(f"The rows are preference data, so --objective is {objective}. With sft, only the good answers train")
-    if objective == "kto":
-        is_weighted = config.desirable_weight is not None or config.undesirable_weight is not None
-        if max(good, bad) > MAX_IMBALANCE * min(good, bad) and not is_weighted:
-            flag = "undesirable_weight" if good > bad else "desirable_weight"
-            fix = f"--{flag} {max(good, bad) / min(good, bad):.3g} evens that out" if good and bad else "KTO needs both"
-            log.warning(f"{good:,} answers are labelled good and {bad:,} bad. {fix}.")
     return objective
 
 
-def _one_kind_of_label(config: Config, columns: list[str], are_good: bool) -> UserError:
+def _one_kind_of_label(config: DataConfig, columns: list[str], are_good: bool) -> UserError:
     ways: list[Way] = [({"objective": "sft"}, "To train on the good answers")] if are_good else []
     if not are_good and not config.label_column:
         ways.append(({"ignore_columns": [*listed(config.ignore_columns), *columns]}, "If that is a class"))
@@ -309,7 +303,7 @@ def _warn_of_trained_prompts(name: str, evaluated: CachedSampler, training: Samp
         )
 
 
-def _comment_on_flags(data: TrainingData, config: Config) -> None:
+def _comment_on_flags(data: TrainingData, config: DataConfig) -> None:
     formats = {*data.formats, *(data.evaluation.stats.formats if data.evaluation else ())}
     for flag, effects in EFFECTS.items():
         if is_non_default(config, flag) and not effects & formats:

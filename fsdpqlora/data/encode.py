@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from fsdpqlora.config.flags import Config, objective_spec
-from fsdpqlora.config.objectives import OBJECTIVE_SPECS
+from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.answers import AnswerFormat
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, TurnWriter
 from fsdpqlora.data.chat.chat_template import ChatTemplate, choose_template, own_template
@@ -49,10 +49,10 @@ class NothingLeft(UserError):
 
 @dataclass(frozen=True)
 class Encoder:
-    config: Config
+    config: DataConfig
     tokenizer: Any
-    context_length: int
-    vocab_size: int
+    context_length: int = 0  # 0 for an encoder that only renders prompts
+    vocab_size: int = 0
     stop_ids: Sequence[int] = ()  # the model's own
 
     @cached_property
@@ -134,7 +134,7 @@ class Encoder:
 
     def _examples(self, source: DataSource, stats: DataStats, advance: Callable[[int], None]) -> Iterator[_ReadRow]:
         if isinstance(source.rows, DummyRows):
-            are_pairs = bool(objective_spec(self.config).rows)
+            are_pairs = bool(objective_class(self.config.objective).examples)
             rows = replace(source.rows, length=self.context_length, vocab_size=self.vocab_size, are_pairs=are_pairs)
             source = replace(source, rows=rows)
         for place, example, key in SourceExamples(self.config, source, self.parser(source, stats), stats).read(advance):
@@ -238,7 +238,7 @@ class Encoder:
         kind = len(example.answers) if isinstance(example, Preference) else 0
         called_for = ("sft", "kto", "dpo")[kind]
         stats.objective = stats.objective or (called_for if objective == "auto" else objective)
-        rows = OBJECTIVE_SPECS[stats.objective].rows
+        rows = objective_class(stats.objective).examples
         if objective == "auto" and not rows and kind:
             raise UserError(
                 f"{place}: it has {KINDS[kind]}, and the rows before it have {KINDS[0]}.",

@@ -3,46 +3,27 @@
 import heapq
 import math
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain, count, islice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from fsdpqlora.config.objectives import OBJECTIVE_SPECS, ObjectiveSpec
-from fsdpqlora.data.batch import MicroBatch, collate, with_answers, with_prompt_targets
-from fsdpqlora.data.document import IGNORED, Document, Side, first_target
+from fsdpqlora.data.batch import START, MicroBatch, Position, Step, collate
+from fsdpqlora.data.document import IGNORED, Document, Side
 from fsdpqlora.data.sampler import PackedRow, Sampler
 from fsdpqlora.errors import UserError
 
-
-class Position(NamedTuple):
-    epoch: int = 0
-    rows: int = 0  # that have been taken from it
+Collate = Callable[[list[Document], int, bool], MicroBatch[np.ndarray]]
 
 
-START = Position()
-SPARES_SOUGHT_IN = 2**13  # documents
+class StepRows(NamedTuple):
+    """Holds a step's examples before they are split over ranks."""
 
-
-class _Parted(NamedTuple):
-    prompt: np.ndarray
-    answer: np.ndarray
-
-
-@dataclass(frozen=True)
-class Step:
-    micro_batches: list[MicroBatch[np.ndarray]]  # one rank's. Every rank has equally many
-    tokens: int  # over all ranks
-    target_tokens: int
+    rows: list[PackedRow]
+    salt: int = 0  # of the dropout masks
     after: Position = START
-    # Of preference data:
-    examples: int = 0  # pairs, or labelled answers
-    sft_targets: int = 0  # that the supervised part of the loss is a mean over
-    mismatched: list[MicroBatch[np.ndarray]] = field(default_factory=list)  # each prompt with another row's answer
-    kl: float = 0  # KTO's baseline, once it has been computed from those
 
 
 @dataclass(frozen=True)
@@ -55,10 +36,9 @@ class Loader:
     ranks: int
     supports_varlen: bool = True  # whether the model can keep documents apart
     shares_prefixes: bool = False  # whether it can compute a prefix once for several sequences
-    objective: ObjectiveSpec = OBJECTIVE_SPECS["sft"]
-    context_length: int | None = None  # which mismatched answers are cut to
+    context_length: int | None = None
 
-    def epoch(self, start: Position = START, salt: int = 0) -> Iterator[list[Step]]:
+    def epoch(self, start: Position = START, salt: int = 0) -> Iterator[StepRows]:
         rows = self.sampler.epoch(*start)
         taken = start.rows
         upcoming = list(islice(rows, self.rows_per_step))
@@ -69,99 +49,34 @@ class Loader:
         while current := upcoming:
             upcoming = list(islice(rows, self.rows_per_step))
             taken += len(current)
-            yield self.deal(current, salt, Position(start.epoch, taken) if upcoming else Position(start.epoch + 1))
+            yield StepRows(current, salt, Position(start.epoch, taken) if upcoming else Position(start.epoch + 1))
 
-    def endless(self, seed: int, start: Position = START) -> Iterator[list[Step]]:
+    def endless(self, seed: int, start: Position = START) -> Iterator[StepRows]:
         for epoch in count(start.epoch):
             yield from self.epoch(max(start, Position(epoch)), salt=zlib.crc32(f"{seed} {epoch}".encode()))
 
-    def deal(self, rows: list[PackedRow], salt: int = 0, after: Position = START) -> list[Step]:
-        """Returns each rank's part of a step that has these rows."""
-        documents = [document for row in rows for document in row]
-        batches = self._micro_batches(rows, salt)
-        mismatched = []
-        if self.objective.needs_mismatches:
-            mismatched = self._micro_batches(self._mismatched(rows), salt)
-        spared = sum(document.shared_tokens for document in documents) if self.shares_prefixes else 0
+    def deal(self, step: StepRows, collate: Collate = collate) -> list[Step]:
+        """Returns each rank's part of the step."""
+        documents = [document for row in step.rows for document in row]
+        batches = [collate(contents, step.salt, self.shares_prefixes) for contents in self._bins(step.rows)]
+        tokens = _tokens(documents) - (sum(each.shared_tokens for each in documents) if self.shares_prefixes else 0)
+        targets = sum(document.targets for document in documents)
         return [
-            Step(
-                micro_batches=batches[rank :: self.ranks],
-                tokens=_tokens(documents) - spared,
-                target_tokens=sum(document.targets for document in documents),
-                after=after,
-                examples=len(documents),
-                sft_targets=sum(map(_sft_targets, batches)),
-                mismatched=mismatched[rank :: self.ranks],
-            )
-            for rank in range(self.ranks)
+            Step(batches[rank :: self.ranks], tokens, targets, len(documents), step.after) for rank in range(self.ranks)
         ]
 
-    def _mismatched(self, rows: list[PackedRow]) -> list[PackedRow]:
-        """Gives each prompt the answer of the nearest document before it that has another prompt, around the step."""
-        documents = [document for row in rows for document in row]
-        parted = list(map(_prompt_and_answer, documents))
-        has_one_prompt = all(np.array_equal(each.prompt, parted[0].prompt) for each in parted)
-        spares = self._spares if has_one_prompt else []
-        mismatched = []
-        for index, own in enumerate(parted):
-            nearest_first = (parted[index:] + parted[:index])[::-1]
-            tokens = np.concatenate([own.prompt, _other_answer(own, nearest_first + spares)])[: self.context_length]
-            mismatched.append(Document.joining([tokens], [Side.REJECTED], documents[index].offset))
-        upcoming = iter(mismatched)
-        return [[next(upcoming) for _ in row] for row in rows]
-
-    @cached_property
-    def _spares(self) -> list[_Parted]:
-        """Returns two examples for the steps that have one prompt only, with different prompts if the data has such.
-
-        They come from the data's start and not from an earlier step, so that a resumed run finds the same.
-        """
-        examples = map(_prompt_and_answer, islice(self.sampler.documents(), SPARES_SOUGHT_IN))
-        first = second = next(examples)
-        for other in examples:
-            if not np.array_equal(other.prompt, first.prompt):
-                return [first, other]
-            if not np.array_equal(other.answer, first.answer):
-                second = other
-        return [first, second]
-
-    def _micro_batches(self, rows: list[PackedRow], salt: int) -> list[MicroBatch[np.ndarray]]:
+    def _bins(self, rows: list[PackedRow]) -> list[list[Document]]:
+        """Returns the documents of each micro-batch."""
         filler = _filler(rows[0][0])
-        if not self.supports_varlen:
+        if not self.supports_varlen:  # only the answers of a preference example must stay in one micro-batch
             documents = [document for row in rows for document in row]
-            if not self.objective.rows:  # an answer's sequences stay together, and so do a pair's answers
-                documents = [sequence for document in documents for sequence in document.sequences()]
-            rows = [[document] for document in documents]
+            rows = [[part] for each in documents for part in (each.sequences() if each.side == Side.NONE else [each])]
         bins = _fill_bins(rows, math.ceil(len(rows) / (self.batch_size * self.ranks)) * self.ranks)
         bins = [contents or [filler] for contents in bins]
         if not self.supports_varlen:  # each sequence is a call of the model, and all ranks must make equally many
             calls = [sum(len(document.sequences()) for document in contents) for contents in bins]
             bins = [contents + [filler] * (max(calls) - own) for contents, own in zip(bins, calls, strict=True)]
-        return [self._collate(contents, salt) for contents in bins]
-
-    def _collate(self, documents: list[Document], salt: int) -> MicroBatch[np.ndarray]:
-        batch = collate(documents, salt, self.shares_prefixes)
-        if self.objective.rows:
-            batch = with_answers(batch, documents)
-        return with_prompt_targets(batch, documents) if self.objective.trains_prompts else batch
-
-
-def _sft_targets(batch: MicroBatch[np.ndarray]) -> int:
-    if batch.is_chosen is None:
-        return len(batch.targets)
-    return len(batch.targets) - int(np.dot(batch.target_counts, ~batch.is_chosen))
-
-
-def _prompt_and_answer(document: Document) -> _Parted:
-    tokens = document.sequences()[0].tokens
-    return _Parted(*np.split(tokens, [first_target(tokens)]))
-
-
-def _other_answer(own: _Parted, others: list[_Parted]) -> np.ndarray:
-    """Returns the first answer to another prompt, or else the first other answer to the same prompt."""
-    to_other_prompts = (other for other in others if not np.array_equal(other.prompt, own.prompt))
-    to_the_same = (other for other in others if not np.array_equal(other.answer, own.answer))
-    return next(chain(to_other_prompts, to_the_same), own).answer
+        return bins
 
 
 def _filler(document: Document) -> Document:

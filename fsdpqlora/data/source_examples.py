@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.columns.checks import ColumnChecks, ReadExample
 from fsdpqlora.data.columns.names import EXPLANATIONS
@@ -16,7 +16,7 @@ from fsdpqlora.data.columns.sample import Block, Sample, blocks
 from fsdpqlora.data.columns.values import as_number
 from fsdpqlora.data.formats.examples import Example, Preference, SkippedRow
 from fsdpqlora.data.formats.parse_row import ExampleParser
-from fsdpqlora.data.prompt_key import prompt_key
+from fsdpqlora.data.formats.prompt_key import prompt_key
 from fsdpqlora.data.readers.resolve import DataSource
 from fsdpqlora.data.readers.rows import (
     BadColumn,
@@ -40,7 +40,7 @@ Parsed = tuple[str, Example | BadRow, int | None]  # with its place and its prom
 
 
 class SourceExamples:
-    def __init__(self, config: Config, source: DataSource, parser: ExampleParser, stats: DataStats) -> None:
+    def __init__(self, config: DataConfig, source: DataSource, parser: ExampleParser, stats: DataStats) -> None:
         self._config = config
         self._source = source
         self._parser = parser

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import MachineFlags
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.resources import usable_cores
 
@@ -122,7 +122,7 @@ def launcher_env(variable: str) -> str:
     return os.environ.get(variable) or cluster_variables().get(variable, "")
 
 
-def adopt_launcher(config: Config) -> None:
+def adopt_launcher(config: MachineFlags) -> None:
     """Sets torchrun's variables under srun or MPI. Those of torchrun itself win, as it may run under srun."""
     launcher, variables = _find_launcher()
     if "RANK" in os.environ or not launcher:

@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import MachineFlags
 from fsdpqlora.distributed.cluster_env import cluster_variables
 from fsdpqlora.errors import UserError, counted, first_line
 
@@ -50,7 +50,7 @@ def _machine_has_gpu() -> bool:
     return "No devices" not in listing.stdout + listing.stderr  # any other complaint is from a broken driver
 
 
-def count_ranks(config: Config) -> int:
+def count_ranks(config: MachineFlags) -> int:
     """Returns how many ranks to start on this machine."""
     kind = choose_device_type(config.device)
     if kind == "cpu":

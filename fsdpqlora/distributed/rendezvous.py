@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import MachineFlags, Strategy
 from fsdpqlora.distributed.cluster_env import choose_gloo_interface
 from fsdpqlora.distributed.devices import claim_device
 from fsdpqlora.distributed.nccl_p2p import apply_p2p_workaround
@@ -18,7 +18,7 @@ from fsdpqlora.errors import UserError, counted
 
 
 @contextmanager
-def join_world(config: Config) -> Iterator[World]:
+def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> Iterator[World]:
     """Joins the process group that exists, or else the one that the launcher's variables describe."""
     creates_group = not dist.is_initialized()
     rank = int(os.environ["RANK"]) if creates_group else dist.get_rank()
@@ -46,9 +46,9 @@ def join_world(config: Config) -> Iterator[World]:
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     local_sizes = [local_size] * size
     dist.all_gather_object(local_sizes, local_size, group=cpu_group)
-    if len(set(local_sizes)) > 1 and config.sharding_strategy.startswith("hybrid"):
-        raise uneven_ranks_error(config.sharding_strategy)
-    strategy = "full_shard" if config.sharding_strategy == "auto" else config.sharding_strategy  # until the plan
+    if len(set(local_sizes)) > 1 and sharding_strategy.startswith("hybrid"):
+        raise uneven_ranks_error(sharding_strategy)
+    strategy = "full_shard" if sharding_strategy == "auto" else sharding_strategy  # until the plan
     mesh = make_mesh(count_shards(strategy, size, local_size), size, device)
     world = World(rank, size, local_rank, local_size, device, mesh, cpu_group, strategy)
     yield world
@@ -66,7 +66,7 @@ def _let_gloo_finish() -> None:
     time.sleep(0.25)
 
 
-def _set_master_address(config: Config) -> None:
+def _set_master_address(config: MachineFlags) -> None:
     for variable, flag in (("MASTER_ADDR", config.master_addr), ("MASTER_PORT", config.master_port)):
         name = f"--{variable.lower()}"
         if flag is not None and os.environ.setdefault(variable, str(flag)) != str(flag):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsdpqlora.config.flags import Config, evaluates
+from fsdpqlora.config.flags import evaluates
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.dataset import TEMPLATED, TrainingData
@@ -48,7 +49,7 @@ class AskedSequence(NamedTuple):
 def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row) -> Questions:
     """Reads the `dataset`, or else the run's own evaluation rows. `flags` are typed ones, on how to read."""
     pretrained = run.spec.pretrained
-    formats = run.record["prompt_formats"]
+    formats = run.record.prompt_formats
     style = _style_to_ask_in(formats, dataset, flags)
     config = _config(run, dataset, flags, style)
     try:
@@ -105,7 +106,7 @@ def _answers_only(train_on: Any) -> Any:
     return "auto" if train_on in ("all", "all_but_prompts") else train_on
 
 
-def _config(run: TrainedRun, dataset: str | list[str] | None, typed: Row, style: str | None) -> Config:
+def _config(run: TrainedRun, dataset: str | list[str] | None, typed: Row, style: str | None) -> DataConfig:
     flags = recorded_flags(run)
     flags["train_on"] = _answers_only(flags["train_on"])
     if style in (*TEMPLATED, "raw", "alpaca"):

@@ -10,7 +10,7 @@ from jinja2 import Environment
 
 from fsdpqlora.evaluation.results import SCORES, Result, own_parts
 from fsdpqlora.system.logging import visible
-from fsdpqlora.training.reporting.metrics import REWARDS, Line, read_history, series
+from fsdpqlora.training.history import REWARDS, Line, read_history, series
 
 MAX_ROWS = 1000  # that a browser still lays out at once
 COLORS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf")

@@ -69,7 +69,7 @@ class Exam:
         self.questions = questions
         self._tokenizer = run.spec.pretrained.tokenizer
         self._ends = stop_tokens(run.end_tokens, run.spec.pretrained.files)
-        self._prompter = Prompter.for_reading(run.record["prompt_formats"], run.spec.config, self._tokenizer)
+        self._prompter = Prompter.for_reading(run.record.prompt_formats, run.data_config, self._tokenizer)
         self.expected = [
             read_answer(self._prompter, self._tokenizer, prompt, expected, self._ends).text if expected else None
             for prompt, expected, _ in questions.asked

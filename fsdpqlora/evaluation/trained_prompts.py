@@ -13,7 +13,7 @@ from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.questions import Questions
 from fsdpqlora.evaluation.run_data import open_training_data, training_config
 from fsdpqlora.export.trained_run import TrainedRun, find_starting_adapter
-from fsdpqlora.runs.own_files import read_record
+from fsdpqlora.runs.record import read_record
 from fsdpqlora.system.logging import log
 
 
@@ -54,7 +54,7 @@ def count_trained_prompts(run: TrainedRun, questions: Questions) -> TrainedPromp
 def _data_of_each_stage(run: TrainedRun, later: tuple[Path, ...] = ()) -> Iterator[Sampler | None]:
     """Yields None for a stage whose data is gone or has changed."""
     yield _training_data(run)
-    if not run.record["config"]["init_adapter"]:
+    if not run.record.config.init_adapter:
         return
     folder = find_starting_adapter(run.record)
     if not folder or folder.resolve() in later:
@@ -72,7 +72,7 @@ def _data_of_each_stage(run: TrainedRun, later: tuple[Path, ...] = ()) -> Iterat
 def _training_data(run: TrainedRun) -> Sampler | None:
     try:
         config = training_config(run, {})
-        is_a_pushed_copy = "ranks" not in run.record
+        is_a_pushed_copy = not run.record.ranks
         if is_a_pushed_copy and any(isinstance(source.rows, HubRows) for source in find_sources(config).training):
             return None  # a count is no reason to download another machine's training set
         data = open_training_data(run, config)

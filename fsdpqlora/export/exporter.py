@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -24,7 +24,8 @@ from fsdpqlora.model.build import Model, file_layout_of
 from fsdpqlora.model.hf.weight_mapping import FileLayout
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import Record, checksum_of, has_been_edited, read_record
+from fsdpqlora.runs.own_files import checksum_of, has_been_edited
+from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.runs.subfolders import commit_folder, partial_folder, recover_folder
 from fsdpqlora.system.atomic import staging_folder, write_json
 from fsdpqlora.system.files import names_in
@@ -37,7 +38,6 @@ from fsdpqlora.weights.writer import write_tensors
 @dataclass(frozen=True)
 class Exporter:
     model: Model
-    spec: ModelSpec
     run: RunFolder
     watchdog: Watchdog
     world: World
@@ -45,14 +45,14 @@ class Exporter:
     def save_result(self, step: int) -> None:
         self._save(self.run.replacing_the_result(step), f"The result cannot be written to {self.run.path}")
 
-    def save_best(self, facts: Record) -> None:
-        self._save(self._replacing_best(facts), f"{self.run.best} cannot be written")
+    def save_best(self, record: RunRecord) -> None:
+        self._save(self._replacing_best(record), f"{self.run.best} cannot be written")
 
     def describe(self, folder: Path) -> None:
         """Writes the small files that say how to use the trained tensors."""
         model = self.model
-        config = self.spec.config
-        pretrained = self.spec.pretrained
+        config = self.model.spec.config
+        pretrained = self.model.spec.pretrained
         tables = [
             model.adapter_spec.saved_names.name(name) if model.adapter_spec else name for name in model.token_rows
         ]
@@ -75,7 +75,7 @@ class Exporter:
     def _save(self, place: AbstractContextManager[Path], failure: str) -> None:
         """All ranks gather the trained tensors, one at a time and in the same order. Rank 0 writes them."""
         waiting = self.model.trained_tensors()
-        order = list(self._layout.parts) if recipe_of(self.spec.config).trains_all else list(waiting)
+        order = list(self._layout.parts) if recipe_of(self.model.spec.config).trains_all else list(waiting)
         with self.world.together(), explaining_write_errors(failure):
             try:
                 if self.world.is_main:
@@ -86,25 +86,24 @@ class Exporter:
                     self._gather(waiting, name)
 
     @contextmanager
-    def _replacing_best(self, facts: Record) -> Iterator[Path]:
+    def _replacing_best(self, record: RunRecord) -> Iterator[Path]:
         best = self.run.best
         if best.exists() and not read_record(best):
             raise UserError(f"{best} is someone else's, so the best result is not saved.")
         recover_folder(best)
         with staging_folder(partial_folder(best)) as folder:
             yield folder
-            record = self.run.record | facts | {"files": [*names_in(folder), CARD, "run.json"]}
             text = model_card(record, str(best)).encode()
             earlier = read_record(best)
-            record["card_checksums"] = [checksum_of(text)]
-            is_edited = "card_checksums" in earlier and has_been_edited(best / CARD, earlier)
+            record = replace(record, files=[*names_in(folder), CARD, "run.json"], card_checksums=[checksum_of(text)])
+            is_edited = earlier and earlier.card_checksums and has_been_edited(best / CARD, earlier)
             (folder / CARD).write_bytes((best / CARD).read_bytes() if is_edited else text)
-            write_json(folder / "run.json", record)
+            write_json(folder / "run.json", record.as_json())
             commit_folder(best)
 
     @cached_property
     def _layout(self) -> FileLayout:
-        return file_layout_of(self.spec, self.model.stored)
+        return file_layout_of(self.model.spec, self.model.stored)
 
     def _gather(self, waiting: dict[str, Tensor], name: str) -> Tensor:
         self.watchdog.feed()
@@ -115,7 +114,7 @@ class Exporter:
 
     def _write(self, waiting: dict[str, Tensor], folder: Path) -> None:
         model = self.model
-        config = self.spec.config
+        config = self.model.spec.config
 
         def read(name: str) -> Tensor:
             """Returns a trained tensor.
@@ -127,8 +126,8 @@ class Exporter:
             )
 
         if recipe_of(config).trains_all:
-            pretrained = self.spec.pretrained
-            ends = self.run.record["end_tokens"]
+            pretrained = self.model.spec.pretrained
+            ends = self.run.record.end_tokens
             changes = config_changes(pretrained.hf_config, model.hf_config)
             write_model(folder, self._layout, read, pretrained.files, changes, torch.float32, ends)
             write_models_tokenizer(folder, pretrained, config.tokenizer_name, ends, config.trust_remote_code)

@@ -7,12 +7,14 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import OutputFlags
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.export.model_card import public_card
 from fsdpqlora.export.redact import public_copy
+from fsdpqlora.runs.file_names import WEIGHTS
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import WEIGHTS, Record, read_record
+from fsdpqlora.runs.own_files import listed_files
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.files import names_in
 from fsdpqlora.system.hub_errors import explaining_hub_errors, hub_cause, status_of
 from fsdpqlora.system.logging import log
@@ -51,10 +53,10 @@ def _refuse_if_public(repository: str) -> None:
         raise UserError(f"{repository} exists and is public.", "Make it private, or pass another --hub_model_id.")
 
 
-def push_to_hub(config: Config, folder: RunFolder) -> Record:
-    record = folder.record or folder.read()
+def push_to_hub(config: OutputFlags, folder: RunFolder) -> RunRecord:
+    record = folder.record
     name = config.hub_model_id
-    if not name or record.get("pushed_to") == name:
+    if not name or record.pushed_to == name:
         return record
     try:
         _upload(folder.path, record, name)
@@ -69,7 +71,7 @@ def push_to_hub(config: Config, folder: RunFolder) -> Record:
     return folder.update(pushed_to=name)
 
 
-def _upload(folder: Path, record: Record, name: str) -> None:
+def _upload(folder: Path, record: RunRecord, name: str) -> None:
     log.info(f"Pushing the result to {name}")
     repository = hub.create_repo(name, private=True, exist_ok=True).repo_id  # with its owner's name
     _refuse_if_public(repository)
@@ -104,7 +106,7 @@ def _download_run(name: str) -> Path:
     snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # first, as a model that is no run may be huge
 
     def checked(files: set[str]) -> set[str]:
-        if lacking := {file for file in read_record(snapshot).get("files", ()) if file[0] != "."} - files:
+        if lacking := {file for file in listed_files(snapshot) if file[0] != "."} - files:
             raise UserError(f"{name} on the hub lacks {short_list(lacking)}.", "Push the run again.")
         return files
 

@@ -100,7 +100,7 @@ class MergedWeights:
         """Returns its module, filled through the quantizer. The caller frees it, so that memory does not grow."""
         allocate(target.module, lambda weight: torch.empty_like(weight, device=self._device))
         target.module.to(self._device)
-        load_weights([target], self._device, shards=1, workers=1, low_memory=True, label=None)
+        load_weights([target], self._device, shards=1, workers=1, read_ahead=1, label=None)
         return target.module
 
     def _on_device(self, source: LazyTensor) -> Tensor:

@@ -3,14 +3,15 @@
 import fcntl
 import math
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fsdpqlora.errors import UserError, short_list
-from fsdpqlora.runs.own_files import SIGNATURE, checksum_of, own_code, own_files
+from fsdpqlora.runs.file_names import SIGNATURE
+from fsdpqlora.runs.migrations import files_of_unlisted_merge
+from fsdpqlora.runs.own_files import checksum_of, own_files
 from fsdpqlora.system.atomic import move_files, staging_folder, sync_folder, write_json
 from fsdpqlora.system.files import names_in, read_json, read_json_or_empty
 from fsdpqlora.system.logging import log
@@ -23,10 +24,6 @@ MODELFILE = "Modelfile"
 # No loader reads these with the model, so an edited one can stay beside new weights.
 KEPT_IF_EDITED = ("README.md", MODELFILE)
 WEIGHT_SUFFIXES = (".safetensors", ".gguf")  # too large to checksum
-OF_THE_FIRST_RELEASE = re.compile(
-    r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|README\.md|chat_template\.jinja|tokenizer\.json"
-    r"|((generation|tokenizer|processor|preprocessor)_)?config\.json"
-)
 
 
 def check_target(target: Path, overwrite: bool) -> None:
@@ -98,7 +95,7 @@ def _edited_names(target: Path) -> set[str]:
             return (target / name).stat().st_mtime > (target / LISTING).stat().st_mtime
         return not set(_checksums(target / name)) <= set(listing["checksums"].get(name, ()))
 
-    files = (path for path in own_files(target, listing) if path.suffix not in WEIGHT_SUFFIXES)
+    files = (path for path in own_files(target, listing.get("files", ())) if path.suffix not in WEIGHT_SUFFIXES)
     return set(filter(is_edited, (str(path.relative_to(target)) for path in files)))
 
 
@@ -124,12 +121,10 @@ def _locked(target: Path) -> Iterator[None]:
 
 
 def _earlier_files(target: Path) -> list[Path]:
-    """Returns the files of an earlier merge. The first release kept no list, so its files are known by their names."""
+    """Returns the files of an earlier merge."""
     if (target / LISTING).exists():
-        return own_files(target, read_json(target / LISTING))
-    return [
-        path for path in target.iterdir() if OF_THE_FIRST_RELEASE.fullmatch(path.name) or path.name in own_code(target)
-    ]
+        return own_files(target, read_json(target / LISTING).get("files", ()))
+    return files_of_unlisted_merge(target)
 
 
 def check_disk_space(target: Path, needed: int) -> None:

@@ -28,7 +28,7 @@ class Merge:
         if base == "dequantized":
             check_quantizer(spec.config, device)
             quantizer = quantizer_of(spec.config)
-            if quantizer and quantizer.depends_on_device and device.type != run.record["device"]:
+            if quantizer and quantizer.depends_on_device and device.type != run.record.device:
                 log.warning(f"The quantizer finds slightly different codes on a {device.type} than it did in the run.")
         tune_heap(spec.pretrained.hidden_size)
         meta_model = run.build_meta_model()

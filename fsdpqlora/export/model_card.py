@@ -3,20 +3,22 @@
 import re
 import shlex
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from fsdpqlora.config.defaults import optimizer_settings
-from fsdpqlora.config.flags import RESULT_FLAGS, Config, as_arguments
+from fsdpqlora.config.defaults import optimizer_defaults
+from fsdpqlora.config.flags import RESULT_FLAGS, Flags, as_arguments
 from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.config.types import listed
 from fsdpqlora.errors import counted
 from fsdpqlora.export.redact import public_record, without_paths_in
 from fsdpqlora.model.precision import precision_named
+from fsdpqlora.runs.file_names import SIGNATURE
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import SIGNATURE, Record, checksum_of, has_been_edited
+from fsdpqlora.runs.own_files import checksum_of, has_been_edited
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.shell import shell_command, shell_word
 
@@ -44,11 +46,11 @@ ALWAYS_SHOWN = ("model_name", "train_type", "dataset", "lr", "rows_per_step", "c
 OF_THE_STEPS = ("batch_size", "gradient_accumulation_steps", "rows_per_step", "num_epochs", "max_steps", "on_bad_rows")
 
 
-def write_card(folder: RunFolder, record: Record) -> None:
+def write_card(folder: RunFolder, record: RunRecord) -> None:
     """Writes the run's README.md. A README that is someone else's stays, as does a card that has been edited."""
     path = folder.path / CARD
     if has_been_edited(path, record):
-        whose = "has been edited, or is an earlier release's" if CARD in record["files"] else "is not this run's"
+        whose = "may have been edited" if CARD in record.files else "is not this run's"
         log.warning(f"{path} {whose}, so it is left as it is, without this run's results.")
         return
     with suppress(OSError):
@@ -58,12 +60,12 @@ def write_card(folder: RunFolder, record: Record) -> None:
         folder.write(CARD, text)
 
 
-def public_card(folder: Path, record: Record, name: str, is_on_the_hub: bool = False) -> str:
+def public_card(folder: Path, record: RunRecord, name: str, is_on_the_hub: bool = False) -> str:
     """Returns the card of a result that readers find as `name`.
 
-    What the user or an earlier release wrote in it stays.
+    Any other text in an edited card stays.
     """
-    if CARD in record["files"] and (folder / CARD).is_file() and has_been_edited(folder / CARD, record):
+    if CARD in record.files and (folder / CARD).is_file() and has_been_edited(folder / CARD, record):
         text = without_paths_in(_renamed(folder, name), record, name)
     else:
         text = model_card(public_record(record), name)
@@ -86,37 +88,40 @@ def _renamed(folder: Path, name: str) -> str:
     return re.sub(rf"{re.escape(str(folder.absolute()))}(?![\w./-])", lambda _: name, text)
 
 
-def merged_card(record: Record, base: str) -> str:
-    config = public_record(record)["config"]
+def merged_card(record: RunRecord, base: str) -> str:
+    config = public_record(record).config
     return (
-        f"{SIGNATURE} from {_code(config['llama_pro_path'] or config['model_name'])}, by {_method(config)} for "
-        f"{counted(record['steps'], 'step')} on {_datasets(config)}, and merged into the {base} base. "
+        f"{SIGNATURE} from {_code(config.llama_pro_path or config.model_name)}, by {_method(config)} for "
+        f"{counted(record.steps, 'step')} on {_datasets(config)}, and merged into the {base} base. "
         f"`{_auto_class(record)}.from_pretrained` loads this folder.\n"
     )
 
 
-def model_card(record: Record, name: str) -> str:
+def model_card(record: RunRecord, name: str) -> str:
     """Returns the card of a result that readers find as `name`."""
-    config = public_record(record)["config"]
-    base = record["base_model"]
-    recipe = RECIPES[config["train_type"]]
-    header: Record = {"library_name": "peft" if recipe.adapter else "transformers", "pipeline_tag": "text-generation"}
+    config = public_record(record).config
+    base = record.base_model
+    recipe = RECIPES[config.train_type]
+    header: dict[str, Any] = {
+        "library_name": "peft" if recipe.adapter else "transformers",
+        "pipeline_tag": "text-generation",
+    }
     header["tags"] = ["fsdpqlora", *_method(config).split(" and ")]
-    if record["model_commit"]:
+    if record.model_commit:
         header["base_model"] = base
     results = {
-        "Steps": f"{record['steps']:,} of {counted(record['rows_per_step'], 'row')}",
-        "Last training loss": record.get("loss"),
-        "Evaluation loss before training": record.get("first_eval_loss"),
-        "Evaluation loss": record.get("eval_loss"),
-        "Test loss": record.get("test_loss"),
+        "Steps": f"{record.steps:,} of {counted(record.rows_per_step, 'row')}",
+        "Last training loss": record.loss,
+        "Evaluation loss before training": record.first_eval_loss,
+        "Evaluation loss": record.eval_loss,
+        "Test loss": record.test_loss,
         **{
-            f"{title} reward {figure}": record.get(f"{prefix}reward_{figure}")
+            f"{title} reward {figure}": record.extra.get(f"{prefix}reward_{figure}")
             for prefix, title in (("", "Last training"), ("eval_", "Evaluation"), ("test_", "Test"))
             for figure in ("accuracy", "margin")
         },
-        "Computed on": f"{record['world_size']} x {record['device_name']}, in {record['precision']}",
-        "Prompt format": ", ".join(record["prompt_formats"]),
+        "Computed on": f"{record.world_size} x {record.device_name}, in {record.precision}",
+        "Prompt format": ", ".join(record.prompt_formats),
     }
     shown = {key: f"{value:.5g}" if isinstance(value, float) else value for key, value in results.items()}
     table = "".join(f"| {key} | {value} |\n" for key, value in shown.items() if value is not None)
@@ -133,24 +138,25 @@ def model_card(record: Record, name: str) -> str:
     )
 
 
-def _method(config: Record) -> str:
-    return config["train_type"] + ("" if config["objective"] in ("auto", "sft") else f" and {config['objective']}")
+def _method(config: Flags) -> str:
+    return config.train_type + ("" if config.objective in ("auto", "sft") else f" and {config.objective}")
 
 
-def _settings(config: Record) -> Record:
-    usual = asdict(Config()) | optimizer_settings(Config(), steps=1) | {"template_tokens": "none", "objective": "sft"}
-    always = (*ALWAYS_SHOWN, *(("lora_rank", "lora_alpha") if RECIPES[config["train_type"]].adapter else ()))
-    flags = (flag for flag in (*RESULT_FLAGS, *OF_THE_STEPS) if config[flag] is not None)
-    return {flag: config[flag] for flag in flags if flag in always or config[flag] != usual[flag]}
+def _settings(config: Flags) -> dict[str, Any]:
+    usual = vars(Flags(template_tokens="none", objective="sft", batch_size="auto")) | optimizer_defaults(Flags(), 1)
+    values = vars(config)
+    always = (*ALWAYS_SHOWN, *(("lora_rank", "lora_alpha") if RECIPES[config.train_type].adapter else ()))
+    flags = (flag for flag in (*RESULT_FLAGS, *OF_THE_STEPS) if values[flag] is not None)
+    return {flag: values[flag] for flag in flags if flag in always or values[flag] != usual[flag]}
 
 
-def _usage(record: Record, name: str) -> str:
-    config = record["config"]
-    recipe = RECIPES[record["config"]["train_type"]]
-    trust, flag = (TRUST, " --trust_remote_code") if config["trust_remote_code"] else ("", "")
+def _usage(record: RunRecord, name: str) -> str:
+    config = record.config
+    recipe = RECIPES[record.config.train_type]
+    trust, flag = (TRUST, " --trust_remote_code") if config.trust_remote_code else ("", "")
     run = shell_word(name)
     commands = f'fsdpqlora generate {run} --prompt "..."{flag}\nfsdpqlora merge {run} --output_dir merged{flag}'
-    has_plain_base = record["base_quant_method"] in (None, "bitsandbytes") and not record["quantized_experts"]
+    has_plain_base = record.base_quant_method in (None, "bitsandbytes") and not record.quantized_experts
     if recipe.adapter and recipe.quantizer in (None, "bnb") and has_plain_base:
         way = "as it was trained"
         code = _loading_an_adapter(record, name, trust)
@@ -159,63 +165,63 @@ def _usage(record: Record, name: str) -> str:
         code = f"from transformers import {_auto_class(record)}, AutoTokenizer\n\n"
         code += f"tokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})\n"
         code += f"model = {_auto_class(record)}.from_pretrained({folder!r}{trust})\n"
-    code += "\n" + (ASK_IN_A_CHAT if record.get("has_own_template") else ASK_AS_TEXT)
-    code += ANSWER.format(most=min(256, config["context_length"] // 2), ends=record["end_tokens"] or None)
+    code += "\n" + (ASK_IN_A_CHAT if record.has_own_template else ASK_AS_TEXT)
+    code += ANSWER.format(most=min(256, (config.context_length or 512) // 2), ends=record.end_tokens or None)
     return f"{_block('sh', commands)}\nIn transformers, {way}:\n\n{_block('python', code.rstrip())}"
 
 
-def _serving(record: Record, name: str) -> str:
+def _serving(record: RunRecord, name: str) -> str:
     """Returns the vLLM commands that serve all that the run trained, with the prompts that it was trained on."""
-    config = record["config"]
-    trust = ["--trust-remote-code"] if config["trust_remote_code"] else []
-    way, folder = ("as it is", name) if RECIPES[config["train_type"]].trains_all else ("once it is merged", "merged")
+    config = record.config
+    trust = ["--trust-remote-code"] if config.trust_remote_code else []
+    way, folder = ("as it is", name) if RECIPES[config.train_type].trains_all else ("once it is merged", "merged")
     text = f"In vLLM, {way}:\n\n{_block('sh', shell_command(['vllm', 'serve', folder, *trust]))}"
     if _vllm_serves_the_adapter(record):
-        command = ["vllm", "serve", record["base_model"], *trust]
-        command += ["--revision", record["model_commit"]] if record["model_commit"] else []
+        command = ["vllm", "serve", record.base_model, *trust]
+        command += ["--revision", record.model_commit] if record.model_commit else []
         command += ["--enable-lora", "--lora-modules", f"adapter={name}"]
-        rank = next(rank for rank in VLLM_RANKS if rank >= config["lora_rank"])
-        command += ["--max-lora-rank", rank] if rank != VLLM_RANKS[0] else []
-        if record.get("has_own_template"):  # vLLM reads none from an adapter, and ignores it with Mistral's tokenizer
+        rank = next(rank for rank in VLLM_RANKS if rank >= config.lora_rank)
+        command += ["--max-lora-rank", str(rank)] if rank != VLLM_RANKS[0] else []
+        if record.has_own_template:  # vLLM reads none from an adapter, and ignores it with Mistral's tokenizer
             command += ["--chat-template", f"{name}/chat_template.jinja", "--tokenizer-mode", "hf"]
-        ends = record["end_tokens"]
+        ends = record.end_tokens
         stops = f', with `"stop_token_ids": {ends}`' if len(ends) > 1 else ""  # the base may not stop at them all
         text += f"\nOr as an adapter on the base's own weights. Ask for the model `adapter`{stops}:\n\n"
         text += _block("sh", shell_command(command))
-    if not record.get("has_own_template"):
+    if not record.has_own_template:
         text += "\nThe run saved no chat template, so send each prompt to `/v1/completions` as it was trained.\n"
     return text
 
 
-def _vllm_serves_the_adapter(record: Record) -> bool:
+def _vllm_serves_the_adapter(record: RunRecord) -> bool:
     """vLLM refuses DoRA and token rows, reads experts' adapters for few models, and uses the base's tokenizer."""
-    config = record["config"]
-    recipe = RECIPES[config["train_type"]]
-    is_plain_lora = recipe.adapter == "lora" and config["lora_rank"] <= VLLM_RANKS[-1]
-    has_more = _trains_token_rows(config) or config["expert_lora_rank"] or config["tokenizer_name"]
+    config = record.config
+    recipe = RECIPES[config.train_type]
+    is_plain_lora = recipe.adapter == "lora" and config.lora_rank <= VLLM_RANKS[-1]
+    has_more = _trains_token_rows(config) or config.expert_lora_rank or config.tokenizer_name
     # HQQ's weights are too far from the base's own, and a base in bitsandbytes' format needs a plugin.
-    has_its_base = recipe.quantizer in (None, "bnb") and record["base_quant_method"] != "bitsandbytes"
+    has_its_base = recipe.quantizer in (None, "bnb") and record.base_quant_method != "bitsandbytes"
     return is_plain_lora and has_its_base and not has_more
 
 
-def _trains_token_rows(config: Record) -> bool:
-    return bool(config["add_tokens"]) or config["template_tokens"] != "none"
+def _trains_token_rows(config: Flags) -> bool:
+    return bool(config.add_tokens) or config.template_tokens != "none"
 
 
-def _loading_an_adapter(record: Record, name: str, trust: str) -> str:
-    config = record["config"]
+def _loading_an_adapter(record: RunRecord, name: str, trust: str) -> str:
+    config = record.config
     auto_class = _auto_class(record)
-    dtype = str(precision_named(record["precision"]).compute).removeprefix("torch.")
+    dtype = str(precision_named(record.precision).compute).removeprefix("torch.")
     imports = [auto_class, "AutoTokenizer"]
     settings = ""
-    arguments = [repr(record["base_model"])]
-    if record["model_commit"]:
-        arguments.append(f"revision={record['model_commit']!r}")
-    if RECIPES[config["train_type"]].quantizer:
+    arguments = [repr(record.base_model)]
+    if record.model_commit:
+        arguments.append(f"revision={record.model_commit!r}")
+    if RECIPES[config.train_type].quantizer:
         imports.append("BitsAndBytesConfig")
-        dense = record["unquantized_linears"]
+        dense = record.unquantized_linears
         skipped = f"\n    llm_int8_skip_modules={['lm_head', *dense]!r}," if dense else ""
-        settings = NF4.format(double_quant=config["double_quant"], dtype=dtype, skipped=skipped)
+        settings = NF4.format(double_quant=config.double_quant, dtype=dtype, skipped=skipped)
         arguments.append("quantization_config=nf4")
     code = f"from peft import PeftModel\nfrom transformers import {', '.join(imports)}\n\n{settings}"
     code += f"tokenizer = AutoTokenizer.from_pretrained({name!r}{trust})\n"
@@ -225,8 +231,8 @@ def _loading_an_adapter(record: Record, name: str, trust: str) -> str:
     return code + f"model = PeftModel.from_pretrained(base, {name!r})\n"
 
 
-def _auto_class(record: Record) -> str:
-    return "AutoModelForImageTextToText" if record.get("sees_images") else "AutoModelForCausalLM"
+def _auto_class(record: RunRecord) -> str:
+    return "AutoModelForImageTextToText" if record.sees_images else "AutoModelForCausalLM"
 
 
 def _mentions(name: str) -> tuple[str, ...]:
@@ -242,8 +248,8 @@ def _title(name: str) -> str:
     return f"\n\n# {title if re.fullmatch(r'[A-Za-z0-9][A-Za-z0-9_.-]*', title) else _code(title)}\n"
 
 
-def _datasets(config: Record) -> str:
-    return " and ".join(map(_code, listed(config["dataset"])))
+def _datasets(config: Flags) -> str:
+    return " and ".join(map(_code, listed(config.dataset)))
 
 
 def _fence(text: str, least: int) -> str:

@@ -7,39 +7,41 @@ import shlex
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.readers.file_names import COMPRESSIONS, SUFFIXES
-from fsdpqlora.runs.own_files import REFERENCE, Record, own_files
+from fsdpqlora.runs.file_names import REFERENCE
+from fsdpqlora.runs.own_files import own_files
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.files import names_in
 from fsdpqlora.system.shell import shell_word
 
 PATH_OR_HUB_ID_FLAGS = ("model_name", "tokenizer_name", "llama_pro_path", "dataset", "eval_dataset", "chat_template")
 PATH_FLAGS = (*PATH_OR_HUB_ID_FLAGS, "init_adapter", "output_dir", "profiling_output")
 FILE_SUFFIXES = (*SUFFIXES, *COMPRESSIONS, ".jinja")
-PRIVATE = ("ranks", "card_checksums")
 # Libraries note in these where they loaded a model from.
 DESCRIPTIONS = ("adapter_config.json", "llama_pro_config.json", "config.json", "tokenizer_config.json")
 
 
-def public_flags(flags: Record, hub_ids: Collection[str] | None = None) -> Record:
+def public_flags(flags: dict[str, Any], hub_ids: Collection[str] | None = None) -> dict[str, Any]:
     hub_ids = _hub_ids_in(flags) if hub_ids is None else hub_ids
     return flags | {flag: _last_name(flags[flag], hub_ids) for flag in PATH_FLAGS} | {"master_addr": None}
 
 
-def public_record(record: Record) -> Record:
+def public_record(record: RunRecord) -> RunRecord:
     hub_ids = _hub_ids_of(record)
-    kept = {key: value for key, value in record.items() if key not in PRIVATE}
-    config = public_flags(record["config"], hub_ids)
-    return kept | {"config": config, "base_model": _last_name(record["base_model"], hub_ids)}
+    config = replace(record.config, **public_flags(vars(record.config), hub_ids))
+    base = _last_name(record.base_model, hub_ids)
+    return replace(record, config=config, base_model=base, ranks=[], card_checksums=[])
 
 
-def without_paths_in(card: str, record: Record, repository: str) -> str:
+def without_paths_in(card: str, record: RunRecord, repository: str) -> str:
     """Cuts the run's paths in a card: its base's folder, and any that the user has added."""
     kept = {*_hub_ids_of(record), repository}
-    values = [record["base_model"], *(record["config"][flag] for flag in PATH_FLAGS)]
+    values = [record.base_model, *(getattr(record.config, flag) for flag in PATH_FLAGS)]
     paths = {path for value in values for path in listed(value) if path}
     for path in sorted(paths, key=len, reverse=True):
         if (name := _last_name(path, kept)) == path:
@@ -52,12 +54,12 @@ def without_paths_in(card: str, record: Record, repository: str) -> str:
 
 
 @contextmanager
-def public_copy(folder: Path, record: Record, card: str) -> Iterator[Path]:
+def public_copy(folder: Path, record: RunRecord, card: str) -> Iterator[Path]:
     """Yields the run's own files, in a folder that holds nothing else. Those that need no change are links."""
     hub_ids = _hub_ids_of(record)
     with tempfile.TemporaryDirectory(prefix="fsdpqlora-") as scratch:
         copy = Path(scratch)
-        for path in own_files(folder, record):
+        for path in own_files(folder, record.files):
             if path.name.startswith(".") or path.name in ("run.json", "README.md", REFERENCE):
                 continue
             target = copy / path.relative_to(folder)
@@ -68,7 +70,7 @@ def public_copy(folder: Path, record: Record, card: str) -> Iterator[Path]:
             else:
                 target.symlink_to(path.resolve())
         (copy / "README.md").write_text(card, encoding="utf-8")
-        published = public_record(record) | {"files": [*names_in(copy), "run.json"]}
+        published = public_record(record).as_json() | {"files": [*names_in(copy), "run.json"]}
         (copy / "run.json").write_text(json.dumps(published, indent=2) + "\n")
         yield copy
 
@@ -90,7 +92,7 @@ def _last_name(value: Any, hub_ids: Collection[str]) -> Any:
     return Path(value).name or value
 
 
-def _hub_ids_in(flags: Record) -> set[str]:
+def _hub_ids_in(flags: dict[str, Any]) -> set[str]:
     """Returns the flags' values that have the form `owner/name` and are no path, such as `data/rows.csv`."""
     return {
         value
@@ -102,8 +104,8 @@ def _hub_ids_in(flags: Record) -> set[str]:
     }
 
 
-def _hub_ids_of(record: Record) -> set[str]:
+def _hub_ids_of(record: RunRecord) -> set[str]:
     """Returns the hub ids that a run names. Only a base model from the hub has a commit."""
-    config = record["config"]
-    base = {record["base_model"], config["llama_pro_path"] or config["model_name"]}
-    return _hub_ids_in(config) | base if record["model_commit"] else _hub_ids_in(config) - base
+    config = vars(record.config)
+    base = {record.base_model, config["llama_pro_path"] or config["model_name"]}
+    return _hub_ids_in(config) | base if record.model_commit else _hub_ids_in(config) - base

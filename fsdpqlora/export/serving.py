@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.chat_template import TOOL, ChatTemplate, own_template, probe_chat, probe_tool_chat
 from fsdpqlora.data.chat.prompt_formats import as_chat_template, is_prompt_format
 from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED
@@ -28,16 +28,16 @@ class Serving:
     def of(cls, run: TrainedRun, architecture: str, file_name: str) -> "Serving":
         pretrained = run.spec.pretrained
         tokenizer = pretrained.tokenizer
-        encoder = Encoder(Config(), tokenizer, 0, 0)
+        encoder = Encoder(DataConfig(), tokenizer)
         tokenizing = encoder.tokenizing
-        style = next((style for style in BY_PREFERENCE if style in run.record["prompt_formats"]), None)
+        style = next((style for style in BY_PREFERENCE if style in run.record.prompt_formats), None)
         keeps_its_own = style in VERBATIM and bool(own_template(tokenizer))
         if style in TEMPLATED or keeps_its_own:
             template = encoder.template
         elif is_prompt_format(tokenizer.chat_template):
             template = ChatTemplate("chat", tokenizer.chat_template, tokenizer)
         else:  # a file without a template would be asked in ChatML
-            marker = (run.spec.config.response_template or "").replace("\\n", "\n")
+            marker = (run.record.config.response_template or "").replace("\\n", "\n")
             source = as_chat_template(style or "raw", marker, tokenizing.start_text, tokenizing.joins_spaces)
             template = ChatTemplate("chat", source, tokenizer)
         stops = tokenizer.convert_ids_to_tokens(stop_tokens(run.end_tokens, pretrained.files))

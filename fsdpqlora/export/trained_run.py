@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from fsdpqlora.checkpoint.format import is_checkpoint, trained_tensors
-from fsdpqlora.config.flags import RESULT_FLAGS, Config, ModelFlags, recipe_of
+from fsdpqlora.config.flags import RESULT_FLAGS, Flags, ModelFlags, recipe_of
+from fsdpqlora.config.sections import DataConfig, ModelConfig, section
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.export.hub import find_result
 from fsdpqlora.model.adapters.llama_pro import BLOCKS
@@ -18,7 +20,8 @@ from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import Record, holds_a_result, own_files, read_record
+from fsdpqlora.runs.own_files import holds_a_result, own_files
+from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.fingerprint import has_fingerprint
 from fsdpqlora.weights.lazy import LazyStateDict
@@ -27,13 +30,13 @@ from fsdpqlora.weights.readers import list_tensors
 TOKENIZER_FILE = "tokenizer_config.json"
 # The record says what the first three came to, and the others have no effect on a model that only answers.
 NOT_OF_THE_START = ("model_name", "revision", "precision", "int8_matmul", "router_aux_loss_coef", "trust_remote_code")
-OF_THE_START = ("precision", "end_tokens", "predates_grouped_experts", "unquantized_linears")
+OF_THE_START = ("precision", "end_tokens", "quantized_experts", "unquantized_linears")
 
 
 @dataclass(frozen=True)
 class TrainedRun:
     folder: Path
-    record: Record
+    record: RunRecord
     spec: ModelSpec  # an adapter is its `init_adapter`
     is_trained: bool
 
@@ -45,13 +48,14 @@ class TrainedRun:
         """
         folder = find_result(name)
         record = _record_of(folder)
-        config = Config(**{flag: record["config"][flag] for flag in RESULT_FLAGS})
+        flags = Flags.from_dict({flag: getattr(record.config, flag) for flag in RESULT_FLAGS})
+        config = ModelConfig.of(flags, **record.quantization())
         if config.random_weights:
             raise UserError(f"{name} was trained on --random_weights, so it has no model to use.")
         if config.init_adapter and not trained:
             _check_init_adapter(name, record)
         recipe = recipe_of(config)
-        commit = record["model_commit"]
+        commit = record.model_commit
         if recipe.trains_all and trained and not is_checkpoint(folder):
             base = str(folder)
             commit = None
@@ -72,27 +76,33 @@ class TrainedRun:
             trust_remote_code=trust_remote_code,  # a folder from anywhere must not decide that
         )
         if recipe.adapter and trained:  # the adapter says where it goes
-            config = replace(config, lora_target_modules=Config.lora_target_modules)
+            config = replace(config, lora_target_modules=ModelConfig.lora_target_modules)
         pretrained = Pretrained.open(config)
         probe = probe_model(pretrained.hf_config, config)
-        precision = precision_named(record["precision"])
-        spec = ModelSpec(config, pretrained, probe, precision, None, record["predates_grouped_experts"])
+        precision = precision_named(record.precision)
+        spec = ModelSpec(config, pretrained, probe, precision)
         return cls(folder, record, spec, trained)
 
     @property
-    def end_tokens(self) -> list[int]:
-        return self.record["end_tokens"] or [self.spec.pretrained.tokenizer.eos_token_id]
+    def data_config(self) -> DataConfig:
+        return section(DataConfig, self.record.config)
 
     @property
-    def starting_model(self) -> Record:
+    def end_tokens(self) -> list[int]:
+        return self.record.end_tokens or [self.spec.pretrained.tokenizer.eos_token_id]
+
+    @property
+    def starting_model(self) -> dict[str, Any]:
         """Returns all that decides how the model answered before the run."""
         record = self.record
-        config = record["config"]
-        start = {each.name: config[each.name] for each in fields(ModelFlags) if each.name not in NOT_OF_THE_START}
-        start |= {fact: record[fact] for fact in OF_THE_START}
-        start["base"] = record["model_fingerprint"] or record["base_model"]
-        if config["init_adapter"]:
-            start["adapter"] = record.get("init_adapter_fingerprint") or config["init_adapter"], config["lora_alpha"]
+        config = record.config
+        start = {
+            each.name: getattr(config, each.name) for each in fields(ModelFlags) if each.name not in NOT_OF_THE_START
+        }
+        start |= {fact: getattr(record, fact) for fact in OF_THE_START}
+        start["base"] = record.model_fingerprint or record.base_model
+        if config.init_adapter:
+            start["adapter"] = record.init_adapter_fingerprint or config.init_adapter, config.lora_alpha
         return start
 
     @cached_property
@@ -106,7 +116,7 @@ class TrainedRun:
 
         The run's own files stand in if that is gone.
         """
-        name = self.record["config"]["tokenizer_name"]
+        name = self.record.config.tokenizer_name
         if not name or self.spec.pretrained.files.folder == self.folder.absolute():
             return None
         path = Path(name).expanduser()
@@ -118,7 +128,7 @@ class TrainedRun:
         stored = self.stored
         files = self.spec.pretrained.files
         is_itself = files.folder == self.folder.absolute()
-        if not is_itself and not has_fingerprint(stored, self.record["model_fingerprint"]):
+        if not is_itself and not has_fingerprint(stored, self.record.model_fingerprint):
             raise UserError(
                 f"{files.name} does not have the weights that {self.folder} was trained on.",
                 "Pass those as --model_name.",
@@ -132,7 +142,7 @@ class TrainedRun:
         if is_checkpoint(self.folder):
             return trained_tensors(self.folder)
         return list_tensors(
-            [path for path in own_files(self.folder, self.record) if path.match(f"{BLOCKS}*.safetensors")]
+            [path for path in own_files(self.folder, self.record.files) if path.match(f"{BLOCKS}*.safetensors")]
         )
 
     def _lay_over(self, meta_model: MetaModel) -> None:
@@ -150,42 +160,40 @@ class TrainedRun:
         )
 
 
-def _record_of(folder: Path) -> Record:
+def _record_of(folder: Path) -> RunRecord:
     record = read_record(folder)
     if not record:
         problem = "has no run.json" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {problem}.", "Pass a run's folder, its best/ or one of its checkpoints.")
     if is_checkpoint(folder):
         return record
-    checkpoints = RunFolder(Config(output_dir=str(folder))).checkpoints()
-    steps = record["result_steps"]
+    checkpoints = RunFolder(folder).checkpoints()
+    steps = record.result_steps
     fix = f"Pass its latest checkpoint, {checkpoints[-1]}" if checkpoints else "Let the run finish first"
-    if not holds_a_result(folder, record) or steps is None:
-        raise UserError(
-            f"{folder} holds no result: the run is {record['status']}, or has --save_model false.", f"{fix}."
-        )
-    if steps != record["steps"]:
+    if not holds_a_result(folder, record.files) or steps is None:
+        raise UserError(f"{folder} holds no result: the run is {record.status}, or has --save_model false.", f"{fix}.")
+    if steps != record.steps:
         log.warning(
-            f"The result in {folder} is of step {steps:,}, and the run has since reached {record['steps']:,}. {fix}."
+            f"The result in {folder} is of step {steps:,}, and the run has since reached {record.steps:,}. {fix}."
         )
-    return record | {"steps": steps}
+    return replace(record, steps=steps)
 
 
-def find_starting_adapter(record: Record) -> Path | None:
+def find_starting_adapter(record: RunRecord) -> Path | None:
     """Returns the folder that has the weights of a run's `--init_adapter`: that one, or else one of its checkpoints."""
-    folder = Path(record["config"]["init_adapter"]).expanduser()
-    recorded = record.get("init_adapter_fingerprint")
-    for each in (folder, *RunFolder(Config(output_dir=str(folder))).checkpoints()):
+    folder = Path(record.config.init_adapter or "").expanduser()
+    recorded = record.init_adapter_fingerprint
+    for each in (folder, *RunFolder(folder).checkpoints()):
         with suppress(UserError):
             if has_fingerprint(SavedAdapter.open(str(each), 0).tensors, recorded):
                 return each
     return None
 
 
-def _check_init_adapter(name: str, record: Record) -> None:
+def _check_init_adapter(name: str, record: RunRecord) -> None:
     """Refuses to take other weights for those that a run began with."""
-    init_adapter = record["config"]["init_adapter"]
-    folder = Path(init_adapter).expanduser()
+    init_adapter = record.config.init_adapter
+    folder = Path(init_adapter or "").expanduser()
     if (found := find_starting_adapter(record)) == folder:
         return
     cause = f"--before needs the --init_adapter that {name} began with, {init_adapter}, which"
@@ -198,9 +206,9 @@ def _check_init_adapter(name: str, record: Record) -> None:
     raise UserError(f"{cause} has changed since.", fix)
 
 
-def _base_of(record: Record) -> str:
-    base = record["base_model"]
-    if not record["model_commit"] and not Path(base).is_dir():
+def _base_of(record: RunRecord) -> str:
+    base = record.base_model
+    if not record.model_commit and not Path(base).is_dir():
         raise UserError(
             f"The run's base model was in the folder {base}, which is not here.", "Pass --model_name where it is."
         )

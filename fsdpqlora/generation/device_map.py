@@ -69,7 +69,7 @@ def dispatch_model(model: Model, hf_model: nn.Module, gpus: list[torch.device], 
     # A vision tower is never run, but transformers asks the model's first weight for its device.
     allocate(hf_model, lambda weight: weight.new_empty((), device=main_device).expand(weight.shape))
     with copying():  # every weight is quantized on the first GPU, and then copied to its own
-        load_weights(model.load_targets, main_device, shards=1, workers=2, low_memory=True)
+        load_weights(model.load_targets, main_device, shards=1, workers=2, read_ahead=1)
         initialize_added_weights(model, WeightOffloader(blocks, streamed, main_device) if streamed else None, seed)
         model.load_init_adapter()
     model.use_kernels(kernels)

@@ -144,7 +144,7 @@ class Generator:
             shares = probe.shares_prefixes and self._rope.are_constant_up_to(max(len(sequences[at]) for at in batch))
             flat = collate([document], 0, shares).map(lambda array: torch.tensor(array, device=self._device))
             with self._run.spec.precision.casting(self._device), self._module.using_attention(probe.attention):
-                logprobs = self._module(flat)
+                logprobs = self._module(flat).logprobs
             return [-part.sum().item() for part in logprobs.split(flat.target_counts)]
 
         sums = self._in_batches("Computing the loss", losses, list(map(len, sequences)), batch_size, lambda _: 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
 from fsdpqlora.data.chat.messages import read_chat
 from fsdpqlora.data.chat.prompt_formats import TAKE_AN_INPUT, prompt_format_of, prompt_in
@@ -23,7 +23,7 @@ def style_of(formats: list[str]) -> str:
     return next((style for style in BY_PREFERENCE if style in formats), "text")
 
 
-def response_marker(config: Config, tokenizer: Any) -> str:
+def response_marker(config: DataConfig, tokenizer: Any) -> str:
     """Returns the `--response_template`. A second stage has its first stage's only in the template that it saved."""
     saved = prompt_format_of(tokenizer.chat_template)
     return saved.marker if saved else (config.response_template or "").replace("\\n", "\n")
@@ -64,12 +64,12 @@ def read_kwargs(chat_template_kwargs: str | None) -> Row:
 
 
 class Prompter:
-    def __init__(self, formats: list[str], config: Config, tokenizer: Any, kwargs: Row) -> None:
+    def __init__(self, formats: list[str], config: DataConfig, tokenizer: Any, kwargs: Row) -> None:
         """Takes the run's own tokenizer, whose template is the one that was used and has the trained mode."""
         self._style = style_of(formats)
         self._config = config
         self._kwargs = kwargs
-        self._encoder = Encoder(Config(), tokenizer, 0, 0)
+        self._encoder = Encoder(DataConfig(), tokenizer)
         if self._style in TEMPLATED:
             self._encoder.template.check_kwargs(kwargs)
         elif kwargs:
@@ -77,10 +77,10 @@ class Prompter:
 
     @classmethod
     def for_run(cls, run: TrainedRun, kwargs: Row) -> "Prompter":
-        return cls(run.record["prompt_formats"], run.spec.config, run.spec.pretrained.tokenizer, kwargs)
+        return cls(run.record.prompt_formats, run.data_config, run.spec.pretrained.tokenizer, kwargs)
 
     @classmethod
-    def for_reading(cls, formats: list[str], config: Config, tokenizer: Any) -> "Prompter":
+    def for_reading(cls, formats: list[str], config: DataConfig, tokenizer: Any) -> "Prompter":
         """Returns one that reads answers in any mode, as each row may have had its own."""
         prompter = cls(formats, config, tokenizer, {})
         if prompter._style in TEMPLATED:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from subprocess import Popen
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import MachineFlags
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.resources import usable_cores
 
@@ -16,7 +16,7 @@ def start_ranks(
     module: str,
     arguments: list[str],
     count: int,
-    config: Config,
+    config: MachineFlags,
     stack: ExitStack,
     variables: dict[str, str],
     **pipes: Any,
@@ -36,7 +36,7 @@ def start_ranks(
     return processes
 
 
-def _shared_environment(config: Config, count: int, stack: ExitStack) -> dict[str, str]:
+def _shared_environment(config: MachineFlags, count: int, stack: ExitStack) -> dict[str, str]:
     address = config.master_addr or "localhost"
     environment = os.environ | {
         "WORLD_SIZE": str(count),

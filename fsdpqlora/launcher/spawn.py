@@ -14,12 +14,14 @@ from typing import Any
 
 import psutil
 
-from fsdpqlora.config.flags import Config, typed_flags
+from fsdpqlora.config.flags import Config, MachineFlags, explicit_flags
+from fsdpqlora.config.sections import DataConfig, ModelConfig, section
 from fsdpqlora.distributed.cluster_env import adopt_launcher
 from fsdpqlora.errors import RankError, Stopped, UserError
 from fsdpqlora.launcher.processes import start_ranks
 from fsdpqlora.runs.first_stage import with_first_stage
 from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.process import importing_libraries
 from fsdpqlora.system.signals import STOP_SIGNALS, handling_stop_signals
@@ -36,8 +38,9 @@ def train(config: Config) -> dict[str, Any]:
     from fsdpqlora.data.readers.in_memory import with_rows_in_files
 
     config = with_first_stage(with_rows_in_files(config))
+    machine = section(MachineFlags, config)
     if not _is_in_a_group():
-        adopt_launcher(config)
+        adopt_launcher(machine)
     if _is_in_a_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         from fsdpqlora.launcher.worker import run_rank
 
@@ -47,18 +50,19 @@ def train(config: Config) -> dict[str, Any]:
 
     # The ranks check these too, but only after they have spent seconds on imports.
     with ExitStack() as lock:
-        folder = RunFolder(config)
-        folder.check_usable(config, lock)
+        folder = RunFolder(folder_of(config))
+        folder.check_usable(ModelConfig.of(config), lock)
         resume = ResumeState.find(folder, config)
-    settled = resume.at_its_commit(resume.with_its_settings(config)) if resume else config
-    find_sources(settled)
-    ModelFiles.locate(settled)
+    flags = resume.with_its_settings(config) if resume else config
+    find_sources(section(DataConfig, flags))
+    model = ModelConfig.of(flags)
+    ModelFiles.locate(resume.at_its_commit(model) if resume else model)
     if config.device == "cpu":  # which spares this process the import of torch
         return _run_ranks(config, max(1, config.world_size))
     with importing_libraries():
         from fsdpqlora.distributed.devices import count_ranks
 
-    return _run_ranks(config, count_ranks(config))
+    return _run_ranks(config, count_ranks(machine))
 
 
 def _is_in_a_group() -> bool:
@@ -70,12 +74,13 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
     signals: list[int] = []
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fsdpqlora-")))
-        (scratch / "config.json").write_text(json.dumps(typed_flags(config)))
+        (scratch / "config.json").write_text(json.dumps(explicit_flags(config)))
         reports = [scratch / f"rank-{rank}.json" for rank in range(count)]
         for report in reports:
             report.write_text(" " * REPORT_BYTES)  # now, as the disk may be full when a rank fails
         stack.enter_context(handling_stop_signals(partial(_on_signal, signals)))
-        ranks = start_ranks("fsdpqlora.launcher.worker", [str(scratch)], count, config, stack, {}, stdin=PIPE)
+        machine = section(MachineFlags, config)
+        ranks = start_ranks("fsdpqlora.launcher.worker", [str(scratch)], count, machine, stack, {}, stdin=PIPE)
         status = "failed"
         try:
             return _wait(ranks, reports, signals)
@@ -86,7 +91,7 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
             for process in ranks:
                 process.kill()
                 process.wait()
-            RunFolder(config).end_if_running(status, {process.pid for process in ranks})
+            RunFolder(folder_of(config)).end_if_running(status, {process.pid for process in ranks})
 
 
 def _on_signal(signals: list[int], number: int) -> None:

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import Config, MachineFlags
+from fsdpqlora.config.sections import PlanConfig, section
 from fsdpqlora.errors import Stopped, UserError
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.process import importing_libraries, set_process_defaults, set_torch_defaults
@@ -23,7 +24,10 @@ def run_rank(config: Config) -> dict[str, Any]:
     with importing_libraries():
         from fsdpqlora.distributed.rendezvous import join_world  # late, as torch reads its environment on import
 
-    with join_world(config) as world, console(is_main=world.is_main, verbose=config.verbose):
+    with (
+        join_world(section(MachineFlags, config), config.sharding_strategy) as world,
+        console(is_main=world.is_main, verbose=config.verbose),
+    ):
         with importing_libraries():
             from fsdpqlora.engine import run
             from fsdpqlora.training.preflight import flags_to_change, is_out_of_memory
@@ -31,7 +35,7 @@ def run_rank(config: Config) -> dict[str, Any]:
         if config.world_size == -1:
             world.warn_of_idle_gpus()
         try:
-            return run(config, world)
+            return run(config, world).as_json()
         except Stopped:
             world.barrier()  # a launcher ends the others as soon as one has exited
             raise
@@ -41,7 +45,7 @@ def run_rank(config: Config) -> dict[str, Any]:
             raise UserError(
                 f"The GPU of rank {world.rank} ran out of memory.",
                 "Check that nothing else uses it, or pass a --gpu_memory 1 or 2 GiB below what is free on it, or "
-                f"{flags_to_change(config)}.",
+                f"{flags_to_change(PlanConfig.of(config))}.",
             ) from None
 
 

@@ -75,6 +75,7 @@ class MetaModel:
 
 @dataclass(frozen=True)
 class Model:
+    spec: ModelSpec
     module: CausalLM
     blocks: list[Block]
     hf_config: Any
@@ -165,8 +166,7 @@ def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, devic
     adapter_spec = None
     if recipe.adapter:
         excluded = spec.probe.nonstandard_linears | spec.probe.unused_linears
-        asked = replace(config, expert_lora_rank=0) if spec.predates_grouped_experts else config
-        adapter_spec = resolve_adapters(model, experts, asked, excluded, pretrained, spec.resumed_adapters)
+        adapter_spec = resolve_adapters(model, experts, config, excluded, pretrained, spec.resumed_adapters)
     elif recipe.adds_layers:
         _, layers = find_layers(model)
         for index in getattr(hf_config, LLAMA_PRO_KEY):
@@ -174,8 +174,7 @@ def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, devic
     else:
         unfreeze(text_modules(model))
     adapted = adapter_spec.targets if adapter_spec else []
-    coef = aux_loss_coef(model, adapted, config, by_default=not spec.predates_grouped_experts)
-    return MetaModel(model, hf_config, sources, experts, adapter_spec, coef)
+    return MetaModel(model, hf_config, sources, experts, adapter_spec, aux_loss_coef(model, adapted, config))
 
 
 def file_layout_of(spec: ModelSpec, stored: LazyStateDict | None) -> FileLayout:
@@ -218,6 +217,7 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
     blocks = make_blocks(model)
     module = CausalLM(model, dtype, dropout_keys, meta_model.aux_loss_coef)
     return Model(
+        spec=spec,
         module=module,
         blocks=blocks,
         hf_config=meta_model.hf_config,
@@ -238,14 +238,12 @@ def _quantize(model: Any, meta_model: MetaModel, spec: ModelSpec) -> list[str]:
     config = spec.config
     pretrained = spec.pretrained
     sources = meta_model.sources
-    is_old = spec.predates_grouped_experts
     unquantized_linears = quantize(
-        model, sources, config, spec.precision.compute, spec.probe.nonstandard_linears, pretrained.bnb_settings, is_old
+        model, sources, config, spec.precision.compute, spec.probe.nonstandard_linears, pretrained.bnb_settings
     )
-    wanted = [name for name, layout in meta_model.experts.items() if layout.is_plain or not is_old]
-    quantize_experts(
-        {name: model.get_submodule(name) for name in wanted}, sources, config, pretrained.has_mxfp4_experts
-    )
+    if config.quantized_experts:
+        experts = {name: model.get_submodule(name) for name in meta_model.experts}
+        quantize_experts(experts, sources, config, pretrained.has_mxfp4_experts)
     warn_of_dense_weights(model)
     return unquantized_linears
 
@@ -264,8 +262,9 @@ def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Mode
     return replace(model, stored=stored)
 
 
-def parallelize_and_load(model: Model, spec: ModelSpec, policy: MemoryPolicy, world: World, load: bool = True) -> None:
+def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load: bool = True) -> None:
     """Runs stage 3. Without `load`, as for the dry run, the memory stays uninitialized."""
+    spec = model.spec
     config = spec.config
     blocks = model.blocks
     host = HostMemory(world.device)
@@ -275,11 +274,10 @@ def parallelize_and_load(model: Model, spec: ModelSpec, policy: MemoryPolicy, wo
     if policy.embedding_on_host:
         assert model.movable_embedding
         allocate(model.movable_embedding, lambda weight: torch.empty_like(weight, device=HOST), recurse=False)
-        model.module.host_embedding = HostEmbedding(model.movable_embedding, world.device)
-    apply_fsdp(model.module, blocks, offloaded, host, config, spec.precision, world)
+        model.movable_embedding.forward = HostEmbedding(model.movable_embedding, world.device)  # type: ignore
+    apply_fsdp(model.module, blocks, offloaded, host, recipe_of(config).trains_all, spec.precision, world)
     if load:
-        workers = 2 if config.loading_workers == -1 else config.loading_workers
-        load_weights(model.load_targets, world.device, world.mesh.size(-1), workers, config.low_memory)
+        load_weights(model.load_targets, world.device, world.mesh.size(-1), config.loading_workers, config.read_ahead)
         world.barrier()  # for a rank with a slower disk
     unsharded = [index for index in offloaded if not isinstance(blocks[index].layer, FSDPModule)]
     offloader = WeightOffloader(blocks, unsharded, world.device) if unsharded else None
@@ -299,13 +297,13 @@ def initialize_added_weights(model: Model, offloader: WeightOffloader | None, se
         for index, block in enumerate(model.blocks):
             if offloader:
                 offloader.enter(index)
-            _show_frozen_weights(block.layer)
+            _init_dora_norms(block.layer)
     initialize_adapters(model.adapters, seed)
     for rows in model.token_rows.values():
         rows.initialize()
 
 
-def _show_frozen_weights(layer: Any) -> None:
+def _init_dora_norms(layer: Any) -> None:
     is_sharded = isinstance(layer, FSDPModule)
     if is_sharded:
         layer.unshard()

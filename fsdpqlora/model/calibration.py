@@ -32,5 +32,6 @@ def calibrate_int8(module: CausalLM, spec: ModelSpec, device: torch.device) -> N
     with spec.precision.casting(device):
         module.eval()(batch)
     for int8 in int8_matmuls(module):
-        int8.wants_calibration = False  # a layer that was not called stays exact
+        int8.is_enabled = not int8.wants_calibration  # a layer that was not called stays exact
+        int8.wants_calibration = False
     reshard(module)

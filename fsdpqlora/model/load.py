@@ -56,7 +56,7 @@ def load_weights(
     device: torch.device,
     shards: int,
     workers: int,
-    low_memory: bool,
+    read_ahead: int,
     label: str | None = "Loading weights",
 ) -> None:
     # Like weights side by side, so that ranks which take turns at them have like work.
@@ -65,7 +65,7 @@ def load_weights(
     reads = (partial(source.read, piece) for source, writer in chain(*writers) for piece in _pieces(source, writer))
     total = sum(math.prod(target.source.shape) for target in load_targets)
     with ThreadPoolExecutor(workers) as pool, Progress(label, total) as progress:
-        values = _read_ahead(pool, reads, depth=workers * (1 if low_memory else 16))
+        values = _read_ahead(pool, reads, depth=workers * read_ahead)
         # Finishing can wait for other ranks, so each first does its share of a whole round.
         for first in range(0, len(load_targets), shards):
             turns = range(len(load_targets))[first : first + shards]

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.model.adapters.llama_pro import Expansion
 from fsdpqlora.model.causal_lm import CausalLM
+from fsdpqlora.model.context import ForwardContext
 from fsdpqlora.model.experts.layer import replace_experts
-from fsdpqlora.model.hf.attention import VARLEN_ATTENTION, VarlenInfo
+from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.meta_model import init_on_meta
 from fsdpqlora.model.hf.mixers import patch_mixers
 from fsdpqlora.model.hf.modules import (
@@ -62,13 +64,13 @@ class ProbeResult:
         return self.attention == VARLEN_ATTENTION
 
 
-def probe_model(hf_config: Any, config: Config) -> ProbeResult:
+def probe_model(hf_config: Any, config: ModelConfig) -> ProbeResult:
     with _probing(hf_config):
         return _Probe(hf_config, config).probe_model()
 
 
 @contextmanager
-def tiny_copies(hf_config: Any, config: Config) -> Iterator[Callable[[str], Any]]:
+def tiny_copies(hf_config: Any, config: ModelConfig) -> Iterator[Callable[[str], Any]]:
     """Yields what makes a tiny copy of transformers' own model with a given attention, always of the same weights."""
     with _probing(hf_config):
         yield _Probe(hf_config, config).tiny_copy
@@ -90,7 +92,7 @@ def _probing(hf_config: Any) -> Iterator[None]:
 
 
 class _Probe:
-    def __init__(self, hf_config: Any, config: Config) -> None:
+    def __init__(self, hf_config: Any, config: ModelConfig) -> None:
         self._config = config
         vocab_size = min(VOCABULARY, hf_config.get_text_config().vocab_size)
         self._documents = [torch.randint(2, vocab_size, (length,)) for length in LENGTHS]
@@ -189,9 +191,8 @@ class _Probe:
 
         def logits(documents: list[Tensor]) -> Tensor:
             positions = torch.cat([torch.arange(len(ids)) for ids in documents])
-            return ours.head(
-                ours.hidden_states(torch.cat(documents), positions, VarlenInfo(tuple(map(len, documents))))
-            )
+            context = ForwardContext(tuple(map(len, documents)), torch.cat(documents), positions)
+            return ours.head(ours.decode(context)[0][0])
 
         calls = [self._documents] if attention == VARLEN_ATTENTION else [[ids] for ids in self._documents]
         actual = _measure(model, logits, calls)
@@ -224,13 +225,15 @@ class _Probe:
         second = torch.cat([first[:SHARED], last])
         tokens = torch.arange(len(first) + len(last))
         own = torch.arange(SHARED, len(second))
-        varlen = VarlenInfo(
+        context = ForwardContext(
             seq_lens=(len(first), len(second)),
+            input_ids=torch.cat([first, last]),
+            position_ids=torch.cat([tokens[: len(first)], own]),
             unshare_indices=torch.cat([tokens[: len(first)], tokens[:SHARED], tokens[len(first) :]]),
             share_indices=torch.cat([tokens[: len(first)], len(first) + own]),
         )
         try:
-            hidden = ours.hidden_states(torch.cat([first, last]), torch.cat([tokens[: len(first)], own]), varlen)
+            hidden = ours.decode(context)[0][0]
         except Exception as error:
             log.debug(f"With a shared prefix: {first_line(error)}")
             return False

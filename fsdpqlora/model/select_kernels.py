@@ -19,11 +19,35 @@ from fsdpqlora.kernels.int8_reference import fits_int8, int8_matmul, integer_pro
 from fsdpqlora.kernels.quantized_weight import QuantizedWeight, WeightKind
 from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.kernels.verify import verify, verify_delta_rule, verify_flash_attention, verify_flash_sinks, verify_int8
+from fsdpqlora.model.hf.meta_model import has_delta_nets
 from fsdpqlora.model.quantization.bnb import nf4_sample, with_native_dequantize
+from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 
 WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
 TIMED_SHAPE = (1792, 640)  # as in such a model's MLP
+
+
+def kernels_for_training(
+    requested: str, spec: ModelSpec, kinds: list[WeightKind], max_tokens: int, world: World, resumed: RunRecord | None
+) -> Kernels:
+    dtype = spec.precision.compute
+    int8 = spec.config.int8_matmul
+    kept = _matmuls_to_keep(resumed, spec.precision.name, world) if resumed else None
+    kernels = choose_kernels(requested, kinds, spec.pretrained.hidden_size, max_tokens, dtype, world, kept, int8)
+    if has_delta_nets(spec.pretrained.hf_config):
+        kernels = with_delta_rule(kernels, dtype, world)
+    if int8:
+        check_int8(kernels, kinds, dtype, world)
+    return kernels
+
+
+def _matmuls_to_keep(record: RunRecord, precision: str, world: World) -> dict[str, str] | None:
+    """Returns a resumed run's choice of matmuls. Timing them again could choose others, which round differently."""
+    is_same_device = set(world.all_gather_object(world.device_name())) == {record.device_name}
+    was_timed = world.device.type == "cpu" or record.kernels == "triton"
+    return record.matmuls if is_same_device and was_timed and record.precision == precision else None
 
 
 def choose_kernels(

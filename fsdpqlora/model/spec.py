@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.model.adapters.lora import AdapterSettings
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.precision import Precision
@@ -13,11 +13,8 @@ from fsdpqlora.model.probe import ProbeResult
 class ModelSpec:
     """Holds all that decides a model's structure."""
 
-    config: Config
+    config: ModelConfig
     pretrained: Pretrained
     probe: ProbeResult
     precision: Precision
     resumed_adapters: AdapterSettings | None = None  # a continued run's, in the place of its --init_adapter's
-    # A run that an earlier release began keeps what that did: tiny layers are quantized and only plain experts are,
-    # and there are neither adapters on experts nor a balancing loss.
-    predates_grouped_experts: bool = False

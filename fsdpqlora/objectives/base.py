@@ -1,15 +1,20 @@
-"""Defines what an objective must provide."""
+"""Defines what an objective provides. Every default here suits supervised data."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from fsdpqlora.config.defaults import objective_settings
-from fsdpqlora.config.flags import Config
-from fsdpqlora.data.batch import MicroBatch
-from fsdpqlora.data.loader import Step
-from fsdpqlora.model.causal_lm import CausalLM
+    from fsdpqlora.config.flags import PreferenceFlags
+    from fsdpqlora.data.batch import MicroBatch, Step
+    from fsdpqlora.data.loader import Loader, StepRows
+    from fsdpqlora.data.stats import DataStats
+    from fsdpqlora.model.runner import ModelRunner
+    from fsdpqlora.objectives.context import RunContext
 
 
 class Loss(NamedTuple):
@@ -20,25 +25,65 @@ class Loss(NamedTuple):
 
 
 class Objective(ABC):
-    """Owns the loss, its normalizer and its metrics. As it returns sums, a step does not depend on how it is split."""
+    """An objective's loss is a sum, so a step's gradient does not depend on how the step is split."""
 
-    # True promises that the loss has the same gradient for every target. A trainable head then saves a matmul.
-    weighs_targets_equally = False
+    examples: Literal["pairs", "labelled"] | None = None  # the kind of preference data that it trains on
+    defaults: ClassVar[dict[str, Any]] = {}  # for each preference flag that it takes
+    adapter_lr = 2e-4
+    weight_lr = 1e-5  # where the model's own weights train
+    min_rows_per_step = 1  # bounds the default step
+    may_lower_likelihood = False  # of the good answers, in a healthy run
+    uses_model_dropout = True
 
-    def __init__(self, config: Config) -> None:
-        self.settings = objective_settings(config)
+    def __init__(self, flags: PreferenceFlags) -> None:
+        explicit = {flag: getattr(flags, flag) for flag in self.defaults if getattr(flags, flag) is not None}
+        self.settings = self.defaults | explicit
 
     @abstractmethod
-    def loss(self, logprobs: Tensor, batch: MicroBatch[Tensor], step: Step) -> Loss:
-        """Takes `logprobs` of shape [targets], which `batch.target_counts` splits."""
+    def loss(self, logprobs: Tensor, batch: Any, step: Any) -> Loss:
+        """Takes `logprobs` [targets], which `batch.target_counts` splits. The batch and step are `make_step`'s."""
 
     @abstractmethod
     def normalizer(self, step: Step) -> float:
-        """Returns what the sums of a whole step, over all ranks, are divided by."""
+        """Returns the number by which the sums of a whole step, over all ranks, are divided."""
 
     def means(self, sums: dict[str, float], normalizer: float) -> dict[str, float]:
-        """Turns the sums of a step, or of an evaluation, into the figures that are reported."""
+        """Turns the sums of a step or of an evaluation into the metrics that are logged."""
         return {name: value / normalizer for name, value in sums.items()}
 
-    def logprobs(self, model: CausalLM, batch: MicroBatch[Tensor]) -> Tensor:
-        return model(batch, uniform_grad=self.weighs_targets_equally)
+    @property
+    def weighs_targets_equally(self) -> bool:
+        """True promises that every target gets the same gradient. A trainable head then saves a matmul."""
+        return False
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """Returns the names of the files that the objective writes into the run's folder."""
+        return ()
+
+    def extra_forward_passes(self, epochs: int) -> float:
+        """Tells the planner how many forward passes an example needs beside each one that trains it."""
+        return 0
+
+    def check_data(self, stats: DataStats) -> None:
+        """Warns about data that suits the objective badly."""
+
+    def check_step_size(self, rows_per_step: int, packing: bool) -> None:
+        """Refuses a step that the objective cannot train on."""
+
+    def make_step(self, loader: Loader, rows: StepRows, split: str) -> list[Step]:
+        """Returns each rank's part of a step. It runs on rank 0."""
+        return loader.deal(rows)
+
+    def dummy_step(self, batches: list[MicroBatch[Any]]) -> Step:
+        """Makes a step of made-up batches that `loss` accepts, for the dry run and the planner's trace."""
+        from fsdpqlora.data.batch import Step
+
+        return Step(batches, tokens=1, target_tokens=1, examples=1)
+
+    def setup(self, run: RunContext) -> None:
+        """Prepares for `run.steps` steps, before any checkpoint is loaded. A later call may ask for more steps."""
+
+    def prepare(self, runner: ModelRunner, step: Any, check: Callable[[], None]) -> Step:
+        """Adds what the loss needs to know of the whole step, before its first micro-batch."""
+        return step

@@ -6,13 +6,20 @@ ipo      (c / chosen tokens - r / rejected tokens - 1 / (2 * beta)) ** 2
 robust   (-(1 - e) * log sigmoid(beta * d) + e * log sigmoid(-beta * d)) / (1 - 2 * e), with e the label smoothing
 """
 
-from torch import Tensor
-from torch.nn.functional import logsigmoid
+from __future__ import annotations
 
-from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective
+from typing import TYPE_CHECKING
+
+from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective, logsigmoid
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Dpo(PairwiseObjective):
+    defaults = {"beta": 0.1, "dpo_loss": "sigmoid", "label_smoothing": 0.0, "sft_weight": 0.0}
+    needs_reference = True
+
     def rewards(self, answers: Answers) -> Tensor:
         return self.settings["beta"] * answers.log_ratios
 

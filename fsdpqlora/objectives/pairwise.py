@@ -3,15 +3,25 @@
 The supervised loss is the mean of `-log p` over the step's tokens of chosen answers, and for ORPO of their prompts.
 """
 
+from __future__ import annotations
+
 from abc import abstractmethod
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
+from fsdpqlora.data.batch import MicroBatch, Step
+from fsdpqlora.objectives.base import Loss
+from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, sum_by_answer
 
-from fsdpqlora.data.batch import MicroBatch
-from fsdpqlora.data.loader import Step
-from fsdpqlora.objectives.base import Loss, Objective
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fsdpqlora.data.loader import Loader, StepRows
+
+
+@dataclass(frozen=True)
+class PairStep(Step):
+    sft_targets: int = 1  # the supervised loss is a mean over this many tokens
 
 
 class Answers(NamedTuple):
@@ -30,19 +40,19 @@ class Answers(NamedTuple):
         return self.logprobs / self.lengths
 
 
-class PairwiseObjective(Objective):
+class PairwiseObjective(PreferenceObjective):
+    examples = "pairs"
+
     @abstractmethod
     def pair_losses(self, chosen: Answers, rejected: Answers) -> Tensor: ...
 
     @abstractmethod
     def rewards(self, answers: Answers) -> Tensor: ...
 
-    def loss(self, logprobs: Tensor, batch: MicroBatch[Tensor], step: Step) -> Loss:
-        assert batch.answer_lengths is not None
+    def loss(self, logprobs: Tensor, batch: AnswerBatch[Tensor], step: PairStep) -> Loss:
         sums, of_prompts = sum_by_answer(logprobs, batch)
-        reference = torch.zeros_like(sums) if batch.ref_logprobs is None else batch.ref_logprobs
-        chosen = Answers(sums[0::2], batch.answer_lengths[0::2], reference[0::2])
-        rejected = Answers(sums[1::2], batch.answer_lengths[1::2], reference[1::2])
+        chosen = Answers(sums[0::2], batch.answer_lengths[0::2], batch.ref_logprobs[0::2])
+        rejected = Answers(sums[1::2], batch.answer_lengths[1::2], batch.ref_logprobs[1::2])
         total = self.pair_losses(chosen, rejected).sum()
         good = self.rewards(chosen).detach()
         bad = self.rewards(rejected).detach()
@@ -54,18 +64,23 @@ class PairwiseObjective(Objective):
             "logprob_chosen": chosen.logprobs.sum(),
             "logprob_rejected": rejected.logprobs.sum(),
         }
-        if weight := self.settings["sft_weight"]:
+        if weight := self.settings.get("sft_weight"):
             # The step divides every sum by its pairs, and this one is a mean over its tokens.
             metrics["sft_loss"] = -(chosen.logprobs.sum() + of_prompts) * (step.examples / step.sft_targets)
             total = total + weight * metrics["sft_loss"]
         return Loss(total, metrics)
 
-    def normalizer(self, step: Step) -> float:
-        return step.examples
+    def deal(self, loader: Loader, rows: StepRows) -> list[Any]:
+        steps = super().deal(loader, rows)
+        batches = [batch for step in steps for batch in step.micro_batches]
+        targets = sum(len(each.targets) - int(each.answer_lengths[~each.is_chosen].sum()) for each in batches)
+        return [PairStep(**vars(step), sft_targets=targets) for step in steps]
+
+    def dummy_step(self, batches: list[MicroBatch[Any]]) -> Step:
+        return PairStep(**vars(super().dummy_step(batches)))
 
 
-def sum_by_answer(logprobs: Tensor, batch: MicroBatch[Tensor]) -> tuple[Tensor, Tensor]:
-    """Returns each answer's log-probability, as [answers], and the sum over any targets of prompts."""
-    counts = [*batch.target_counts, len(logprobs) - sum(batch.target_counts)]
-    sums = torch.stack([part.sum() for part in logprobs.split(counts)])
-    return sums[:-1], sums[-1]
+def logsigmoid(x: Tensor) -> Tensor:
+    import torch
+
+    return torch.nn.functional.logsigmoid(x)

@@ -1,17 +1,20 @@
 """Implements supervised fine-tuning: `loss = -mean(log p(target))` over all target tokens of a step."""
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
-from fsdpqlora.data.batch import MicroBatch
-from fsdpqlora.data.loader import Step
 from fsdpqlora.objectives.base import Loss, Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Sft(Objective):
-    weighs_targets_equally = True
-
-    def loss(self, logprobs: Tensor, batch: MicroBatch[Tensor], step: Step) -> Loss:
+    def loss(self, logprobs: "Tensor", batch: Any, step: Any) -> Loss:
         return Loss(-logprobs.sum(), {})
 
-    def normalizer(self, step: Step) -> float:
+    def normalizer(self, step: Any) -> float:
         return step.target_tokens
+
+    @property
+    def weighs_targets_equally(self) -> bool:
+        return type(self).loss is Sft.loss  # a subclass with its own loss may weigh the targets

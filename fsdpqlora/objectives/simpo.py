@@ -4,13 +4,19 @@ m = beta * (chosen p - rejected p) - gamma
 loss = -(1 - e) * log sigmoid(m) - e * log sigmoid(-m), with e the label smoothing
 """
 
-from torch import Tensor
-from torch.nn.functional import logsigmoid
+from __future__ import annotations
 
-from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective
+from typing import TYPE_CHECKING
+
+from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective, logsigmoid
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Simpo(PairwiseObjective):
+    defaults = {"beta": 2.0, "simpo_gamma": 0.5, "label_smoothing": 0.0, "sft_weight": 0.0}
+
     def rewards(self, answers: Answers) -> Tensor:
         return self.settings["beta"] * answers.mean_logprobs
 

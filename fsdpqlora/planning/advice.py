@@ -7,7 +7,9 @@ from itertools import islice
 from typing import Any
 
 from fsdpqlora.config.flags import Config, is_non_default, recipe_of
+from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.errors import UserError
+from fsdpqlora.model.precision import precision_named
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Plan, Planner
 from fsdpqlora.planning.workload import MAX_GPUS, Workload
@@ -20,6 +22,19 @@ MEMORY_FLAGS = (
     "offload_layers",
     "slice_tokens",
 )
+STRUCTURE_FLAGS = ("train_type", "precision", "lora_rank", "lora_dropout", "int8_matmul")
+
+
+def replan(planner: Planner, config: Config, workload: Workload, machine: Machine, **changes: Any) -> Plan:
+    """Plans the run with some flags changed. A flag that changes the model's structure needs another planner."""
+    plan_config = PlanConfig.of(replace(config, **changes))
+    spec = planner.spec
+    if structure := {flag: value for flag, value in changes.items() if flag in STRUCTURE_FLAGS}:
+        precision = precision_named(structure.get("precision", spec.precision.name))
+        planner = Planner(
+            replace(spec, config=replace(spec.config, **structure), precision=precision), planner.objective
+        )
+    return planner.plan(plan_config, workload, machine)
 
 
 def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan: Plan) -> list[str]:
@@ -30,8 +45,7 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     rows = workload.rows_per_step
 
     def planned(workload: Workload = workload, machine: Machine = machine, **flags: Any) -> Plan:
-        changed = replace(config, **flags)
-        return planner.for_flags(changed).plan(changed, workload, machine)
+        return replan(planner, config, workload, machine, **flags)
 
     def fits(workload: Workload = workload, machine: Machine = machine, **flags: Any) -> bool:
         return planned(workload, machine, **flags).fits
@@ -47,9 +61,9 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
         return list(islice(options, 1))
 
     found = []
-    by_hand = {flag: getattr(Config, flag) for flag in MEMORY_FLAGS if is_non_default(config, flag)}
-    if by_hand and fits(**by_hand):
-        found.append(f"leave out {' and '.join(f'--{flag}' for flag in by_hand)}")
+    explicit = {flag: getattr(Config, flag) for flag in MEMORY_FLAGS if is_non_default(config, flag)}
+    if explicit and fits(**explicit):
+        found.append(f"leave out {' and '.join(f'--{flag}' for flag in explicit)}")
     if plan.batch_size > 1 and fits(batch_size="auto", gradient_accumulation_steps=1, rows_per_step=rows):
         change = f"--batch_size auto --rows_per_step {rows}"
         if is_non_default(config, "gradient_accumulation_steps"):
@@ -74,7 +88,7 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     if with_more_ram:
         found.append(with_more_ram)
     cuts = _halvings(workload.longest, 128)
-    found += first(f"--context_length {cut}" for cut in cuts if fits(workload.cut_to(cut, config)))
+    found += first(f"--context_length {cut}" for cut in cuts if fits(workload.cut_to(cut, planner.objective)))
     if machine.gpu_memory:
         more = (count for count in (2, 4, MAX_GPUS) if count > machine.ranks == machine.local_ranks)
         found += first(f"{count} GPUs (--world_size {count})" for count in more if fits_on(count))

@@ -11,13 +11,13 @@ from fsdpqlora.kernels.autotune import time_call
 from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.planning.gpus import NVLINK_GBPS, Links
 from fsdpqlora.planning.machine import Machine
-from fsdpqlora.runs.own_files import Record
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 
 TIMED_BYTES = 2**26  # enough to hide a launch, and half a second in all on four lanes
 
 
-def with_links(machine: Machine, resumed: Record | None, world: World) -> Machine:
+def with_links(machine: Machine, resumed: RunRecord | None, world: World) -> Machine:
     """Adds the links that a run plans with, which are the same on every rank. All ranks must call it.
 
     A resumed run keeps those of its first start. Another timing could choose another split, which rounds differently.
@@ -31,7 +31,7 @@ def with_links(machine: Machine, resumed: Record | None, world: World) -> Machin
     return replace(machine, known_links=links)
 
 
-def with_links_of_one_process(machine: Machine, resumed: Record | None, device: torch.device) -> Machine:
+def with_links_of_one_process(machine: Machine, resumed: RunRecord | None, device: torch.device) -> Machine:
     """Adds the links for `plan`, which starts no ranks. Over PCIe an all-gather reaches about half a copy's speed."""
     if not _can_time(machine, device):
         return machine
@@ -97,10 +97,10 @@ def _can_time(machine: Machine, device: torch.device) -> bool:
     return device.type != "cpu" and (machine.gpu_memory or 0) - machine.context > 4 * TIMED_BYTES
 
 
-def _ran_on(record: Record, device_name: str, ranks: int) -> bool:
-    return (record["device_name"], record["world_size"]) == (device_name, ranks)
+def _ran_on(record: RunRecord, device_name: str, ranks: int) -> bool:
+    return (record.device_name, record.world_size) == (device_name, ranks)
 
 
-def _with_recorded_links(machine: Machine, record: Record) -> Machine:
-    links = record["plan"].get("links")  # a run that planned with assumed links has none
+def _with_recorded_links(machine: Machine, record: RunRecord) -> Machine:
+    links = record.plan.get("links")  # a run that planned with assumed links has none
     return replace(machine, known_links=Links(**links) if links else None)

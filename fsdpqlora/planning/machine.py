@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import MachineFlags
 from fsdpqlora.distributed.world import World
 from fsdpqlora.planning.gpus import CPU, UNKNOWN_GPU, GpuSpec, Links, find_gpu, named_gpu
 from fsdpqlora.system.resources import GIB, free_memory, own_memory
@@ -39,16 +39,16 @@ class Machine:
         return self.known_links or self.rates.links
 
 
-def describes_a_gpu(config: Config) -> bool:
+def describes_a_gpu(config: MachineFlags) -> bool:
     return bool(config.gpu or config.gpu_memory)
 
 
-def find_machine(config: Config, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
+def find_machine(config: MachineFlags, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
     """Measures this machine. `held` is the RAM that the run's processes have already, which the plan counts too."""
     return _as_described(_measure(config, device, ranks, local_ranks, held), config)
 
 
-def _measure(config: Config, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
+def _measure(config: MachineFlags, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
     host = int(config.host_memory * GIB) if config.host_memory else free_memory() + held
     machine = Machine(ranks, local_ranks, host, None)
     if device.type != "cpu":
@@ -68,7 +68,7 @@ def _measure(config: Config, device: torch.device, ranks: int, local_ranks: int,
     return machine
 
 
-def _as_described(machine: Machine, config: Config) -> Machine:
+def _as_described(machine: Machine, config: MachineFlags) -> Machine:
     if config.gpu:
         gpu_spec = named_gpu(config.gpu)
         machine = replace(machine, gpu_memory=int(gpu_spec.gib * GIB), gpu_spec=gpu_spec, has_bf16=gpu_spec.has_bf16)
@@ -77,7 +77,7 @@ def _as_described(machine: Machine, config: Config) -> Machine:
     return replace(machine, context=CONTEXT, held_back=0) if describes_a_gpu(config) else machine
 
 
-def agree_on_machine(config: Config, world: World) -> Machine:
+def agree_on_machine(config: MachineFlags, world: World) -> Machine:
     """Returns the tightest of all ranks' views. The flags can make a real GPU smaller, and not larger."""
     world.warm_up_collectives()
     held = min(world.all_gather_object(own_memory())) * world.local_size
@@ -94,7 +94,7 @@ def agree_on_machine(config: Config, world: World) -> Machine:
 
 
 @contextmanager
-def staying_within(machine: Machine, config: Config, device: torch.device) -> Iterator[None]:
+def staying_within(machine: Machine, config: MachineFlags, device: torch.device) -> Iterator[None]:
     """Makes a larger GPU run out of memory where the described one would."""
     if device.type == "cpu" or not describes_a_gpu(config) or machine.gpu_memory is None:
         yield

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
-from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.distributed.world import count_shards
 from fsdpqlora.model.parallel.block import movable_layers
 from fsdpqlora.model.parallel.host_memory import pack_slabs, power_of_two
+from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.quantization.apply import quantizer_of
 from fsdpqlora.model.quantization.linear import QuantizedLinear
@@ -26,8 +28,6 @@ CPU_PROCESS = int(0.9 * GIB)
 LAUNCHER = int(0.6 * GIB)
 FRAGMENTS = int(0.3 * GIB)  # what the allocator holds between tensors, and the libraries' workspaces
 SMALL_TENSORS = 2**24  # the batch, the optimizer's counters, the gradients' norms
-# Copies of the trainable weights: those that the optimizer keeps, and its temporary ones.
-OPTIMIZER_COPIES = {"adamw": (2, 0), "adam": (2, 0), "sgd": (0, 1), "adadelta": (2, 3)}
 ALLOWANCES = ("allocator_pools", "cuda_context")
 
 
@@ -61,19 +61,20 @@ def _slab_bytes(sizes: Iterable[int]) -> int:
 class GroupSizes:
     """Holds the bytes of a layer's weights, or of those outside the layers, on one rank."""
 
-    def __init__(self, weights: WeightShapes, shards: int, ranks: int, cast_itemsize: int, is_layer: bool) -> None:
+    def __init__(self, weights: WeightShapes, layout: ShardingLayout, cast_itemsize: int, is_layer: bool) -> None:
+        shards = layout.shards
         frozen_shards = shards if is_layer else 1
         self.frozen = sum(allocated(weight.shard_bytes(frozen_shards)) for weight in weights.frozen)
         self.trained = sum(allocated(weight.shard_bytes(shards)) for weight in weights.trained)
         self.adapters = sum(allocated(weight.shard_bytes(shards)) for weight in weights.adapters)
         self.buffers = weights.buffer_bytes
         # When offloaded, as `apply_fsdp` pins them. A trained weight has its gradient beside it.
-        self.in_slabs = [weight.shard_bytes(shards) for weight in weights.frozen if weight.rows % shards == 0]
-        uneven = [weight for weight in weights.frozen if weight.rows % shards]
+        self.in_slabs = [weight.shard_bytes(shards) for weight in weights.frozen if layout.fits_a_slab(weight.rows)]
+        uneven = [weight for weight in weights.frozen if not layout.fits_a_slab(weight.rows)]
         self.pinned_alone = sum(power_of_two(weight.shard_bytes(shards)) for weight in uneven + 2 * weights.trained)
 
-        adapters_in_fsdp = self.adapters if ranks > 1 else 0
-        frozen_in_fsdp = self.frozen if frozen_shards > 1 else 0
+        adapters_in_fsdp = self.adapters if layout.has_adapter_groups else 0
+        frozen_in_fsdp = self.frozen if is_layer and layout.has_layer_group(trains=False) else 0
         self.gradient = (self.trained + adapters_in_fsdp) * shards  # in fp32, before FSDP reduces it
         self.last_gradient = sum(weight.rows * weight.row_values for weight in weights.trained[-1:]) * cast_itemsize
         # The unsharded copy that FSDP computes with, and the buffer into which it is gathered first.
@@ -82,14 +83,14 @@ class GroupSizes:
 
 
 class MemoryModel:
-    def __init__(self, proxy: ProxyModel, config: Config, machine: Machine) -> None:
+    def __init__(self, proxy: ProxyModel, config: PlanConfig, machine: Machine) -> None:
         self._proxy = proxy
         self._config = config
+        self._model = proxy.spec.config
         self._machine = machine
         self.shards = count_shards(config.sharding_strategy, machine.ranks, machine.local_ranks)
-        sizes = partial(
-            GroupSizes, shards=self.shards, ranks=machine.ranks, cast_itemsize=proxy.spec.precision.frozen.itemsize
-        )
+        self.layout = ShardingLayout(config.sharding_strategy, machine.ranks, self.shards)
+        sizes = partial(GroupSizes, layout=self.layout, cast_itemsize=proxy.spec.precision.frozen.itemsize)
         by_kind = {kind: sizes(weights, is_layer=True) for kind, weights in proxy.layers.items()}
         self.layers = [by_kind[kind] for kind in proxy.kinds]
         self.outside = sizes(proxy.outside, is_layer=False)
@@ -105,18 +106,18 @@ class MemoryModel:
         on_device = [layer for index, layer in enumerate(layers) if index not in offloaded]
         on_host = [layers[index] for index in offloaded]
         frozen = sum(layer.frozen for layer in on_device) + sum(group.buffers for group in (self.outside, *layers))
-        if recipe_of(self._config).trains_all and not on_device:
+        if recipe_of(self._model).trains_all and not on_device:
             on_host.append(self.outside)
         else:
             on_device.append(self.outside)
         trained = sum(group.trained for group in on_device) + sum(layer.adapters for layer in layers)
-        kept_copies, temporary_copies = OPTIMIZER_COPIES[self._config.optimizer.removeprefix("fused_")]
+        _, kept_copies, temporary_copies = self._config.optimizer
 
         saved = [self._saved_by(index, trace, policy) for index in range(len(layers))]
         snapshots = self._snapshots(trace, policy, saved, offloaded, trained, accumulates)
         snapshots.append(MemorySnapshot(gradients=trained, working=temporary_copies * trained))  # the update
         snapshots.append(MemorySnapshot(working=self._loading() - kept_copies * trained))  # before any state exists
-        if self._config.int8_matmul:
+        if self._model.int8_matmul:
             snapshots += self._exact_passes(snapshots, trace, trained, kept_copies)
         peak = max(snapshots, key=lambda snapshot: snapshot.total)
         embedding_on_host = self._proxy.movable_embedding_bytes if policy.embedding_on_host else 0
@@ -199,15 +200,17 @@ class MemoryModel:
         layers = self.layers
         outside = self.outside
         hidden = trace.hidden
-        stays_gathered = config.sharding_strategy.endswith("shard_grad_op")
+        reshards = [self.layout.reshards_after_forward(index, len(layers)) for index in range(len(layers))]
         activations_leave = set(policy.activation_layers(len(layers)))
 
         # Entry i of these lists counts the layers before layer i.
         saved_on_device = (0 if index in activations_leave else size for index, size in enumerate(saved))
         activations_before = list(accumulate(saved_on_device, initial=trace.start.change))
-        streamed = sorted(layers[index].frozen for index in offloaded)[-2:] if self.shards == 1 else []
+        streamed = (
+            sorted(layers[index].frozen for index in offloaded)[-2:] if not self.layout.has_layer_group(False) else []
+        )
         always_gathered = outside.gathered + sum(streamed)
-        kept_gathered = (layer.gathered if stays_gathered else 0 for layer in layers)
+        kept_gathered = (0 if reshards[index] else layer.gathered for index, layer in enumerate(layers))
         gathered_before = list(accumulate(kept_gathered, initial=always_gathered))
 
         gradients = [
@@ -263,7 +266,7 @@ class MemoryModel:
             activations = activations_before[index] - first_input
             if index - 1 in activations_leave:
                 activations += saved[index - 1]
-            prefetched = layers[index - 1].gather_buffer if index > 0 and not stays_gathered else 0
+            prefetched = layers[index - 1].gather_buffer if index > 0 and reshards[index - 1] else 0
             being_reduced = next((each.gradient for each in layers[index + 1 :] if each.gradient), 0)
             working = max(traced.kept + traced.backward.rise, saved[index] + staged)
             if index < policy.recomputed:
@@ -286,7 +289,7 @@ class MemoryModel:
         loss = MemorySnapshot(
             gradients=old_gradients,
             activations=activations_before[-1] + hidden,
-            gathered=gathered_before[-2] + layers[-1].gathered,  # the last layer stays
+            gathered=gathered_before[-1],
             collectives=layers[-1].gather_buffer,
             working=trace.loss.rise,
         )
@@ -316,13 +319,13 @@ class MemoryModel:
 
     def _loading(self) -> int:
         largest = max((math.prod(kind.shape) for kind in self._proxy.weight_kinds), default=0)
-        return (quantizer_of(self._config) or QuantizedLinear).loading_bytes(largest, bool(self._machine.gpu_memory))
+        return (quantizer_of(self._model) or QuantizedLinear).loading_bytes(largest, bool(self._machine.gpu_memory))
 
     def _saving(self) -> int:
         """Returns the RAM for saving. An adapter is written in one piece, and anything else a file at a time."""
         if not self._config.save_model:
             return 0
-        return self.trainable_bytes if recipe_of(self._config).adapter else min(self.trainable_bytes, MAX_SHARD_BYTES)
+        return self.trainable_bytes if recipe_of(self._model).adapter else min(self.trainable_bytes, MAX_SHARD_BYTES)
 
     def _all_on_the_host(
         self, peak: dict[str, int], offloaded: list[GroupSizes], activations: int, copies: int

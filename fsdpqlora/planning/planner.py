@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
-from fsdpqlora.config.flags import Config, Strategy, keeps_best
+from fsdpqlora.config.flags import Strategy
+from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.errors import UserError
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
+from fsdpqlora.kernels.fake import gpu_kernels
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
-from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.spec import ModelSpec
-from fsdpqlora.planning.fake_kernels import gpu_kernels
+from fsdpqlora.objectives.base import Objective
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel, MemoryUse
 from fsdpqlora.planning.proxy_model import ProxyModel
@@ -26,7 +27,6 @@ WORTH_ANOTHER_STRATEGY = 1.1  # times full_shard's speed, which takes the least 
 AS_FAST = 1.03  # times the best split's time: so small a gain is not worth the memory of larger micro-batches
 SLICE_COUNTS = (2, 4, 8, 16, 32)
 MIN_SLICE_TOKENS = 512  # fewer would not keep the tensor cores busy
-STRUCTURE_FLAGS = ("train_type", "precision", "lora_rank", "lora_dropout", "int8_matmul")  # that advice may change
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,11 @@ class Plan:
 
 
 class Planner:
-    """Plans for one model. Flags that do not change its structure may differ from plan to plan."""
+    """Plans for one model. It caches the model's traces between plans."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, objective: Objective) -> None:
         self.spec = spec
+        self.objective = objective
         self._traced = cache(self._trace)
 
     @cached_property
@@ -100,9 +101,9 @@ class Planner:
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self.proxy)
+        return Tracer(self.proxy, self.objective)
 
-    def plan(self, config: Config, workload: Workload, machine: Machine) -> Plan:
+    def plan(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
         """Returns the fastest settings that fit or, if none do, those that come closest."""
         if config.slice_tokens and not self.proxy.model.sliced_mlps:
             raise UserError(
@@ -119,7 +120,7 @@ class Planner:
         as_fast = (plan for plan in alike if plan.step_seconds <= AS_FAST * best.step_seconds)
         return min(as_fast, key=lambda plan: plan.batch_size)
 
-    def _plan_splits(self, config: Config, workload: Workload, machine: Machine) -> list[Plan]:
+    def _plan_splits(self, config: PlanConfig, workload: Workload, machine: Machine) -> list[Plan]:
         """Plans one sharding strategy, from the largest micro-batches down."""
         memory = MemoryModel(self.proxy, config, machine)
         sizes = (
@@ -135,7 +136,7 @@ class Planner:
         return plans
 
     def _plan_split(
-        self, config: Config, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
+        self, config: PlanConfig, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
     ) -> Plan:
         """Plans one batch size. Each slice dequantizes the MLP again, so there are as few as will fit."""
 
@@ -154,7 +155,7 @@ class Planner:
         return plan
 
     def _plan_offload(
-        self, config: Config, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
+        self, config: PlanConfig, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
     ) -> Plan:
         """Plans what goes to the host."""
         planned = partial(self._plan_policy, workload=workload, machine=machine, memory=memory, batch_size=batch_size)
@@ -176,7 +177,7 @@ class Planner:
 
     def _plan_policy(
         self,
-        config: Config,
+        config: PlanConfig,
         workload: Workload,
         machine: Machine,
         memory: MemoryModel,
@@ -242,32 +243,22 @@ class Planner:
         kernels = gpu_kernels(triton, has_bf16) if on_gpu else TORCH_KERNELS
         return self._tracer.trace(tokens, longest, documents, kernels, slice_tokens, shares)
 
-    def for_flags(self, config: Config) -> "Planner":
-        """Returns itself, or another planner if these flags change the model's structure."""
-        spec = self.spec
-        if all(getattr(config, flag) == getattr(spec.config, flag) for flag in STRUCTURE_FLAGS):
-            return self
-        precision = spec.precision
-        if config.precision != spec.config.precision:
-            precision = precision_named(config.precision)
-        return Planner(replace(spec, config=config, precision=precision))
-
-    def _disk(self, config: Config, memory: MemoryModel) -> int:
+    def _disk(self, config: PlanConfig, memory: MemoryModel) -> int:
         """Adds up the model's files, the result, and the checkpoints at the moment that a new one is complete."""
         proxy = self.proxy
         pretrained = self.spec.pretrained
         itemsize = getattr(getattr(pretrained.hf_config, "dtype", None), "itemsize", 2)
-        files = 0 if config.random_weights else proxy.values * itemsize
+        files = 0 if self.spec.config.random_weights else proxy.values * itemsize
         if files and pretrained.quantization:
             layers = [proxy.layers[kind] for kind in proxy.kinds]
             packed = sum(
                 each.expert_values if pretrained.has_mxfp4_experts else each.quantized_values for each in layers
             )
             files -= int(packed * (itemsize - bytes_per_value(pretrained.quantization)))
-        checkpoints = (config.keep_checkpoints + 1) * (1 if config.optimizer == "sgd" else 3)
+        checkpoints = (config.keep_checkpoints + 1) * (1 + config.optimizer.state_copies)
         results = 0
         if config.save_model:
-            results = 3 if keeps_best(config) else 1  # the last, the best, and its replacement
+            results = 3 if config.keeps_best else 1  # the last, the best, and its replacement
         return files + memory.trainable_bytes * (checkpoints + results)
 
 
@@ -287,7 +278,7 @@ def _strategies(machine: Machine) -> list[Strategy]:
 
 def _fastest_policy(
     least: MemoryPolicy,
-    config: Config,
+    config: PlanConfig,
     layers: int,
     movable: int,
     has_gpu: bool,

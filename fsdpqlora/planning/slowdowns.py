@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from fsdpqlora.config.flags import Config, is_non_default, typed_flags
+from fsdpqlora.config.flags import Config, is_non_default
 from fsdpqlora.errors import counted
 from fsdpqlora.model.precision import precision_on_a_gpu
-from fsdpqlora.planning.advice import MEMORY_FLAGS
+from fsdpqlora.planning.advice import MEMORY_FLAGS, replan
 from fsdpqlora.planning.planner import Plan, Planner
 from fsdpqlora.planning.workload import Workload
 
@@ -22,7 +22,7 @@ def slow_flags(planner: Planner, config: Config, workload: Workload, plan: Plan,
     """Returns which typed flags cost much of the speed, and how much."""
     if not plan.machine.gpu_memory:
         return None
-    defaults = _defaults_of_typed_flags(config, plan, is_resumed)
+    defaults = _defaults_of_explicit_flags(config, plan, is_resumed)
     if workload.rows_per_step >= workload.default_rows_per_step:  # a smaller step would hide what the others cost
         defaults.pop("rows_per_step", None)
 
@@ -34,9 +34,9 @@ def slow_flags(planner: Planner, config: Config, workload: Workload, plan: Plan,
 
     @cache
     def without(*flags: str) -> Plan:
-        changed = replace(config, **changes_for(*flags))
-        steps = workload.under(changed, plan.machine.ranks)
-        return planner.for_flags(changed).plan(changed, steps, plan.machine) if flags else plan
+        changes = changes_for(*flags)
+        steps = workload.under(replace(config, **changes), plan.machine.ranks)
+        return replan(planner, config, steps, plan.machine, **changes) if flags else plan
 
     def reaches(other: Plan, speed: float) -> bool:
         return other.fits and other.tokens_per_second >= speed
@@ -51,14 +51,14 @@ def slow_flags(planner: Planner, config: Config, workload: Workload, plan: Plan,
         if reaches(without(*fewer), max(enough, (1 - NOT_TO_BLAME) * best.tokens_per_second)):
             blamed = fewer
     faster = without(*blamed)
-    # Accumulation can stand for a batch size that was never typed.
-    named = [flag for flag in defaults if flag in changes_for(*blamed) and flag in typed_flags(config)]
-    return _in_words(config, named, plan, faster)
+    return _in_words(config, [flag for flag in defaults if flag in changes_for(*blamed)], plan, faster)
 
 
-def _defaults_of_typed_flags(config: Config, plan: Plan, is_resumed: bool) -> dict[str, Any]:
+def _defaults_of_explicit_flags(config: Config, plan: Plan, is_resumed: bool) -> dict[str, Any]:
     flags = (*KEEP_THE_RESULT, *SPLIT) if is_resumed else (*KEEP_THE_RESULT, *SPLIT, *CHANGE_THE_RESULT)
     defaults = {flag: getattr(Config, flag) for flag in flags if is_non_default(config, flag)}
+    if config.batch_size == "auto":
+        del defaults["batch_size"]
     if config.init_adapter or config.lora_rank < Config.lora_rank:
         defaults.pop("lora_rank", None)
     if defaults.pop("precision", None) and config.precision == "fp32" and plan.machine.gpu_spec:

@@ -1,6 +1,6 @@
 """Projects a micro-step's time from counted FLOPs and bytes."""
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.planning.links import describe_links
 from fsdpqlora.planning.machine import Machine
@@ -11,9 +11,7 @@ from fsdpqlora.planning.trace import Trace
 
 MEMORY_SHARE = 0.8  # of the GPU's peak
 INT8_SHARE = 0.6  # of its INT8 peak. Published Triton kernels reach 58 to 64% on a 5090
-GROUPED_SHARE = (
-    0.5  # of its peak, in a mixture's matmuls: they dequantize as they go, and their last tiles are partly empty
-)
+GROUPED_SHARE = 0.5  # of its peak. Experts' matmuls dequantize as they go, and their last tiles are partly empty
 SECONDS_PER_OPERATOR = 40e-6  # that Python needs to launch one
 SECONDS_PER_GROUP = 2e-3  # of FSDP's own Python, for one group in one pass
 UNHIDDEN = 0.1  # of the traffic, even where compute takes longer
@@ -38,7 +36,7 @@ def micro_step_seconds(
     trace: Trace,
     tokens: float,
     policy: MemoryPolicy,
-    config: Config,
+    config: PlanConfig,
     machine: Machine,
     extra_forward_passes: float,
 ) -> float:
@@ -53,7 +51,7 @@ def micro_step_seconds(
     all_reduce_rate = _link_rate(machine.ranks, machine)
     host_rate = machine.links.host_gbps * 1e9
     replicas = machine.ranks // shards
-    gathers_twice = not config.sharding_strategy.endswith("shard_grad_op")
+    layout = memory.layout
 
     matmul_rate = gpu.matmul_share * tflops * 1e12
     grouped_rate = GROUPED_SHARE * tflops * 1e12
@@ -76,12 +74,8 @@ def micro_step_seconds(
         traced = trace.layers[kind]
         # Those of a layer that could not be traced.
         unseen_values = max(0, proxy.layers[kind].quantized_values - traced.forward.dequantized)
-        is_gathered_again = gathers_twice and index < len(proxy.kinds) - 1
-        fsdp_groups = 0  # as `apply_fsdp` makes them
-        if machine.ranks > 1:
-            fsdp_groups += 1  # for the adapters
-        if shards > 1 or group.trained:
-            fsdp_groups += 1  # for the layer
+        is_gathered_again = layout.reshards_after_forward(index, len(proxy.kinds))
+        fsdp_groups = layout.has_adapter_groups + layout.has_layer_group(bool(group.trained))
         copy_out = 2 * group.gather_buffer / memory_rate
         # Python runs ahead of the device, so a layer takes as long as the slower of the two.
         device = on_the_device(traced.forward, unseen_values) + copy_out

@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_leaves
 from fsdpqlora.data.batch import worst_case_batch
 from fsdpqlora.errors import first_line
 from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.kernels.fake import with_fake_groups
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.lm_head import CHUNK_BYTES
 from fsdpqlora.model.parallel.fsdp import allocate
 from fsdpqlora.model.parallel.host_memory import HOST
 from fsdpqlora.model.parallel.streams import before_backward
 from fsdpqlora.model.quantization.int8 import int8_matmuls
-from fsdpqlora.objectives.registry import objective_of
-from fsdpqlora.planning.fake_kernels import with_fake_groups
+from fsdpqlora.objectives.base import Objective
 from fsdpqlora.planning.op_counter import OpCounter, PhaseStats
 from fsdpqlora.planning.proxy_model import ProxyModel
 from fsdpqlora.system.logging import log
@@ -49,8 +49,9 @@ class Trace:
 
 
 class Tracer:
-    def __init__(self, proxy: ProxyModel) -> None:
+    def __init__(self, proxy: ProxyModel, objective: Objective) -> None:
         self._proxy = proxy
+        self._objective = objective
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._counter = OpCounter(0, 0)
         self._inputs: dict[int, tuple[int, Callable[[], object]]] = {}
@@ -101,7 +102,9 @@ class Tracer:
         model = self._proxy.model
         counter = OpCounter(longest, documents)
         self._counter = counter
-        batch = worst_case_batch(tokens, longest, vocab_size=2, shares_prefixes=shares_prefixes).map(torch.tensor)
+        objective = self._objective
+        step = objective.dummy_step([worst_case_batch(tokens, longest, vocab_size=2, shares_prefixes=shares_prefixes)])
+        batch = step.micro_batches[0].map(torch.tensor)
         kernels = replace(kernels, dequantize=counter.dequantizing(kernels.dequantize))
         has_tritons_dot = kernels.name == "triton" and kernels.try_dropped is not None
         kernels = counter.with_counted_groups(with_fake_groups(kernels, has_tritons_dot))
@@ -111,10 +114,12 @@ class Tracer:
         int8_matmul = counter.on_int8_cores(kernels.int8_matmul)
         model.use_kernels(replace(kernels, fused_int8_weight=int8_weight, int8_matmul=int8_matmul))
         model.module.train().zero_grad()
-        objective = objective_of(self._proxy.spec.config)
         with self._mode, counter:
+            batch = batch.map(torch.clone)
             with self._proxy.spec.precision.casting(HOST):
-                loss = -objective.logprobs(model.module, batch.map(torch.clone)).sum()
+                logprobs = model.module(batch, objective.weighs_targets_equally).logprobs
+            loss = objective.loss(logprobs, batch, step).total
+            del batch, logprobs
             self._output = None
             dropped = {kind: size if alive() is None else 0 for kind, (size, alive) in self._inputs.items()}
             loss.backward()

@@ -6,22 +6,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fsdpqlora.config.defaults import default_rows_per_step
-from fsdpqlora.config.flags import Config, is_non_default, objective_spec, typed_rows_per_step
+from fsdpqlora.config.flags import StepFlags, explicit_rows_per_step, is_non_default
+from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.data.dataset import TrainingData
 from fsdpqlora.data.loader import max_rows, max_tokens
 from fsdpqlora.data.sampler import StreamingSampler
 from fsdpqlora.errors import UserError
+from fsdpqlora.objectives.base import Objective
 
 MAX_ROWS = 2**20
 MAX_GPUS = 8  # that advice looks at
 EPOCHS_LOOKED_AT = 8  # a longer run is planned for its longest rows meeting
 
 
-def count_steps(config: Config, rows: int, rows_per_step: int) -> int:
+def count_steps(config: StepFlags, rows: int, rows_per_step: int) -> int:
     return config.num_epochs * math.ceil(rows / rows_per_step) if config.max_steps == -1 else config.max_steps
 
 
-def batch_sizes(config: Config, rows_per_step: int, ranks: int) -> list[int]:
+def batch_sizes(config: PlanConfig, rows_per_step: int, ranks: int) -> list[int]:
     """Returns the batch sizes to choose among, the largest first."""
     each = math.ceil(rows_per_step / ranks)
     if config.batch_size != "auto":
@@ -42,26 +44,28 @@ class Workload:
     longest: int  # of the sequences. A row may have several
     documents_per_row: int = 1  # at most, and counting each sequence
     shared: float = 0  # the share of the tokens that are in a prefix which another sequence has too
-    extra_forward_passes: float = 0  # over each row for each time that it trains: the reference's, and KTO's baseline
+    extra_forward_passes: float = 0  # as the objective declares them
 
     @classmethod
-    def of_equal_rows(cls, config: Config, length: int, rows: int | None, typed_rows: int | None) -> "Workload":
+    def of_equal_rows(
+        cls, config: StepFlags, objective: Objective, length: int, rows: int | None, explicit_rows: int | None
+    ) -> "Workload":
         """Takes each sequence to have this `length`, and a pair's two to share nothing."""
-        sequences = _sequences_per_row(config)
+        sequences = _sequences_per_row(objective)
         row = sequences * length
-        default = default_rows_per_step(config, rows, row)
-        rows_per_step = typed_rows or default
+        default = default_rows_per_step(config, rows, row, objective.min_rows_per_step)
+        rows_per_step = explicit_rows or default
         passes = [_equal_lengths(row, max(rows_per_step, default))]
-        extra = _extra_forward_passes(config, config.num_epochs if config.max_steps == -1 else 1)
+        extra = objective.extra_forward_passes(config.num_epochs if config.max_steps == -1 else 1)
         return cls(rows_per_step, default, passes, row, max(2, length), sequences, 0, extra)
 
     @classmethod
-    def of(cls, data: TrainingData, typed_rows: int | None) -> "Workload":
-        config = data.encoder.config
+    def of(cls, config: StepFlags, objective: Objective, data: TrainingData, explicit_rows: int | None) -> "Workload":
         training = data.training
         mean_length = training.tokens / training.rows
-        default = default_rows_per_step(config, training.rows if training.is_counted else None, mean_length)
-        rows_per_step = typed_rows or default
+        rows = training.rows if training.is_counted else None
+        default = default_rows_per_step(config, rows, mean_length, objective.min_rows_per_step)
+        rows_per_step = explicit_rows or default
         steps_per_epoch = math.ceil(training.rows / rows_per_step)
         epochs = math.ceil(count_steps(config, training.rows, rows_per_step) / steps_per_epoch)
         all_stats = [training.stats, *(rows.stats for rows in data.held_out.values())]
@@ -69,9 +73,9 @@ class Workload:
         sequences = max(stats.most_sequences for stats in all_stats)
         if isinstance(training, StreamingSampler):  # whose later rows may not have been seen
             row = training.stats.longest
-            if config.max_steps != -1 or config.packing:
+            if config.max_steps != -1 or data.encoder.config.packing:
                 longest = max(2, data.encoder.context_length)
-                row = max(row, _sequences_per_row(config) * data.encoder.context_length)
+                row = max(row, _sequences_per_row(objective) * data.encoder.context_length)
             passes = [_equal_lengths(row, max(rows_per_step, default))]
         elif epochs > EPOCHS_LOOKED_AT:
             passes = [np.full(training.rows, training.lengths(0).max())]
@@ -86,7 +90,7 @@ class Workload:
             longest=longest,
             documents_per_row=training.documents_per_row * sequences,
             shared=training.stats.shared_tokens / training.stats.tokens,
-            extra_forward_passes=_extra_forward_passes(config, epochs if training.is_counted else 1),
+            extra_forward_passes=objective.extra_forward_passes(epochs if training.is_counted else 1),
         )
 
     @property
@@ -101,24 +105,18 @@ class Workload:
         rows = max(max_rows(each, tokens, min(self.rows_per_step, len(each))) for each in self.passes)
         return min(tokens, rows * self.documents_per_row)
 
-    def cut_to(self, length: int, config: Config) -> "Workload":
-        passes = [np.minimum(lengths, length * _sequences_per_row(config)) for lengths in self.passes]
+    def cut_to(self, length: int, objective: Objective) -> "Workload":
+        passes = [np.minimum(lengths, length * _sequences_per_row(objective)) for lengths in self.passes]
         return replace(self, passes=passes, mean_length=float(passes[0].mean()), longest=min(length, self.longest))
 
-    def under(self, config: Config, ranks: int) -> "Workload":
+    def under(self, config: StepFlags, ranks: int) -> "Workload":
         """Returns the same rows, in the steps that other flags or another number of ranks would make."""
-        return replace(self, rows_per_step=typed_rows_per_step(config, ranks) or self.default_rows_per_step)
+        return replace(self, rows_per_step=explicit_rows_per_step(config, ranks) or self.default_rows_per_step)
 
 
-def _sequences_per_row(config: Config) -> int:
-    """Returns how many contexts a row may fill."""
-    return 2 if objective_spec(config).rows == "pairs" else 1
-
-
-def _extra_forward_passes(config: Config, epochs: int) -> float:
-    objective = objective_spec(config)
-    reference = 1 / epochs if objective.needs_reference else 0
-    return reference + (2 if objective.needs_mismatches else 0)  # by the policy and by the reference
+def _sequences_per_row(objective: Objective) -> int:
+    """Returns how many contexts an example may fill."""
+    return 2 if objective.examples == "pairs" else 1
 
 
 def _equal_lengths(length: int, rows_per_step: int) -> np.ndarray:

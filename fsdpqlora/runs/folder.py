@@ -8,26 +8,17 @@ import shutil
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.flags import Config, keeps_best, logs_to, objective_spec
-from fsdpqlora.config.migrations import FORMAT_VERSION
+from fsdpqlora.config.flags import logs_to
+from fsdpqlora.config.sections import ModelConfig, TrainerConfig
 from fsdpqlora.errors import UserError, explaining_write_errors, short_list
-from fsdpqlora.runs.naming import default_folder
-from fsdpqlora.runs.own_files import (
-    LOGS,
-    REFERENCE,
-    WEIGHTS,
-    Record,
-    has_been_edited,
-    holds_a_result,
-    is_a_checkpoint_of_ours,
-    others_in,
-    own_files,
-    read_record,
-)
+from fsdpqlora.runs.file_names import LOGS, REFERENCE, WEIGHTS
+from fsdpqlora.runs.own_files import has_been_edited, holds_a_result, is_a_checkpoint_of_ours, others_in, own_files
+from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.runs.subfolders import partial_folder, recover_folder, remove_folder
 from fsdpqlora.system.atomic import atomic_write, move_files, staging_folder, sync, sync_folder, write_json
 from fsdpqlora.system.files import check_writable, names_in
@@ -38,15 +29,15 @@ STAGE = "result"  # it is written under this name's partial folder, and then mov
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
-        self.path = Path(config.output_dir).expanduser() if config.output_dir else default_folder(config)
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.best = self.path / "best"
-        self.record = Record()
+        self.record = RunRecord()  # of this start, once `start` has written it
         self._is_held = False
 
-    def read(self) -> Record:
+    def read(self) -> RunRecord | None:
         """Returns the run's record. Each checkpoint has a copy, in case the folder's own is lost."""
-        return next(filter(None, map(read_record, (self.path, *reversed(self.checkpoints())))), {})
+        return next(filter(None, map(read_record, (self.path, *reversed(self.checkpoints())))), None)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
@@ -69,18 +60,20 @@ class RunFolder:
 
     def prune_checkpoints(self, keep: int, first_suspect_step: int | None) -> None:
         """Removes old checkpoints, but for that of the folder's result and the last one before any suspect step."""
-        spared = [self.checkpoint_path(self.record["result_steps"] or 0), *self.checkpoints(first_suspect_step)[-1:]]
+        spared = [self.checkpoint_path(self.record.result_steps or 0), *self.checkpoints(first_suspect_step)[-1:]]
         for old in self.checkpoints()[:-keep]:
             if old not in spared:
                 remove_folder(old)
 
     def holds_a_result(self) -> bool:
-        return holds_a_result(self.path, self.read())
+        record = self.read()
+        return bool(record and holds_a_result(self.path, record.files))
 
     def holds_work(self) -> bool:
-        return bool(self.checkpoints()) or self.holds_a_result() or bool(read_record(self.best).get("steps"))
+        best = read_record(self.best)
+        return bool(self.checkpoints() or self.holds_a_result() or (best and best.steps))
 
-    def check_usable(self, config: Config, run: ExitStack) -> None:
+    def check_usable(self, config: ModelConfig, run: ExitStack) -> None:
         """Takes the lock at once if the folder has a run, so that what is read of it stays true."""
         check_writable(self.path, "output_dir")
         ours = {path.resolve() for path in (self.path, self.best, *self.checkpoints())}
@@ -92,14 +85,16 @@ class RunFolder:
         if (self.path / ".lock").is_file() or self.read():
             self._lock(run)
 
-    def check_names_are_free(self, config: Config, result: list[str], after_step: int) -> None:
+    def check_names_are_free(
+        self, config: TrainerConfig, result: list[str], also: Iterable[str], after_step: int
+    ) -> None:
         """Refuses to start if the run needs a name that someone else's file has.
 
-        `result` lists the result's file names, without the weight files. A checkpoint will follow `after_step`.
+        `result` lists the result's file names, without the weight files, and `also` the objective's. A checkpoint
+        will follow `after_step`.
         """
-        record = self.read()
-        is_needed = {".wandb-step": logs_to(config, "wandb"), REFERENCE: objective_spec(config).needs_reference}
-        names = [name for name in LOGS if is_needed.get(name, True)]
+        record = self.read() or RunRecord(status="finished")
+        names = ["run.json", "metrics.jsonl", "loss.png", *also, *([".wandb-step"] if logs_to(config, "wandb") else [])]
         if config.save_model:
             names += [*result, *LOADED_WITH_A_RESULT, *filter(WEIGHTS.fullmatch, self._names())]
         taken = self._taken(names, record)
@@ -109,17 +104,17 @@ class RunFolder:
             taken.append(checkpoints)
         if (self.path / ".lock").is_dir():
             taken.append(self.path / ".lock")
-        was_cut_short = record.get("status") not in (None, "finished")  # only that leaves a stage behind
+        was_cut_short = record.status != "finished"  # only that leaves a stage behind
         taken += [path for path in stages if not (was_cut_short and path.is_dir())]
         for step, path in self._named_as_checkpoints():
             if step > after_step and (not is_a_checkpoint_of_ours(path) or (config.overwrite and others_in(path))):
                 taken.append(path)
         is_ours = read_record(self.best) and not (config.overwrite and others_in(self.best))
-        if keeps_best(config) and not is_ours:
+        if config.keeps_best and not is_ours:
             taken.append(self.best)
         self._refuse(taken, "Move that away, or pass another --output_dir.")
 
-    def start(self, facts: Record, run: ExitStack, from_scratch: bool, overwrite: bool = False) -> None:
+    def start(self, record: RunRecord, run: ExitStack, from_scratch: bool, overwrite: bool = False) -> None:
         """Writes the first `run.json`. The folder is locked until `run` closes or the process dies."""
         with explaining_write_errors(f"{self.path} cannot be written"):
             if not self._is_held:
@@ -127,15 +122,17 @@ class RunFolder:
                 self._lock(run)
                 if self.holds_work() and not overwrite:
                     raise UserError(f"Another run has just written to {self.path}.", "Run the same command again.")
-            earlier = self.read()
-            self._remove_leftovers(earlier)
-            if from_scratch and earlier:
-                write_json(self.path / "run.json", earlier | {"status": "running"})  # should this be cut short too
-                self._clear(earlier, kept=() if overwrite else (REFERENCE,))
-            files = {"run.json", *(str(path.relative_to(self.path)) for path in own_files(self.path, earlier))}
-            kept = {"files": sorted(files), "card_checksums": earlier.get("card_checksums", [])}
-            self.record = {"format_version": FORMAT_VERSION, "status": "running"} | facts | kept
-            write_json(self.path / "run.json", self.record)
+            files = {"run.json"}
+            if earlier := self.read():
+                self._remove_leftovers(earlier)
+                kept = earlier.files
+                if from_scratch:
+                    self._write(replace(earlier, status="running"))  # in case clearing is cut short too
+                    kept = [name for name in kept if name == REFERENCE and not overwrite]
+                    self._clear(earlier, kept)
+                files.update(str(path.relative_to(self.path)) for path in own_files(self.path, kept))
+                record = replace(record, card_checksums=earlier.card_checksums)
+            self._write(replace(record, files=sorted(files)))
 
     def write(self, name: str, content: bytes) -> None:
         """Writes one small file. Raises OSError if someone else has taken the name since the start."""
@@ -156,53 +153,54 @@ class RunFolder:
             stale = [name for name in self._result_names() if name not in names]
             self._claim(names, result_steps=None)  # for a moment its files are of two steps
             move_files(names, stage, self.path)
-            for path in own_files(self.path, {"files": stale}):
+            for path in own_files(self.path, stale):
                 path.unlink()
             sync(self.path)
-            self.update(files=[name for name in self.record["files"] if name not in stale], result_steps=step)
+            self.update(files=[name for name in self.record.files if name not in stale], result_steps=step)
 
     def remove_the_result(self) -> None:
         names = self._result_names()
         self.update(result_steps=None)
-        for path in own_files(self.path, {"files": names}):
+        for path in own_files(self.path, names):
             path.unlink()
-        self.update(files=[name for name in self.record["files"] if name not in names])
+        self.update(files=[name for name in self.record.files if name not in names])
 
-    def update(self, **facts: Any) -> Record:
+    def update(self, **facts: Any) -> RunRecord:
         """Adds facts to `run.json`. A full disk is no reason to stop: the checkpoints say where a run stands."""
-        self.record = (self.record or self.read()) | facts
+        self.record = replace(self.record, **facts)
         with suppress(OSError):
-            write_json(self.path / "run.json", self.record)
+            self._write(self.record)
         return self.record
 
     def end_if_running(self, status: str, pids: set[int]) -> None:
         """Records how a run ended that could not say so itself, if one of these processes was among its ranks."""
         with suppress(UserError):
-            record = read_record(self.path)
-            here = {rank["pid"] for rank in record.get("ranks", []) if rank["host"] == socket.gethostname()}
-            if record.get("status") == "running" and here & pids:
+            record = read_record(self.path) or RunRecord()
+            here = {rank["pid"] for rank in record.ranks if rank["host"] == socket.gethostname()}
+            if record.status == "running" and here & pids:
+                self.record = record
                 metrics = b"".join(path.read_bytes() for path in self.path.glob("metrics.jsonl"))
                 self.update(status=status, steps=metrics.count(b'"loss"'))
 
     def _result_names(self) -> list[str]:
-        return [name for name in self.record["files"] if name not in (*LOGS, "README.md")]
+        return [name for name in self.record.files if name not in (*LOGS, "README.md")]
 
     def _claim(self, names: list[str], **facts: Any) -> None:
         """Lists files before they are written, so that no crash leaves a file of ours that is not listed."""
-        if facts or not set(names) <= set(self.record["files"]):
-            record = self.record | facts | {"files": sorted({*self.record["files"], *names})}
-            write_json(self.path / "run.json", record)
-            self.record = record
+        if facts or not set(names) <= set(self.record.files):
+            self._write(replace(self.record, **facts, files=sorted({*self.record.files, *names})))
 
-    def _taken(self, names: list[str], record: Record) -> list[Path]:
-        ours = own_files(self.path, record)
+    def _write(self, record: RunRecord) -> None:
+        write_json(self.path / "run.json", record.as_json())
+        self.record = record
+
+    def _taken(self, names: list[str], record: RunRecord) -> list[Path]:
+        ours = own_files(self.path, record.files)
         return [path for path in (self.path / name for name in names) if os.path.lexists(path) and path not in ours]
 
     def _refuse(self, taken: list[Path], fix: str) -> None:
         if names := {str(path.relative_to(self.path)) for path in taken if os.path.lexists(path)}:
-            raise UserError(
-                f"{self.path} holds {short_list(names, 8)}, which this run did not write but needs the name of.", fix
-            )
+            raise UserError(f"{self.path} already holds {short_list(names, 8)}, which this run would overwrite.", fix)
 
     def _names(self) -> list[str]:
         return os.listdir(self.path) if self.path.is_dir() else []
@@ -214,20 +212,18 @@ class RunFolder:
     def _stages(self) -> list[Path]:
         return [partial_folder(self.path / STAGE), partial_folder(self.best)]
 
-    def _remove_leftovers(self, record: Record) -> None:
+    def _remove_leftovers(self, record: RunRecord) -> None:
         """Removes what is left of writes that a kill cut short."""
-        if not record:
-            return
         recover_folder(self.best)
         recover_folder(self.path / STAGE)
         for path in self.path.glob("checkpoints/.step-*.partial"):
             if re.fullmatch(r"\.step-\d+\.partial", path.name) and path.is_dir():
                 shutil.rmtree(path)
         for name in self._names():
-            if (found := re.fullmatch(r"\.(.+)\.\d+\.partial", name)) and found[1] in record["files"]:
+            if (found := re.fullmatch(r"\.(.+)\.\d+\.partial", name)) and found[1] in record.files:
                 (self.path / name).unlink()
 
-    def _clear(self, record: Record, kept: tuple[str, ...]) -> None:
+    def _clear(self, record: RunRecord, kept: list[str]) -> None:
         """Removes the earlier run. A model card that has been edited stays, and is no longer the run's."""
         set_aside = (
             path for cause in ("damaged", "diverged") for path in self.path.glob(f"checkpoints/{cause}-step-*")
@@ -235,11 +231,10 @@ class RunFolder:
         for path in (*self.checkpoints(), *set_aside, self.best):
             if is_a_checkpoint_of_ours(path):
                 remove_folder(path)
-        for path in own_files(self.path, record):
+        for path in own_files(self.path, record.files):
             is_edited = path.name == "README.md" and has_been_edited(path, record)
             if path.name not in ("run.json", *kept) and not is_edited:
                 path.unlink()
-        record["files"] = [name for name in record["files"] if name in kept]
 
     def _lock(self, run: ExitStack) -> None:
         """Takes a lock that the system frees when the process dies. On NFS, the file must be open for writing."""
@@ -249,8 +244,8 @@ class RunFolder:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            ranks = read_record(self.path).get("ranks") or [{}]
-            who = f" (process {ranks[0]['pid']} on {ranks[0]['host']})" if ranks[0] else ""
+            ranks = (read_record(self.path) or RunRecord()).ranks
+            who = f" (process {ranks[0]['pid']} on {ranks[0]['host']})" if ranks else ""
             raise UserError(
                 f"Another run{who} is writing to {self.path}.", "Stop it, or pass another --output_dir."
             ) from None

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from fsdpqlora.runs.own_files import MANIFEST, others_in
+from fsdpqlora.runs.file_names import MANIFEST
+from fsdpqlora.runs.own_files import others_in
 from fsdpqlora.system.atomic import sync, sync_folder
 
 

@@ -1,38 +1,35 @@
-"""Builds the optimizer that `--optimizer` names."""
+"""Builds the optimizer, and gives the learning rate of each step."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fsdpqlora.config.defaults import optimizer_settings
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import OptimizerConfig
 
 
 def make_optimizer(
-    config: Config, steps: int, weights: dict[str, Tensor], without_decay: Collection[str] = ()
+    config: OptimizerConfig, weights: dict[str, Tensor], without_decay: Collection[str] = ()
 ) -> torch.optim.Optimizer:
-    name = config.optimizer.removeprefix("fused_")
-    settings = optimizer_settings(config, steps)
-    lr = settings["lr"]
-    decay = settings["wd"]
     groups: list[dict[str, Any]] = [
         {"params": [weight for name, weight in weights.items() if name not in without_decay]},
         {"params": [weight for name, weight in weights.items() if name in without_decay], "weight_decay": 0.0},
     ]
-    parameters = [group for group in groups if group["params"]]
-    if name in ("sgd", "adadelta"):
-        return (torch.optim.SGD if name == "sgd" else torch.optim.Adadelta)(parameters, lr=lr, weight_decay=decay)
-    kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
-    return kind(
-        parameters,
-        lr=lr,
-        betas=(settings["adam_beta1"], settings["adam_beta2"]),
-        eps=settings["adam_epsilon"],
-        weight_decay=decay,
-        fused=True,  # the other form makes a temporary copy of its state
-    )
+    options = config.adam | {"fused": True} if config.adam else {}  # unfused Adam makes a temporary copy of its state
+    kind = getattr(torch.optim, config.kind.torch_name)
+    return kind([group for group in groups if group["params"]], lr=config.lr, weight_decay=config.wd, **options)
+
+
+def learning_rate(config: OptimizerConfig, steps_done: int) -> float:
+    """Follows the same curves as transformers' schedules, so the first step of a warm-up has a rate of zero."""
+    warmup = config.lr_warmup_steps
+    if steps_done < warmup:
+        return config.lr * steps_done / warmup
+    progress = (steps_done - warmup) / max(1, config.steps - warmup)
+    curves = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * curves[config.lr_scheduler])
 
 
 def norms_and_biases(root: nn.Module, weights: dict[str, Tensor]) -> set[str]:

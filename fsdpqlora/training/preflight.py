@@ -2,21 +2,22 @@
 
 import gc
 import re
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
 import torch
 
-from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.config.flags import is_non_default
+from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.data.batch import worst_case_batch
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import UserError
 from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
-from fsdpqlora.model.hf.meta_model import has_delta_nets
 from fsdpqlora.model.quantization.apply import check_quantizer
-from fsdpqlora.model.select_kernels import check_int8, choose_kernels, with_delta_rule
+from fsdpqlora.model.select_kernels import kernels_for_training
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import MEMORY_FLAGS, changes_that_fit
 from fsdpqlora.planning.links import with_links
@@ -26,7 +27,8 @@ from fsdpqlora.planning.planner import Plan, Planner
 from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.resources import GIB, free_memory
-from fsdpqlora.training.setup import Job
+from fsdpqlora.training.callbacks.base import callbacks_for
+from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.step import TrainStep
 
 HEADROOM = 2**27  # held back in the dry run, since batches of other sizes leave other gaps
@@ -40,29 +42,22 @@ class DryRunResult(IntEnum):
     RUNS_OUT = 2
 
 
-def preflight(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels, World]:
+def preflight(job: TrainingJob, machine: Machine, world: World) -> tuple[Plan, Kernels, World]:
     """Returns the plan, the kernels, and a world with the mesh of the plan's sharding strategy."""
     spec = job.spec
-    config = job.spec.config
-    machine = with_links(machine, job.resume.record if job.resume else None, world)
-    planner = Planner(job.spec)
+    config = job.plan
+    resumed = job.resume.record if job.resume else None
+    machine = with_links(machine, resumed, world)
+    planner = Planner(spec, job.objective)
     plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     with world.together():
         if world.local_rank == 0:
             spec.pretrained.files.check_room()
             _check_a_cpu_can_stand_in(plan, world)
-        check_quantizer(config, world.device)
+        check_quantizer(spec.config, world.device)
     world.run_on_main(lambda: _warn_of_slowdowns(planner, job, plan))
     kinds = world.run_on_main(lambda: planner.proxy.weight_kinds)
-    tokens = plan.policy.max_tokens
-    hidden_size = spec.pretrained.hidden_size
-    dtype = spec.precision.compute
-    kept = _matmuls_to_keep(job, world)
-    kernels = choose_kernels(config.kernels, kinds, hidden_size, tokens, dtype, world, kept, config.int8_matmul)
-    if has_delta_nets(spec.pretrained.hf_config):
-        kernels = with_delta_rule(kernels, dtype, world)
-    if config.int8_matmul:
-        check_int8(kernels, kinds, dtype, world)
+    kernels = kernels_for_training(config.kernels, spec, kinds, plan.policy.max_tokens, world, resumed)
     if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:  # they take more memory
         config = replace(config, kernels="torch")
         plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
@@ -75,7 +70,7 @@ def preflight(job: Job, machine: Machine, world: World) -> tuple[Plan, Kernels, 
 
 
 def _dry_run_until_it_fits(
-    planner: Planner, config: Config, job: Job, plan: Plan, kernels: Kernels, world: World
+    planner: Planner, config: PlanConfig, job: TrainingJob, plan: Plan, kernels: Kernels, world: World
 ) -> tuple[Plan, World]:
     margin = GIB // 2
     slow_but_working = None
@@ -107,26 +102,14 @@ def _dry_run_until_it_fits(
         margin *= 2
 
 
-def _warn_of_slowdowns(planner: Planner, job: Job, plan: Plan) -> None:
+def _warn_of_slowdowns(planner: Planner, job: TrainingJob, plan: Plan) -> None:
     is_resumed = job.resume is not None
     for note in (
-        slow_flags(planner, job.spec.config, job.workload, plan, is_resumed),
+        slow_flags(planner, job.flags, job.workload, plan, is_resumed),
         idle_gpus(plan, is_resumed),
     ):
         if note:
             log.warning(note)
-
-
-def _matmuls_to_keep(job: Job, world: World) -> dict[str, str] | None:
-    """Returns a resumed run's choice of matmuls. Timing them again could choose others, which round differently."""
-    if not job.resume:
-        return None
-    record = job.resume.record
-    is_same_device = set(world.all_gather_object(world.device_name())) == {record["device_name"]}
-    was_timed = world.device.type == "cpu" or record["kernels"] == "triton"
-    if is_same_device and was_timed and record["precision"] == job.spec.precision.name:
-        return record["matmuls"]
-    return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -134,23 +117,26 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|ALLOC_FAILED", str(error)))
 
 
-def flags_to_change(config: Config) -> str:
+def flags_to_change(config: PlanConfig) -> str:
     """Returns advice for a run that is short of GPU memory."""
-    typed = [f"--{flag}" for flag in MEMORY_FLAGS if is_non_default(config, flag) and getattr(config, flag) is not True]
+    explicit = [
+        f"--{flag}" for flag in MEMORY_FLAGS if is_non_default(config, flag) and getattr(config, flag) is not True
+    ]
     advice = []
-    if typed:
-        advice.append(f"leave out {' and '.join(typed)}")
+    if explicit:
+        advice.append(f"leave out {' and '.join(explicit)}")
     if config.batch_size not in ("auto", 1):
         advice.append("pass --batch_size auto")
     advice.append("lower --context_length or --lora_rank")
     return ", or ".join(advice)
 
 
-def _plan_or_refuse(planner: Planner, config: Config, job: Job, machine: Machine) -> Plan:
+def _plan_or_refuse(planner: Planner, config: PlanConfig, job: TrainingJob, machine: Machine) -> Plan:
     plan = planner.plan(config, job.workload, machine)
     if plan.fits:
         return plan
-    changes = "; or ".join(changes_that_fit(planner, config, job.workload, plan))
+    flags = replace(job.flags, kernels=config.kernels)  # type: ignore[arg-type]
+    changes = "; or ".join(changes_that_fit(planner, flags, job.workload, plan))
     raise UserError(f"This run does not fit: it needs {report.sizes(plan)}.", f"It would with: {changes}.")
 
 
@@ -165,7 +151,7 @@ def _check_a_cpu_can_stand_in(plan: Plan, world: World) -> None:
         )
 
 
-def _safer(planner: Planner, config: Config, job: Job, failed: Plan, margin: int) -> Plan | None:
+def _safer(planner: Planner, config: PlanConfig, job: TrainingJob, failed: Plan, margin: int) -> Plan | None:
     """Plans for less than the plan that failed, by enough to change something."""
     for room in range(failed.gpu_bytes - margin, -2 * margin, -margin):
         plan = planner.plan(config, job.workload, replace(failed.machine, gpu_memory=max(1, room)))
@@ -178,7 +164,7 @@ def _safer(planner: Planner, config: Config, job: Job, failed: Plan, margin: int
     return None
 
 
-def _try(job: Job, plan: Plan, kernels: Kernels, world: World) -> DryRunResult:
+def _try(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> DryRunResult:
     log.info("Dry run of the largest micro-batch")
     retries = world.allocation_retries()
     try:
@@ -197,7 +183,7 @@ def _try(job: Job, plan: Plan, kernels: Kernels, world: World) -> DryRunResult:
     return result
 
 
-def _dry_run(job: Job, plan: Plan, kernels: Kernels, world: World) -> None:
+def _dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> None:
     """Runs a step of the real model in its real memory, but with no weights loaded."""
     spec = job.spec
     vocab_size = job.spec.pretrained.vocab_size
@@ -205,10 +191,18 @@ def _dry_run(job: Job, plan: Plan, kernels: Kernels, world: World) -> None:
     headroom = torch.empty(held_back, dtype=torch.uint8, device=world.device)
     model = assemble(spec, build_meta_model(spec))
     model.use_kernels(kernels)
-    parallelize_and_load(model, spec, plan.policy, world, load=False)
+    parallelize_and_load(model, plan.policy, world, load=False)
     documents = plan.max_documents if spec.probe.supports_varlen else 1
     shares = spec.probe.shares_prefixes and job.workload.shared > 0
     largest = worst_case_batch(plan.policy.max_tokens, job.workload.longest, vocab_size, documents, shares)
-    train_step = TrainStep(model, spec.config, 1, spec.precision, world)
-    train_step.dry_run(worst_case_batch(2, 2, vocab_size), largest, accumulates=plan.micro_steps > 1)
+    smallest = worst_case_batch(2, 2, vocab_size)
+    train_step = TrainStep(model, job.objective, job.optimizer, world)
+    with ExitStack() as stack:
+        for callback in callbacks_for(job):
+            stack.enter_context(callback.dry_run(train_step, job.objective.dummy_step([largest])))
+        # The first update creates the optimizer's state, beside which the largest micro-batch must fit.
+        for batches in ([smallest], [smallest, largest] if plan.micro_steps > 1 else [largest]):
+            train_step.zero_grad()
+            train_step.accumulate_gradients(0, job.objective.dummy_step(batches))
+            train_step.update(lr=0, gradient_factor=1)
     log.debug(f"The dry run's peak was {world.peak_memory_gib():.2f} GiB, with {len(headroom) / GIB:.2f} held back")

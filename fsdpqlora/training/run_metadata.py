@@ -4,12 +4,11 @@ import os
 import platform
 import secrets
 import socket
-from dataclasses import asdict
+from dataclasses import replace
 from importlib import metadata
-from typing import Any
 
-from fsdpqlora.checkpoint.save_load import Checkpoint
-from fsdpqlora.config.flags import typed_rows_per_step
+from fsdpqlora.config.defaults import optimizer_defaults
+from fsdpqlora.config.flags import Flags, explicit_rows_per_step
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import counted
 from fsdpqlora.kernels.dispatch import Kernels
@@ -18,72 +17,81 @@ from fsdpqlora.model.hf.vision_language import is_vision_language
 from fsdpqlora.model.quantization.experts import QuantizedExperts
 from fsdpqlora.planning.planner import Plan
 from fsdpqlora.planning.report import as_json
+from fsdpqlora.runs.record import KEPT_ON_RESUME, RunRecord
 from fsdpqlora.system.version import VERSION
-from fsdpqlora.training.setup import Job
+from fsdpqlora.training.setup import TrainingJob
+from fsdpqlora.training.template_tokens import as_flag
 from fsdpqlora.weights.fingerprint import fingerprint
 from fsdpqlora.weights.quant_methods import quant_method
 
 PACKAGES = ("torch", "transformers", "bitsandbytes", "hqq", "triton")
 
 
-def describe_run(
-    job: Job, model: Model, plan: Plan, kernels: Kernels, checkpoint: Checkpoint | None, world: World
-) -> dict[str, Any]:
-    resolved: dict[str, Any] = {}
+def describe_run(job: TrainingJob, model: Model, plan: Plan, kernels: Kernels, step: int, world: World) -> RunRecord:
+    pretrained = job.pretrained
+    earlier = job.resume.record if job.resume else RunRecord()
+    start = model.adapter_spec.init_adapter if model.adapter_spec else None
+    record = RunRecord(
+        config=_resolved_flags(job, model),
+        versions={"python": platform.python_version(), "fsdpqlora": VERSION}
+        | {package: _version(package) for package in PACKAGES},
+        device=world.device.type,
+        device_name=world.device_name(),
+        world_size=world.size,
+        ranks=world.all_gather_object({"host": socket.gethostname(), "pid": os.getpid()}),
+        kernels=kernels.name,
+        matmuls=kernels.matmuls,
+        precision=job.spec.precision.name,
+        plan=as_json(plan),
+        rows_per_step=plan.rows_per_step,
+        rows_per_step_typed=explicit_rows_per_step(job.plan, world.size) is not None,
+        base_model=pretrained.files.name,
+        model_commit=pretrained.files.commit,
+        model_fingerprint=world.run_on_main(lambda: model.fingerprint),
+        init_adapter_fingerprint=earlier.init_adapter_fingerprint or (fingerprint(start.tensors) if start else None),
+        data_fingerprint=job.summary.fingerprint,
+        eval_fingerprint=job.summary.eval_fingerprint,
+        quantized_experts=any(isinstance(module, QuantizedExperts) for module in model.module.modules()),
+        unquantized_linears=model.unquantized_linears,
+        base_quant_method=quant_method(pretrained.quantization) if pretrained.quantization else None,
+        prompt_formats=job.summary.template.formats,
+        has_own_template=bool(pretrained.shipped_template),
+        sees_images=is_vision_language(pretrained.hf_config),
+        end_tokens=job.summary.template.end_tokens,
+        steps=step,
+        result_steps=earlier.result_steps if job.resume and job.resume.has_result else None,
+        wandb_id=earlier.wandb_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4),
+    )
+    return replace(record, **{name: getattr(earlier, name) for name in KEPT_ON_RESUME}) if job.resume else record
+
+
+def _resolved_flags(job: TrainingJob, model: Model) -> Flags:
+    """Fills in every default that depends on the data, the model or other flags, so that later starts keep it."""
+    flags = job.flags
+    resolved = optimizer_defaults(flags, job.steps) | job.objective.settings
+    resolved |= {"batch_size": job.plan.batch_size, "rows_per_step": job.workload.rows_per_step}
+    resolved |= {"context_length": job.model.context_length, "reasoning_column": job.summary.reasoning_column}
+    resolved["template_tokens"] = as_flag(job.model, job.pretrained)
+    formats = job.summary.template.formats
+    is_mixed = flags.prompt_format == "auto" and "raw" in formats and len(formats) > 1
+    if is_mixed and not (flags.chat_template or job.pretrained.tokenizer.chat_template):
+        resolved["prompt_format"] = "trl"  # or `eval` would read the raw examples through the template that is saved
     if model.adapter_spec:
         resolved |= {"lora_rank": model.adapter_spec.settings.rank, "lora_alpha": model.adapter_spec.settings.alpha}
     if model.experts:
         resolved["router_aux_loss_coef"] = model.module.aux_loss_coef
         if model.adapter_spec:
             resolved["expert_lora_rank"] = model.adapter_spec.expert_rank
-    quantization = job.spec.pretrained.quantization
-    earlier = job.resume.record if job.resume else {}
-    start = model.adapter_spec and model.adapter_spec.init_adapter
-    is_step_typed = typed_rows_per_step(job.spec.config, world.size) is not None
-    return {
-        "config": asdict(job.settled) | resolved,
-        "versions": {"python": platform.python_version(), "fsdpqlora": VERSION}
-        | {package: _version(package) for package in PACKAGES},
-        "device": world.device.type,
-        "device_name": world.device_name(),
-        "world_size": world.size,
-        "ranks": world.all_gather_object({"host": socket.gethostname(), "pid": os.getpid()}),
-        "kernels": kernels.name,
-        "matmuls": kernels.matmuls,
-        "precision": job.spec.precision.name,
-        "quantized_experts": any(isinstance(module, QuantizedExperts) for module in model.module.modules()),
-        "base_quant_method": quant_method(quantization) if quantization else None,
-        "unquantized_linears": model.unquantized_linears,
-        "predates_grouped_experts": job.spec.predates_grouped_experts,
-        "model_commit": job.spec.pretrained.files.commit,
-        "prompt_formats": job.formats,
-        "has_own_template": bool(job.spec.pretrained.shipped_template),
-        "sees_images": is_vision_language(job.spec.pretrained.hf_config),
-        "rows_per_step": plan.rows_per_step,
-        "rows_per_step_typed": earlier.get("rows_per_step_typed", is_step_typed),
-        "plan": as_json(plan),
-        "base_model": job.spec.pretrained.files.name,
-        "model_fingerprint": world.run_on_main(lambda: model.fingerprint),
-        "init_adapter_fingerprint": earlier.get("init_adapter_fingerprint") or (start and fingerprint(start.tensors)),
-        "data_fingerprint": job.fingerprint,
-        "eval_fingerprint": earlier.get("eval_fingerprint", job.eval_fingerprint),  # of the losses in metrics.jsonl
-        "end_tokens": job.end_tokens,
-        "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4),
-        "steps": checkpoint.state["step"] if checkpoint else 0,
-        "result_steps": earlier["result_steps"] if job.resume and job.resume.has_result else None,
-        "int8_gradient_error": earlier.get("int8_gradient_error"),
-        "load_seconds": None,
-        "tokens_per_second": None,
-    }
+    return Flags.from_dict(vars(flags) | resolved)
 
 
-def announcement(facts: dict[str, Any], steps: int) -> str:
-    config = facts["config"]
-    method = config["train_type"] + ("" if config["objective"] == "sft" else f" and {config['objective']}")
+def announcement(record: RunRecord, steps: int) -> str:
+    config = record.config
+    method = config.train_type + ("" if config.objective == "sft" else f" and {config.objective}")
     return (
-        f"Training {config['llama_pro_path'] or config['model_name']} by {method} on "
-        f"{facts['world_size']} x {facts['device_name']}, in {facts['precision']} with {facts['kernels']} kernels: "
-        f"{counted(steps, 'step')} of {counted(facts['rows_per_step'], 'row')}, at a learning rate of {config['lr']:g}"
+        f"Training {config.llama_pro_path or config.model_name} by {method} on "
+        f"{record.world_size} x {record.device_name}, in {record.precision} with {record.kernels} kernels: "
+        f"{counted(steps, 'step')} of {counted(record.rows_per_step, 'row')}, at a learning rate of {config.lr:g}"
     )
 
 

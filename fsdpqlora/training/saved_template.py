@@ -3,19 +3,20 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig, ModelConfig
 from fsdpqlora.data.chat.chat_template import TemplateSource, template_in
 from fsdpqlora.data.chat.prompt_formats import is_prompt_format, prompt_format_of
 from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED, TrainingData
 from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.runs.first_stage import keeps_template
-from fsdpqlora.runs.own_files import Record, read_record
+from fsdpqlora.runs.record import RunRecord, read_record
+from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 
 
 class FirstStage(NamedTuple):
     template: TemplateSource
-    record: Record  # empty for an adapter from elsewhere
+    record: RunRecord | None  # None for an adapter from elsewhere
 
 
 class SavedTemplate(NamedTuple):
@@ -24,34 +25,36 @@ class SavedTemplate(NamedTuple):
     end_tokens: list[int]  # likewise. The first is the one that ends the saved template's answers
 
 
-def find_first_stage(config: Config, checkpoint: Path | None) -> FirstStage | None:
-    """Returns the template of `--init_adapter`, if it applies. A run's `checkpoint` stands in for one that is gone."""
+def find_first_stage(config: ModelConfig, data: DataConfig, resume: ResumeState | None) -> FirstStage | None:
+    """Returns the template of `--init_adapter`, if it applies. A run's checkpoint stands in for one that is gone."""
     if not config.init_adapter:
         return None
     adapter = Path(config.init_adapter).expanduser()
+    checkpoint = resume.checkpoints[-1] if resume and resume.checkpoints else None
     if not (folder := adapter if adapter.is_dir() else checkpoint):
         return None
     record = read_record(folder)
-    if config.tokenizer_name not in (None, record.get("config", {}).get("tokenizer_name")):
+    if config.tokenizer_name not in (None, record and record.config.tokenizer_name):
         return None
     try:
         template = template_in(folder)
     except (OSError, ValueError) as error:
         raise UserError(f"The chat template in {folder} cannot be read ({first_line(error)}).") from None
     # A flag that asks for chats gets the base's template in the place of a prompt format.
-    if not template or (is_prompt_format(template) and not keeps_template(config)):
+    if not template or (is_prompt_format(template) and not keeps_template(data)):
         return None
     return FirstStage(template, record)
 
 
-def template_to_save(config: Config, data: TrainingData, first: FirstStage | None) -> SavedTemplate:
+def template_to_save(data: TrainingData, first: FirstStage | None) -> SavedTemplate:
     """Returns the first stage's template with its mode, unless a flag asks for another, and else this run's."""
+    config = data.encoder.config
     own = SavedTemplate(data.template_to_ship(), data.formats, data.end_tokens())
     if not first or not keeps_template(config):
         return own
     if first.record:
-        is_same_mode = config.chat_template_kwargs == first.record["config"]["chat_template_kwargs"]
-        if not (first.record["has_own_template"] and is_same_mode):  # without one, it trained no prompts
+        is_same_mode = config.chat_template_kwargs == first.record.config.chat_template_kwargs
+        if not (first.record.has_own_template and is_same_mode):  # without one, it trained no prompts
             return own
     elif TEMPLATED & set(data.formats):  # an adapter from elsewhere does not say which mode it was trained in
         return own
@@ -64,5 +67,5 @@ def template_to_save(config: Config, data: TrainingData, first: FirstStage | Non
         )
     encoder = data.encoder
     stops = [] if prompt_format else encoder.tokenizer.convert_tokens_to_ids(encoder.answers.stops)
-    end_tokens = dict.fromkeys([*first.record.get("end_tokens", stops), *own.end_tokens])
+    end_tokens = dict.fromkeys([*(first.record.end_tokens if first.record else stops), *own.end_tokens])
     return SavedTemplate(first.template, sorted({*data.formats, asked_in}), list(end_tokens))

@@ -3,9 +3,8 @@
 An adapter cannot teach a model to write a token whose row is like many others, so the model would never stop.
 """
 
-from pathlib import Path
-
-from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.config.sections import DataConfig, ModelConfig
 from fsdpqlora.config.types import token_names
 from fsdpqlora.data.dataset import TrainingData
 from fsdpqlora.data.encode import Encoder
@@ -13,32 +12,34 @@ from fsdpqlora.model.adapters.serialization import SavedAdapter
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.untrained_tokens import untrained_rows
+from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 from fsdpqlora.training.saved_template import find_first_stage
 
 
-def with_template_tokens(config: Config, pretrained: Pretrained, checkpoint: Path | None = None) -> Pretrained:
-    """Adds an --init_adapter's template, and the tokens that are known to need training before any weight is read.
-
-    A run's `checkpoint` stands in for an adapter that is gone.
-    """
+def with_template_tokens(
+    config: ModelConfig, data: DataConfig, pretrained: Pretrained, resume: ResumeState | None
+) -> Pretrained:
+    """Adds an --init_adapter's template, and the tokens that are known to need training before any weight is read."""
     if (tokenizer := pretrained.tokenizer) is None:
         return pretrained
-    if first_stage := find_first_stage(config, checkpoint):
+    if first_stage := find_first_stage(config, data, resume):
         tokenizer.chat_template = first_stage.template
     if config.template_tokens != "auto":
         return pretrained
     if config.init_adapter and (names := SavedAdapter.open(config.init_adapter, 0).token_names()):
         return pretrained.with_tokens(names)
-    if not config.chat_template:
+    if not data.chat_template:
         return pretrained
     # A borrowed template may end a turn with a tag that this tokenizer spells in pieces, which can stop nothing.
-    ends = Encoder(config, tokenizer, 0, 0).answers.ends
+    ends = Encoder(data, tokenizer).answers.ends
     return pretrained.with_tokens([end for end in ends if end not in tokenizer.get_vocab()])
 
 
-def untrained_tokens(config: Config, pretrained: Pretrained, data: TrainingData, model: Model) -> list[str]:
+def untrained_tokens(data: TrainingData, model: Model) -> list[str]:
     """Returns the tokens whose rows are yet to be made trainable. Where the flags forbid that, it warns."""
+    config = model.spec.config
+    pretrained = model.spec.pretrained
     tokens = {token: index for token, index in data.template_tokens().items() if index not in pretrained.added_ids}
     # A full fine-tune trains every row anyway. It names the untrained ones only so that they start at the mean.
     if not tokens or config.random_weights or (recipe_of(config).trains_all and config.template_tokens != "auto"):
@@ -59,7 +60,7 @@ def untrained_tokens(config: Config, pretrained: Pretrained, data: TrainingData,
     return names
 
 
-def as_flag(config: Config, pretrained: Pretrained) -> str | list[str]:
+def as_flag(config: ModelConfig, pretrained: Pretrained) -> str | list[str]:
     """Returns the value that gives the same tokens again."""
     if config.template_tokens != "auto" or pretrained.tokenizer is None:
         return config.template_tokens

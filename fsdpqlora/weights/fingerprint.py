@@ -2,12 +2,13 @@
 
 import hashlib
 
+from fsdpqlora.runs.migrations import fingerprint_like
 from fsdpqlora.weights.bnb_checkpoint import BnbTensor
 from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, numel
 from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor
 
 VALUES = 64
-PREFIX = "all:"  # format 1's had none
+PREFIX = "all:"  # names the method
 
 
 def fingerprint(tensors: LazyStateDict) -> str:
@@ -19,20 +20,10 @@ def fingerprint(tensors: LazyStateDict) -> str:
 
 
 def has_fingerprint(tensors: LazyStateDict, recorded: str | None) -> bool:
-    if recorded is None:
-        return True
-    return recorded == (fingerprint(tensors) if recorded.startswith(PREFIX) else _as_format_1_made_it(tensors))
+    return recorded is None or recorded == fingerprint_like(recorded, tensors, fingerprint)
 
 
 def _sample(source: LazyTensor) -> str:
     """Reads from the middle, as a table's first rows are those of special tokens, which training may never touch."""
     span = range(numel(source))[numel(source) // 2 :][:VALUES]
     return str(source.read(span).float().tolist()) if span else ""
-
-
-def _as_format_1_made_it(tensors: LazyStateDict) -> str:
-    digest = hashlib.sha256()
-    names = sorted(name for name, source in tensors.items() if len(source.shape) > 1)
-    for name in names[:: max(1, len(names) // 16)]:
-        digest.update(str(tensors[name].read(range(min(VALUES, numel(tensors[name])))).float().tolist()).encode())
-    return digest.hexdigest()

@@ -10,9 +10,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, counted, short_list
-from fsdpqlora.runs.own_files import own_code, read_record
+from fsdpqlora.runs.file_names import own_code
+from fsdpqlora.runs.record import read_record
 from fsdpqlora.system.files import read_json
 from fsdpqlora.system.hub_errors import explaining_hub_errors
 from fsdpqlora.system.logging import log
@@ -30,7 +31,7 @@ class ModelFiles:
     weights: list[str]  # none if only the description was asked for
 
     @classmethod
-    def locate(cls, config: Config, description_only: bool = False) -> "ModelFiles":
+    def locate(cls, config: ModelConfig, description_only: bool = False) -> "ModelFiles":
         """Checks that the files exist and are of a kind that trains. Downloads only two small ones."""
         flag, name = (
             ("llama_pro_path", config.llama_pro_path) if config.llama_pro_path else ("model_name", config.model_name)
@@ -78,7 +79,7 @@ class ModelFiles:
         """Fetches all small files of such names."""
         if not self.commit:
             record = read_record(self.folder)  # a run's folder may hold the user's files too
-            there = files_in(self.folder) & set(record["files"]) if record else files_in(self.folder)
+            there = files_in(self.folder) & set(record.files) if record else files_in(self.folder)
             return [self.folder / file for file in sorted(filter(names.fullmatch, there))]
         with explaining_hub_errors(self.name):
             files = sorted(filter(names.fullmatch, with_its_files(self.name, self.folder, set)))

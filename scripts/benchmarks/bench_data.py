@@ -29,16 +29,17 @@ def write_rows(path: Path, count: int) -> None:
 def measure(model: str, path: Path, streaming: bool, cache: str) -> tuple[float, float]:
     from transformers import AutoTokenizer
 
-    from fsdpqlora import Config
+    from fsdpqlora.config.sections import DataConfig
     from fsdpqlora.data.dataset import open_data
     from fsdpqlora.data.encode import Encoder
     from fsdpqlora.data.loader import Loader
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     os.environ["XDG_CACHE_HOME"] = cache
-    encoder = Encoder(Config(dataset=str(path), packing=True, streaming=streaming), tokenizer, 2048, len(tokenizer))
+    encoder = Encoder(DataConfig(dataset=str(path), packing=True, streaming=streaming), tokenizer, 2048, len(tokenizer))
     started = time.perf_counter()
-    for _ in Loader(open_data(encoder, counts_a_stream=False).training, 2, 4, 2).epoch():
+    loader = Loader(open_data(encoder, counts_a_stream=False).training, 2, 4, 2)
+    for _ in map(loader.deal, loader.epoch()):
         pass
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 

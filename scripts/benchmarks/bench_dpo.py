@@ -37,11 +37,11 @@ def train_ours(name: str, rows: Pairs, arguments: argparse.Namespace, folder: Pa
     import torch.distributed as dist
 
     import fsdpqlora
-    from fsdpqlora.training.reference_pass import compute_reference
+    from fsdpqlora.objectives.dpo import Dpo
 
-    def timed(*given: Any) -> None:
+    def timed(*given: Any, setup: Any = Dpo.setup) -> None:
         start()
-        compute_reference(*given)
+        setup(*given)
 
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     backend = "cpu:gloo,cuda:nccl" if on_gpu() else "gloo"
@@ -55,7 +55,7 @@ def train_ours(name: str, rows: Pairs, arguments: argparse.Namespace, folder: Pa
         lr=LR,
         **CASES[name],
     )
-    with patch("fsdpqlora.training.trainer.compute_reference", timed):
+    with patch.object(Dpo, "setup", timed):
         fsdpqlora.train(config)
     dist.destroy_process_group()
 

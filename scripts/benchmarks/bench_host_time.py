@@ -16,15 +16,14 @@ from triton.runtime import JITFunction
 
 from fsdpqlora import Config
 from fsdpqlora.data.batch import worst_case_batch
-from fsdpqlora.data.loader import Step
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.distributed.world import World
+from fsdpqlora.engine import set_up_job
 from fsdpqlora.kernels.dispatch import triton_kernels
+from fsdpqlora.kernels.fake import gpu_kernels
 from fsdpqlora.kernels.gpu import dequantize, dropped_matmul
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
-from fsdpqlora.planning.fake_kernels import gpu_kernels
-from fsdpqlora.training.setup import set_up_job
 from fsdpqlora.training.step import TrainStep
 from scripts.support.random_model import write_random_llama
 
@@ -33,18 +32,19 @@ LAYERS = (2, 18)
 
 def step_seconds(config: Config, world: World, rounds: int) -> float:
     """Returns the time of the fastest of so many steps."""
-    spec = set_up_job(config, world).spec
+    job = set_up_job(config, world)
+    spec = job.spec
     fused_norm = gpu_kernels(triton=True).rms_norm  # a CPU's is many operators
     model = assemble_from_files(spec, replace(triton_kernels(torch.device("meta")), rms_norm=fused_norm), world)
-    parallelize_and_load(model, spec, MemoryPolicy(), world)
-    train_step = TrainStep(model, config, rounds, spec.precision, world)
-    step = Step([worst_case_batch(2, 2, vocab_size=2)], 1, 1)
+    parallelize_and_load(model, MemoryPolicy(), world)
+    train_step = TrainStep(model, job.objective, job.optimizer, world)
+    step = job.objective.dummy_step([worst_case_batch(2, 2, vocab_size=2)])
     times = []
     for _ in range(rounds):
         started = time.perf_counter()
         train_step.accumulate_gradients(1, step)
         times.append(time.perf_counter() - started)
-        train_step.drop_step()
+        train_step.zero_grad()
     return min(times)
 
 

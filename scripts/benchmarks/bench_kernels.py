@@ -23,9 +23,9 @@ from fsdpqlora.kernels.int8_reference import largest_inputs, weight_scales
 from fsdpqlora.kernels.quantized_weight import QuantizedWeight, WeightKind
 from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.model.adapters.apply import apply_adapters
-from fsdpqlora.model.adapters.dropout import token_keys
 from fsdpqlora.model.adapters.lora import AdapterSettings, Lora
-from fsdpqlora.model.hf.attention import VarlenInfo, document_attention
+from fsdpqlora.model.context import ForwardContext, forward_context
+from fsdpqlora.model.hf.attention import document_attention
 from fsdpqlora.model.quantization.bnb import nf4_sample, with_native_dequantize
 
 Ways = dict[str, Callable[[], object]]
@@ -137,8 +137,8 @@ def cpu_others(shape: Shape, tokens: int) -> Iterator[tuple[str, Ways]]:
     lengths = tuple(len(document) for document in x.split(256))
 
     def attend(kernels: Kernels) -> None:
-        varlen = VarlenInfo(lengths, short_attention=kernels.short_attention)
-        document_attention(nn.Identity(), heads, heads, heads, None, varlen=varlen)[0].sum().backward()
+        context = ForwardContext(lengths, kernels=kernels)
+        document_attention(nn.Identity(), heads, heads, heads, None, forward_context=context)[0].sum().backward()
 
     yield (
         "attention over 256 tokens a document, both passes",
@@ -178,7 +178,7 @@ def _adapted(shape: Shape, x: torch.Tensor, gradient: torch.Tensor, triton: Kern
     rows = samples.mask(*x.shape).rows
 
     def both_passes(layer: Any) -> None:
-        with token_keys(rows):
+        with forward_context(ForwardContext((), dropout_keys=rows)):
             layer(x.detach().requires_grad_()).backward(gradient)
 
     return {"PEFT": partial(both_passes, theirs), "ours": partial(both_passes, ours)}

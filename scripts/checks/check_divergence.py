@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 import fsdpqlora
-from fsdpqlora.training.divergence import DivergenceCheck
+from fsdpqlora.training.callbacks.sample_loss import SampleLoss
 
 ROOT = Path(__file__).parents[2]
 CONSTANT = {"lr_scheduler": "constant"}
@@ -59,13 +59,13 @@ def measure(config: fsdpqlora.Config) -> tuple[dict[int, float], bool]:
     """Returns the sample's loss at the start and at each checkpoint, and whether any failed. No run is stopped."""
     losses = {}
     causes = []
-    cause = DivergenceCheck.cause
+    cause = SampleLoss.cause
 
-    def record(check: DivergenceCheck, step: int) -> None:
+    def record(check: SampleLoss, step: int) -> None:
         losses.update({0: check.loss(0), step: check.loss(step)})
         causes.append(cause(check, step))
 
-    with patch.object(DivergenceCheck, "cause", record):
+    with patch.object(SampleLoss, "cause", record):
         fsdpqlora.train(config)
     return losses, any(causes)
 

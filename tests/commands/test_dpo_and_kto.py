@@ -6,8 +6,8 @@ import trl
 import yaml
 
 from fsdpqlora import UserError
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.commands.trl import command_for, config_of
-from fsdpqlora.config.parser import parse_options
 from tests.support import toys
 from tests.support.preferences import pairs
 from tests.support.reading import load

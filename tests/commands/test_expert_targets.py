@@ -6,8 +6,9 @@ import pytest
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 from fsdpqlora import UserError
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.commands.trl import command_for, config_of
-from fsdpqlora.config.parser import parse_options
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.model.build import assemble, build_meta_model
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.precision import precision_named
@@ -26,6 +27,7 @@ def translated(base, line, command="sft"):
 
 
 def adapter_shapes(config):
+    config = ModelConfig.of(config)
     pretrained = Pretrained.open(config)
     spec = ModelSpec(config, pretrained, probe_model(pretrained.hf_config, config), precision_named("fp32"))
     return {name: weight.shape for name, weight in assemble(spec, build_meta_model(spec)).added_tensors().items()}

@@ -11,8 +11,8 @@ import yaml
 
 from fsdpqlora import UserError, cli
 from fsdpqlora.cli import main
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.commands.trl import command_for, config_of
-from fsdpqlora.config.parser import parse_options
 from tests.support import oracle, toys
 from tests.support.commands import parse_flags
 from tests.support.reading import read

@@ -7,7 +7,7 @@ import pytest
 from fsdpqlora import Config
 from fsdpqlora.cli import main
 from fsdpqlora.commands.trl import command_for, config_of
-from fsdpqlora.runs.own_files import read_record
+from fsdpqlora.runs.record import read_record
 from tests.support import templates, toys
 from tests.support.preferences import labelled, pairs
 from tests.support.reading import read
@@ -36,11 +36,7 @@ def test_an_init_adapter_brings_its_base_and_train_type(train, ranks, llama, tmp
     line = f"--init_adapter {first.folder} --dataset_name {data} --eval_dataset {data} --max_steps 3 --no_bf16"
     assert ranks.call(1, main, [command, *line.split(), f"--output_dir={tmp_path}/out"]) == [0]
     record = read_record(tmp_path / "out")
-    assert (record["base_model"], record["config"]["train_type"], record["config"]["n_bits"]) == (
-        str(llama),
-        "hqq_lora",
-        8,
-    )
+    assert (record.base_model, record.config.train_type, record.config.n_bits) == (str(llama), "hqq_lora", 8)
     assert [line["step"] for line in toys.read_jsonl(tmp_path / "out/metrics.jsonl") if "eval_loss" in line] == [0, 3]
     assert "does not apply" not in ranks.output
 

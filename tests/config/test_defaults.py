@@ -10,7 +10,7 @@ import transformers
 
 from fsdpqlora import Config
 from fsdpqlora.config.defaults import default_lr, default_rows_per_step
-from fsdpqlora.config.flags import typed_rows_per_step
+from fsdpqlora.config.flags import explicit_rows_per_step
 from fsdpqlora.system.process import set_torch_defaults
 from tests.support import commands, oracle, toys
 from tests.support.toys import ONE_STEP
@@ -54,7 +54,7 @@ def test_a_short_run_gets_a_higher_rate():
     ],
 )
 def test_a_typed_split_sets_the_step(flags, expected):
-    assert typed_rows_per_step(Config(**flags), ranks=3) == expected
+    assert explicit_rows_per_step(Config(**flags), ranks=3) == expected
 
 
 @pytest.mark.parametrize(("size", "machine"), [(1, {}), (2, {}), (3, {"gpu": "4090"}), (1, {"streaming": True})])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fsdpqlora import Config, UserError, cli
-from fsdpqlora.config.parser import FLAGS, parse_options
+from fsdpqlora.commands.parser import FLAGS, parse_options
 from tests.support import commands
 from tests.support.commands import parse_flags
 
@@ -77,7 +77,7 @@ def test_the_command_line_wins_over_a_file(tmp_path):
 
 def test_a_run_json_gives_its_settings_back(tmp_path):
     config = Config(lr=1e-5, use_cpu_offload=True, max_steps=3)
-    (path := tmp_path / "run.json").write_text(json.dumps({"format_version": 2, "config": asdict(config)}))
+    (path := tmp_path / "run.json").write_text(json.dumps({"format_version": 4, "config": asdict(config)}))
     assert parse(f"--config {path}") == config
 
 
@@ -101,7 +101,7 @@ def test_help_describes_every_flag_without_importing_torch():
 def test_the_defaults_that_scripts_rely_on():
     assert parse_flags("") == parse_flags(
         "--model_name meta-llama/Llama-2-7b-hf --train_type qlora --n_bits 4 --expansion_rate 0.1 --lora_rank 16 "
-        "--lora_alpha 32 --lora_dropout 0 --lora_target_modules all --dataset alpaca_sample --batch_size auto "
+        "--lora_alpha 32 --lora_dropout 0 --lora_target_modules all --dataset alpaca_sample "
         "--gradient_accumulation_steps 1 --num_epochs 1 --max_steps -1 --optimizer adamw --lr_scheduler linear "
         "--precision auto --world_size -1 --sharding_strategy auto --use_gradient_checkpointing auto "
         "--reentrant_checkpointing false --use_cpu_offload auto --use_activation_cpu_offload auto --no_sync false "

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from fsdpqlora.data.document import IGNORED, Document
 from fsdpqlora.data.encode import Encoder
-from fsdpqlora.data.loader import Loader, Position, max_tokens
+from fsdpqlora.data.loader import Loader, StepRows, max_tokens
 from fsdpqlora.data.packing import pack
-from tests.support.reading import load, read
+from tests.support.reading import dealt, load, read
 from tests.support.toys import write_jsonl
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
@@ -42,7 +42,7 @@ def test_every_target_counts_once_an_epoch(numbered, seed, mode):
     lengths = [chance.choice([2, 3, 9, 50]) for _ in range(chance.randrange(1, 60))]
     batch_size, accumulation, ranks = (chance.randrange(1, 4) for _ in range(3))
     corpus, per_step = numbered(lengths, **mode).training, batch_size * accumulation * ranks
-    steps = list(Loader(corpus, batch_size, per_step, ranks).epoch())
+    steps = list(dealt(Loader(corpus, batch_size, per_step, ranks)))
     assert len(steps) == -(-corpus.rows // per_step)
     expected = [row for row, length in enumerate(lengths) for _ in range(length - 1)]
     assert sorted(target for step in steps for target in targets_of(step)) == expected
@@ -60,7 +60,9 @@ def test_every_target_counts_once_an_epoch(numbered, seed, mode):
 def test_a_steps_rows_depend_on_the_seed_and_position_but_not_on_the_split(numbered, mode):
     def steps(batch_size, ranks, count=24, seed=0, **start):
         loader = Loader(numbered([20, 30] * 20, seed=seed, **mode).training, batch_size, 6, ranks)
-        return [(targets_of(step), step[0].after) for step in islice(loader.endless(seed, **start), count)]
+        return [
+            (targets_of(step), step[0].after) for step in islice(dealt(loader, loader.endless(seed, **start)), count)
+        ]
 
     whole = steps(6, 1)
     assert whole == steps(1, 3) == steps(3, 2) != steps(6, 1, seed=1)
@@ -71,18 +73,18 @@ def test_a_steps_rows_depend_on_the_seed_and_position_but_not_on_the_split(numbe
 
 
 def test_tokens_are_dealt_evenly(numbered):
-    (step,) = Loader(numbered([60, 10, 20, 30]).training, 2, 4, 2).epoch()
+    (step,) = dealt(Loader(numbered([60, 10, 20, 30]).training, 2, 4, 2))
     assert [len(part.micro_batches[0].input_ids) for part in step] == [60, 60]
 
 
 def test_a_model_that_cannot_keep_documents_apart_gets_them_singly(numbered):
-    (step,) = Loader(numbered([5, 6, 7], packing=True).training, 1, 1, 1, supports_varlen=False).epoch()
+    (step,) = dealt(Loader(numbered([5, 6, 7], packing=True).training, 1, 1, 1, supports_varlen=False))
     assert [batch.seq_lens for batch in step[0].micro_batches] == [(7,), (6,), (5,)]
 
 
 def test_a_stream_with_a_length_reads_no_further_than_it_must(tmp_path, numbered):
     path = write_jsonl(tmp_path / "long.jsonl", [{"text": "a"}] * 50 + [{"broken": 1}])
-    assert len(next(Loader(load(path, streaming=True, max_steps=1).training, 2, 2, 1).epoch())) == 1
+    assert len(next(dealt(Loader(load(path, streaming=True, max_steps=1).training, 2, 2, 1)))) == 1
 
 
 @SEEDED
@@ -126,6 +128,6 @@ def test_tokens_are_cached_until_anything_changes(tmp_path, monkeypatch):
 
 def test_a_rank_without_rows_runs_real_tokens_without_targets():
     document = Document(np.array([[7, IGNORED], [8, 8], [9, 9]]), 0)
-    busy, idle = Loader(None, 1, 1, ranks=2).deal([[document]], 0, Position())
+    busy, idle = Loader(None, 1, 1, ranks=2).deal(StepRows([[document]]))
     assert (idle.micro_batches[0].input_ids.tolist(), len(idle.micro_batches[0].targets)) == ([7, 8], 0)
     assert busy.micro_batches[0].targets.tolist() == [8, 9]

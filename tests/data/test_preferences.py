@@ -7,10 +7,10 @@ import pytest
 
 from fsdpqlora import Config, UserError
 from fsdpqlora.cli import main
-from fsdpqlora.config.objectives import OBJECTIVE_SPECS
-from fsdpqlora.data.loader import Loader, Position
+from fsdpqlora.data.batch import Position
+from fsdpqlora.data.loader import Loader
 from tests.support.preferences import pairs
-from tests.support.reading import load, said, shared_tokenizer
+from tests.support.reading import dealt, load, said, shared_tokenizer
 from tests.support.templates import served, tokenizer_with
 from tests.support.toys import write_jsonl
 
@@ -140,7 +140,7 @@ def test_an_answer_of_several_turns_has_each_behind_the_prompt_that_a_server_bui
         ("REJECTED", asked(tokenizer, said("q"))),
     ]
     sampler = load(tmp_path / "rows.jsonl", tokenizer).training
-    (ranks,) = Loader(sampler, 1, 1, 2, False, objective=OBJECTIVE_SPECS["dpo"]).epoch()
+    (ranks,) = dealt(Loader(sampler, 1, 1, 2, False), objective="dpo")
     (busy,), (idle,) = (step.micro_batches for step in ranks)
     first, second, third = busy.seq_targets
     assert (busy.target_counts, idle.target_counts, len(idle.seq_lens)) == ((first + second, third), (), 3)
@@ -248,7 +248,7 @@ def test_no_way_of_dealing_parts_a_pair_and_each_prompt_is_computed_once(tmp_pat
     sampler = load(write_jsonl(tmp_path / "rows.jsonl", rows), context_length=64, **flags).training
     decode = shared_tokenizer().decode
     found, tokens = [], 0
-    for ranks in Loader(sampler, 2, 5, 3, True, True, OBJECTIVE_SPECS["dpo"]).epoch():
+    for ranks in dealt(Loader(sampler, 2, 5, 3, True, True), objective="dpo"):
         tokens += ranks[0].tokens
         for batch in (batch for step in ranks for batch in step.micro_batches):
             texts = list(map(decode, np.split(batch.targets, np.cumsum(batch.target_counts, dtype=int))))[:-1]
@@ -283,7 +283,7 @@ def test_tokens_that_are_marked_bad_are_not_trained_as_good(tmp_path):
 def test_ktos_baseline_never_gives_a_prompt_its_own_other_answer(tmp_path):
     rows = [{"prompt": prompt, "chosen": "+", "rejected": prompt.upper()} for prompt in "pq"]
     sampler = load(write_jsonl(tmp_path / "rows.jsonl", rows), objective="kto", shuffle=False).training
-    ((step,),) = Loader(sampler, 4, 4, 1, objective=OBJECTIVE_SPECS["kto"]).epoch()
+    ((step,),) = dealt(Loader(sampler, 4, 4, 1), objective="kto")
     assert shared_tokenizer().decode(step.mismatched[0].input_ids, skip_special_tokens=True) == "pQpQqPqP"
 
 
@@ -303,7 +303,8 @@ def test_ktos_baseline_borrows_an_answer_for_a_step_with_one_prompt(tmp_path, ex
     ).training
 
     def mismatches(start):
-        steps = Loader(sampler, per_step, per_step, 1, objective=OBJECTIVE_SPECS["kto"]).epoch(start)
+        loader = Loader(sampler, per_step, per_step, 1)
+        steps = dealt(loader, loader.epoch(start), "kto")
         return [shared_tokenizer().decode(step.mismatched[0].input_ids, skip_special_tokens=True) for (step,) in steps]
 
     assert mismatches(Position()) == expected

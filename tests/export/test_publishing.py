@@ -14,6 +14,7 @@ from fsdpqlora.export.hub import push_to_hub
 from fsdpqlora.export.model_card import model_card, public_card
 from fsdpqlora.export.redact import public_flags, public_record
 from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
 from tests.support import hub, toys
 from tests.support.reading import said
 
@@ -134,10 +135,12 @@ def test_a_push_that_fails_is_an_error_and_can_be_made_again(
     folder, tmp_path, pushes, flags, fault, again, is_transient
 ):
     config = fsdpqlora.Config(output_dir=shutil.copytree(folder, tmp_path / "run"), hub_model_id="org/mine", **flags)
+    run = RunFolder(folder_of(config))
+    run.record = run.read()
     pushes[fault] = True
     with pytest.raises(UserError, match=f"The push to org/mine failed .* safe in {tmp_path}/run.* {again}") as caught:
-        push_to_hub(config, RunFolder(config))
-    assert caught.value.is_transient == is_transient and "pushed_to" not in RunFolder(config).read()
+        push_to_hub(config, run)
+    assert caught.value.is_transient == is_transient and run.read().pushed_to is None
     pushes[fault] = False
-    assert push_to_hub(config, RunFolder(config))["pushed_to"] == "org/mine"
+    assert push_to_hub(config, run).pushed_to == "org/mine"
     assert pushes["files"]["adapter_model.safetensors"] == (folder / "adapter_model.safetensors").read_bytes()

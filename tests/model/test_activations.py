@@ -10,9 +10,9 @@ import fsdpqlora
 from fsdpqlora.data.batch import worst_case_batch
 from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.adapters.apply import apply_adapters
-from fsdpqlora.model.adapters.dropout import token_keys
 from fsdpqlora.model.adapters.lora import AdapterSettings, Lora
 from fsdpqlora.model.causal_lm import CausalLM
+from fsdpqlora.model.context import ForwardContext, forward_context
 from fsdpqlora.model.experts.layer import replace_experts
 from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.moe import find_experts
@@ -122,7 +122,7 @@ def test_several_forward_passes_may_come_before_their_backward_passes(llama, off
     keys = torch.randint(2**31, (2, 9), dtype=torch.int32) | 1
 
     def loss_of(index):
-        with token_keys(keys[index]):
+        with forward_context(ForwardContext((), dropout_keys=keys[index])):
             return model(inputs[index], use_cache=False).logits.square().mean()
 
     weights = [weight for adapter in adapters.values() for weight in adapter.parameters()]
@@ -151,6 +151,7 @@ def test_a_recomputed_mixture_skips_its_last_matmul_and_keeps_nothing_for_the_ba
         layer.mlp.experts.requires_grad_(False).kernels = Kernels(try_grouped_dense=multiply)
     apply_checkpointing(make_blocks(model), reentrant=False)
     ours = CausalLM(model, torch.float32, aux_loss_coef=0.1).train()
-    (ours(worst_case_batch(16, 8, 64).map(torch.tensor)).sum() + ours.aux_loss).backward()
+    output = ours(worst_case_batch(16, 8, 64).map(torch.tensor))
+    (output.logprobs.sum() + output.aux_loss).backward()
     assert alive == [0] * 8
     assert (products.count((128, 2 * 176)), products.count((176, 128))) == (8, 4)

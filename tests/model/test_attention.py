@@ -2,9 +2,11 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.kernels.verify import verify_flash_attention, verify_flash_sinks
-from fsdpqlora.model.hf.attention import VarlenInfo, document_attention
+from fsdpqlora.model.context import ForwardContext
+from fsdpqlora.model.hf.attention import document_attention
 from tests.support.flash_attention import flash_attention_on_the_cpu
 from tests.support.toys import needs_avx2
 
@@ -26,9 +28,9 @@ def test_a_cpu_takes_short_documents_in_strips(lengths, key_heads, value_width, 
     tokens = sum(lengths)
     shapes = (6, 32), (key_heads, 32), (key_heads, value_width)
     states = [torch.randn(1, heads, tokens, width, requires_grad=True) for heads, width in shapes]
-    varlen = VarlenInfo(lengths, short_attention=True)
+    context = ForwardContext(lengths, kernels=Kernels(short_attention=True))
     with torch.profiler.profile() as profile:
-        ours, _ = document_attention(None, *states, None, varlen=varlen, scaling=0.3, sliding_window=window)
+        ours, _ = document_attention(None, *states, None, forward_context=context, scaling=0.3, sliding_window=window)
     assert any(event.name == "_ShortAttention" for event in profile.events()) == in_strips
 
     visible = torch.block_diag(*(torch.ones(length, length) for length in lengths)).tril().triu(1 - (window or tokens))
@@ -56,11 +58,14 @@ def test_sinks_and_soft_caps(monkeypatch, flash, slice_tokens, cap, window):
     lengths = (37, 1, 16)
     inputs = [torch.randn(1, heads, 54, 8, requires_grad=True) for heads in (4, 2, 2)]
     inputs.append(sinks := torch.randn(4, requires_grad=True))
-    varlen = VarlenInfo(lengths, torch.tensor([0, 37, 38, 54]) if flash else None, False, slice_tokens, True)
+    kernels = Kernels(flash_attention=flash, flash_sinks=True)
+    context = ForwardContext(
+        lengths, cu_seqlens=torch.tensor([0, 37, 38, 54]), kernels=kernels, slice_tokens=slice_tokens
+    )
     gradient = torch.randn(1, 54, 4, 8)
     with flash_attention_on_the_cpu() as calls:
         options = {"scaling": 0.5, "sliding_window": window, "softcap": cap, "s_aux": sinks}
-        ours, _ = document_attention(None, *inputs[:3], None, varlen=varlen, **options)
+        ours, _ = document_attention(None, *inputs[:3], None, forward_context=context, **options)
         ours = (ours.detach().clone(), *torch.autograd.grad(ours, inputs, gradient))
     assert bool(calls) == flash
 
@@ -78,7 +83,7 @@ def test_what_a_soft_cap_keeps_grows_linearly():
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: sizes.append(x.untyped_storage().nbytes()), lambda _: None
         ):
-            document_attention(None, *states, None, varlen=VarlenInfo((tokens,)), softcap=2.0)
+            document_attention(None, *states, None, forward_context=ForwardContext((tokens,)), softcap=2.0)
         return max(sizes)
 
     assert kept(2048) == 2 * kept(1024)

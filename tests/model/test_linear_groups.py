@@ -6,9 +6,9 @@ from torch import nn
 
 from fsdpqlora.kernels import reference
 from fsdpqlora.model.adapters.apply import apply_adapters
-from fsdpqlora.model.adapters.dropout import token_keys
 from fsdpqlora.model.adapters.linear import recomputable
 from fsdpqlora.model.adapters.lora import AdapterSettings, Lora
+from fsdpqlora.model.context import ForwardContext, forward_context
 
 WIDTHS = {"q_proj": 24, "k_proj": 8, "v_proj": 8}
 KEYS = torch.arange(1, 15, 2, dtype=torch.int32) * 123_456_791
@@ -33,7 +33,7 @@ def by_the_formula(layer, x):
 
 
 def assert_same(model, weights, inputs, leaves, tolerance=1e-5):
-    with token_keys(KEYS):
+    with forward_context(ForwardContext((), dropout_keys=KEYS)):
         ours = [model[name](x).float() for name, x in inputs()]
         expected = [by_the_formula(model[name], x) for name, x in inputs()]
     grad_outs = [torch.randn_like(out) for out in expected]

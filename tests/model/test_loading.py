@@ -14,11 +14,11 @@ import fsdpqlora
 from fsdpqlora import Config, UserError
 from fsdpqlora.distributed.dtensor import full_tensor, local_tensor
 from fsdpqlora.distributed.rendezvous import join_world
+from fsdpqlora.engine import set_up_job
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
-from fsdpqlora.training.setup import set_up_job
 from fsdpqlora.weights import lazy
 from fsdpqlora.weights.readers import SafeTensor
 from tests.support import oracle, toys
@@ -46,7 +46,7 @@ def load_in_small_pieces(config):
     ):
         spec = set_up_job(config, world).spec
         model = assemble_from_files(spec, TORCH_KERNELS, world)
-        parallelize_and_load(model, spec, MemoryPolicy(), world)
+        parallelize_and_load(model, MemoryPolicy(), world)
         target = next(target for target in model.load_targets if target.name == "model.layers.1.mlp.down_proj.codes")
         stored = [
             full_tensor(part).view(torch.uint8).flatten().tolist()

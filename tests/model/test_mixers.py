@@ -13,7 +13,8 @@ from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.kernels.gpu.delta_rule import delta_rule
 from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.kernels.verify import verify_delta_rule
-from fsdpqlora.model.hf.mixers import Documents, in_documents, patch_mixers
+from fsdpqlora.model.context import ForwardContext, forward_context
+from fsdpqlora.model.hf.mixers import patch_mixers
 from tests.support import oracle, toys
 
 
@@ -27,7 +28,7 @@ def test_it_equals_transformers_on_each_document(tmp_path):
     mixer.kernels = replace(
         TORCH_KERNELS, delta_rule=lambda *given: calls.append(given) or reference.delta_rule(*given)
     )
-    with in_documents(Documents(lengths, torch.cat([torch.arange(n) for n in lengths]), recompute=False)):
+    with forward_context(ForwardContext(lengths, position_ids=torch.cat([torch.arange(n) for n in lengths]))):
         ours = mixer(x)
     assert len(calls) == 1
     results = ((out, *torch.autograd.grad(out, x, gradient)) for out in (ours, expected))

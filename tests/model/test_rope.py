@@ -67,7 +67,7 @@ def test_neither_neighbours_nor_earlier_batches_change_an_example(tmp_path, name
     for lengths in ([SHORT, 20, 60, SHORT + 1], [40, SHORT]):
         rows = toys.token_rows(lengths)
         batch = collate([Document(sequence, 0) for sequence in as_sequences(rows)], 0).map(torch.tensor)
-        for row, logprobs in zip(rows, ours(batch).split(batch.target_counts), strict=True):
+        for row, logprobs in zip(rows, ours(batch).logprobs.split(batch.target_counts), strict=True):
             oracle.assert_loss(oracle.plain_model(base), [row], -logprobs.mean().item())
 
 

@@ -1,4 +1,4 @@
-"""An objective is a class and a table entry. This one weighs targets unequally, and has its own metric."""
+"""An objective is one class. This subclass of `Sft` weighs targets unequally, and has its own metric."""
 
 from unittest.mock import patch
 
@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file
 
 import fsdpqlora
-from fsdpqlora.objectives.base import Loss, Objective
-from fsdpqlora.objectives.registry import OBJECTIVES
+from fsdpqlora.objectives.base import Loss
+from fsdpqlora.objectives.sft import Sft
 from tests.support import oracle, toys
 
 
-class SquaredMean(Objective):
+class SquaredMean(Sft):
     """The square of each document's mean log-probability, averaged over a step of four."""
 
     def loss(self, logprobs, batch, step):
@@ -24,7 +24,7 @@ class SquaredMean(Objective):
 
 
 def train_on_squared_means(config):
-    with patch.dict(OBJECTIVES, sft=SquaredMean):
+    with patch("fsdpqlora.objectives.sft.Sft", SquaredMean):
         return fsdpqlora.train(config)
 
 

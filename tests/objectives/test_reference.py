@@ -15,7 +15,7 @@ import fsdpqlora
 from fsdpqlora import UserError
 from fsdpqlora.errors import Stopped
 from fsdpqlora.export.redact import public_copy
-from fsdpqlora.training.reference import Reference
+from fsdpqlora.objectives.reference import ReferenceTable
 from fsdpqlora.training.step import TrainStep
 from tests.runs.test_resume import on_a_cpu, result
 from tests.support import oracle, toys
@@ -49,7 +49,7 @@ class Counting:
     stop_after: float = math.inf
 
     def __call__(self, config):
-        real, answers = Reference.add, []
+        real, answers = ReferenceTable.add, []
 
         def add(reference, table, logprobs):
             answers.extend(logprobs)
@@ -57,7 +57,7 @@ class Counting:
                 os.kill(os.getpid(), signal.SIGUSR1)
             return real(reference, table, logprobs)
 
-        with patch.object(Reference, "add", add):
+        with patch.object(ReferenceTable, "add", add):
             record = fsdpqlora.train(config)
         if dist.get_rank() == 0:
             print(f"Computed {len(answers)} answers.")

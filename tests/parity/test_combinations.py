@@ -6,7 +6,7 @@ from itertools import combinations, product
 import pytest
 
 from fsdpqlora.cli import main
-from fsdpqlora.config.objectives import OBJECTIVE_SPECS
+from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.recipes import RECIPES
 from tests.parity.test_families import ALONE, FLAT
 from tests.support import oracle, toys
@@ -143,7 +143,7 @@ def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
     flags = {
         name: value
         for name, value in flags.items()
-        if name in OBJECTIVE_SPECS[objective].defaults or name not in OF_OBJECTIVES
+        if name in objective_class(objective).defaults or name not in OF_OBJECTIVES
     }
     if flags.get("dpo_loss") == "robust":
         flags["label_smoothing"] = 0.1

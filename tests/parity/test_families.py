@@ -159,7 +159,7 @@ def test_a_family_that_brings_its_own_code(train, rows, rows_file, tmp_path):
     assert first.evaluations[0] == pytest.approx(expected, rel=1e-5)
     (first.folder / "the_users.py").touch()
     (pushed := tmp_path / "pushed").mkdir()
-    for path in own_files(first.folder, first.record):
+    for path in own_files(first.folder, first.record["files"]):
         shutil.copy(path, pushed)
     assert {path.name for path in pushed.glob("*.py")} == {"own.py", "part.py"}
     assert train(TWO, model_name=pushed, **flags).evaluations[0] == pytest.approx(first.evaluations[1], rel=1e-6)

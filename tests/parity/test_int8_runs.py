@@ -10,8 +10,8 @@ from fsdpqlora import Config, UserError
 from fsdpqlora.data.batch import worst_case_batch
 from fsdpqlora.kernels import int8_reference
 from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.training.callbacks.int8_check import Int8Check
 from fsdpqlora.training.step import TrainStep
-from fsdpqlora.training.trainer import Trainer
 from tests.support import oracle, toys
 from tests.support.patches import spy
 
@@ -86,12 +86,13 @@ def test_it_is_checked_even_if_fp16_overflows_at_first(train, base):
 
 
 def with_a_dry_run(config):
-    def run_first(trainer, check=Trainer._check_int8):
-        batches = (worst_case_batch(tokens, tokens, 9) for tokens in (2, 20))
-        trainer._train_step.dry_run(*batches, accumulates=True)
-        check(trainer)
+    def run_first(check, on_start=Int8Check.on_start):
+        step = check.state.job.objective.dummy_step([worst_case_batch(20, 20, 9)])
+        with check.dry_run(check.state.train_step, step):
+            pass
+        on_start(check)
 
-    with patch.object(Trainer, "_check_int8", run_first), spy(Kernels, "matmul") as exact:
+    with patch.object(Int8Check, "on_start", run_first), spy(Kernels, "matmul") as exact:
         return fsdpqlora.train(config) | {"exact": {(len(call.args[1]), call.args[3]) for call in exact.call_args_list}}
 
 

@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 import fsdpqlora
 from fsdpqlora import Config, UserError
 from fsdpqlora.cli import main
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.commands.trl import config_of
-from fsdpqlora.config.flags import typed_rows_per_step
-from fsdpqlora.config.migrations import migrate
-from fsdpqlora.config.parser import parse_options
-from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.config.flags import Flags, explicit_rows_per_step
+from fsdpqlora.runs.migrations import migrate
+from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.runs.resume import ResumeState
 from scripts.support.random_model import byte_tokenizer
 from tests.support import commands, oracle, toys
@@ -45,7 +46,7 @@ def assert_ended_as_undisturbed():
     losses = [line["loss"] for line in toys.read_jsonl(Path("run/metrics.jsonl"))]
     assert losses == pytest.approx(json.loads(Path("expected_losses.json").read_text()), rel=1e-6)
     torch.testing.assert_close(oracle.read_adapter(Path("run")), load_file("expected.safetensors"), atol=5e-7, rtol=0)
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 4
 
 
 @pytest.mark.parametrize("name", ["format-1-defaults", "format-2"])
@@ -122,16 +123,16 @@ def test_the_same_command_finds_the_default_folder_that_format_1_gave_it(stopped
     record["config"]["lora_rank"] = 16 if "16" in flags else 64
     folder.mkdir(parents=True)
     (folder / "run.json").write_text(json.dumps(record))
-    assert RunFolder(config).path == folder
-    assert RunFolder(parse(f"{ITS_OWN_COMMAND} --lora_rank 8")).path != folder
+    assert folder_of(config) == folder
+    assert folder_of(parse(f"{ITS_OWN_COMMAND} --lora_rank 8")) != folder
 
 
 def test_a_new_run_does_not_take_the_folder_of_one_at_todays_defaults(stopped):
     stopped("format-2")
-    usual = RunFolder(parse(ITS_OWN_COMMAND)).path
+    usual = folder_of(parse(ITS_OWN_COMMAND))
     shutil.copytree("run", usual)
-    assert RunFolder(parse(f"{ITS_OWN_COMMAND} --lora_rank 16")).path == usual
-    assert RunFolder(parse(f"{ITS_OWN_COMMAND} --lora_rank 64")).path != usual
+    assert folder_of(parse(f"{ITS_OWN_COMMAND} --lora_rank 16")) == usual
+    assert folder_of(parse(f"{ITS_OWN_COMMAND} --lora_rank 64")) != usual
 
 
 @pytest.mark.parametrize(
@@ -226,20 +227,20 @@ def test_a_finished_short_run_does_not_stand_for_the_whole_run(train):
 
 def test_a_typed_default_does_not_land_in_the_folder_of_an_old_run_without_it(stopped):
     stopped("format-1-defaults")
-    old = RunFolder(parse(ITS_OWN_COMMAND)).path
+    old = folder_of(parse(ITS_OWN_COMMAND))
     shutil.copytree("run", old)
-    assert RunFolder(parse(ITS_OWN_COMMAND)).path == old
-    assert RunFolder(parse(f"{ITS_OWN_COMMAND} --lora_rank 16")).path != old
+    assert folder_of(parse(ITS_OWN_COMMAND)) == old
+    assert folder_of(parse(f"{ITS_OWN_COMMAND} --lora_rank 16")) != old
 
 
 def test_accumulation_beside_a_record_enlarges_the_step(stopped):
     stopped("format-2")
-    assert typed_rows_per_step(parse("--config run/run.json --gradient_accumulation_steps 8"), ranks=2) == 16
+    assert explicit_rows_per_step(parse("--config run/run.json --gradient_accumulation_steps 8"), ranks=2) == 16
 
 
 def test_an_evaluation_split_stays_one_of_the_runs_evaluation_data():
-    saved = asdict(Config(eval_dataset="org/evals", eval_split="test"))
-    earlier = ResumeState("run", {"config": saved, "status": "stopped"}, has_result=False, checkpoints=[])
+    saved = Config(eval_dataset="org/evals", eval_split="test")
+    earlier = ResumeState("run", RunRecord(config=saved, status="stopped"), has_result=False, checkpoints=[])
     lines = ("--eval_split dev", "--eval_dataset org/evals", "--eval_dataset other.csv")
     found = [earlier.with_its_settings(parse(line)) for line in lines]
     expected = [("org/evals", "dev"), ("org/evals", "test"), ("other.csv", None)]
@@ -276,7 +277,7 @@ def test_format_2_keeps_its_raw_rows_its_hold_out_and_its_weight_decay(ranks, st
 def test_format_2s_prompt_format_survives_its_own_command_and_trls(formats, flags, expected):
     record = json.loads((FIXTURES / "format-2/run/run.json").read_text())
     record = migrate(record | {"config": record["config"] | flags, "prompt_formats": formats}, "run")
-    earlier = ResumeState("run", record, has_result=False, checkpoints=[])
+    earlier = ResumeState("run", RunRecord(config=Flags.from_dict(record["config"])), has_result=False, checkpoints=[])
     found = [earlier.with_its_settings(parse(line)).prompt_format for line in ("", "--prompt_format trl")]
     assert found == [expected, expected.replace("auto", "trl")]
 
@@ -286,9 +287,9 @@ def test_trls_commands_find_the_default_folders_of_format_2(stopped):
     line = "--model_name_or_path model --use_peft --init_adapter first --dataset_name pairs.jsonl"
     stopped("format-2")
     config, folder = config_of(line.split(), "dpo"), Path("output/model-e6351ef1")
-    assert RunFolder(config).path != folder, "a new run on raw rows must not pass for one on chats"
+    assert folder_of(config) != folder, "a new run on raw rows must not pass for one on chats"
     shutil.copytree("run", folder)
-    assert RunFolder(config).path == folder
+    assert folder_of(config) == folder
 
 
 @pytest.mark.parametrize(

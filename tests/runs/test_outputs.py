@@ -9,13 +9,15 @@ from transformers import AutoTokenizer
 import fsdpqlora
 from fsdpqlora import Config, UserError
 from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.record import RunRecord
 from tests.support import hub, oracle, toys
 
 
 def test_a_runs_folder(train, rows, rows_file):
     run = train(2, batch_size=4, num_epochs=2, eval_dataset=rows_file)
     assert json.loads((run.folder / "run.json").read_text()) == run.record
-    expected = {"format_version": 3, "status": "finished", "device": toys.DEVICE, "world_size": 2, "steps": 4}
+    expected = {"format_version": 4, "status": "finished", "device": toys.DEVICE, "world_size": 2, "steps": 4}
     assert expected.items() <= run.record.items()
     assert (run.record["config"]["lr"], run.record["config"]["context_length"]) == (5e-4, 128)
     assert len({rank["pid"] for rank in run.record["ranks"]}) == 2
@@ -109,7 +111,7 @@ def test_a_result_is_replaced_only_when_asked(train):
 
 def test_a_folder_that_another_run_holds_is_refused(train, tmp_path):
     with ExitStack() as other_run:
-        RunFolder(Config(output_dir=tmp_path / "out")).start({"config": {}, "steps": 0}, other_run, from_scratch=True)
+        RunFolder(tmp_path / "out").start(RunRecord(), other_run, from_scratch=True)
         with pytest.raises(UserError, match="Another run"):
             train(output_dir=tmp_path / "out")
     assert train(output_dir=tmp_path / "out", max_steps=1).record["status"] == "finished"
@@ -117,7 +119,7 @@ def test_a_folder_that_another_run_holds_is_refused(train, tmp_path):
 
 def test_the_default_folder_follows_the_settings_that_change_the_result():
     def folder(**flags):
-        return RunFolder(Config(model_name="org/model", **flags)).path
+        return folder_of(Config(model_name="org/model", **flags))
 
     assert str(folder()).startswith("output/model-")
     assert folder() == folder(max_steps=9, world_size=2, batch_size=2, use_cpu_offload=True, log_to="stdout")

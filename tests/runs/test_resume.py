@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from fsdpqlora import UserError
 from fsdpqlora.checkpoint.format import checksum, read_manifest, write_manifest
 from fsdpqlora.cli import main
-from fsdpqlora.config.parser import parse_options
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.errors import Stopped
 from tests.support import oracle, toys
 from tests.support.faults import FullDisk, Signalled, in_small_files

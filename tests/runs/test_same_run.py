@@ -6,7 +6,8 @@ import pytest
 
 from fsdpqlora import Config, UserError
 from fsdpqlora.config.flags import RESULT_FLAGS
-from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.runs.resume import ResumeState
 from tests.support.commands import parse_flags
 from tests.support.toys import ONE_STEP
@@ -14,14 +15,14 @@ from tests.support.toys import ONE_STEP
 
 def is_the_same_run(**flags):
     first, second = Config(), Config(**flags)
-    earlier = ResumeState("run", {"config": asdict(first)}, has_result=True, checkpoints=[])
+    earlier = ResumeState("run", RunRecord(config=first), has_result=True, checkpoints=[])
     try:
         earlier.check_flags({flag: getattr(second, flag) for flag in RESULT_FLAGS})
     except UserError as error:
         assert all(f"--{flag} was" in str(error) for flag in flags)
-        assert RunFolder(first).path != RunFolder(second).path
+        assert folder_of(first) != folder_of(second)
         return False
-    assert RunFolder(first).path == RunFolder(second).path
+    assert folder_of(first) == folder_of(second)
     return True
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fsdpqlora.config.parser import parse_options
+from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.data.readers.resolve import find_sources
 from fsdpqlora.errors import UserError
 from scripts.checks.soak import count_steps, newest_checkpoint

@@ -26,7 +26,7 @@ def reusing_probes_and_traces():
     def cached_trace(planner, *arguments):
         spec = planner.spec
         flags = [getattr(spec.config, field.name) for group in (ModelFlags, AdapterFlags) for field in fields(group)]
-        structure = repr((flags, spec.config.objective, spec.pretrained.hf_config, spec.pretrained.added_ids))
+        structure = repr((flags, type(planner.objective), spec.pretrained.hf_config, spec.pretrained.added_ids))
         return _cached(("trace", structure, spec.probe, spec.resumed_adapters, arguments), trace, planner, *arguments)
 
     with patch.object(setup, "probe_model", cached_probe), patch.object(Planner, "_trace", cached_trace):

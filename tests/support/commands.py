@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fsdpqlora.config.parser import parse_options
+from fsdpqlora.commands.parser import parse_options
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, ROOT / "train.py"]

@@ -23,13 +23,13 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 from fsdpqlora import Config
 from fsdpqlora.distributed.dtensor import local_tensor
 from fsdpqlora.distributed.world import World, count_shards, make_mesh
+from fsdpqlora.engine import set_up_job
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
-from fsdpqlora.training.setup import set_up_job
 from fsdpqlora.training.step import TrainStep
 from fsdpqlora.weights.readers import SafeTensor
 from tests.support.fake_step import own_steps, watch_steps
@@ -77,7 +77,7 @@ class LoneWorld(World):
 def load_and_step(config, world, planted):
     job = set_up_job(config, world)
     spec, machine = job.spec, Machine(world.size, world.size, 2**50, 2**50)
-    plan = Planner(spec).plan(config, job.workload, machine)
+    plan = Planner(spec, job.objective).plan(job.plan, job.workload, machine)
     mode, read_ahead = FakeTensorMode(allow_non_fake_inputs=True), load._read_ahead
 
     read = unset_fake_temporarily()(SafeTensor.read)
@@ -95,11 +95,11 @@ def load_and_step(config, world, planted):
         (batch,) = own_steps(job, plan, world, 1)
         model = assemble_from_files(spec, TORCH_KERNELS, world)
         with patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0):  # or a tensor of one value is really moved
-            parallelize_and_load(model, spec, plan.policy, world)
+            parallelize_and_load(model, plan.policy, world)
         if planted:
             norm = model.module.decoder.norm
             norm.weight = torch.nn.Parameter(norm.weight.cpu(), requires_grad=False)
-        train_step = TrainStep(model, config, 1, spec.precision, world)
+        train_step = TrainStep(model, job.objective, job.optimizer, world)
         figures = train_step.accumulate_gradients(1, batch).values()
         train_step.update(lr=1e-3, gradient_factor=0.5)
     parameters = dict(model.module.named_parameters())

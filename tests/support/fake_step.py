@@ -21,15 +21,15 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import JITFunction
 
 from fsdpqlora.data.loader import Loader
+from fsdpqlora.engine import set_up_job
 from fsdpqlora.kernels.dispatch import Kernels, triton_kernels
+from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.quantization.linear import QuantizedLinear
-from fsdpqlora.planning.fake_kernels import gpu_kernels, with_fake_groups
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.system.resources import GIB
-from fsdpqlora.training.setup import set_up_job
 from fsdpqlora.training.step import TrainStep
 from fsdpqlora.weights.random_init import RandomTensor
 
@@ -137,13 +137,13 @@ def solver_patches():
 
 def own_steps(job, plan, world, count):
     loader = Loader(job.data.training, plan.batch_size, plan.rows_per_step, world.size)
-    return [steps[world.rank] for steps in islice(loader.endless(0), count)]
+    return [loader.deal(rows)[world.rank] for rows in islice(loader.endless(0), count)]
 
 
 def watch_steps(config, world):
     job = set_up_job(config, world)
     spec, machine = job.spec, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
-    plan = Planner(spec).plan(config, job.workload, machine)
+    plan = Planner(spec, job.objective).plan(job.plan, job.workload, machine)
     on_a_gpu = gpu_kernels(triton=False)
     kernels = with_fake_groups(on_a_gpu, False) if config.kernels == "torch" else triton_kernels(world.device)
     if config.kernels != "torch":  # fla's own allocations are not traced
@@ -164,8 +164,8 @@ def watch_steps(config, world):
                 loading.enter_context(each)
             # Or a tensor of one value, as INT8's calibration has, would be copied to the device for real.
             loading.enter_context(patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0))
-            parallelize_and_load(model, spec, plan.policy, world, load="hqq" in config.train_type)
-        train_step = TrainStep(model, config, 2, spec.precision, world)
+            parallelize_and_load(model, plan.policy, world, load="hqq" in config.train_type)
+        train_step = TrainStep(model, job.objective, job.optimizer, world)
         for step in steps:  # the second has the optimizer's state beside it
             del events[:], watcher.waits[:]
             watcher.launches = 0

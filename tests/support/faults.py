@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 import fsdpqlora
 from fsdpqlora.checkpoint.format import CheckpointWriter
-from fsdpqlora.training.step import TrainStep
+from fsdpqlora.model.runner import ModelRunner
+from fsdpqlora.training.callbacks.divergence import DivergenceGuard
 
 
 @dataclass
@@ -23,20 +24,20 @@ class Signalled:
     micro_step: int
 
     def __call__(self, config):
-        real, calls = TrainStep._logprobs, []
+        real, calls = ModelRunner.forward, []
 
-        def logprobs(train_step, batch):
+        def forward(*arguments):
             calls.append(None)
             if len(calls) == self.micro_step and dist.get_rank() == dist.get_world_size() - 1:
                 os.kill(os.getpid(), signal.SIGUSR1)
-            return real(train_step, batch)
+            return real(*arguments)
 
-        def uncounted(train_step, *arguments):
-            with patch.object(TrainStep, "_logprobs", real):
-                return cross_entropy(train_step, *arguments)
+        def uncounted(*arguments):
+            with patch.object(ModelRunner, "forward", real):
+                return cross_entropy(*arguments)
 
-        cross_entropy = TrainStep.cross_entropy
-        with patch.multiple(TrainStep, _logprobs=logprobs, cross_entropy=uncounted):
+        cross_entropy = DivergenceGuard._cross_entropy
+        with patch.object(ModelRunner, "forward", forward), patch.object(DivergenceGuard, "_cross_entropy", uncounted):
             return fsdpqlora.train(config)
 
 

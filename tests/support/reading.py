@@ -6,8 +6,10 @@ import shlex
 from functools import cache
 
 from fsdpqlora import Config
-from fsdpqlora.config.flags import typed_flags
-from fsdpqlora.config.parser import parse_options
+from fsdpqlora.commands.parser import parse_options
+from fsdpqlora.config.flags import explicit_flags
+from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.dataset import open_data
 from fsdpqlora.data.encode import Encoder
 from scripts.support.random_model import byte_tokenizer
@@ -20,7 +22,9 @@ shared_tokenizer = cache(byte_tokenizer)
 def load(source, tokenizer=None, context_length=9999, longest_context=0, **flags):
     tokenizer, config = tokenizer or shared_tokenizer(), Config(dataset=source, **flags)
     return open_data(
-        Encoder(config, tokenizer, context_length, len(tokenizer)), config.max_steps == -1, longest_context
+        Encoder(section(DataConfig, config), tokenizer, context_length, len(tokenizer)),
+        config.max_steps == -1,
+        longest_context,
     )
 
 
@@ -75,7 +79,7 @@ def examples(folder, rows, kind="jsonl", **flags):
 
 
 def as_settings(line):
-    return typed_flags(parse_options(shlex.split(line), "train", "", {})[0])
+    return explicit_flags(parse_options(shlex.split(line), "train", "", {})[0])
 
 
 def offered_flags(error):
@@ -86,3 +90,9 @@ def offered_flags(error):
         re.M,
     )
     return list(map(as_settings, lines))
+
+
+def dealt(loader, rows=None, objective="sft"):
+    """Each step as every rank gets it. `rows` is one epoch unless it is given."""
+    maker = objective_class(objective)(Config())
+    return (maker.make_step(loader, each, "train") for each in rows or loader.epoch())

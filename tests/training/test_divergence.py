@@ -11,8 +11,8 @@ import fsdpqlora
 from fsdpqlora import Config, UserError
 from fsdpqlora.checkpoint.format import read_manifest
 from fsdpqlora.errors import Stopped
-from fsdpqlora.training.divergence import DivergenceCheck
-from fsdpqlora.training.step import TrainStep
+from fsdpqlora.training.callbacks.divergence import DivergenceGuard
+from fsdpqlora.training.callbacks.sample_loss import SampleLoss
 from tests.runs.test_resume import checkpoints, result
 from tests.support import oracle, toys
 from tests.support.faults import Signalled
@@ -73,7 +73,7 @@ class WithLosses:
     losses: list
 
     def __call__(self, config):
-        with patch.object(TrainStep, "cross_entropy", side_effect=self.losses):
+        with patch.object(DivergenceGuard, "_cross_entropy", side_effect=self.losses):
             return fsdpqlora.train(config)
 
 
@@ -128,7 +128,7 @@ def test_ruined_weights_with_a_low_preference_loss_do_not_become_the_best(train,
 
 def test_the_rule():
     losses = iter([2.0, 0.1, 2.9, 3.1])
-    check = DivergenceCheck(lambda: next(losses), margin=1)
+    check = SampleLoss(lambda: next(losses), margin=1)
     check.begin(None)
     assert [check.cause(step) is None for step in (1, 2, 3)] == [True, True, False]
     assert re.search(r"is 3\.1, against 2 before", check.cause(3))

@@ -18,7 +18,7 @@ from tests.support import toys
     ],
 )
 def test_the_steps_follow_from_the_token_counts(steps, trained, evaluated, expected):
-    assert default_evaluation_steps(steps, trained, evaluated) == expected
+    assert default_evaluation_steps(steps, trained, evaluated) == tuple(expected)
 
 
 @pytest.fixture

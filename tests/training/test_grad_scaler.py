@@ -114,7 +114,7 @@ def test_overflows_are_no_recovery():
 def test_the_skips_of_a_format_1_checkpoint_still_count(tmp_path, monkeypatch):
     counts = {"loss_scale": 1.0, "scales_loss": False, "skips_in_a_row": 4, "updates": 2, "updates_in_a_row": 0}
     with monkeypatch.context() as patch:
-        patch.setattr("fsdpqlora.checkpoint.format.FORMAT_VERSION", 1)
+        patch.setattr("fsdpqlora.checkpoint.format.CHECKPOINT_VERSION", 1)
         write_manifest(tmp_path, {"step": 6, "guard": counts}, {})
     guard = GradScaler(scales_loss=False)
     guard.restore(read_manifest(tmp_path)["state"]["guard"])

@@ -10,6 +10,7 @@ import torch
 
 import fsdpqlora
 from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.training.step import TrainStep
 from tests.support.patches import spy
 from tests.support.toys import ONE_STEP
@@ -32,7 +33,7 @@ def watching_the_folder(config):
     step, early = TrainStep.step, []
 
     def watched(*arguments):
-        early.append(RunFolder(config).read())
+        early.append(RunFolder(folder_of(config)).read().as_json())
         return step(*arguments)
 
     with patch.object(TrainStep, "step", watched), spy(Figure, "savefig") as save:

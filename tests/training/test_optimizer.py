@@ -5,8 +5,8 @@ import torch
 from transformers import Trainer, optimization
 
 from fsdpqlora import Config
-from fsdpqlora.training.lr_schedule import Schedule
-from fsdpqlora.training.optimizer import make_optimizer
+from fsdpqlora.config.sections import OptimizerConfig
+from fsdpqlora.training.optimizer import learning_rate, make_optimizer
 from tests.support import oracle, toys
 
 LINEAR = partial(optimization.get_linear_schedule_with_warmup, num_training_steps=50)
@@ -32,9 +32,9 @@ COSINE = partial(optimization.get_cosine_with_min_lr_schedule_with_warmup, num_t
 )
 def test_schedules_are_those_of_transformers(flags, reference):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-4)
-    expected, ours = reference(optimizer), Schedule.from_config(Config(lr=1e-4, **flags), steps=50)
+    expected, ours = reference(optimizer), OptimizerConfig.of(Config(lr=1e-4, **flags), steps=50)
     for done in range(50):
-        assert ours.rate(done) == pytest.approx(expected.get_last_lr()[0])
+        assert learning_rate(ours, done) == pytest.approx(expected.get_last_lr()[0])
         optimizer.step()
         expected.step()
 
@@ -42,7 +42,8 @@ def test_schedules_are_those_of_transformers(flags, reference):
 @pytest.mark.parametrize("name", ["adam", "fused_adam"])
 def test_adam_has_torchs_defaults(name):
     parameters = [torch.nn.Parameter(torch.zeros(1))]
-    ours, expected = make_optimizer(Config(optimizer=name), 1, {"a": parameters[0]}), torch.optim.Adam(parameters)
+    ours = make_optimizer(OptimizerConfig.of(Config(optimizer=name), 1), {"a": parameters[0]})
+    expected = torch.optim.Adam(parameters)
     assert type(ours) is type(expected)
     assert all(ours.defaults[key] == expected.defaults[key] for key in ("betas", "eps", "weight_decay"))
 
@@ -58,7 +59,7 @@ def test_adam_has_torchs_defaults(name):
     ids=str,
 )
 def test_learning_rates(flags, rates):
-    assert list(map(Schedule.from_config(Config(**flags), steps=4).rate, range(4))) == pytest.approx(rates)
+    assert [learning_rate(OptimizerConfig.of(Config(**flags), 4), done) for done in range(4)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])

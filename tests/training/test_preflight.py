@@ -14,6 +14,7 @@ from fsdpqlora.distributed.allocator_watch import AllocatorWatch
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.distributed.world import World
 from fsdpqlora.model.build import parallelize_and_load
+from fsdpqlora.model.runner import ModelRunner
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import GIB
 from fsdpqlora.training import preflight
@@ -186,13 +187,13 @@ def test_a_run_warns_of_a_step_that_thrashes(train):
 
 
 def train_printing_documents(config):
-    logprobs = TrainStep._logprobs
+    forward = ModelRunner.forward
 
-    def printing(train_step, batch):
+    def printing(runner, batch, *others):
         print(f"documents: {len(batch.seq_lens)}")
-        return logprobs(train_step, batch)
+        return forward(runner, batch, *others)
 
-    with patch.object(TrainStep, "_logprobs", printing):
+    with patch.object(ModelRunner, "forward", printing):
         return fsdpqlora.train(config)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fsdpqlora.commands.doctor.finding import Finding, warn_if
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import MachineFlags
 from fsdpqlora.distributed.nccl_p2p import WITHOUT_PEER_TO_PEER, workaround_file
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.launcher.processes import start_ranks
@@ -59,7 +59,7 @@ def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str])
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         errors = stack.enter_context((scratch / "errors").open("a+"))
         arguments = [kind, str(seconds), str(scratch / "speed")]
-        ranks = start_ranks(__name__, arguments, count, Config(), stack, variables, stdout=errors, stderr=errors)
+        ranks = start_ranks(__name__, arguments, count, MachineFlags(), stack, variables, stdout=errors, stderr=errors)
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
             time.sleep(0.05)
         if all(code == 0 for code in codes):
@@ -71,7 +71,7 @@ def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str])
 
 
 def _rank(kind: str, seconds: float, result: Path) -> None:
-    with join_world(Config(device=kind)) as world:  # type: ignore[arg-type]
+    with join_world(MachineFlags(device=kind)) as world:  # type: ignore[arg-type]
         world.barrier()
         faulthandler.dump_traceback_later(seconds, exit=True)  # fires even in a rank that is stuck in the driver
         own = torch.full((2**20 if kind == "cpu" else 2**24,), float(world.rank), device=world.device)

@@ -11,7 +11,8 @@ import huggingface_hub as hub
 import psutil
 
 from fsdpqlora.commands.doctor.finding import Finding, problem_from, warn_if
-from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.config.flags import is_non_default
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, counted, first_line
 from fsdpqlora.system.resources import GIB, free_memory, usable_cores
 from fsdpqlora.weights.locate import ModelFiles
@@ -34,10 +35,10 @@ def check_memory(gpus: int) -> Iterator[Finding]:
         yield warn_if(gpus > 1 and shared < GIB // 2, "shared_memory", f"{shared / GIB:.2f} GiB are free", fix)
 
 
-def check_disks(config: Config) -> Iterator[Finding]:
+def check_disks(output_dir: str | None) -> Iterator[Finding]:
     places = (
         ("model_disk", hub.constants.HF_HUB_CACHE, WEIGHTS_OF_70B, "A 70B model takes 140 GiB", "set HF_HOME to"),
-        ("output_disk", config.output_dir or "output", 4 * GIB, "Its adapter takes 3 GiB", "pass --output_dir"),
+        ("output_disk", output_dir or "output", 4 * GIB, "Its adapter takes 3 GiB", "pass --output_dir"),
     )
     for check, name, wanted, reason, way in places:
         path = Path(name).expanduser().absolute()
@@ -68,7 +69,7 @@ def check_compiler() -> Finding:
     return warn_if(tried.returncode != 0, "compiler", f"{compiler} {verdict} against Python.h", fix)
 
 
-def check_hub(config: Config) -> Finding:
+def check_hub(config: ModelConfig) -> Finding:
     if is_non_default(config, "model_name"):
         try:
             files = ModelFiles.locate(config)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -10,7 +9,8 @@ from fsdpqlora.commands.doctor.collectives import check_collective
 from fsdpqlora.commands.doctor.finding import Finding
 from fsdpqlora.commands.doctor.gpu import check_driver, check_gpu, check_kernels
 from fsdpqlora.commands.doctor.host import check_compiler, check_disks, check_hub, check_memory
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.flags import Config, MachineFlags
+from fsdpqlora.config.sections import ModelConfig, section
 from fsdpqlora.distributed.devices import count_ranks
 from fsdpqlora.errors import UserError, short_list
 
@@ -37,7 +37,7 @@ def main(config: Config, as_json: bool, collective_seconds: float) -> None:
 def examine(config: Config, collective_seconds: float) -> Iterator[Finding]:
     driver, kind = check_driver(config.device)
     yield driver
-    gpus = 0 if kind == "cpu" else count_ranks(replace(config, device=kind))  # type: ignore[arg-type]
+    gpus = 0 if kind == "cpu" else count_ranks(section(MachineFlags, config, device=kind))
     usable = True
     if not gpus and config.device != "cpu":
         fix = "Only small models train on a CPU. In Docker, pass --gpus all; check CUDA_VISIBLE_DEVICES."
@@ -46,9 +46,9 @@ def examine(config: Config, collective_seconds: float) -> Iterator[Finding]:
         usable &= finding.status != "problem"
         yield finding
     yield from check_memory(gpus)
-    yield from check_disks(config)
+    yield from check_disks(config.output_dir)
     yield check_compiler()
-    yield check_hub(config)
+    yield check_hub(ModelConfig.of(config))
     if usable:
         yield check_kernels(torch.device(kind))
         if (ranks := gpus or (2 if config.world_size == -1 else config.world_size)) > 1:

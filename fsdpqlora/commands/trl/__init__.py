@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from fsdpqlora.commands.trl.arguments import read_arguments
 from fsdpqlora.commands.trl.translate import translate
-from fsdpqlora.config.flags import Config, as_arguments, is_non_default, typed_flags
+from fsdpqlora.config.flags import Config, as_arguments, explicit_flags, is_non_default
 from fsdpqlora.distributed.cluster_env import launcher_env
 from fsdpqlora.system.shell import shell_command
 from fsdpqlora.system.signals import unless_closed
@@ -34,7 +34,6 @@ def config_of(arguments: list[str], command: str = "sft") -> Config | None:
 
 def command_for(config: Config) -> str:
     values = {field.name: getattr(config, field.name) for field in fields(config) if is_non_default(config, field.name)}
-    values["batch_size"] = config.batch_size  # left out, it would be 1 beside accumulation
-    if "model_name" in typed_flags(config):  # left out, it would be the base of an --init_adapter
+    if "model_name" in explicit_flags(config):  # left out, it would be the base of an --init_adapter
         values = {"model_name": config.model_name} | values
     return shell_command(["fsdpqlora", "train", *as_arguments(values)])

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from fsdpqlora.commands.parser import read_settings
 from fsdpqlora.commands.trl.launcher_configs import from_accelerate, from_accelerate_launch, from_deepspeed, from_fsdp
-from fsdpqlora.config.parser import read_settings
 from fsdpqlora.config.types import NonNegative, convert_flag
 from fsdpqlora.errors import UserError
 

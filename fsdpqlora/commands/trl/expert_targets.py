@@ -3,7 +3,8 @@
 from typing import Any
 
 from fsdpqlora.commands.trl.unmapped_flags import unsupported
-from fsdpqlora.config.flags import Config, recipe_of, typed_flags
+from fsdpqlora.config.flags import Config, explicit_flags, recipe_of
+from fsdpqlora.config.sections import ModelConfig
 
 ALL_LINEAR = "all-linear"
 # In these families of transformers' conversion tables, experts were once linear layers. PEFT still takes the old
@@ -25,7 +26,7 @@ def with_pefts_targets(config: Config, parameters: str | None, notes: list[str])
     can_adapt_experts = recipe_of(config).adapter == "lora" and not (config.lora_dropout or config.init_adapter)
     if parameters or (names_experts and can_adapt_experts and config.expert_lora_rank is None):
         changes |= _for_the_model(config, modules, _expert_names(parameters), notes)
-    return Config(**typed_flags(config) | changes)
+    return Config(**explicit_flags(config) | changes)
 
 
 def _expert_names(parameters: str | None) -> list[str]:
@@ -46,7 +47,8 @@ def _for_the_model(config: Config, modules: list[str], parameters: list[str], no
     from fsdpqlora.model.hf.pretrained import load_hf_config
     from fsdpqlora.weights.locate import ModelFiles
 
-    hf_config = load_hf_config(ModelFiles.locate(config, description_only=True), config)
+    model = ModelConfig.of(config)
+    hf_config = load_hf_config(ModelFiles.locate(model, description_only=True), model)
     if not parameters and not experts_per_token(hf_config.get_text_config()):
         return {}
     family = _MODEL_TO_CONVERSION_PATTERN.get(hf_config.model_type, hf_config.model_type)

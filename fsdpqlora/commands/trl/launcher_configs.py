@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.parser import read_settings
+from fsdpqlora.commands.parser import read_settings
 from fsdpqlora.errors import UserError
 
 Flags = dict[str, Any]

@@ -5,21 +5,22 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from fsdpqlora.commands.parser import FLAGS
 from fsdpqlora.commands.trl.arguments import OLD_NAMES, TrlArguments
 from fsdpqlora.commands.trl.expert_targets import with_pefts_targets
 from fsdpqlora.commands.trl.mixture import from_mixture
 from fsdpqlora.commands.trl.preferences import preference_flags
 from fsdpqlora.commands.trl.unmapped_flags import HARMLESS, ONLY, unsupported
-from fsdpqlora.config.flags import Config, typed_flags, typed_rows_per_step
-from fsdpqlora.config.parser import FLAGS
+from fsdpqlora.config.flags import Config, MachineFlags, explicit_flags, explicit_rows_per_step
 from fsdpqlora.config.recipes import RECIPES
+from fsdpqlora.config.sections import section
 from fsdpqlora.config.types import Count, Names, NonNegative, convert_flag
 from fsdpqlora.data.readers.resolve import has_split
 from fsdpqlora.distributed.cluster_env import launcher_env
 from fsdpqlora.errors import UserError, suggestion
 from fsdpqlora.runs.first_stage import OF_THE_FROZEN_WEIGHTS
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import read_record
+from fsdpqlora.runs.record import read_record
 
 Flags = dict[str, Any]
 RENAMED = {
@@ -74,9 +75,10 @@ def translate(given: TrlArguments, command: str = "sft") -> tuple[Config, list[s
 
 def _method_of_the_adapter(given: TrlArguments) -> Flags:
     """Returns the flags that continue an --init_adapter: as its run trained it, unless a flag says how."""
-    saved = read_record(Path(convert_flag("init_adapter", given["init_adapter"], str)).expanduser()).get("config")
-    if not saved or given.keys() & {"load_in_4bit", "use_dora"}:
+    record = read_record(Path(convert_flag("init_adapter", given["init_adapter"], str)).expanduser())
+    if not record or given.keys() & {"load_in_4bit", "use_dora"}:
         return {"use_peft": True}
+    saved = vars(record.config)
     kept = [flag for flag in OF_THE_FROZEN_WEIGHTS if saved[flag] != getattr(Config, flag)]
     return {"train_type": saved["train_type"]} | {flag: saved[flag] for flag in kept if flag not in given}
 
@@ -291,7 +293,7 @@ def _outputs(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
         notes.append("--load_best_model_at_end: the best result is in the run's best/, beside the last one.")
     start = given.take("resume_from_checkpoint", str, "true")
     folder = given.get("output_dir")
-    newest = RunFolder(Config(output_dir=folder)).checkpoints()[-1:] if folder else []
+    newest = RunFolder(Path(folder).expanduser()).checkpoints()[-1:] if folder else []
     if start.lower() not in ("true", "false") and Path(start).resolve() not in map(Path.resolve, newest):
         raise unsupported(
             "resume_from_checkpoint with any but the run's newest",
@@ -335,10 +337,10 @@ def _with_auto_batch(config: Config) -> Config:
     if not ranks:
         from fsdpqlora.distributed.devices import count_ranks
 
-        ranks = count_ranks(config)
+        ranks = count_ranks(section(MachineFlags, config))
     step: Flags = {
         "batch_size": "auto",
         "gradient_accumulation_steps": 1,
-        "rows_per_step": typed_rows_per_step(config, ranks),
+        "rows_per_step": explicit_rows_per_step(config, ranks),
     }
-    return Config(**typed_flags(config) | step)
+    return Config(**explicit_flags(config) | step)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.messages import REASONING_KEYS, Chat, read_chat
 from fsdpqlora.data.chat.prompt_formats import is_prompt_format
 from fsdpqlora.data.readers.rows import BadRow, Row, as_json, shared_length
@@ -47,7 +47,7 @@ def own_template(tokenizer: Any) -> TemplateSource | None:
     return source if source and not is_prompt_format(source) else None
 
 
-def choose_template(config: Config, tokenizer: Any, start: str) -> "ChatTemplate":
+def choose_template(config: DataConfig, tokenizer: Any, start: str) -> "ChatTemplate":
     """Returns the template to train with. `start` is what the tokenizer puts before a text by itself."""
     source = _borrowed(config.chat_template) if config.chat_template else own_template(tokenizer)
     if config.prompt_format == "plain" or not source:

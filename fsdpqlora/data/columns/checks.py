@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.messages import ends_with_an_answer, is_a_chat, read_chat
 from fsdpqlora.data.columns.advice import NAMING_FLAGS, Way, listing, offered
@@ -70,7 +70,7 @@ Cells = list[tuple[ReadExample, Any]]  # a column's cells that are not empty, ea
 class ColumnChecks:
     """Looks at each block of examples together with the first, so that a sorted file hides nothing."""
 
-    def __init__(self, config: Config, columns: Columns, is_for_training: bool) -> None:
+    def __init__(self, config: DataConfig, columns: Columns, is_for_training: bool) -> None:
         self._config = config
         self._columns = columns
         self._is_for_training = is_for_training

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.columns.names import EXTRA_COLUMNS
 from fsdpqlora.data.columns.roles import ANY_REASONING
@@ -14,7 +14,9 @@ from fsdpqlora.errors import UserError, short_list, suggestion
 ROLES = {"label_column": "label", "reasoning_column": "reasoning", "options_column": "options"}
 
 
-def check_flags_found_columns(config: Config, stats: DataStats, flags: Collection[str] = ("filter", *ROLES)) -> None:
+def check_flags_found_columns(
+    config: DataConfig, stats: DataStats, flags: Collection[str] = ("filter", *ROLES)
+) -> None:
     """Refuses a flag that had no effect on any dataset."""
     known = list(stats.roles_by_column())
     if config.filter and "filter" in flags:
@@ -28,7 +30,7 @@ def check_flags_found_columns(config: Config, stats: DataStats, flags: Collectio
             raise UserError(f"--{flag} {name} is not among the columns: {short_list(known, 30)}.{hint}")
 
 
-def settled_reasoning_column(config: Config, training: DataStats, others: list[DataStats]) -> str | None:
+def settled_reasoning_column(config: DataConfig, training: DataStats, others: list[DataStats]) -> str | None:
     """Returns the column that `--reasoning_column any` has come to, where one name or none reads the same."""
     if config.reasoning_column != ANY_REASONING:
         return config.reasoning_column

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.messages import ends_with_an_answer, holds_messages
 from fsdpqlora.data.columns.inferred import inferred_chat, inferred_pair
@@ -43,7 +43,7 @@ Parts = tuple[str, dict[str, str]]  # a shape's name, and the column for each of
 
 
 class Columns:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: DataConfig) -> None:
         self._config = config
         self.ignored = set(map(plain_name, listed(config.ignore_columns)))
         self.winners = Winners(config)

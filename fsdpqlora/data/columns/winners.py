@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.columns.names import (
     GOOD,
@@ -33,7 +33,7 @@ def siblings_among(columns: list[str]) -> list[list[str]]:
 
 
 class Winners:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: DataConfig) -> None:
         self._values = list(map(_spelling, listed(config.winner_values)))
         if config.candidate_columns and not len(set(listed(config.candidate_columns))) == 2:
             raise UserError("--candidate_columns takes two different columns.")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.chat_template import THINK_TAGS
 from fsdpqlora.data.chat.messages import CALL_KEYS, CONTENT_KEYS, Chat, holds_messages, is_a_chat, read_chat, role_of
 from fsdpqlora.data.chat.prompt_formats import GUANACO_MARKER, TAKE_AN_INPUT, USER_TURNS, prompt_in
@@ -66,7 +66,7 @@ class ParserState:
 class ExampleParser:
     is_for_training = True
 
-    def __init__(self, config: Config, tokenizer: Any, preset: str | None, note: Callable[[str], None]) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, preset: str | None, note: Callable[[str], None]) -> None:
         self.columns = Columns(config)
         self.state = ParserState()
         self._config = config

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.chat_template import ChatTemplate, choose_template, own_template
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.chat.prompt_formats import prompt_format_of, prompt_in
@@ -15,7 +15,7 @@ from fsdpqlora.runs.first_stage import keeps_template
 
 
 class PromptStyle:
-    def __init__(self, config: Config, tokenizer: Any, preset: str | None) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, preset: str | None) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._preset = preset

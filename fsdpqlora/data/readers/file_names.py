@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from fsdpqlora.errors import UserError, counted, first_line, short_list
-from fsdpqlora.runs.own_files import own_files, read_record
+from fsdpqlora.runs.own_files import own_files
+from fsdpqlora.runs.record import read_record
 
 JSON_FILES = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv", ".tab")
@@ -80,7 +81,7 @@ def _without_outputs(paths: list[Path], root: Path) -> list[Path]:
         if read_record(folder) or (any(folder.glob("*.safetensors")) and any(folder.glob("*config.json"))):
             outputs.add(folder)
     if record := read_record(root):  # the run is written beside the data
-        outputs |= {*own_files(root, record), root / "checkpoints", root / "wandb"}
+        outputs |= {*own_files(root, record.files), root / "checkpoints", root / "wandb"}
     kept = (path for path in paths if path.is_file() and outputs.isdisjoint((path, *path.parents)))
     return sorted(kept, key=_in_order)
 

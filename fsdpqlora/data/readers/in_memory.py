@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from fsdpqlora.config.flags import Config, typed_flags
+from fsdpqlora.config.flags import Config, explicit_flags
 from fsdpqlora.config.types import is_rows
 from fsdpqlora.data.readers.arrow import BATCH, read_batches
 from fsdpqlora.data.readers.rows import BadRow
@@ -16,7 +16,7 @@ from fsdpqlora.system.files import cache_folder
 
 def with_rows_in_files(config: Config) -> Config:
     """Replaces rows by the name of a file. That is a hash of its content, so the same call finds its run again."""
-    flags = typed_flags(config)
+    flags = explicit_flags(config)
     files: dict[str, Any] = {
         flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_rows(flags.get(flag))
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.readers.file_names import (
     COMPRESSIONS,
@@ -97,7 +97,7 @@ class DataSources:
     test: list[DataSource]
 
 
-def find_sources(config: Config) -> DataSources:
+def find_sources(config: DataConfig) -> DataSources:
     """Reads no row, and asks the hub nothing."""
     names = listed(config.dataset)
     parts, splits = (_for_each(config, flag, len(names)) for flag in ("dataset_config", "dataset_split"))
@@ -144,7 +144,7 @@ def _without_header(source: DataSource) -> DataSource:
     return replace(source, rows=replace(rows, may_lack_a_header=True)) if isinstance(rows, HubRows) else source
 
 
-def _for_each(config: Config, flag: str, count: int) -> list[str | None]:
+def _for_each(config: DataConfig, flag: str, count: int) -> list[str | None]:
     values: list[str | None] = list(listed(getattr(config, flag))) or [None]
     if len(values) == 1:
         return values * count
@@ -153,7 +153,7 @@ def _for_each(config: Config, flag: str, count: int) -> list[str | None]:
     return [None if value == "default" else value for value in values]
 
 
-def _find_held_out(name: str, part: str | None, config: Config, training: list[DataSource]) -> DataSource:
+def _find_held_out(name: str, part: str | None, config: DataConfig, training: list[DataSource]) -> DataSource:
     """Finds evaluation data. Where no split is named it may be the training split, unless that is being trained on."""
     usual = (*HELD_OUT, "train")
     source = _find("eval_dataset", name, part, config.eval_split, config.eval_samples, usual, config.streaming)

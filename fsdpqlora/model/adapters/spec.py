@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fsdpqlora.config.flags import Config, is_non_default
+from fsdpqlora.config.flags import is_non_default
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.model.adapters.apply import adapter_kinds
 from fsdpqlora.model.adapters.experts import ExpertSettings, ExpertTarget, expert_peft_config
@@ -34,7 +35,7 @@ class AdapterSpec:
 def resolve_adapters(
     model: Any,
     experts: dict[str, ExpertsLayout],
-    config: Config,
+    config: ModelConfig,
     excluded: frozenset[str],
     pretrained: Pretrained,
     resumed: AdapterSettings | None,
@@ -90,7 +91,11 @@ def _why_no_expert_adapters(settings: AdapterSettings) -> str | None:
 
 
 def _new_expert_settings(
-    model: Any, experts: dict[str, ExpertsLayout], named: tuple[str, ...], settings: AdapterSettings, config: Config
+    model: Any,
+    experts: dict[str, ExpertsLayout],
+    named: tuple[str, ...],
+    settings: AdapterSettings,
+    config: ModelConfig,
 ) -> ExpertSettings | None:
     """`named` are the targets that name experts' projections. Without any, it is all of them or none."""
     rank = config.expert_lora_rank
@@ -109,7 +114,7 @@ def _new_expert_settings(
 
 
 def _check_expert_targets(
-    targets: list[ExpertTarget], experts: dict[str, ExpertsLayout], settings: AdapterSettings, config: Config
+    targets: list[ExpertTarget], experts: dict[str, ExpertsLayout], settings: AdapterSettings, config: ModelConfig
 ) -> None:
     reason = _why_no_expert_adapters(settings)
     if targets and reason:
@@ -129,7 +134,9 @@ def _check_expert_targets(
         log.info(f"The experts stay frozen, without adapters: {reason}", extra=ONCE)
 
 
-def _check_against_flags(start: SavedAdapter, asked: AdapterSettings, config: Config, pretrained: Pretrained) -> None:
+def _check_against_flags(
+    start: SavedAdapter, asked: AdapterSettings, config: ModelConfig, pretrained: Pretrained
+) -> None:
     saved = start.settings
     name = f"--init_adapter {config.init_adapter}"
     if saved.kind is not asked.kind:

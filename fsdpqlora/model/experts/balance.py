@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.data.batch import MicroBatch
 from fsdpqlora.errors import UserError
 from fsdpqlora.model.hf.modules import modules_of_layers
 from fsdpqlora.model.hf.moe import is_router
 
 
-def aux_loss_coef(model: Any, adapted: Sequence[str], config: Config, by_default: bool) -> float:
-    """Returns the typed coefficient. Unset, it is the model's own if a router trains, and `by_default`."""
+def aux_loss_coef(model: Any, adapted: Sequence[str], config: ModelConfig) -> float:
+    """Returns the explicit coefficient, or else the model's own if a router trains."""
     own = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
     has_loss = own is not None and any(
         "router_logits" in (getattr(each, "_can_record_outputs", None) or ()) for each in model.modules()
@@ -26,7 +26,7 @@ def aux_loss_coef(model: Any, adapted: Sequence[str], config: Config, by_default
         routers = {name: module for name, module in modules_of_layers(model).items() if is_router(model, name)}
         is_unfrozen = any(weight.requires_grad for router in routers.values() for weight in router.parameters())
         trains = is_unfrozen or not routers.keys().isdisjoint(adapted)
-        coef = own if has_loss and trains and by_default else 0.0
+        coef = own if has_loss and trains else 0.0
     if coef and config.reentrant_checkpointing:
         raise UserError(
             "With --reentrant_checkpointing, the router's balancing loss would get no gradient.",

@@ -12,6 +12,7 @@ from fsdpqlora.kernels.grouped_reference import Groups
 from fsdpqlora.model.experts.grouped import Combine, Dispatch, FrozenGroupedLinear, GroupedLinear, Routing, to_tokens
 from fsdpqlora.model.hf.moe import ExpertsLayout
 from fsdpqlora.model.quantization.experts import QuantizedExperts
+from fsdpqlora.model.slicing import in_slices
 
 
 def replace_experts(model: nn.Module, layouts: dict[str, ExpertsLayout], dtype: torch.dtype) -> None:
@@ -51,16 +52,12 @@ class Experts(nn.Module):
             return self.run(x, top_k_index, top_k_weights).to(hidden_states.dtype)
         owners = (self, *self.adapters.values())
         trainable = [weight for owner in owners for weight in owner.parameters() if weight.requires_grad]
-        out = _Slices.apply(x, top_k_index, top_k_weights, self, *trainable)
-        with (
-            torch.no_grad()
-        ):  # after the function has saved its inputs, where a checkpointed layer may stop recomputing
-            for rows in self.slices(x):
-                out.detach()[rows] = self.run(x[rows], top_k_index[rows], top_k_weights[rows])
-        return out.to(hidden_states.dtype)
 
-    def slices(self, x: Tensor) -> list[slice]:
-        return [slice(first, first + self.slice_tokens) for first in range(0, len(x), self.slice_tokens)]
+        def run(rows: slice, is_backward: bool, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+            return self.run(x, top_k_index, top_k_weights, output_is_unused=is_backward)
+
+        out = in_slices(run, [x, top_k_index, top_k_weights], trainable, self.slice_tokens, x.dtype)
+        return out.to(hidden_states.dtype)
 
     def run(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, output_is_unused: bool = False) -> Tensor:
         layout = self.layout
@@ -139,34 +136,3 @@ def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     scores, logits = block.router(x)
     chosen = logits.topk(block.top_k, dim=1).indices
     return block.shared_expert(x) + block.experts(x, chosen, scores.gather(1, chosen)), logits
-
-
-class _Slices(torch.autograd.Function):
-    """Returns an empty output, which the caller fills. The backward pass recomputes a slice at a time."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, experts: Experts, *weights: Tensor
-    ) -> Tensor:
-        ctx.experts = experts
-        ctx.weights = weights
-        ctx.save_for_backward(x, top_k_index, top_k_weights)
-        return torch.empty_like(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, top_k_index, top_k_weights = ctx.saved_tensors
-        grad_x = torch.empty_like(x)
-        grad_top_k = torch.empty_like(top_k_weights)
-        grad_weights: list[Tensor] = []
-        for rows in ctx.experts.slices(x):
-            inputs = [each[rows].detach().requires_grad_() for each in (x, top_k_weights)]
-            with torch.enable_grad():
-                out = ctx.experts.run(inputs[0], top_k_index[rows], inputs[1], output_is_unused=True)
-            grad_x[rows], grad_top_k[rows], *parts = torch.autograd.grad(out, [*inputs, *ctx.weights], grad_out[rows])
-            if grad_weights:
-                torch._foreach_add_(grad_weights, parts)
-            else:
-                grad_weights = [gradient.float() for gradient in parts]
-            del out, parts
-        return grad_x, None, grad_top_k, None, *grad_weights

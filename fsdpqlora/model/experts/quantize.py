@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.kernels.quantized_weight import BLOCK
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.hf.moe import ExpertsLayout
@@ -19,7 +19,9 @@ from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor
 from fsdpqlora.weights.random_init import RandomTensor
 
 
-def quantize_experts(mixtures: dict[str, Experts], sources: LazyStateDict, config: Config, has_mxfp4: bool) -> None:
+def quantize_experts(
+    mixtures: dict[str, Experts], sources: LazyStateDict, config: ModelConfig, has_mxfp4: bool
+) -> None:
     """Adds a source for the `codes` of each. `has_mxfp4` is what config.json says, for weights that are made up."""
     quantizer = quantizer_of(config)
     assert quantizer

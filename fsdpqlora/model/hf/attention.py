@@ -1,7 +1,6 @@
 """Computes causal attention over documents that lie end to end, none of which sees another. No full mask is built."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,24 +13,13 @@ from transformers import AttentionInterface
 
 from fsdpqlora.kernels.cpu.attention import attend_short, can_attend_short
 from fsdpqlora.kernels.gpu.varlen_attention import can_attend, varlen_attention
+from fsdpqlora.model.context import ForwardContext
 
 VARLEN_ATTENTION = "fsdpqlora_documents"
 HARMLESS = ("position_ids", "cache_position")
 QUERY_BLOCK = 512
 # All but cuDNN, which builds a new plan for every length that it meets.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
-
-
-@dataclass(frozen=True)
-class VarlenInfo:
-    seq_lens: tuple[int, ...]
-    cu_seqlens: Tensor | None = None  # where each starts and the last ends, if FlashAttention may take all at once
-    short_attention: bool = False  # whether that kernel is at hand
-    slice_tokens: int = 0  # if not 0, FlashAttention takes a few heads at a time, to need about so many tokens' memory
-    flash_sinks: bool = False
-    # Where sequences share a prefix, as `MicroBatch` has them:
-    unshare_indices: Tensor | None = None
-    share_indices: Tensor | None = None
 
 
 def document_attention(
@@ -41,7 +29,7 @@ def document_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    varlen: VarlenInfo,
+    forward_context: ForwardContext,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -51,8 +39,10 @@ def document_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head_dim] and returns [1, tokens, heads, head_dim], as transformers expects.
 
-    `s_aux` is a sink for each head: a logit that joins the softmax and has no value.
+    `s_aux` is a sink for each head: a logit that joins the softmax and has no value. The context comes as a keyword, so
+    that the probe rejects this attention for a model whose layers do not pass keywords on.
     """
+    context = forward_context
     others["attention_mask"] = attention_mask
     if unknown := [name for name, other in others.items() if isinstance(other, Tensor) and name not in HARMLESS]:
         raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as a bias
@@ -60,18 +50,18 @@ def document_attention(
     query = query.to(value.dtype)
     key = key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    attend = partial(_varlen_attention, varlen, scale, dropout, sliding_window, softcap, s_aux)
-    if varlen.unshare_indices is None or varlen.share_indices is None:
+    attend = partial(_varlen_attention, context, scale, dropout, sliding_window, softcap, s_aux)
+    if context.unshare_indices is None or context.share_indices is None:
         return attend(query, key, value), None
     # Only attention sees a shared prefix once for each sequence, so every kernel works as it is.
     # While generating, layers may lie on several GPUs.
-    unshare, share = (indices.to(query.device) for indices in (varlen.unshare_indices, varlen.share_indices))
+    unshare, share = (indices.to(query.device) for indices in (context.unshare_indices, context.share_indices))
     whole = (each.transpose(1, 2).index_select(1, unshare).transpose(1, 2) for each in (query, key, value))
     return attend(*whole).index_select(1, share), None
 
 
 def _varlen_attention(
-    varlen: VarlenInfo,
+    context: ForwardContext,
     scale: float,
     dropout: float,
     sliding_window: int | None,
@@ -83,19 +73,26 @@ def _varlen_attention(
 ) -> Tensor:
     if not (softcap or dropout):
         q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        max_seqlen = max(varlen.seq_lens)
-        if varlen.cu_seqlens is not None and can_attend(query, value) and (s_aux is None or varlen.flash_sinks):
+        max_seqlen = max(context.seq_lens)
+        kernels = context.kernels
+        has_flash = kernels.flash_attention and (s_aux is None or kernels.flash_sinks)
+        if has_flash and context.cu_seqlens is not None and can_attend(query, value):
             out = varlen_attention(
-                q, k, v, varlen.cu_seqlens, max_seqlen, scale, sliding_window, varlen.slice_tokens, s_aux
+                q, k, v, context.cu_seqlens, max_seqlen, scale, sliding_window, context.slice_tokens, s_aux
             )
             return out[None]
         sees_all = (sliding_window or max_seqlen) >= max_seqlen
-        if varlen.short_attention and sees_all and s_aux is None and can_attend_short(q, k, v, varlen.seq_lens, scale):
-            return attend_short(q, k, v, varlen.seq_lens, scale)[None]
+        if (
+            kernels.short_attention
+            and sees_all
+            and s_aux is None
+            and can_attend_short(q, k, v, context.seq_lens, scale)
+        ):
+            return attend_short(q, k, v, context.seq_lens, scale)[None]
     # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
-    documents = zip(*(states.split(list(varlen.seq_lens), dim=2) for states in (query, key, value)), strict=True)
+    documents = zip(*(states.split(list(context.seq_lens), dim=2) for states in (query, key, value)), strict=True)
     with sdpa_kernel(BACKENDS):
         attend: Callable[..., Tensor] = _attend
         if softcap or s_aux is not None:

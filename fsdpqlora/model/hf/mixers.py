@@ -6,10 +6,7 @@ each document.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import accumulate
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -18,50 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
+from fsdpqlora.model.context import ForwardContext, current_context
 from fsdpqlora.model.hf.modules import modules_of_layers
 from fsdpqlora.model.hf.same_code import global_of, with_globals
 
 DELTA_RULE = "torch_chunk_gated_delta_rule"
 FUSED_MAMBA = "mamba2_split_conv1d_scan_combined"
 CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")  # in transformers 5.27, and in 5.17
-
-
-@dataclass(frozen=True, eq=False)
-class Documents:
-    seq_lens: tuple[int, ...]
-    position_ids: Tensor
-    recompute: bool  # each document in the backward pass, as PyTorch's scans keep many times their input, in fp32
-    share_indices: Tensor | None = None  # where sequences share a prefix, as `MicroBatch` has them
-
-    @cached_property
-    def cu_seqlens(self) -> tuple[Tensor, Tensor]:
-        """Returns them on the device and on the host. All layers get the same tensors, by which fla finds its cache."""
-        on_the_host = torch.tensor([0, *accumulate(self.seq_lens)])
-        return on_the_host.to(self.position_ids.device, non_blocking=True), on_the_host
-
-    def each(self, function: Callable[..., Tensor], *flat: Tensor) -> Tensor:
-        """Calls it on each document's part of tensors [1, tokens, ...], and joins the results."""
-        if self.recompute and torch.is_grad_enabled():
-            function = partial(checkpoint, function, use_reentrant=False)
-        parts = zip(*(each.split(list(self.seq_lens), dim=1) for each in flat), strict=True)
-        return torch.cat([function(*part) for part in parts], dim=1)
-
-
-# Not every layer passes its keyword arguments on to its mixer. There are none while generating.
-_DOCUMENTS: ContextVar[Documents | None] = ContextVar("fsdpqlora.documents", default=None)
-
-
-@contextmanager
-def in_documents(documents: Documents) -> Iterator[None]:
-    previous = _DOCUMENTS.set(documents)
-    try:
-        yield
-    finally:
-        _DOCUMENTS.reset(previous)
-
-
-def current_documents() -> Documents | None:
-    return _DOCUMENTS.get()
 
 
 def patch_mixers(model: Any) -> None:
@@ -85,17 +45,25 @@ def patch_mixers(model: Any) -> None:
             module.forward = partial(_by_document, module, MethodType(unfused, module), inputs)
 
 
+def _each_document(context: ForwardContext, function: Callable[..., Tensor], *flat: Tensor) -> Tensor:
+    """Calls `function` on each document's part of tensors [1, tokens, ...], and joins the results."""
+    if context.slice_tokens and torch.is_grad_enabled():  # PyTorch's scans keep many times their input, in fp32
+        function = partial(checkpoint, function, use_reentrant=False)
+    parts = zip(*(each.split(list(context.seq_lens), dim=1) for each in flat), strict=True)
+    return torch.cat([function(*part) for part in parts], dim=1)
+
+
 def _with_gaps(mixer: Any, convolution: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Convolves [1, channels, tokens] with zeros between the documents, as many as the kernel looks back."""
-    documents = _DOCUMENTS.get()
-    if documents is None or len(documents.seq_lens) == 1:
+    context = current_context()
+    if context is None or len(context.seq_lens) == 1:
         return convolution(*args, **kwargs)
     place = next(index for index, argument in enumerate(args) if isinstance(argument, Tensor))
     x = args[place].mT
     gap = mixer.conv1d.kernel_size[0] - 1
-    earlier_documents = (documents.position_ids.to(x.device) == 0).cumsum(0) - 1
+    earlier_documents = (context.position_ids.to(x.device) == 0).cumsum(0) - 1
     rows = torch.arange(x.shape[1], device=x.device) + gap * earlier_documents
-    spread = x.new_zeros(1, x.shape[1] + gap * (len(documents.seq_lens) - 1), x.shape[2])
+    spread = x.new_zeros(1, x.shape[1] + gap * (len(context.seq_lens) - 1), x.shape[2])
     spread[:, rows] = x
     return convolution(*args[:place], spread.mT, *args[place + 1 :], **kwargs).mT.index_select(1, rows).mT
 
@@ -103,32 +71,32 @@ def _with_gaps(mixer: Any, convolution: Any, *args: Any, **kwargs: Any) -> Tenso
 def _delta_rule(
     mixer: Any, original: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    documents = _DOCUMENTS.get()
-    if documents is None:
+    context = current_context()
+    if context is None:
         return original(query, key, value, g=g, beta=beta, **options)
     if mixer.kernels.delta_rule and options.get("use_qk_l2norm_in_kernel"):
-        return mixer.kernels.delta_rule(query, key, value, g, beta, *documents.cu_seqlens), None
+        return mixer.kernels.delta_rule(query, key, value, g, beta, *context.int64_cu_seqlens), None
 
     def one_document(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return original(query, key, value, g=g, beta=beta, **options)[0]
 
-    return documents.each(one_document, query, key, value, g, beta), None
+    return _each_document(context, one_document, query, key, value, g, beta), None
 
 
 def _by_document(mixer: Any, forward: Callable[..., Tensor], inputs: list[str], *args: Any, **kwargs: Any) -> Tensor:
     """Runs the model's own code for each document, between input projections and an `out_proj` that take all."""
-    documents = _DOCUMENTS.get()
-    if documents is None or len(documents.seq_lens) == 1:
+    context = current_context()
+    if context is None or len(context.seq_lens) == 1:
         return forward(*args, **kwargs)
     hidden, *rest = args or [kwargs.pop("hidden_states")]
-    kwargs.pop("varlen", None)
+    kwargs.pop("forward_context", None)
 
     def one_document(hidden: Tensor, *projected: Tensor) -> Tensor:
         stand_ins = {name: _Computed(value) for name, value in zip(inputs, projected, strict=True)}
         with _replaced(mixer, stand_ins | {"out_proj": _Skipped()}):
             return forward(hidden, *rest, **kwargs)
 
-    out = documents.each(one_document, hidden, *(getattr(mixer, name)(hidden) for name in inputs))
+    out = _each_document(context, one_document, hidden, *(getattr(mixer, name)(hidden) for name in inputs))
     return mixer.out_proj(out)
 
 

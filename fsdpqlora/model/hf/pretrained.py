@@ -10,7 +10,8 @@ from typing import Any
 from transformers import AddedToken, AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from fsdpqlora.config.flags import Config, is_non_default, recipe_of
+from fsdpqlora.config.flags import is_non_default, recipe_of
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.config.types import listed, token_names
 from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.system.files import read_json
@@ -32,7 +33,7 @@ class Pretrained:
     shipped_template: str | dict[str, str] | None = None  # saved in the place of the tokenizer's own
 
     @classmethod
-    def open(cls, config: Config, description_only: bool = False) -> "Pretrained":
+    def open(cls, config: ModelConfig, description_only: bool = False) -> "Pretrained":
         """Opens the model's files. For a plan or for random weights, config.json is enough."""
         description_only |= config.random_weights
         files = ModelFiles.locate(config, description_only)
@@ -91,14 +92,14 @@ class Pretrained:
         return limit if limit and limit > 0 else None
 
 
-def load_hf_config(files: ModelFiles, config: Config) -> Any:
+def load_hf_config(files: ModelFiles, config: ModelConfig) -> Any:
     what = f"config.json (model_type {read_json(files.folder / 'config.json').get('model_type')})"
     hf_config = _load(AutoConfig, what, files.name, files.commit, config)
     vars(hf_config).pop("quantization_config", None)  # the tensors themselves say which are quantized
     return hf_config
 
 
-def _check_flags_suit_4_bit_files(config: Config, name: str) -> None:
+def _check_flags_suit_4_bit_files(config: ModelConfig, name: str) -> None:
     if recipe_of(config).quantizer != "bnb":
         raise UserError(
             f"{name} is already quantized by bitsandbytes, so --train_type {config.train_type} cannot use it.",
@@ -115,7 +116,7 @@ def _turn_layerdrop_off(hf_config: Any) -> None:
         settings[name] = 0.0
 
 
-def _load_tokenizer(files: ModelFiles, config: Config, model_type: str | None) -> Any:
+def _load_tokenizer(files: ModelFiles, config: ModelConfig, model_type: str | None) -> Any:
     if not (config.tokenizer_name or config.eos_token) and _has_only_tekken(files):
         raise UserError(
             f"The only tokenizer of {files.name} is tekken.json, which gives transformers no start token, end token "
@@ -144,7 +145,7 @@ def _has_only_tekken(files: ModelFiles) -> bool:
     return not has_the_usual and files.fetch_file("tekken.json") is not None
 
 
-def _new_tokens(config: Config) -> list[str]:
+def _new_tokens(config: ModelConfig) -> list[str]:
     typed = token_names(config.add_tokens)
     of_the_template = [] if config.template_tokens in ("auto", "none") else listed(config.template_tokens)
     return list(dict.fromkeys([*typed, *of_the_template]))
@@ -157,7 +158,7 @@ def _add_tokens(tokenizer: Any, tokens: list[str]) -> list[int]:
     return sorted(tokenizer.convert_tokens_to_ids(tokens))
 
 
-def _load(auto_class: Any, what: str, name: str, revision: str | None, config: Config, **more: Any) -> Any:
+def _load(auto_class: Any, what: str, name: str, revision: str | None, config: ModelConfig, **more: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code, **more)
     except Exception as error:  # transformers has no error type of its own

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from fsdpqlora.model.hf.mixers import current_documents
+from fsdpqlora.model.context import current_context
 from fsdpqlora.model.hf.modules import find_decoder
 
 
@@ -66,16 +66,16 @@ def _angles(
 
     A copy on the host computes them, as the model's code reads the largest position, which would wait for a GPU.
     """
-    if (documents := current_documents()) is None:
+    if (context := current_context()) is None:
         return type(rotary).forward(rotary, x, position_ids, *args, **kwargs)
-    longest = {lengths.longest_like(length): length for length in sorted(documents.seq_lens)}
+    longest = {lengths.longest_like(length): length for length in sorted(context.seq_lens)}
 
     def joined(*parts: Tensor) -> Tensor:
-        return torch.cat([part[:, :length] for part, length in zip(parts, documents.seq_lens, strict=True)], dim=1)
+        return torch.cat([part[:, :length] for part, length in zip(parts, context.seq_lens, strict=True)], dim=1)
 
     def on_device(whole: Tensor) -> Tensor:
         whole = (whole.pin_memory() if x.is_cuda else whole).to(x.device, non_blocking=True)
-        return whole if documents.share_indices is None else whole.index_select(1, documents.share_indices)
+        return whole if context.share_indices is None else whole.index_select(1, context.share_indices)
 
     with _disable_current_modes():  # the memory plan's fake tensors have no values to read
         like_x = torch.empty(0, dtype=x.dtype)
@@ -85,5 +85,5 @@ def _angles(
             )
             for key, length in longest.items()
         }
-        angles = tree_map(joined, *(tables[lengths.longest_like(length)] for length in documents.seq_lens))
+        angles = tree_map(joined, *(tables[lengths.longest_like(length)] for length in context.seq_lens))
     return tree_map(on_device, angles)

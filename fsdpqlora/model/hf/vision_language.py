@@ -42,7 +42,7 @@ class SavedNames:
     def our_name(self, name: str) -> str:
         """Returns our name for a saved one.
 
-        A name that is ours already stays, as in a checkpoint or an adapter of format 1.
+        A name that is ours already stays, as in a checkpoint.
         """
         return _renamed(name, {theirs: ours for ours, theirs in self.prefixes.items()})
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fsdpqlora.model.context import current_context, forward_context
 from fsdpqlora.model.parallel.block import Block
 from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.model.parallel.streams import CopyStream, before_backward
@@ -30,16 +31,17 @@ def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kw
     hidden, *rest = args or [kwargs.pop("hidden_states")]
     if reentrant and not hidden.requires_grad:
         hidden = hidden.detach().requires_grad_()  # or the first layer's adapters would get no gradient
-    # Recomputing must find this call's dropout keys and documents. It must not find the list in which transformers
-    # collects outputs, which would keep every recomputed layer alive.
+    # Recomputing needs this call's `ForwardContext` and no other context variable: transformers collects outputs in
+    # one, which would keep every recomputed layer alive.
     first = [copy_context()]
-    ours = Context()
-    for variable, value in first[0].items():
-        if variable.name.startswith("fsdpqlora."):
-            ours.run(variable.set, value)
+    context = current_context()
+
+    def in_our_context(hidden: Tensor) -> Any:
+        with forward_context(context):
+            return forward(hidden, *rest, **kwargs)
 
     def run(hidden: Tensor) -> Any:
-        return (first.pop() if first else ours).run(forward, hidden, *rest, **kwargs)
+        return (first.pop() if first else Context()).run(in_our_context, hidden)
 
     return checkpoint(run, hidden, use_reentrant=reentrant)
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from fsdpqlora.config.flags import Config, recipe_of
 from fsdpqlora.distributed.dtensor import local_tensor, sharded_like
 from fsdpqlora.distributed.world import World
 from fsdpqlora.model.parallel.block import Block
 from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
+from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.precision import Precision
 
 
@@ -21,18 +21,21 @@ def apply_fsdp(
     blocks: list[Block],
     offloaded: Collection[int],
     host: HostMemory,
-    config: Config,
+    trains_all: bool,
     precision: Precision,
     world: World,
 ) -> None:
-    """Makes an FSDP group only where it has work to do: it would copy even a lone rank's weights for every use."""
+    """Makes the groups that `ShardingLayout` describes, and allocates their shards."""
     device = world.device
     shards = world.mesh.size(-1)
-    reshard_after_forward = not world.strategy.endswith("shard_grad_op")
+    layout = ShardingLayout(world.strategy, world.size, shards)
+
+    def in_a_slab(weight: Tensor) -> bool:
+        return not weight.requires_grad and layout.fits_a_slab(len(weight))
 
     def group(module: nn.Module, weights: list[nn.Parameter], offload: bool, reshard: bool, casts: bool) -> None:
         if offload:  # pinning the shards tells whether FSDP can, and leaves it the blocks in torch's cache
-            left_to_fsdp = [each for each in weights if not _is_reserved(each, shards)]
+            left_to_fsdp = [each for each in weights if not in_a_slab(each)]
             pinned = [host.empty([math.ceil(len(each) / shards), *each.shape[1:]], each.dtype) for each in left_to_fsdp]
             del pinned
         # Never on a frozen group: it would cast the packed codes as if they were numbers.
@@ -47,18 +50,18 @@ def apply_fsdp(
         )
 
     def on_the_host(weight: Tensor) -> Tensor:
-        if not _is_reserved(weight, shards):
+        if not in_a_slab(weight):
             return torch.empty_like(weight, device=HOST)
         return sharded_like(weight, host.empty(local_tensor(weight).shape, weight.dtype))
 
     buffers = _detach_buffers(root)
     offloaded_weights = [weight for index in offloaded for weight in blocks[index].layer.parameters()]
-    host.reserve(weight.nbytes // shards for weight in offloaded_weights if _is_reserved(weight, shards))
+    host.reserve(weight.nbytes // shards for weight in offloaded_weights if in_a_slab(weight))
     for index, block in enumerate(blocks):
         offload = index in offloaded
         weights = list(block.layer.parameters())
-        reshards = reshard_after_forward and block is not blocks[-1]  # the backward pass begins with the last
-        if shards > 1 or block.trains:
+        reshards = layout.reshards_after_forward(index, len(blocks))
+        if layout.has_layer_group(block.trains):
             group(block.layer, weights, offload, reshards, casts=block.trains)
             if offload:
                 block.layer._apply(on_the_host)  # as `to_empty` does, after which FSDP finds its new shards
@@ -66,14 +69,14 @@ def apply_fsdp(
                 block.layer.to_empty(device=device)
         elif offload:
             allocate(block.layer, lambda weight: host.empty(weight.shape, weight.dtype))
-        if world.size > 1:
+        if layout.has_adapter_groups:
             group(block, list(block.adapters.parameters()), False, reshards, casts=False)
             block.adapters.to_empty(device=device)
         else:
             allocate(block.adapters, lambda weight: torch.empty_like(weight, device=device))
     # A gathered head would briefly exist twice, so what is frozen outside the layers stays whole on each device.
     trainable = [weight for weight in root.parameters() if weight.is_meta and weight.requires_grad]
-    offload = recipe_of(config).trains_all and len(offloaded) == len(blocks)
+    offload = trains_all and len(offloaded) == len(blocks)
     if trainable or any(isinstance(module, FSDPModule) for module in root.modules()):
         group(root, trainable, offload, reshard=False, casts=True)
     allocate(root, lambda weight: torch.empty_like(weight, device=HOST if offload and weight.requires_grad else device))
@@ -84,11 +87,6 @@ def apply_fsdp(
         for earlier, later in pairwise(blocks):
             earlier.layer.set_modules_to_forward_prefetch([later, later.layer])
             later.layer.set_modules_to_backward_prefetch([earlier, earlier.layer])
-
-
-def _is_reserved(weight: Tensor, shards: int) -> bool:
-    """Returns whether an offloaded weight gets a part of a slab. FSDP would copy a shard that it has to pad."""
-    return not weight.requires_grad and len(weight) % shards == 0
 
 
 def allocate(root: nn.Module, empty_like: Callable[[nn.Parameter], Tensor], recurse: bool = True) -> None:

@@ -1,9 +1,9 @@
 """Looks tokens up in a frozen embedding that stays in host memory. Only their rows go to the device."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fsdpqlora.model.context import current_context
 from fsdpqlora.model.parallel.host_memory import HostMemory
 
 
@@ -16,27 +16,22 @@ def movable_embedding(embedding: nn.Module, root: nn.Module) -> nn.Embedding | N
 
 
 class HostEmbedding:
+    """Replaces the embedding's `forward`."""
+
     def __init__(self, embedding: nn.Embedding, device: torch.device) -> None:
         self._embedding = embedding
         self._host = HostMemory(device)  # its own, or the rows would take buffers that are reserved for activations
         self._device = device
-        self._expected: tuple[Tensor, int, np.ndarray] | None = None
-        embedding.forward = self._look_up  # type: ignore[method-assign, assignment]
 
-    def expect(self, input_ids: Tensor, on_the_host: np.ndarray) -> None:
-        """Takes the host's copy of the next ids, as reading them back would wait for the device."""
-        self._expected = (input_ids, input_ids._version, on_the_host)
-
-    def _look_up(self, input_ids: Tensor) -> Tensor:
+    def __call__(self, input_ids: Tensor) -> Tensor:
         weight = self._embedding.weight
         rows = self._host.empty((input_ids.numel(), weight.shape[1]), weight.dtype)
         torch.index_select(weight, 0, self._host_ids(input_ids), out=rows)
         return rows.view(*input_ids.shape, -1).to(self._device, non_blocking=True, copy=True)
 
     def _host_ids(self, input_ids: Tensor) -> Tensor:
-        if self._expected:
-            expected, version, on_the_host = self._expected
-            is_all_of_it = input_ids._base is expected and input_ids.numel() == len(expected)
-            if is_all_of_it and input_ids._version == version:
-                return torch.tensor(on_the_host)
+        context = current_context()
+        if context and context.host_input_ids is not None and input_ids._base is context.input_ids:
+            if (input_ids.numel(), input_ids._version) == (len(context.host_input_ids), context.input_version):
+                return torch.tensor(context.host_input_ids)
         return input_ids.flatten().cpu()  # a decoder that changes the ids first

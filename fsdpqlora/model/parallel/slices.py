@@ -4,19 +4,19 @@ The MLP's activations are most of a layer's working memory. In slices they no lo
 slices share one all-gather. Slices may end anywhere in a document, as neither module looks beyond its own token.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
-from fsdpqlora.model.adapters.dropout import current_token_keys, token_keys
 from fsdpqlora.model.adapters.linear import AdaptedLinear, recomputable
+from fsdpqlora.model.context import current_context, forward_context
 from fsdpqlora.model.hf.same_code import same_code
 from fsdpqlora.model.precision import Precision
+from fsdpqlora.model.slicing import in_slices
 
 
 def can_slice(layer: Any) -> bool:
@@ -53,69 +53,27 @@ class SlicedMlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Maps [1, tokens, hidden_size] to the same shape."""
-        keys = current_token_keys()
-        out = _Slices.apply(x, keys, self, self._precision.compute, *self._trainable_weights())
-        # After the function has saved its input, where a checkpointed layer stops recomputing.
-        with torch.no_grad():
-            for rows in self._slices(x):
-                out.detach()[:, rows] = self._forward(x[:, rows], keys[rows])
-        return out
+        context = current_context()
+        assert context
 
-    def gradients(self, x: Tensor, keys: Tensor, grad_out: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        """Returns those of the input and of the weights, which are summed over the slices in fp32."""
-        # In Llama's layer nothing else has saved x, so each slice's gradient takes its place.
-        grad_x = x.detach() if self._is_llamas else torch.empty_like(x)
-        grad_weights: list[Tensor] = []
-        for rows in self._slices(x):
-            part = x[:, rows].detach().requires_grad_()
-            with torch.enable_grad(), self._precision.casting(x.device), self._without_last_matmul():
-                out = self._forward(part, keys[rows])
-            grad_x[:, rows], *parts = torch.autograd.grad(out, [part, *weights], grad_out[:, rows])
-            if grad_weights:
-                torch._foreach_add_(grad_weights, parts)
-            else:
-                grad_weights = [gradient.float() for gradient in parts]
-            del out, parts
-        return [grad_x, *grad_weights]
+        def forward(rows: slice, is_backward: bool, part: Tensor) -> Tensor:
+            self._mlp.down_proj.output_is_unused = is_backward
+            own = replace(context, dropout_keys=context.dropout_keys[rows])
+            try:
+                with forward_context(own), self._precision.casting(part.device):
+                    return self._mlp_forward(self._norm_forward(part))
+            finally:
+                self._mlp.down_proj.output_is_unused = False
 
-    def _forward(self, x: Tensor, keys: Tensor) -> Tensor:
-        with token_keys(keys):
-            return self._mlp_forward(self._norm_forward(x))
-
-    def _slices(self, x: Tensor) -> list[slice]:
-        return [slice(first, first + self._slice_tokens) for first in range(0, x.shape[1], self._slice_tokens)]
+        # In Llama's layer nothing else has saved x, so its gradient can overwrite it.
+        weights = self._trainable_weights()
+        return in_slices(forward, [x], weights, self._slice_tokens, self._precision.compute, self._is_llamas)
 
     def _trainable_weights(self) -> list[Tensor]:
         adapters = [module.adapter for module in self._mlp.children() if isinstance(module, AdaptedLinear)]
         modules = [self._norm, self._mlp, *adapters]
         return [weight for module in modules for weight in module.parameters() if weight.requires_grad]
 
-    @contextmanager
-    def _without_last_matmul(self) -> Iterator[None]:
-        self._mlp.down_proj.output_is_unused = True
-        try:
-            yield
-        finally:
-            self._mlp.down_proj.output_is_unused = False
-
 
 def _unchanged(hidden_states: Tensor) -> Tensor:
     return hidden_states
-
-
-class _Slices(torch.autograd.Function):
-    """Returns an empty output, which the caller fills. The gradient is that of the whole MLP."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keys: Tensor, mlp: SlicedMlp, dtype: torch.dtype, *weights: Tensor) -> Tensor:
-        ctx.keys = keys
-        ctx.mlp = mlp
-        ctx.weights = list(weights)
-        ctx.save_for_backward(x)
-        return torch.empty_like(x, dtype=dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        grad_x, *grad_weights = ctx.mlp.gradients(x, ctx.keys, grad_out, ctx.weights)
-        return grad_x, None, None, None, *grad_weights

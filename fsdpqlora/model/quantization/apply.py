@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from fsdpqlora.config.flags import Config, recipe_of
+from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.kernels.int8_reference import fits_int8
 from fsdpqlora.model.hf.modules import find_layers, is_transposed, linear_layers, within_layer
@@ -27,12 +28,12 @@ SENSITIVE = (".in_proj_a", ".in_proj_b", ".in_proj_ba", ".shared_expert_gate")
 QUANTIZERS: dict[str, type[QuantizedLinear]] = {"bnb": BnbLinear, "hqq": HqqLinear}
 
 
-def quantizer_of(config: Config) -> type[QuantizedLinear] | None:
+def quantizer_of(config: ModelConfig) -> type[QuantizedLinear] | None:
     name = recipe_of(config).quantizer
     return QUANTIZERS[name] if name else None
 
 
-def check_quantizer(config: Config, device: torch.device) -> None:
+def check_quantizer(config: ModelConfig, device: torch.device) -> None:
     """Tries the quantizer's library, which would otherwise first be needed after the download."""
     if quantizer := quantizer_of(config):
         quantizer.check_library(device)
@@ -46,11 +47,10 @@ def is_sensitive(model: Any, name: str) -> bool:
 def quantize(
     model: Any,
     sources: LazyStateDict,
-    config: Config,
+    config: ModelConfig,
     dtype: torch.dtype,
     nonstandard_linears: frozenset[str],
     bnb_settings: BnbSettings | None,
-    with_sensitive: bool,
 ) -> list[str]:
     """Replaces the frozen linear layers, and adds a source for the `codes` of each.
 
@@ -71,9 +71,11 @@ def quantize(
         prequantized = {name: bnb_settings.double_quant for name in linears if bnb_settings.covers(name)}
     as_stored = {nested: replace(config, double_quant=nested) for nested in set(prequantized.values())}
     wanted = set(prequantized or linears)  # the maker of a quantized checkpoint left the others in 16 bits on purpose
-    sensitive = set()
-    if not (prequantized or with_sensitive):
-        sensitive = {name for name in wanted if is_sensitive(model, name)}
+    prefix, _ = find_layers(model)
+    if config.unquantized_linears is not None:
+        sensitive = {name for name in wanted if within_layer(name, prefix) in config.unquantized_linears}
+    else:
+        sensitive = {name for name in wanted if not prequantized and is_sensitive(model, name)}
     wanted -= sensitive
     for name, linear in linears.items():
         if linear.weight.requires_grad or name not in wanted:
@@ -81,7 +83,6 @@ def quantize(
         settings = as_stored[prequantized[name]] if name in prequantized else config
         model.set_submodule(name, quantizer.replacing(linear, settings, dtype))
         sources[f"{name}.codes"] = weights[name]
-    prefix, _ = find_layers(model)
     return sorted({within_layer(name, prefix) for name in sensitive})
 
 
@@ -92,7 +93,9 @@ def apply_int8(model: Any) -> None:
         if isinstance(module, QuantizedLinear) and fits_int8(module.shape):
             module.int8 = Int8Matmul(module.shape, last_input)
     if not int8_matmuls(model):
-        raise UserError("--int8_matmul needs layers whose sizes 64 divides, and this model has none.", "Leave it out.")
+        raise UserError(
+            "--int8_matmul needs layers whose dimensions are multiples of 64, and this model has none.", "Leave it out."
+        )
 
 
 def warn_of_dense_weights(model: Any) -> None:

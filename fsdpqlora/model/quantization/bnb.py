@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.distributed.dtensor import copy_local_shard, gather_rows, local_rows, local_tensor
 from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.kernels.dispatch import Kernels
@@ -41,7 +41,7 @@ class BnbLinear(QuantizedLinear):
             self.register_buffer(name, torch.empty(size, dtype=torch.float32), persistent=False)
 
     @classmethod
-    def replacing(cls, linear: nn.Module, config: Config, dtype: torch.dtype) -> "BnbLinear":
+    def replacing(cls, linear: nn.Module, config: ModelConfig, dtype: torch.dtype) -> "BnbLinear":
         return cls(linear, config.double_quant, dtype)
 
     @staticmethod

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.distributed.dtensor import copy_local_shard
 from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.kernels.quantized_weight import BLOCK, QuantizedWeight, pack
@@ -31,7 +31,7 @@ class HqqLinear(QuantizedLinear):
         self.zeros = frozen_parameter(self.blocks, dtype=stored)
 
     @classmethod
-    def replacing(cls, linear: nn.Module, config: Config, dtype: torch.dtype) -> "HqqLinear":
+    def replacing(cls, linear: nn.Module, config: ModelConfig, dtype: torch.dtype) -> "HqqLinear":
         return cls(linear, config.n_bits, dtype)
 
     @staticmethod

@@ -51,14 +51,13 @@ class Int8Matmul(nn.Module):
         self.register_buffer("outlier_indices", torch.zeros(OUTLIERS, dtype=torch.int32), persistent=False)
         self.register_buffer("outlier_mask", torch.zeros(in_features, dtype=torch.bool), persistent=False)
         self.wants_calibration = False
-        self.is_enabled = False  # until it is calibrated
+        self.is_enabled = False  # `calibrate_int8` enables it, and `exact_matmuls` disables it for a while
         self._last_input = last_input
 
     def calibrate(self, x: Tensor, dense: Tensor) -> None:
         self.forward_scales, self.backward_scales = weight_scales(dense)
         self.outlier_indices, self.outlier_mask = largest_inputs(x)
         self.wants_calibration = False
-        self.is_enabled = True
 
     def forward(
         self, x: Tensor, weight: QuantizedWeight, kernels: Kernels, backward: bool, into: Tensor | None

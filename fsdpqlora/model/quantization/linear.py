@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from fsdpqlora.config.flags import Config
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.kernels.quantized_weight import BLOCK, QuantizedWeight, WeightKind
 from fsdpqlora.model.hf.modules import linear_shape
@@ -49,7 +49,7 @@ class QuantizedLinear(nn.Module):
     depends_on_device = False  # whether a GPU and a CPU find other codes
 
     @classmethod
-    def replacing(cls, linear: nn.Module, config: Config, dtype: torch.dtype) -> "QuantizedLinear":
+    def replacing(cls, linear: nn.Module, config: ModelConfig, dtype: torch.dtype) -> "QuantizedLinear":
         raise NotImplementedError
 
     @staticmethod
@@ -95,10 +95,10 @@ class QuantizedLinear(nn.Module):
         return WeightKind(self.shape, self.bits, self.affine, self.block)
 
     def matmul(self, x: Tensor, backward: bool, into: Tensor | None = None) -> Tensor:
-        """Does `Kernels.matmul` with this layer's weight. Only training uses INT8, so evaluation is exact."""
+        """Does `Kernels.matmul` with this layer's weight."""
         if self.int8 and self.int8.wants_calibration:
             self.int8.calibrate(x, self.weight)
-        if self.int8 and self.int8.is_enabled and self.training:
+        if self.int8 and self.int8.is_enabled:
             return self.int8(x, self.quantized_weight(), self.kernels, backward, into)
         return self.kernels.matmul(x, self.quantized_weight(), backward, into)
 

@@ -11,9 +11,9 @@ import yaml
 from fastcore.docments import docments
 
 from fsdpqlora.config.flags import GROUPS, RESULT_FLAGS, Config, flags_without_effect
-from fsdpqlora.config.migrations import migrate
 from fsdpqlora.config.types import REPEATABLE, Names, Several, alternatives, convert_flag, describe
 from fsdpqlora.errors import UserError, suggestion
+from fsdpqlora.runs.migrations import is_run_json, migrate
 
 TYPES: dict[str, Any] = {field.name: field.type for field in fields(Config)}
 FLAGS = list(TYPES)
@@ -55,7 +55,7 @@ def parse_options(
 
 def _with_file(path: Path, typed: dict[str, Any]) -> dict[str, Any]:
     content = read_settings(path, "config")
-    if not (isinstance(content.get("format_version"), int) and isinstance(content.get("config"), dict)):
+    if not is_run_json(content):
         return _flags_in(content, path) | typed
     recorded = _converted(_flags_in(migrate(content, path)["config"], path))
     recorded["overwrite"] = False  # or resuming a run by its record would delete it
@@ -86,7 +86,7 @@ def _overruled(recorded: dict[str, Any], typed: dict[str, Any]) -> set[str]:
     if (
         typed.get("gradient_accumulation_steps", 1) > 1
         and "batch_size" not in typed
-        and flags.get("batch_size") == "auto"
+        and flags.get("batch_size") in ("auto", None)
     ):
         return overruled | {"batch_size", "rows_per_step"}
     is_split_by_hand = "batch_size" in typed or flags.get("gradient_accumulation_steps", 1) > 1

@@ -5,18 +5,18 @@ import json
 import math
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import numpy as np
 
 from fsdpqlora.config.flags import AdapterFlags, ModelFlags
-from fsdpqlora.data.batch import MicroBatch
-from fsdpqlora.data.loader import Step
 from fsdpqlora.errors import UserError
+from fsdpqlora.runs.file_names import REFERENCE
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import REFERENCE, Record, checksum_of
+from fsdpqlora.runs.own_files import checksum_of
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.runs.resume import PATHS
 from fsdpqlora.system.logging import log
 
@@ -24,7 +24,7 @@ from fsdpqlora.system.logging import log
 TABLES = ("training", "held_out")
 
 
-class Reference:
+class ReferenceTable:
     """Lives on rank 0, and in a file of the run's folder."""
 
     def __init__(self, folder: RunFolder, save_minutes: float, is_resumed: bool) -> None:
@@ -36,33 +36,26 @@ class Reference:
         self._saved_at = time.monotonic()
         self._has_changed = False
         self._model = _model_of(folder.record)
-        if REFERENCE in folder.record["files"]:
+        if REFERENCE in folder.record.files:
             self._load()
         if not is_resumed:  # its steps may be others
             self._has_changed = self.covered_steps > 0
             self.covered_steps = 0
 
-    def lacking(self, table: str, steps: Iterator[list[Step]]) -> Iterator[list[Step]]:
-        """Yields each step with those of its micro-batches that are still to be computed, which may be none.
+    def table(self, split: str) -> dict[int, float]:
+        return self.tables["training" if split == "train" else "held_out"]
 
-        They stay as training will have them, so that both round alike and the first margins are 0.
-        """
-        known = set(self.tables[table])
-        for ranks in steps:
-            wanted = []
-            for batches in zip(*([*step.micro_batches, *step.mismatched] for step in ranks), strict=True):
-                keys = {key for batch in batches for key in batch.answer_keys}
-                if not keys <= known:
-                    wanted.append(batches)
-                    known |= keys
-            yield [
-                replace(step, micro_batches=[batches[rank] for batches in wanted], mismatched=[])
-                for rank, step in enumerate(ranks)
-            ]
+    def look_up(self, split: str, keys: Iterable[int]) -> list[float]:
+        try:
+            return [self.table(split)[key] for key in keys]
+        except KeyError:
+            raise UserError(
+                "The data now has a row that it did not have when the reference was computed.", "Pass the same data."
+            ) from None
 
-    def add(self, table: str, logprobs: dict[int, float]) -> None:
+    def add(self, split: str, logprobs: dict[int, float]) -> None:
         for key, value in logprobs.items():
-            self.tables[table].setdefault(key, value)
+            self.table(split).setdefault(key, value)
         self._has_changed = True
         if time.monotonic() - self._saved_at > self._save_seconds:
             self.save()
@@ -70,23 +63,6 @@ class Reference:
     def cover(self, steps: int) -> None:
         self.covered_steps = steps
         self._has_changed = True
-
-    def attach(self, table: str, steps: Iterator[list[Step]]) -> Iterator[list[Step]]:
-        def filled(batches: list[MicroBatch[np.ndarray]]) -> list[MicroBatch[np.ndarray]]:
-            values = ([self.tables[table][key] for key in batch.answer_keys] for batch in batches)
-            return [replace(batch, ref_logprobs=np.array(next(values), np.float32)) for batch in batches]
-
-        for ranks in steps:
-            try:
-                yield [
-                    replace(step, micro_batches=filled(step.micro_batches), mismatched=filled(step.mismatched))
-                    for step in ranks
-                ]
-            except KeyError:
-                raise UserError(
-                    "The data now has a row that it did not have when the reference was computed.",
-                    "Pass the same data.",
-                ) from None
 
     def save(self) -> None:
         if not self._has_changed:
@@ -119,9 +95,9 @@ class Reference:
         log.warning(f"{path} cannot be read, and is computed again.")
 
 
-def _model_of(record: Record) -> str:
+def _model_of(record: RunRecord) -> str:
     """Returns a hash of all that decides the model before training."""
     flags = [field.name for group in (ModelFlags, AdapterFlags) for field in fields(group)]
-    facts = [record["config"][flag] for flag in (*flags, "seed") if flag not in (*PATHS, "revision")]
-    facts += [record["model_fingerprint"], record["init_adapter_fingerprint"]]
+    facts = [getattr(record.config, flag) for flag in (*flags, "seed") if flag not in (*PATHS, "revision")]
+    facts += [record.model_fingerprint, record.init_adapter_fingerprint]
     return checksum_of(json.dumps(facts).encode())

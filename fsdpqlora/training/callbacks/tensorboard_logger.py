@@ -1,33 +1,46 @@
 """Writes a run's figures for TensorBoard. No failure to write stops a run."""
 
+import math
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from fsdpqlora.config.flags import logs_to
 from fsdpqlora.errors import first_line
 from fsdpqlora.system.logging import log
+from fsdpqlora.training.callbacks.base import Callback
+from fsdpqlora.training.history import Line
+from fsdpqlora.training.setup import TrainingJob
 
 
-class TensorBoardLogger:
-    def __init__(self, folder: Path) -> None:
-        """Hides what earlier starts wrote, some of which is made again. The caller logs the steps that still hold."""
-        self._writer: Any = None
+class TensorBoardLogger(Callback):
+    main_only = True
+    _writer: Any = None
+
+    @staticmethod
+    def applies_to(job: TrainingJob) -> bool:
+        return logs_to(job.trainer, "tensorboard")
+
+    def on_start(self) -> None:
+        """Hides what earlier starts wrote, and logs again the history that still holds."""
         try:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(folder), purge_step=0, flush_secs=10)
+            self._writer = SummaryWriter(str(self.state.folder.path / "tensorboard"), purge_step=0, flush_secs=10)
         except Exception as error:
             self._give_up(error)
+        self.state.resources.callback(self._close)
+        for line in self.state.history.lines:
+            self.on_log(line)
 
-    def log(self, line: dict[str, Any]) -> None:
+    def on_log(self, line: Line) -> None:
         try:
-            for name, value in line.items():
-                if self._writer and name != "step" and value is not None:
+            for name, value in line.items() if self._writer and self.state.is_logged(line) else ():
+                if name != "step" and value is not None and math.isfinite(value):
                     self._writer.add_scalar(_tag(name), value, line["step"])
         except Exception as error:  # a full disk, which its thread hands on
             self._give_up(error)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         with suppress(Exception):
             self._writer.close()
 

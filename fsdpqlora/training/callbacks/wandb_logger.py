@@ -7,24 +7,33 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.flags import Config
-from fsdpqlora.errors import first_line
-from fsdpqlora.export.redact import public_flags
-from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.config.flags import logs_to
+from fsdpqlora.errors import Stopped, first_line
+from fsdpqlora.export.model_card import public_card
+from fsdpqlora.export.redact import public_copy, public_flags
 from fsdpqlora.system.files import names_in
 from fsdpqlora.system.logging import log
+from fsdpqlora.training.callbacks.base import Callback
+from fsdpqlora.training.history import Line
+from fsdpqlora.training.setup import TrainingJob
 
 FINISH_SECONDS = 60
 UPLOAD_SECONDS = 3600
 
 
-class WandbLogger:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        # Offline, wandb does not know how far an earlier start got.
-        self._mark = folder.path / ".wandb-step"
+class WandbLogger(Callback):
+    main_only = True
+
+    @staticmethod
+    def applies_to(job: TrainingJob) -> bool:
+        return logs_to(job.trainer, "wandb")
+
+    def on_start(self) -> None:
+        config = self.state.job.trainer
+        folder = self.state.folder
+        self._mark = folder.path / ".wandb-step"  # offline, wandb does not know how far an earlier start got
         self._next = 0
-        self._held = dict[str, Any]()
-        self._folder = folder
+        self._held = Line()
         self._patience = FINISH_SECONDS
         try:
             import wandb
@@ -34,9 +43,9 @@ class WandbLogger:
                 name=config.name,
                 group=config.group,
                 entity=config.entity,
-                config=public_flags(asdict(config)),
+                config=public_flags(asdict(folder.record.config)),
                 dir=os.environ.get("WANDB_DIR") or folder.path,
-                id=folder.record["wandb_id"],
+                id=folder.record.wandb_id,
                 resume=None if os.environ.get("WANDB_MODE") in ("offline", "dryrun") else "allow",
                 allow_val_change=True,
                 # Or it would send the host's name, and the paths in the command line and on the screen.
@@ -47,14 +56,24 @@ class WandbLogger:
                 self._next = int(self._mark.read_text()) + 1 if self._run.offline else self._next
         except Exception as error:  # no key, no network, no such entity
             self._give_up(error, " Run `wandb login`, or set WANDB_MODE=offline.")
+        self.state.resources.push(self._end_run)
+        for line in self.state.history.lines:  # a kill may have kept some from wandb
+            self.on_log(line)
 
-    def log(self, figures: dict[str, Any]) -> None:
-        """Holds a step until the next, as its evaluation may still follow."""
-        if self._held and self._held["step"] != figures["step"]:
-            self._send()
-        self._held |= figures
+    def on_log(self, line: Line) -> None:
+        """Holds a step back until the next one, because its evaluation may still follow."""
+        if self.state.is_logged(line):
+            if self._held and self._held["step"] != line["step"]:
+                self._send()
+            self._held |= line
 
-    def upload(self, result: Path) -> None:
+    def on_end(self) -> None:
+        folder = self.state.folder
+        if self.state.job.trainer.wandb_log_model:
+            with public_copy(folder.path, folder.record, public_card(folder.path, folder.record, ".")) as copy:
+                self._upload(copy)
+
+    def _upload(self, result: Path) -> None:
         try:
             if self._run:
                 import wandb
@@ -67,12 +86,12 @@ class WandbLogger:
         except Exception as error:
             self._give_up(error)
 
-    def finish(self, failed: bool, is_whole: bool) -> None:
+    def _end_run(self, error_type: type[BaseException] | None, *_: object) -> None:
         """Ends the wandb run. A last step that still lacks its evaluation is left to the next start."""
-        if is_whole:
+        if not (error_type and "eval" in self.state.held_out_steps):
             self._send()
         if self._run:
-            thread = threading.Thread(target=self._finish, args=[failed], daemon=True)
+            thread = threading.Thread(target=self._finish, args=[error_type not in (None, Stopped)], daemon=True)
             thread.start()
             thread.join(self._patience)
             if thread.is_alive():
@@ -91,7 +110,7 @@ class WandbLogger:
             except Exception as error:
                 self._give_up(error)
             with suppress(OSError):
-                self._folder.write(self._mark.name, str(figures["step"]).encode())
+                self.state.folder.write(self._mark.name, str(figures["step"]).encode())
 
     def _give_up(self, error: Exception, fix: str = "") -> None:
         cause = first_line(error).replace(os.environ.get("WANDB_API_KEY") or "\0", "***")

@@ -7,25 +7,15 @@ can still rank its pairs.
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from fsdpqlora.checkpoint.format import DamagedCheckpoint, read_manifest
-from fsdpqlora.config.objectives import ObjectiveSpec
 from fsdpqlora.data.document import Document, Side
 from fsdpqlora.data.sampler import Sampler, StreamingSampler
-from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import read_record
 
 SAMPLE_EXAMPLES = 16
 SAMPLE_TOKENS = 8192  # keeps the checkpoint after a signal quick
 LOWEST_BASELINE = 0.5  # from a loss near 0, a noisy run's spikes reach about 1
 STEPS_TO_RECOVER = 10
-
-
-def margin_for(objective: ObjectiveSpec, vocab_size: int) -> float:
-    """Returns the rise in the loss that is allowed: 1, or half the loss of guessing where likelihoods may fall."""
-    return math.log(vocab_size) / 2 if objective.may_lower_likelihood else 1.0
 
 
 def fixed_sample(sampler: Sampler) -> list[Document]:
@@ -43,7 +33,7 @@ def fixed_sample(sampler: Sampler) -> list[Document]:
 
 
 def _candidates(sampler: Sampler) -> Iterator[Document]:
-    """Yields twice the examples that are needed, as KTO's bad answers are of no use. A file may be sorted."""
+    """Yields twice the examples that are needed, because rejected answers are of no use. A file may be sorted."""
     if isinstance(sampler, StreamingSampler):
         yield from islice(sampler.documents(), 2 * SAMPLE_EXAMPLES)
         return
@@ -52,7 +42,7 @@ def _candidates(sampler: Sampler) -> Iterator[Document]:
         yield next(sampler.epoch(0, number * sampler.rows // count))[0]
 
 
-class DivergenceCheck:
+class SampleLoss:
     """Compares the weights' loss with a baseline: the loss at the start, or that of a worse, unchecked result.
 
     States that pass do not raise the baseline, or a run could be ruined a little at each checkpoint.
@@ -111,34 +101,3 @@ class DivergenceCheck:
 
     def _limit(self, baseline: float) -> float:
         return max(baseline, LOWEST_BASELINE) + self._margin
-
-
-def last_good_state(
-    folder: RunFolder, check: DivergenceCheck | None, first_suspect_step: int | None, objective: ObjectiveSpec
-) -> str:
-    """Names what the folder holds that was measured as good, and is from before any skipped steps."""
-
-    def is_good(checkpoint: Path) -> bool:
-        try:
-            state = read_manifest(checkpoint)["state"]
-        except DamagedCheckpoint:
-            return False
-        return bool(check and check.is_good(state["step"], state.get("sample_loss")))
-
-    checkpoints = folder.checkpoints(before_step=first_suspect_step)
-    places = [f"the checkpoint {path}" for path in islice(filter(is_good, reversed(checkpoints)), 1)]
-    steps = folder.record["result_steps"]
-    if steps and steps <= (first_suspect_step or steps) and is_good(folder.checkpoint_path(steps)):
-        places.append(f"the result of step {steps:,} in {folder.path}")
-    best = read_record(folder.best)
-    # A supervised run's evaluation has measured the cross-entropy of its best result.
-    if best.get("steps") and (not objective.rows or (check and check.is_good(best["steps"], best.get("sample_loss")))):
-        places.append(f"the best result in {folder.best}")
-    message = "No state is known to be good."
-    if places:
-        message = f"The last good state is kept: {', and '.join(places)}."
-    elif checkpoints:
-        message += f" The last checkpoint with a finite loss is {checkpoints[-1]}."
-    if first_suspect_step is not None and folder.holds_work():
-        message += f" What else was saved from step {first_suspect_step:,} on may hold ruined weights."
-    return message

@@ -1,0 +1,127 @@
+"""Defines the frozen sections that components take instead of the whole `Config`.
+
+A section's `of` translates the flags that exist only for fsdp_qlora's commands, so no component sees them. A flag group
+such as `MachineFlags` is a section too.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self, TypeVar
+
+from fsdpqlora.config.defaults import optimizer_defaults
+from fsdpqlora.config.flags import (
+    AdapterFlags,
+    DataFlags,
+    EvaluationFlags,
+    Flags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    StepFlags,
+    batch_size_of,
+    evaluates,
+)
+from fsdpqlora.config.optimizers import OPTIMIZERS, OptimizerKind
+
+Section = TypeVar("Section")
+
+
+def section(kind: type[Section], flags: Flags, /, **resolved: Any) -> Section:
+    """Builds a section from the `resolved` values, and from the flags that have the names of its other fields."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{flag: value for flag, value in vars(flags).items() if flag in names} | resolved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(EvaluationFlags, DataFlags):
+    """Says how to read, tokenize and order the data."""
+
+    seed: int = Flags.seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(AdapterFlags, ModelFlags):
+    """Says how to build and load the model."""
+
+    seed: int
+    context_length: int | None  # None is the model's limit
+    use_gradient_checkpointing: Literal["auto"] | bool
+    reentrant_checkpointing: bool
+    loading_workers: int
+    read_ahead: int  # chunks of weights, for each loading worker
+    # A saved run sets these two, so that its model is quantized as it was trained.
+    unquantized_linears: tuple[str, ...] | None = None  # None: routers and other sensitive layers
+    quantized_experts: bool = True
+
+    @classmethod
+    def of(cls, flags: Flags, **resolved: Any) -> Self:
+        workers = 2 if flags.loading_workers == -1 else flags.loading_workers
+        return section(cls, flags, loading_workers=workers, read_ahead=1 if flags.low_memory else 16, **resolved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig(MemoryFlags, StepFlags):
+    """Constrains the planner, which chooses a value for each `auto`."""
+
+    batch_size: int | Literal["auto"]
+    kernels: str
+    optimizer: OptimizerKind
+    keep_checkpoints: int
+    save_model: bool
+    keeps_best: bool
+
+    @classmethod
+    def of(cls, flags: Flags) -> Self:
+        batch_size = batch_size_of(flags)
+        return section(cls, flags, batch_size=batch_size, optimizer=_optimizer(flags), keeps_best=_keeps_best(flags))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """Says how gradients become updates, with every default filled in."""
+
+    kind: OptimizerKind
+    lr: float
+    wd: float
+    decay_norms_and_biases: bool
+    adam: dict[str, Any]  # `betas` and `eps`, or empty for another optimizer
+    max_grad_norm: float  # infinite without clipping
+    no_sync: bool
+    lr_scheduler: str
+    steps: int
+    lr_warmup_steps: int
+    min_lr_ratio: float
+
+    @classmethod
+    def of(cls, flags: Flags, steps: int) -> Self:
+        values = {"grad_norm": math.inf, "min_lr_ratio": 0.0} | optimizer_defaults(flags, steps)
+        adam = {}
+        if "adam_beta1" in values:
+            adam = {"betas": (values["adam_beta1"], values["adam_beta2"]), "eps": values["adam_epsilon"]}
+        if (warmup := flags.lr_warmup_steps) is None:
+            warmup = math.floor(round(values["warmup_ratio"] * steps, 6))
+        resolved = {name: values[name] for name in ("lr", "wd", "min_lr_ratio")}
+        resolved |= {"max_grad_norm": values["grad_norm"], "lr_warmup_steps": warmup}
+        return section(cls, flags, kind=_optimizer(flags), adam=adam, steps=steps, **resolved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig(OutputFlags):
+    """Says when the loop evaluates, saves and logs."""
+
+    eval_steps: int | str | tuple[int, ...]  # as the flag has it, or else the steps to evaluate after
+    keeps_best: bool
+    check_divergence: bool
+    stall_seconds: float
+
+    @classmethod
+    def of(cls, flags: Flags, default_eval_steps: tuple[int, ...]) -> Self:
+        return section(cls, flags, eval_steps=flags.eval_steps or default_eval_steps, keeps_best=_keeps_best(flags))
+
+
+def _optimizer(flags: Flags) -> OptimizerKind:
+    return OPTIMIZERS[flags.optimizer.removeprefix("fused_")]
+
+
+def _keeps_best(flags: Flags) -> bool:
+    return evaluates(flags) and flags.eval_steps != "never" and flags.save_model

@@ -1,0 +1,54 @@
+"""Carries a micro-batch's facts to the modules inside transformers' layers, most of which get only their input."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardContext:
+    """Describes one call of the decoder. The tensors have the shapes and meanings that they have in `MicroBatch`."""
+
+    seq_lens: tuple[int, ...]
+    input_ids: Any = None
+    position_ids: Any = None
+    dropout_keys: Any = None
+    cu_seqlens: Tensor | None = None
+    unshare_indices: Tensor | None = None
+    share_indices: Tensor | None = None
+    host_input_ids: Any = None  # a copy in numpy, because reading `input_ids` back would wait for the device
+    input_version: int = 0  # of `input_ids`, to notice a decoder that changes them in place
+    kernels: Kernels = TORCH_KERNELS
+    slice_tokens: int = 0  # if not 0, attention and recurrent layers spend time to save memory
+
+    @cached_property
+    def int64_cu_seqlens(self) -> tuple[Tensor, Tensor]:
+        """Returns them on the device and on the host. All layers must get the same tensors, for fla's cache."""
+        on_the_host = torch.tensor([0, *accumulate(self.seq_lens)])
+        return on_the_host.to(self.position_ids.device, non_blocking=True), on_the_host
+
+
+_CURRENT: ContextVar[ForwardContext | None] = ContextVar("fsdpqlora.forward_context", default=None)
+
+
+@contextmanager
+def forward_context(context: ForwardContext | None) -> Iterator[None]:
+    previous = _CURRENT.set(context)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(previous)
+
+
+def current_context() -> ForwardContext | None:
+    """Returns None while transformers' `generate` drives the model."""
+    return _CURRENT.get()

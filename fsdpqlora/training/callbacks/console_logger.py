@@ -1,0 +1,54 @@
+"""Shows progress on the screen, as a bar or as plain lines."""
+
+from tqdm import tqdm
+
+from fsdpqlora.config.flags import logs_to
+from fsdpqlora.system.logging import can_draw_bars, log
+from fsdpqlora.training.callbacks.base import Callback
+from fsdpqlora.training.history import Line, seconds_of
+
+# These have their own place in a step's line, or there is no room for them.
+NOT_APPENDED = ("step", "loss", "lr", "grad_norm", "tokens", "target_tokens", "tokens_per_second", "peak_memory_gib")
+
+
+class ConsoleLogger(Callback):
+    main_only = True
+
+    def on_start(self) -> None:
+        state = self.state
+        self._steps: list[Line] = []  # since this start
+        self._bar = None
+        if not logs_to(state.job.trainer, "stdout") and can_draw_bars():
+            shape = "step {n}/{total} |{bar}| {desc}"
+            bar = tqdm(total=state.steps, initial=state.step, bar_format=shape, dynamic_ncols=True)
+            self._bar = state.resources.enter_context(bar)
+
+    def on_log(self, line: Line) -> None:
+        if "eval_loss" in line:
+            when = f"after step {line['step']}" if line["step"] else "before training"
+            log.info(f"Evaluation loss {when}: {line['eval_loss']:.4f}{_other_metrics(line, 'eval_')}")
+        elif "test_loss" in line:
+            log.info(f"Test loss: {line['test_loss']:.4f}{_other_metrics(line, 'test_')}")
+        else:
+            self._steps = [*self._steps[-20:], line]
+            if self.state.is_logged(line):
+                self._show_step(line)
+
+    def _show_step(self, line: Line) -> None:
+        recent = self._steps[1:] or self._steps  # the first step warms up
+        seconds_left = (self.state.steps - line["step"]) * seconds_of(recent) / len(recent)
+        text = (
+            f"loss {line['loss']:.4f}  lr {line['lr']:.2e}  {line['tokens_per_second']:,.0f} tokens/s  "
+            f"{line['peak_memory_gib']:.1f} GiB  {tqdm.format_interval(seconds_left)} left{_other_metrics(line)}"
+        )
+        if self._bar is None:
+            log.info(f"step {line['step']}/{self.state.steps}  {text}")
+        else:
+            self._bar.n = line["step"]
+            self._bar.set_description_str(text)
+
+
+def _other_metrics(line: Line, prefix: str = "") -> str:
+    metrics = {name.removeprefix(prefix): value for name, value in line.items()}
+    names = (name for name in metrics if name not in NOT_APPENDED and not name.endswith(("_chosen", "_rejected")))
+    return "".join(f"  {name} {metrics[name]:.4g}" for name in names)

@@ -1,0 +1,92 @@
+"""Saves, loads and prunes the checkpoints of a run in progress."""
+
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from fsdpqlora.checkpoint.save_load import Checkpoint, save_checkpoint
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.model.adapters.llama_pro import BLOCKS
+from fsdpqlora.model.adapters.serialization import WEIGHTS_FILE
+from fsdpqlora.runs.file_names import LOGS
+from fsdpqlora.system.atomic import write_json
+from fsdpqlora.system.logging import log
+from fsdpqlora.training.state import TrainState
+
+WEIGHT_NAMES = (WEIGHTS_FILE, f"{BLOCKS}.safetensors", "model.safetensors")
+
+
+class Checkpointer:
+    def __init__(self, state: TrainState, result_names: list[str]) -> None:
+        self._state = state
+        self._result_names = result_names
+        self._saved_at = time.monotonic()
+        self.saved_step = state.step
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._saved_at > 60 * (self._state.save_minutes or math.inf)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        state = self._state
+        checkpoint.load(state.folder, state.train_step.weights, state.train_step.optimizer_state, state.world)
+        state.train_step.grad_scaler.restore(checkpoint.state["guard"])
+        state.emit("on_resume", checkpoint.state)
+        log.info(f"Resuming after step {state.step:,}, from {checkpoint.path}")
+        steps = counted(state.steps, "step")
+        if state.steps < state.step:
+            log.warning(f"The run is already past {steps}, so it ends where it stands.")
+        elif state.steps != checkpoint.state["schedule_steps"]:
+            log.info(f"The schedule is recomputed for {steps} in place of {checkpoint.state['schedule_steps']:,}")
+
+    def save(self, prune: bool = True) -> bool:
+        """Returns whether the present step is now in a checkpoint."""
+        state = self._state
+        if state.step == self.saved_step:
+            return True
+        train_step = state.train_step
+        saved = {"step": state.step, "position": state.position, "guard": train_step.grad_scaler.state()}
+        saved["schedule_steps"] = state.steps
+        state.emit("on_save", saved)
+        if rejection := state.rejection():
+            log.warning(f"{rejection.cause} Step {state.step:,} is not saved.")
+        else:
+            state.watchdog.feed()
+            try:
+                weights = train_step.weights
+                save_checkpoint(state.folder, saved, weights, train_step.optimizer_state, self._describe, state.world)
+                self.saved_step = state.step
+                if prune:
+                    self.prune()
+            except UserError as error:
+                kept = f"That of step {self.saved_step:,} is kept" if self.saved_step else "The run has none yet"
+                log.warning(f"{error} {kept}. Make room in {state.folder.path}.")
+            state.watchdog.feed()
+        self._saved_at = time.monotonic()
+        return state.step == self.saved_step
+
+    def prune(self) -> None:
+        state = self._state
+        with state.world.together(), suppress(OSError):
+            if state.world.is_main:
+                suspect = state.train_step.grad_scaler.first_suspect_step
+                state.folder.prune_checkpoints(state.job.trainer.keep_checkpoints, suspect)
+
+    def discard_this_step(self) -> None:
+        """Sets the present step's checkpoint aside, and removes its result. It runs on rank 0."""
+        folder = self._state.folder
+        if (checkpoint := folder.checkpoint_path(self._state.step)) in folder.checkpoints():
+            folder.set_aside([checkpoint], "diverged")
+        if folder.record.result_steps == self._state.step:
+            folder.remove_the_result()
+
+    def _describe(self, checkpoint: Path) -> None:
+        """Adds the small files with which `merge` and `generate` can open a checkpoint."""
+        state = self._state
+        state.history.sync()
+        record = state.folder.update(steps=state.step)
+        state.exporter.describe(checkpoint)
+        # This copy replaces the folder's run.json if that is lost, so it also lists the files that are still to come.
+        coming = [*LOGS, *self._result_names, *(WEIGHT_NAMES if state.job.trainer.save_model else ())]
+        unwritten = [name for name in coming if not (state.folder.path / name).exists()]
+        write_json(checkpoint / "run.json", record.as_json() | {"files": sorted({*record.files, *unwritten})})

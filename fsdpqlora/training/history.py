@@ -1,0 +1,82 @@
+"""Keeps a run's metrics on every rank, and on rank 0 in `metrics.jsonl`."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fsdpqlora.runs.folder import RunFolder
+
+Line = dict[str, Any]
+FILE = "metrics.jsonl"
+REWARDS = ("reward_accuracy", "reward_margin")
+
+
+def read_history(folder: Path, steps: int) -> list[Line]:
+    """Returns the lines up to a checkpoint's step. The resumed run makes the later lines again."""
+    lines = []
+    with suppress(OSError):
+        for text in (folder / FILE).read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # a kill can cut the last line short
+                line = json.loads(text)
+                if line["step"] <= steps and "test_loss" not in line:
+                    lines.append(line)
+    return lines
+
+
+def set_evaluations_aside(lines: list[Line]) -> list[Line]:
+    """Renames evaluations that were made on other data, because new evaluations cannot be compared with them."""
+    return [{f"earlier_{key}" if key.startswith("eval_") else key: line[key] for key in line} for line in lines]
+
+
+class History:
+    def __init__(self, lines: list[Line], folder: RunFolder | None) -> None:
+        self.lines = lines
+        self._folder = folder
+        with suppress(OSError):
+            self.sync()
+
+    @property
+    def steps(self) -> list[Line]:
+        return [line for line in self.lines if "loss" in line]
+
+    @property
+    def evaluations(self) -> dict[int, float | None]:
+        return {line["step"]: line["eval_loss"] for line in self.lines if "eval_loss" in line}
+
+    def append(self, metrics: Line) -> None:
+        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        self.lines.append(line)
+        if self._folder and FILE in self._folder.record.files:
+            with suppress(OSError), (self._folder.path / FILE).open("a") as file:
+                print(json.dumps(line), file=file)
+
+    def sync(self) -> None:
+        """Rewrites the whole file durably, which also restores lines that a full disk left out."""
+        if self._folder:
+            self._folder.write(FILE, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
+
+    def outcome(self) -> Line:
+        """Returns the fields of `RunRecord` that hold results. The speed leaves out the first step, which warms up."""
+        steps = self.steps
+        timed = steps[1:] or steps
+        last = {key: line[key] for line in self.lines if line["step"] == self.lines[-1]["step"] for key in line}
+        return {
+            "tokens_per_second": sum(line["tokens"] for line in timed) / seconds_of(timed) if timed else None,
+            "loss": steps[-1]["loss"] if steps else None,
+            "first_eval_loss": self.evaluations.get(0),
+            "eval_loss": self.evaluations.get(steps[-1]["step"]) if steps else None,
+            "test_loss": last.get("test_loss"),
+            "extra": {name: value for name, value in last.items() if name.endswith(REWARDS) and "earlier" not in name},
+        }
+
+
+def seconds_of(steps: list[Line]) -> float:
+    return sum(line["tokens"] / line["tokens_per_second"] for line in steps)
+
+
+def series(lines: list[Line], name: str) -> tuple[list[int], list[float | None]]:
+    """Returns the steps that have this metric, and its values."""
+    lines = [line for line in lines if name in line]
+    return [line["step"] for line in lines], [line[name] for line in lines]

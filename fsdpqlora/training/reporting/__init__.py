@@ -1,1 +1,0 @@
-"""Sends a run's figures to its files, the screen, wandb and TensorBoard."""

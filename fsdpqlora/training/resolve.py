@@ -1,0 +1,208 @@
+"""Resolves the flags once, against the model and the data. `train`, `plan` and `data` all start here."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, fields, replace
+from typing import Literal, NamedTuple, TypeVar
+
+from fsdpqlora.checkpoint.format import DamagedCheckpoint, read_manifest, verify
+from fsdpqlora.config.defaults import default_evaluation_steps
+from fsdpqlora.config.flags import (
+    DEFAULT_CONTEXT_LENGTH,
+    Config,
+    MachineFlags,
+    PreferenceFlags,
+    ProfileFlags,
+    StepFlags,
+    explicit_rows_per_step,
+    is_non_default,
+    logs_to,
+    recipe_of,
+)
+from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.config.sections import DataConfig, ModelConfig, OptimizerConfig, PlanConfig, TrainerConfig, section
+from fsdpqlora.data.dataset import TrainingData, open_data
+from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.readers.resolve import DUMMY, FileRows, find_sources
+from fsdpqlora.data.tokenize import NoTokenizer
+from fsdpqlora.distributed.world import World
+from fsdpqlora.model.adapters.lora import AdapterSettings
+from fsdpqlora.model.adapters.serialization import CONFIG_FILE, SavedAdapter
+from fsdpqlora.model.hf.pretrained import Pretrained
+from fsdpqlora.objectives.base import Objective
+from fsdpqlora.planning.workload import Workload, count_steps
+from fsdpqlora.runs.resume import ResumeState
+from fsdpqlora.system.logging import log
+from fsdpqlora.training.template_tokens import with_template_tokens
+from fsdpqlora.weights.stop_tokens import stop_tokens
+
+MAX_CONTEXT_LENGTH = 2**17  # the default grows up to this, for a model that states no limit
+
+T = TypeVar("T")
+Command = Literal["train", "plan", "data"]
+
+
+class OneProcess:
+    """Stands in for the `World` in a command that starts no ranks."""
+
+    is_main = True
+    together = nullcontext
+
+    def run_on_main(self, work: Callable[[], T]) -> T:
+        return work()
+
+    local_main_first = run_on_main
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    flags: Config  # as they were given or inherited. Only the record and advice about flags read these
+    model: ModelConfig
+    plan: PlanConfig
+    optimizer: OptimizerConfig
+    trainer: TrainerConfig
+    machine: MachineFlags
+    profile: ProfileFlags
+    objective: Objective
+    pretrained: Pretrained
+    resumed_adapters: AdapterSettings | None
+    resume: ResumeState | None
+    data: TrainingData | None  # only on rank 0, and for `plan` only if it is local
+    workload: Workload
+    rows: int | None  # of an epoch. None if `plan` cannot know
+    steps: int  # 0 if `plan` cannot know
+
+
+class _DataFacts(NamedTuple):
+    objective: str
+    context_length: int
+    workload: Workload
+    rows: int | None
+    eval_steps: tuple[int, ...] = ()
+
+
+def resolve(
+    command: Command, flags: Config, resume: ResumeState | None, ranks: int | None, world: World | OneProcess
+) -> Job:
+    """Takes flags that have been through `inherit_flags`. Without `ranks`, the data decides the size of a step."""
+    if resume and ranks:
+        flags = resume.with_its_rows_per_step(flags, ranks)
+    explicit_rows = explicit_rows_per_step(flags, ranks) if ranks else None
+    data_config = section(DataConfig, flags)
+    world.run_on_main(lambda: find_sources(data_config))
+    _comment_on_flags(flags, command)
+
+    model = ModelConfig.of(flags, **resume.record.quantization() if resume and recipe_of(flags).quantizer else {})
+    pinned = resume.at_its_commit(model) if resume else model
+    pretrained = world.local_main_first(lambda: Pretrained.open(pinned, description_only=command != "train"))
+    with world.together():
+        pretrained = with_template_tokens(model, data_config, pretrained, resume)
+    length = _context_length(flags.context_length, pretrained.max_positions)
+    if resume and command == "train":
+        resume.check_flags({"context_length": length})
+
+    data = None
+    with world.together():
+        if world.is_main and command == "plan":
+            data = _open_local_data(data_config, pretrained, length)
+        elif world.is_main:
+            data = _open_data(data_config, pretrained, length, counts_a_stream=flags.max_steps == -1)
+    facts = world.run_on_main(lambda: _measure(command, flags, data, length, explicit_rows))
+    flags = replace(flags, objective=facts.objective)  # type: ignore[arg-type]
+    steps = count_steps(flags, facts.rows or 0, facts.workload.rows_per_step)
+    return Job(
+        flags=flags,
+        model=replace(model, context_length=facts.context_length),
+        plan=PlanConfig.of(flags),
+        optimizer=OptimizerConfig.of(flags, steps or 1),
+        trainer=TrainerConfig.of(flags, facts.eval_steps),
+        machine=section(MachineFlags, flags),
+        profile=section(ProfileFlags, flags),
+        objective=_objective(facts.objective, flags),
+        pretrained=pretrained,
+        resumed_adapters=world.run_on_main(lambda: _resumed_adapters(model, resume)),
+        resume=resume,
+        data=data,
+        workload=facts.workload,
+        rows=facts.rows,
+        steps=steps,
+    )
+
+
+def _objective(name: str, flags: Config) -> Objective:
+    return objective_class(name)(section(PreferenceFlags, flags))
+
+
+def _open_data(config: DataConfig, pretrained: Pretrained, length: int, counts_a_stream: bool) -> TrainingData:
+    encoder = Encoder(config, pretrained.tokenizer, length, pretrained.vocab_size, stop_tokens([], pretrained.files))
+    longest = 0 if config.context_length else pretrained.max_positions or MAX_CONTEXT_LENGTH
+    return open_data(encoder, counts_a_stream, longest)
+
+
+def _open_local_data(config: DataConfig, pretrained: Pretrained, length: int) -> TrainingData | None:
+    """Downloads nothing, and reads only the start of a stream."""
+    sources = find_sources(config)
+    if all(isinstance(source.rows, FileRows) for source in (*sources.training, *sources.evaluation)):
+        try:
+            return _open_data(config, pretrained, length, counts_a_stream=False)
+        except NoTokenizer:
+            log.warning("The rows are not measured: pass a --tokenizer_name to read them with.")
+    return None
+
+
+def _measure(
+    command: Command, flags: Config, data: TrainingData | None, length: int, explicit_rows: int | None
+) -> _DataFacts:
+    name = data.encoder.config.objective if data else flags.objective
+    objective = _objective(name, flags)
+    step_flags = section(StepFlags, flags)
+    if data:
+        objective.check_data(data.training.stats)
+    if not data or (command == "plan" and flags.streaming):  # every example is then taken to fill the context
+        counts = [source.samples or 0 for source in find_sources(section(DataConfig, flags)).training]
+        is_unpacked = not flags.packing or flags.dataset == DUMMY
+        rows = sum(counts) if all(counts) and not flags.dataset_weights and is_unpacked else None
+        return _DataFacts(
+            name, length, Workload.of_equal_rows(step_flags, objective, length, rows, explicit_rows), rows
+        )
+    workload = Workload.of(step_flags, objective, data, explicit_rows)
+    rows = data.training.rows
+    steps = count_steps(step_flags, rows, workload.rows_per_step)
+    tokens = data.training.tokens * steps / math.ceil(rows / workload.rows_per_step)
+    eval_steps = default_evaluation_steps(steps, tokens, data.evaluation.tokens) if data.evaluation else ()
+    return _DataFacts(name, data.encoder.context_length, workload, rows, eval_steps)
+
+
+def _resumed_adapters(config: ModelConfig, resume: ResumeState | None) -> AdapterSettings | None:
+    """Takes the adapters' shape from a checkpoint, because --init_adapter may have changed or gone since."""
+    for checkpoint in reversed(resume.checkpoints if resume and config.init_adapter else []):
+        with suppress(DamagedCheckpoint):
+            checksums = read_manifest(checkpoint)["files"]
+            verify(checkpoint, [(name, checksums[name]) for name in (CONFIG_FILE, ".metadata")])
+            return SavedAdapter.open(str(checkpoint), config.lora_dropout).settings
+    return None
+
+
+def _comment_on_flags(flags: Config, command: Command) -> None:
+    for flag in ("model_name",) if command == "plan" else ("model_name", "dataset"):
+        if not is_non_default(flags, flag) and not (flag == "model_name" and flags.llama_pro_path):
+            log.info(f"Using the default --{flag}, {getattr(flags, flag)}")
+    # These are not refused, because people switch one flag on and off and leave its companions in their scripts.
+    idle: dict[str, str] = {}
+    if not logs_to(flags, "wandb"):
+        idle |= dict.fromkeys(("project_name", "name", "group", "entity", "wandb_log_model"), "--log_to wandb")
+    if not flags.profile:
+        idle |= {field.name: "--profile" for field in fields(ProfileFlags)}
+    if flags.use_gradient_checkpointing is False:
+        idle["reentrant_checkpointing"] = "--use_gradient_checkpointing"
+    for flag, needed in idle.items():
+        if is_non_default(flags, flag):
+            log.warning(f"--{flag} has no effect without {needed}.")
+
+
+def _context_length(asked: int | None, limit: int | None) -> int:
+    if asked and limit and asked > limit:
+        log.warning(f"--context_length {asked} is more than the model has positions for, and is lowered to {limit}.")
+    length = asked or DEFAULT_CONTEXT_LENGTH
+    return min(length, limit or length)

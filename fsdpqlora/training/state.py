@@ -1,0 +1,41 @@
+"""Holds a run's parts and its progress, which the loop and its callbacks share."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsdpqlora.checkpoint.save_load import Checkpoint
+from fsdpqlora.data.batch import Position
+from fsdpqlora.errors import UserError
+from fsdpqlora.export.exporter import Exporter
+from fsdpqlora.objectives.context import RunContext
+from fsdpqlora.training.history import History, Line
+from fsdpqlora.training.setup import TrainingJob
+from fsdpqlora.training.step import TrainStep
+
+
+@dataclass(kw_only=True)
+class TrainState(RunContext):
+    job: TrainingJob
+    train_step: TrainStep
+    history: History
+    exporter: Exporter
+    checkpoint: Checkpoint | None  # that this start resumes from
+    resources: ExitStack  # closed when training ends, however it ends
+    callbacks: list[Any] = field(default_factory=list)
+
+    step: int  # the optimizer steps that are done
+    position: Position
+    should_save: bool = False  # whether the schedule asks for a checkpoint of this step
+
+    def emit(self, event: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(*arguments)
+
+    def rejection(self) -> UserError | None:
+        """Returns the first reason that a callback has against saving the present weights."""
+        return next(filter(None, (callback.reject_weights() for callback in self.callbacks)), None)
+
+    def is_logged(self, line: Line) -> bool:
+        """Returns whether --logging_steps lets this line of the history through."""
+        return "loss" not in line or line["step"] % self.job.trainer.logging_steps == 0 or line["step"] == self.steps
