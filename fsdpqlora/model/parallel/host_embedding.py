@@ -31,7 +31,8 @@ class HostEmbedding:
 
     def _host_ids(self, input_ids: Tensor) -> Tensor:
         context = current_context()
-        if context and context.host_input_ids is not None and input_ids._base is context.input_ids:
-            if (input_ids.numel(), input_ids._version) == (len(context.host_input_ids), context.input_version):
-                return torch.tensor(context.host_input_ids)
+        if context and (on_the_host := context.host_input_ids) is not None:
+            is_all_of_it = input_ids._base is context.input_ids and input_ids.numel() == len(on_the_host)
+            if is_all_of_it and input_ids._version == context.input_version:
+                return torch.tensor(on_the_host)
         return input_ids.flatten().cpu()  # a decoder that changes the ids first
