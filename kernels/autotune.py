@@ -1,4 +1,4 @@
-"""Times the ways to multiply on this device, once before a run, and keeps the fastest."""
+"""Times the matmul implementations on this device, once before a run, and keeps the fastest."""
 
 import logging
 import statistics
@@ -15,11 +15,11 @@ from fsdpqlora.kernels.quantized_weight import QuantizedWeight, WeightKind, can_
 from fsdpqlora.kernels.random_inputs import RandomInputs
 from fsdpqlora.kernels.verify import compare
 
-MARGIN = 0.95  # of the plain way's time, which a candidate must beat so that noise does not choose
+MARGIN = 0.95  # a candidate must beat this fraction of the default's time, so that noise does not decide
 
 
 def time_call(work: Callable[[], object], device: torch.device, calls: int = 5, rounds: int = 3) -> float:
-    """Returns the seconds per call in the best round, with what it costs to launch."""
+    """Returns the seconds per call in the best round, including launch overhead."""
     module = torch.get_device_module(device)
     times = []
     work()
@@ -51,7 +51,7 @@ def choose_fused_matmuls(
 
 
 def _fastest(kernels: Kernels, x: Tensor, weight: QuantizedWeight, backward: bool) -> str | None:
-    if is_interpreted(x.device):  # that is for trying the kernels, so it uses all that it can
+    if is_interpreted(x.device):  # the interpreter is for testing, so it always uses a fused kernel
         return next(iter(kernels.fused_matmuls))
     if x.dtype == torch.float32:  # the fused kernel would compute it in TF32
         return None
@@ -59,7 +59,7 @@ def _fastest(kernels: Kernels, x: Tensor, weight: QuantizedWeight, backward: boo
     times: dict[str | None, float] = {None: MARGIN * time_call(plain, x.device)}
     for name, fused in kernels.fused_matmuls.items():
         try:
-            # A count that no tile divides, and a sum to add to.
+            # The check uses a token count that no tile divides, and accumulates into an existing tensor.
             expected = kernels.matmul(x[1:], weight, backward)
             compare(f"the {name} matmul", fused(x[1:], weight, backward, expected.clone()), 2 * expected)
             times[name] = time_call(partial(fused, x, weight, backward, None), x.device)
@@ -69,17 +69,17 @@ def _fastest(kernels: Kernels, x: Tensor, weight: QuantizedWeight, backward: boo
 
 
 def fastest_cpu_matmul(candidates: Mapping[str | None, Kernels], weight: QuantizedWeight | Tensor) -> str | None:
-    """Returns its name, where None is torch's own."""
+    """Returns the name of the fastest candidate, or None for torch's own matmul."""
     cpu = torch.device("cpu")
     x = RandomInputs(torch.float32, cpu).normal(512, weight.shape[1])
 
-    def there_and_back(kernels: Kernels) -> Tensor:
+    def forward_and_backward(kernels: Kernels) -> Tensor:
         if isinstance(weight, Tensor):
             return kernels.dense_matmul(kernels.dense_matmul(x, weight.T, None), weight, x.clone())
         return kernels.matmul(kernels.matmul(x, weight, False), weight, True, x.clone())
 
-    # In turns, since a shared machine's speed drifts by more than they differ.
-    works = {name: partial(there_and_back, kernels) for name, kernels in candidates.items()}
+    # The candidates take turns, because a shared machine's speed drifts by more than they differ.
+    works = {name: partial(forward_and_backward, kernels) for name, kernels in candidates.items()}
     turns = [{name: time_call(work, cpu, 1, rounds=1) for name, work in works.items()} for _ in range(11)]
     shares = {name: statistics.median(turn[name] / turn[None] for turn in turns) for name in works} | {None: MARGIN}
     return min(shares, key=shares.__getitem__)

@@ -1,4 +1,4 @@
-"""Offers the ways to multiply in fp32 on a CPU. Which is fastest depends on its maker and its age."""
+"""Lists the fp32 matmul implementations for a CPU. The fastest depends on the CPU's vendor and generation."""
 
 import logging
 from collections.abc import Iterator
@@ -23,12 +23,12 @@ def cpu_candidates(plain: Kernels, may_compile: bool) -> dict[str | None, Kernel
     inputs = RandomInputs(torch.float32, torch.device("cpu"))
     others = [{"cpu_matmul": "oneDNN", "dense_matmul": onednn_matmul}]
     if may_compile:
-        with _unless_it_fails("The AVX2 code"):
+        with _skip_on_error("The AVX2 code"):
             plain = _with_compiled_kernels(plain, inputs)
             others.append({"cpu_matmul": "AVX2", "dense_matmul": avx2.dense_matmul, "try_fused": avx2.fused_matmul})
     candidates: dict[str | None, Kernels] = {None: plain}
     for kernels in (replace(plain, **changes) for changes in others):  # type: ignore[arg-type]
-        with _unless_it_fails(f"The {kernels.cpu_matmul} matmul"):
+        with _skip_on_error(f"The {kernels.cpu_matmul} matmul"):
             _verify_matmuls(kernels, plain, inputs)
             candidates[kernels.cpu_matmul] = kernels
     return candidates
@@ -59,11 +59,13 @@ def _verify_matmuls(kernels: Kernels, plain: Kernels, inputs: RandomInputs) -> N
         for backward in (False, True):
             x = inputs.normal(11, kind.shape[0 if backward else 1])
             expected = plain.matmul(x, weight, backward)
-            compare("it", kernels.matmul(x, weight, backward, kernels.matmul(x, weight, backward)), 2 * expected)
+            compare(
+                "the matmul", kernels.matmul(x, weight, backward, kernels.matmul(x, weight, backward)), 2 * expected
+            )
 
 
 @contextmanager
-def _unless_it_fails(what: str) -> Iterator[None]:
+def _skip_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception:  # no gcc, a build without a private operator, a wrong result: the fallback is the same

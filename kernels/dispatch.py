@@ -1,4 +1,4 @@
-"""Defines a set of kernels: the PyTorch references, with a CPU's shortcuts or without, or the Triton ones."""
+"""Defines a set of kernels: the PyTorch references, optionally with faster CPU code, or the Triton kernels."""
 
 import os
 from bisect import bisect_left
@@ -16,7 +16,7 @@ from fsdpqlora.kernels.int8_reference import Int8Rows, Outliers
 from fsdpqlora.kernels.quantized_weight import QuantizedStack, QuantizedWeight
 
 FusedMatmul = Callable[[Tensor, QuantizedWeight, bool, Tensor | None], Tensor]
-BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)  # of token counts, by their upper ends. The last has none
+BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)  # upper limits of token counts. The last bucket has no limit
 
 
 def bucket_of(tokens: int) -> int:
@@ -45,24 +45,24 @@ class Kernels:
     int8_matmul: Callable[[Int8Rows, Int8Rows, Tensor, bool], None] = int8_reference.int8_matmul
     # Does `int8_weight` without a dense copy.
     fused_int8_weight: Callable[[QuantizedWeight, Tensor, Outliers | None, torch.dtype], Int8Rows] | None = None
-    delta_rule: Callable[..., Tensor] | None = None  # for all documents at once. Without it, the model's own takes each
+    delta_rule: Callable[..., Tensor] | None = None  # takes all documents at once. None: the model's code runs on each
     flash_attention: bool = False
     flash_sinks: bool = False  # whether its logsumexp is laid out as attention with sinks needs
     short_attention: bool = False
-    cpu_matmul: str | None = None  # the name of what stands in for torch's
-    # These need no choosing by case. They return None for a case that they cannot take.
+    cpu_matmul: str | None = None  # the name of the backend that replaces torch's matmul
+    # The `try_` kernels are not autotuned. Each returns None for a case that it does not support.
     try_dropped: Callable[[Tensor, Tensor, Mask, DropTarget, Tensor | None], Tensor | None] | None = None
     try_fused: Callable[[Tensor, QuantizedWeight, bool, Tensor | None], Tensor | None] | None = None
     try_grouped: Callable[[Tensor, QuantizedStack, Groups, bool, Tensor | None], Tensor | None] | None = None
     try_grouped_dense: Callable[[Tensor, Tensor, Groups], Tensor | None] | None = None
     try_grouped_weight_grad: Callable[[Tensor, Tensor, Groups], Tensor | None] | None = None
     fused_matmuls: Mapping[str, FusedMatmul] = field(default_factory=dict)
-    # By `case_name`, which of `fused_matmuls` to use. Any other case is dequantized first.
+    # Maps a `case_name` to a key of `fused_matmuls`. Any other case is dequantized first.
     choices: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def matmuls(self) -> dict[str, str]:
-        """Returns what a later start has to keep, to give the same bits."""
+        """Returns the matmul choices that a resumed run must keep to give the same bits."""
         on_a_cpu = {"dense": self.cpu_matmul, "adapters": "AVX2" if self.short_attention else None}
         return dict(self.choices) | {use: name for use, name in on_a_cpu.items() if name}
 
@@ -81,7 +81,7 @@ class Kernels:
     def grouped_matmul(
         self, x: Tensor, stack: QuantizedStack, groups: Groups, backward: bool, into: Tensor | None = None
     ) -> Tensor:
-        """Does `matmul` for each expert's rows. `grouped_reference.py` has this and the next two."""
+        """Does `matmul` for each expert's rows. `grouped_reference.py` defines the three grouped operations."""
         if self.try_grouped and (out := self.try_grouped(x, stack, groups, backward, into)) is not None:
             return out
         return grouped_reference.grouped_matmul(self.matmul, x, stack, groups, backward, into)
@@ -132,8 +132,8 @@ def is_interpreted(device: torch.device) -> bool:
 def triton_kernels(device: torch.device) -> Kernels:
     """Returns the Triton kernels, with no fused matmul chosen yet: `autotune.py` does that."""
     if is_interpreted(device):
-        # Read when a kernel is defined, hence the late imports. The kernels call only Triton's builtins, not its
-        # library functions such as `tl.zeros`, which stay compiled if Triton was imported earlier.
+        # Triton reads this variable when a kernel is defined, hence the late imports. The kernels call only builtins,
+        # not library functions such as `tl.zeros`, which stay compiled if Triton was imported earlier.
         os.environ["TRITON_INTERPRET"] = "1"
     from fsdpqlora.kernels.gpu import (
         cross_entropy,

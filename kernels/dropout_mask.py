@@ -8,7 +8,7 @@ from torch import Tensor
 class Mask(NamedTuple):
     """Keeps value (i, j) by the top bits of `rows[i] * salt * columns[j]`, which are random odd 32-bit integers.
 
-    That is multiply-shift hashing: a mask costs one multiplication per value to make again, and is never stored.
+    This multiply-shift hash recomputes a mask with one multiplication per value.
     """
 
     rows: Tensor

@@ -1,4 +1,4 @@
-"""Writes the grouped matmuls of a mixture of experts in plain PyTorch. Rows come sorted by their expert."""
+"""Implements an MoE's grouped matmuls in plain PyTorch. Rows come sorted by their expert."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def grouped_dense_matmul(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
 
 
 def grouped_weight_grad(x: Tensor, grad_out: Tensor, groups: Groups) -> Tensor:
-    """Returns `x[rows].T @ grad_out[rows]` for each expert, as [experts, in, out]. One without rows gets zeros."""
+    """Returns `x[rows].T @ grad_out[rows]` for each expert, as [experts, in, out]. An unused expert gets zeros."""
     out = x.new_zeros(groups.experts, x.shape[1], grad_out.shape[1])
     for expert, rows in groups.rows.items():
         out[expert].addmm_(x[rows].T, grad_out[rows])

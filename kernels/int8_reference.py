@@ -1,4 +1,4 @@
-"""Writes the frozen matmul on 8-bit integers in plain PyTorch.
+"""Implements the frozen matmul on 8-bit integers in plain PyTorch.
 
 Both operands of `x @ W.T` are rotated along the summed dimension, by a Hadamard matrix H for each 64 values. As
 `H @ H.T = I`, the product stays the same, but a large value is spread over its block, so rounding loses less:
@@ -22,7 +22,7 @@ OUTLIERS = 32
 LEVELS = 127
 SMALLEST_SCALE = 1e-30  # for a row of zeros
 CHUNK_ROWS = 16 * BLOCK
-EXACT_IN_FP32 = 1024  # products: their sum stays below 2**24
+EXACT_IN_FP32 = 1024  # a sum of this many INT8 products stays below 2**24
 
 
 class Outliers(NamedTuple):
@@ -68,7 +68,7 @@ def weight_scales(dense: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantize_rows(x: Tensor, outliers: Outliers | None) -> Int8Rows:
-    """Quantizes activations or their gradient. A row that is not finite gets a scale that is not, so it shows."""
+    """Quantizes activations or their gradient. A non-finite row gets a non-finite scale, so overflows still show."""
     rotated = rotate(x.masked_fill(outliers.mask, 0) if outliers else x)
     scales = _scales(rotated)
     return Int8Rows(_round(rotated, scales), scales, x.index_select(1, outliers.indices) if outliers else None)
@@ -85,12 +85,12 @@ def quantize_weight(dense: Tensor, scales: Tensor, outliers: Outliers | None) ->
 
 def integer_product(x: Tensor, weight: Tensor) -> Tensor:
     """Returns `x @ weight.T` in int32, for int8 operands."""
-    padded = torch.nn.functional.pad(x, (0, 0, 0, max(0, 32 - len(x))))  # CUDA's needs over 16 rows
+    padded = torch.nn.functional.pad(x, (0, 0, 0, max(0, 32 - len(x))))  # CUDA needs over 16 rows
     return torch._int_mm(padded, weight.T)[: len(x)]
 
 
 def integer_product_by_floats(x: Tensor, weight: Tensor) -> Tensor:
-    """Returns the same integers, for a CPU without AVX-512, where torch's own is over 20 times slower."""
+    """Computes `integer_product` exactly in fp32. Without AVX-512, torch's integer matmul is over 20 times slower."""
     total = x.new_zeros(len(x), len(weight), dtype=torch.int32)
     part = x.new_empty(total.shape, dtype=torch.float32)
     for x_part, weight_part in zip(x.split(EXACT_IN_FP32, 1), weight.split(EXACT_IN_FP32, 1), strict=True):

@@ -1,7 +1,7 @@
 """Describes a quantized matrix as the kernels see it.
 
-The matrix is flattened row by row and cut into blocks of 64 values. Blocks straddle rows when 64 does not divide the
-width. This is bitsandbytes' own layout, with the last block padded, and HQQ's groups are the same blocks.
+The matrix is flattened row by row and cut into blocks of 64 values. Blocks straddle rows when the width is not a
+multiple of 64. This is bitsandbytes' own layout, with the last block padded, and HQQ's groups are the same blocks.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ NESTED_BLOCK = 256
 class NestedScales:
     """Holds double quantization: the scale of block i is `table[codes[i]] * scales[i // 256] + offset`.
 
-    For matrices that were quantized one by one and then stacked, all but the table have a row for each.
+    For matrices that were quantized one by one and then stacked, every field except `table` has a row per matrix.
     """
 
     codes: Tensor  # uint8, one per block
@@ -36,11 +36,11 @@ class QuantizedWeight:
     """
 
     shape: tuple[int, int]  # outputs, inputs
-    codes: Tensor  # uint8, a row a block
+    codes: Tensor  # uint8, one row per block
     scales: Tensor | NestedScales
     levels: Tensor  # bitsandbytes' table of 16 floats, or HQQ's zero of each block
     affine: bool = False  # whether `levels` holds zeros
-    block: int = BLOCK  # MXFP4's have 32 values
+    block: int = BLOCK  # MXFP4's blocks have 32 values
 
     @property
     def bits(self) -> int:
@@ -49,13 +49,13 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class QuantizedStack:
-    """Holds a mixture's matrices end to end, one for each expert and each in whole blocks."""
+    """Holds an MoE's matrices end to end, one for each expert and each in whole blocks."""
 
     experts: int
     all: QuantizedWeight  # with the blocks of all experts, and the shape of one
 
     def matrix(self, expert: int, scales: Tensor) -> QuantizedWeight:
-        """Returns one expert's. `scales` are those of all blocks, as floats."""
+        """Returns one expert's matrix. `scales` holds the scales of all blocks, as floats."""
         count = len(self.all.codes) // self.experts
         blocks = slice(expert * count, (expert + 1) * count)
         levels = self.all.levels[blocks] if self.all.affine else self.all.levels
@@ -63,7 +63,7 @@ class QuantizedStack:
 
 
 def can_fuse(weight: QuantizedWeight) -> bool:
-    """Returns whether the fused matmul takes it: rows have whole blocks, and 32 bits can count its values."""
+    """Returns whether the fused matmul supports the weight: its rows are whole blocks, and int32 can index it."""
     rows, columns = weight.shape
     return columns % BLOCK == 0 and rows * columns < 2**31
 

@@ -44,7 +44,7 @@ class RandomInputs:
         return QuantizedStack(kind.experts, self.weight(kind))
 
     def groups(self, rows: int, experts: int) -> Groups:
-        """Returns uneven ones, in which the second expert has no row."""
+        """Returns uneven groups, in which the second expert has no row."""
         chosen = self.integers(experts, rows).minimum(self.integers(experts, rows))
         chosen = chosen.masked_fill(chosen == 1, 0).sort().values
         return Groups(torch.searchsorted(chosen, torch.arange(experts + 1, device=self.device), out_int32=True))

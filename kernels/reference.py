@@ -1,4 +1,4 @@
-"""Writes each kernel in plain PyTorch. The others are checked against these, and these run where they cannot."""
+"""Implements each kernel in plain PyTorch, as the reference and the fallback for the Triton and C kernels."""
 
 from itertools import pairwise
 from typing import Any
@@ -24,7 +24,7 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if weight.affine:
         values = unpack(weight.codes, weight.bits).float().sub_(weight.levels[:, None])
     else:
-        # One 8-byte look-up a byte yields both of its floats, which is faster than unpacking nibbles.
+        # One 8-byte look-up per byte yields both of its floats, which is faster than unpacking nibbles.
         pairs = torch.cartesian_prod(weight.levels, weight.levels).view(torch.int64).flatten()
         values = pairs.index_select(0, weight.codes.flatten().int()).view(torch.float32).view(len(weight.codes), -1)
     values *= block_scales(weight.scales)[:, None]
@@ -149,8 +149,8 @@ def delta_rule(
 ) -> Tensor:
     """Computes the gated delta rule a token at a time, which is fast enough only for a check.
 
-    query, key and value are [1, tokens, heads, size], where value may have more heads. g and beta have no size.
-    With q and k of length 1, and a state of zero at the start of each document:
+    query, key and value are [1, tokens, heads, size], where value may have more heads. g and beta lack the last
+    dimension. With q and k normalized, and a state of zero at the start of each document:
 
     state = state * exp(g)
     state = state + outer(k, beta * (v - k @ state))

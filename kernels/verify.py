@@ -16,10 +16,8 @@ from fsdpqlora.kernels.int8_reference import largest_inputs, weight_scales
 from fsdpqlora.kernels.quantized_weight import WeightKind
 from fsdpqlora.kernels.random_inputs import RandomInputs
 
-# Relative error: a few roundings of the result, as the order of the sum differs.
+# The relative error allows for a few roundings, because kernels sum in different orders.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-
-
 INT8_TOLERANCE = 0.03  # against the exact product. On normal values, rounding both operands gives about half of this
 
 
@@ -31,7 +29,7 @@ def compare(operation: str, actual: Tensor, expected: Tensor, *, tolerance: floa
 
 
 def verify(kernels: Kernels, kinds: Iterable[WeightKind], inputs: RandomInputs) -> None:
-    """Raises unless they agree. `autotune` checks each fused matmul that it chooses."""
+    """Raises unless the kernels agree with the references. `autotune` checks each fused matmul that it chooses."""
 
     def check(operation: str, compute: Callable[[Kernels], Tensor]) -> None:
         compare(operation, compute(kernels), compute(TORCH_KERNELS))
@@ -102,7 +100,7 @@ def verify_int8(kernels: Kernels, kinds: Iterable[WeightKind], inputs: RandomInp
 
 
 def verify_delta_rule(kernel: Callable[..., Tensor], inputs: RandomInputs) -> None:
-    """Compares outputs and gradients for two documents, with the heads' size that Qwen3.5 has."""
+    """Compares outputs and gradients for two documents, with Qwen3.5's head size."""
     cu_seqlens = torch.tensor([0, 30, 100])
     states = [inputs.normal(1, 100, heads, 128) for heads in (2, 2, 4)]
     states += [-inputs.normal(1, 100, 4).float().sigmoid() / 8, inputs.normal(1, 100, 4).sigmoid()]

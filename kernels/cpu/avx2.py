@@ -1,4 +1,4 @@
-"""Compiles the kernels in `c/`, and hands them tensors. Whatever they cannot take goes to the references.
+"""Compiles the kernels in `c/`, and hands them tensors. Unsupported inputs fall back on `reference.py`.
 
 Like the Triton kernels, these are for use inside autograd functions: they record no graph.
 """
@@ -36,7 +36,7 @@ class _Mask(Structure):
 
 @cache
 def library() -> CDLL:
-    """Compiles the C code, which is too quick to be worth caching. Its OpenMP threads are torch's, loaded first."""
+    """Compiles the C code, which is too quick to be worth caching. It shares torch's OpenMP runtime."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         raise RuntimeError("this CPU has no AVX2")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is mapped

@@ -1,4 +1,4 @@
-"""Computes cross-entropy in Triton, and leaves its gradient in the place of the logits.
+"""Computes cross-entropy in Triton, and overwrites the logits with their gradient.
 
 One program takes one row of logits [tokens, vocab_size], in two sweeps:
 
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# What `tl.max` and `tl.sum` reduce by. The interpreter cannot call those two, and is fast only with these.
+# The interpreter cannot call `tl.max` or `tl.sum`, and `tl.reduce` is fast there only with their combine functions.
 from triton.language.standard import _elementwise_max, _sum_combine
 
 TILE = 4096

@@ -17,7 +17,7 @@ from torch import Tensor
 from fsdpqlora.kernels.dropout_mask import DropTarget, Mask
 from fsdpqlora.kernels.gpu.dequantize import needs_bf16_emulation
 
-# Rows, summed values and columns of a tile. The first two outputs are small, so small tiles give each SM some.
+# Each tile is (rows, summed values, columns). "x" and "matrix" have small outputs, so need small tiles to fill the SMs.
 TILES = {"x": (16, 128, 16), "matrix": (16, 128, 64), "product": (64, 16, 128)}
 
 
@@ -117,7 +117,7 @@ def dropped_matmul(
         matrix = matrix.float()
     rows, depth = x.shape
     columns = matrix.shape[1]
-    # Strides are constants, so none may follow the number of tokens, or each micro-batch would be compiled anew.
+    # Strides are constants, so none may depend on the token count, or each micro-batch would be compiled anew.
     if drop == "matrix":
         rank, tokens, width = rows, depth, columns
         x = x if x.stride(0) == 1 else x.T.contiguous().T

@@ -26,4 +26,4 @@ def find_group(
     return expert.to(tl.int64), first.to(tl.int64), tl.load(offsets + expert + 1).to(tl.int64)
 
 
-MAX_EXPERTS = 4096  # that the search reaches
+MAX_EXPERTS = 4096  # the most that `find_group`'s binary search covers

@@ -42,7 +42,7 @@ def int8_matmul_kernel(
         return
     token = first_token + tl.arange(0, TILE_TOKENS)
     output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    # Past the edge these repeat the last row, which the store masks out.
+    # Past the edge, the row indices repeat the last row, which the store masks out.
     x_row = tl.minimum(token, tokens - 1)[:, None]
     w_row = tl.minimum(output, OUTPUTS - 1)
 

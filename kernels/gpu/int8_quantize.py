@@ -30,7 +30,7 @@ def _rotate(blocks: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _round(scaled: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     clamped = tl.minimum(tl.maximum(scaled, -LEVELS), LEVELS)
-    # Beside 1.5 * 2**23 a float has no fraction left, so this rounds to the nearest even.
+    # Adding 1.5 * 2**23 leaves a float no fraction bits, so it rounds to the nearest integer, with ties to even.
     return ((clamped + 12582912.0) - 12582912.0).to(tl.int8)
 
 

@@ -31,7 +31,7 @@ class Tiles:
     stages: int
     # Computes the transpose. Hopper's tensor cores take only their first operand from registers.
     weight_first: bool = False
-    # Programs that share one tile's sum. With few tokens, a narrow output has too few tiles to fill a GPU.
+    # How many programs share one tile's sum. With few tokens, a narrow output has too few tiles to fill a GPU.
     splits: int = 1
 
 
@@ -234,7 +234,7 @@ def matmul(tiles: Tiles, x: Tensor, weight: QuantizedWeight, backward: bool, int
     launch = partial(matmul_kernel[grid], x, weight.codes, block_scales(weight.scales), weight.levels)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if tiles.splits > 1:
-        # Summed afterwards: atomic additions come in any order, so a resumed run would not have the same bits.
+        # The parts are summed afterwards. Atomic additions come in any order, so results would not be reproducible.
         parts = x.new_empty(tiles.splits, tokens, outputs, dtype=torch.float32)
         launch(parts, None, tokens, 0, **fixed, **options)
         return parts.sum(0).to(dtype) if into is None else into.add_(parts.sum(0))

@@ -1,7 +1,7 @@
 """Undoes double quantization in Triton: `out[i] = table[codes[i]] * outer_scales[i // 256] + offset`.
 
 Scales are a 64th of the values, so a pass of their own is cheap and keeps three dependent loads out of the fused
-matmul's main loop. Dequantizing has no such loop, and does it by itself.
+matmul's main loop. The dequantize kernel has no such loop, and decodes the scales itself.
 """
 
 import math

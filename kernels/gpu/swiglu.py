@@ -27,14 +27,14 @@ def swiglu_kernel(
     GELU: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Writes the result to `other`. Backward, it reads grad_out there and overwrites `gate` and `up` with theirs."""
+    """Writes the result to `other`. With BACKWARD, `other` is grad_out, and gradients overwrite `gate` and `up`."""
     position = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside = position < size
     stored: tl.constexpr = gate.dtype.element_ty
     g = tl.load(gate + position, mask=inside, other=0.0).to(tl.float32)
     u = tl.load(up + position, mask=inside, other=0.0).to(tl.float32)
     if GELU:
-        sigmoid = 1 / (1 + tl.exp(-g * (1.5957691216 + 0.0713548163 * g * g)))  # sqrt(8 / pi), and 0.044715 of it
+        sigmoid = 1 / (1 + tl.exp(-g * (1.5957691216 + 0.0713548163 * g * g)))  # a = sqrt(8 / pi), b = 0.044715 * a
         g_times_slope = g * (1.5957691216 + 0.2140644488 * g * g)
     else:
         sigmoid = 1 / (1 + tl.exp(-g))

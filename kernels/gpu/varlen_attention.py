@@ -1,4 +1,4 @@
-"""Computes causal attention over all of a row's documents in one call, by torch's FlashAttention."""
+"""Computes causal attention over all packed documents in one call, with torch's FlashAttention."""
 
 from typing import Any
 
@@ -49,10 +49,10 @@ def varlen_attention(
 class _ByHeads(torch.autograd.Function):
     """Attends with a few key heads at a time, and the query heads that share them. Heads are independent.
 
-    FlashAttention's backward pass takes up to four times the queries' size for itself, and this divides that. The
-    queries' gradient overwrites the output.
+    FlashAttention's backward pass takes up to four times the queries' size as workspace, and fewer heads need less.
+    The queries' gradient overwrites the output.
 
-    A sink [heads] joins the softmax's denominator. FlashAttention's backward pass is then right if it is given these:
+    A sink [heads] joins the softmax's denominator. FlashAttention's backward pass is still correct with these values:
 
         logsumexp' = logaddexp(logsumexp, sink)
         out' = out * exp(logsumexp - logsumexp')
