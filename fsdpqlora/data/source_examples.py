@@ -34,9 +34,9 @@ from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.system.shell import shell_word
 
 FILTERED = "by --filter"
-MAX_LOOKED_THROUGH = 10**6  # rows
+MAX_LOOKAHEAD_ROWS = 10**6
 
-Parsed = tuple[str, Example | BadRow, int | None]  # with its place and its prompt's key
+Parsed = tuple[str, Example | BadRow, int | None]  # (location, example, key of its prompt)
 
 
 class SourceExamples:
@@ -45,17 +45,19 @@ class SourceExamples:
         self._source = source
         self._parser = parser
         self._stats = stats
-        self._reading = ReadOptions(parser.columns.is_header, config.encoding, column_names=listed(config.column_names))
+        self._read_options = ReadOptions(
+            parser.columns.is_header, config.encoding, column_names=listed(config.column_names)
+        )
         self._filter = RowFilter(config.filter) if config.filter else None
         self._checks = ColumnChecks(config, parser.columns, parser.is_for_training)
 
     def read(self, advance: Callable[[int], None]) -> Iterator[Parsed]:
         stats, state = self._stats, self._parser.state
-        reading = replace(self._reading, warn=stats.warn, advance=advance, count_skipped=stats.count_skipped)
+        options = replace(self._read_options, warn=stats.warn, advance=advance, count_skipped=stats.count_skipped)
         has_checks = self._config.check_columns and not self._source.rows.format  # a preset's columns are known
         first: list[Any] = []
         wanted = self._source.samples
-        for block in blocks((place, row) for place, row in self._source.rows.read(reading) if not _is_blank(row)):
+        for block in blocks((place, row) for place, row in self._source.rows.read(options) if not _is_blank(row)):
             block = self._filtered(block)
             if has_checks:
                 rows = [row for _, row in block]
@@ -70,13 +72,13 @@ class SourceExamples:
                 return
 
     def _row_of_a_third_class(self, rows: list[Any]) -> list[Any]:
-        """Looks ahead for a label other than 0 and 1, which a file that is sorted by its classes has further on."""
+        """Looks ahead for a row whose label is not 0 or 1, because a file sorted by class may start with only those."""
         config = self._config
         labels = {as_number(label) for label in Sample(rows).values("label")}
         if not labels or not labels <= {0, 1} or config.streaming or config.filter or config.label_column:
             return []
-        with suppress(UserError):  # which is reported when its row is reached
-            for _, row in islice(self._source.rows.read(self._reading), MAX_LOOKED_THROUGH):
+        with suppress(UserError):  # the main pass reports the error when it reaches that row
+            for _, row in islice(self._source.rows.read(self._read_options), MAX_LOOKAHEAD_ROWS):
                 if any(as_number(label) not in (0, 1, None) for label in Sample([row]).values("label")):
                     return [row]
         return []
@@ -84,7 +86,7 @@ class SourceExamples:
     def _filtered(self, block: Block) -> Block:
         if self._filter and not self._filter.columns:
             columns = list({column: None for _, row in block if isinstance(row, dict) for column in row})
-            if columns and self._source.is_sole:
+            if columns and self._source.is_only_dataset:
                 self._filter.check_columns(columns)
             if columns and not self._filter.find_columns(columns):
                 self._stats.warn(f"{self._source.name} has no column that --filter reads, so all its rows are kept.")
@@ -127,14 +129,10 @@ class SourceExamples:
         roles = {column: role for column, role in roles.items() if column in row or "." in column}
         opened = {plain_name(path.partition(".")[0]) for path in roles if path not in row}
         unused = [column for column in row if column not in roles and plain_name(column) not in opened]
-        inner = (
-            path for column in row if plain_name(column) in opened for path, _ in nested_fields(column, row[column])
-        )
-        unused += [
-            path
-            for path in inner
-            if not any(f"{plain_name(used)}.".startswith(f"{plain_name(path)}.") for used in roles)
-        ]
+        for column in row:
+            for path, _ in nested_fields(column, row[column]) if plain_name(column) in opened else ():
+                if not any(f"{plain_name(used)}.".startswith(f"{plain_name(path)}.") for used in roles):
+                    unused.append(path)
         self._stats.count_roles(roles | dict.fromkeys(unused, UNUSED))
         for column in unused if "rejected" not in state.shape.parts else ():
             if plain_name(column) in EXPLANATIONS and not self._parser.columns.is_ignored(column):

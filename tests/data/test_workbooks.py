@@ -198,7 +198,7 @@ def test_another_sheet_of_rows_is_named(path, first, rows, state, named):
     sheet_of(rows, book=sheet.parent, title="More").sheet_state = state
     found = stats(saved(sheet, path))
     expected = [f"These rows are from the sheet {first} of {path}, and not from {named}"] if named else []
-    assert (found.rows, [warning.partition(". --")[0] for warning in found.warnings]) == (3, expected)
+    assert (found.rows, [warning.partition(". Choose")[0] for warning in found.warnings]) == (3, expected)
 
 
 def test_two_sheets_without_headers_are_not_chosen_between(path):

@@ -1,4 +1,4 @@
-"""Judges the columns that have no role, and refuses data whose examples would mean something else without one."""
+"""Checks the unused columns, and refuses data whose examples would change meaning if a column were left out."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -41,17 +41,17 @@ from fsdpqlora.data.columns.winners import siblings_among
 from fsdpqlora.data.readers.rows import BadRow, Row, is_empty, or_bad_row, parsed_if_structure, plain_name
 from fsdpqlora.errors import UserError
 
-# This share of a column's cells may differ from the answer, as a final result that is spelled otherwise does.
+# This share of a column's cells may differ from the answer without counting as a second answer, to allow for spelling.
 MAX_OTHER_ANSWERS = 0.1
-MAX_OTHER_VALUES = 3  # beside true and false in a column of verdicts, such as "pending"
+MAX_OTHER_VALUES = 3  # how many values, such as "pending", a column of verdicts may have besides true and false
 
 
 class ReadExample(NamedTuple):
     place: str
     row: Row
     shape: RowShape
-    roles: dict[str, str]  # of the columns that it used
-    is_judged: bool  # by a label, a winner or a filter
+    roles: dict[str, str]  # the role of each column that the example used
+    is_judged: bool  # whether a label, a winner or a filter already says how good the answer is
     prompt_key: int | None
     prompt: str
     answer: str
@@ -61,31 +61,28 @@ class _Finding(NamedTuple):
     columns: list[str]
     cause: str
     ways: list[Way]
-    ignoring: str = "If that has no bearing on the answers"
+    when_to_ignore: str = "If this does not affect the answers"
 
 
 Cells = list[tuple[ReadExample, Any]]  # a column's cells that are not empty, each with its example
 
 
 class ColumnChecks:
-    """Looks at each block of examples together with the first, so that a sorted file hides nothing."""
+    """Checks each block of examples together with the first block, so that a sorted file hides nothing."""
 
     def __init__(self, config: DataConfig, columns: Columns, is_for_training: bool) -> None:
         self._config = config
         self._columns = columns
         self._is_for_training = is_for_training
-        # A row without an answer is what the user has asked for in these cases.
+        # Evaluation data and --text_column may have examples without an answer.
         self._needs_answers = is_for_training and not config.text_column
         self._may_lack_the_answer = self._needs_answers and not columns.names_the_answer
         self._first: list[tuple[str, ReadExample, Any]] | None = None  # the first block's unused cells
 
     def check(self, name: str, block: list[ReadExample], sample: Sample) -> None:
         block = [each for each in block if not each.shape.is_trls and (each.answer or self._needs_answers)]
-        if (
-            self._may_lack_the_answer
-            and self._first is None
-            and self._config.train_on not in ("all", "all_but_prompts")
-        ):
+        trains_only_answers = self._config.train_on not in ("all", "all_but_prompts")
+        if self._may_lack_the_answer and self._first is None and trains_only_answers:
             _check_chats_have_answers(block, sample)
         cells = [(column, example, cell) for example in block for column, cell in self._unused_cells(example)]
         unused = defaultdict[str, Cells](list)
@@ -96,31 +93,28 @@ class ColumnChecks:
                 unjudged[column].append((example, cell))
         self._first = cells if self._first is None and block else self._first
         finding = (
-            _options(unused, bool(self._config.prompt_template))
-            or (self._may_lack_the_answer and _other_answers(unused))
-            or _verdicts(unjudged, sample, self._is_for_training)
-            or _scores(unjudged)
+            _find_options(unused, bool(self._config.prompt_template))
+            or (self._may_lack_the_answer and _find_other_answers(unused))
+            or _find_verdicts(unjudged, sample, self._is_for_training)
+            or _find_scores(unjudged)
         )
-        if finding and self._config.filter:  # which another one would replace
-            ways = [way for way in finding.ways if "filter" not in way[0]]
-            cause = (
-                f"{finding.cause} The --filter reads none of its columns." if ways != finding.ways else finding.cause
-            )
-            finding = finding._replace(cause=cause, ways=ways)
         if finding:
+            # A suggested --filter would replace the user's own.
+            ways = [way for way in finding.ways if not (self._config.filter and "filter" in way[0])]
+            note = " The --filter reads none of its columns." if ways != finding.ways else ""
             ignoring = {"ignore_columns": [*listed(self._config.ignore_columns), *finding.columns]}
-            raise UserError(f"{name}: {finding.cause}{offered([*finding.ways, (ignoring, finding.ignoring)])}")
+            raise UserError(f"{name}: {finding.cause}{note}{offered([*ways, (ignoring, finding.when_to_ignore)])}")
 
     def _unused_cells(self, example: ReadExample) -> Iterator[tuple[str, Any]]:
         for column, cell in example.row.items():
-            if column in example.roles or example.shape.roles.get(column) == "reasoning":  # which may be a switch
+            if column in example.roles or example.shape.roles.get(column) == "reasoning":  # it may be an on/off flag
                 continue
-            for path, value in _fields_to_judge(column, cell, example.roles):
+            for path, value in _fields_to_check(column, cell, example.roles):
                 if not (is_empty(value) or self._columns.is_ignored(path) or self._columns.is_typed(path)):
                     yield path, value
 
 
-def _fields_to_judge(column: str, cell: Any, used: Collection[str]) -> list[tuple[str, Any]]:
+def _fields_to_check(column: str, cell: Any, used: Collection[str]) -> list[tuple[str, Any]]:
     def has_a_used_field(path: str) -> bool:
         return any(plain_name(each).startswith(f"{plain_name(path)}.") for each in used if "." in each)
 
@@ -128,11 +122,11 @@ def _fields_to_judge(column: str, cell: Any, used: Collection[str]) -> list[tupl
     fields = nested_fields(column, parsed) if isinstance(parsed, dict) else ()
     if has_a_used_field(column):
         return [field for field in fields if not has_a_used_field(field[0])]
-    # An object that no flag reaches into is metadata, so its field counts only if the name judges the answer.
+    # An object that no flag reaches into is metadata, so only fields with names such as "score" are checked.
     return [(column, cell), *(field for field in fields if is_judging(field[0].rpartition(".")[2]))]
 
 
-def _verdicts(unused: dict[str, Cells], sample: Sample, is_for_training: bool) -> _Finding | None:
+def _find_verdicts(unused: dict[str, Cells], sample: Sample, is_for_training: bool) -> _Finding | None:
     columns = _best_first([column for column, cells in unused.items() if _holds_verdicts(column, cells, sample)])
     if not columns:
         return None
@@ -140,7 +134,7 @@ def _verdicts(unused: dict[str, Cells], sample: Sample, is_for_training: bool) -
     name = as_variable(column, cells[0][0].row)
     sides = ["false", "true"] if is_inverted(column) else ["true", "false"]
     more = {}
-    if plain_name(column) in EXTRA_COLUMNS["verdict"]:  # what a filter leaves of it is a label, and would call for KTO
+    if plain_name(column) in EXTRA_COLUMNS["verdict"]:  # after filtering, this column would still select KTO
         sides = ["true"]
         more = {"objective": "sft"} if is_for_training else {}
     ways: list[Way] = [({"filter": f"{name} == {side}"} | more, f"If {side} is good, to keep those") for side in sides]
@@ -159,14 +153,13 @@ def _holds_verdicts(column: str, cells: Cells, sample: Sample) -> bool:
     if not needed <= set(verdicts) or verdicts.count(None) > MAX_OTHER_VALUES:
         return False
     if any(as_number(value) is not None and as_verdict(value) is None for value in sample.values(column)):
-        return False  # they are classes or scores
-    may_be_classes = None in verdicts or any(
-        as_number(each) is not None or each.startswith("pos") for each in spellings
-    )
+        return False  # the values are classes or scores
+    has_class_names = any(as_number(each) is not None or each.startswith("pos") for each in spellings)
+    may_be_classes = None in verdicts or has_class_names
     return not (may_be_classes and is_descriptive(column)) and not restates(values, [each.answer for each, _ in cells])
 
 
-def _scores(unused: dict[str, Cells]) -> _Finding | None:
+def _find_scores(unused: dict[str, Cells]) -> _Finding | None:
     columns = _best_first([column for column, cells in unused.items() if _holds_scores(column, cells)])
     if not columns:
         return None
@@ -176,8 +169,8 @@ def _scores(unused: dict[str, Cells]) -> _Finding | None:
     name = as_variable(column, cells[0][0].row) + " | number" * has_units
     middle = f"{(min(numbers) + max(numbers)) / 2:.6g}"
     upper: Way = {"filter": f"{name} > {middle}"}, "If higher is better, to keep the upper half of the range"
-    lower: Way = {"filter": f"{name} < {middle}"}, "If lower is better, the lower half"
-    cause = f"{_with_values(unused, columns)} may score the answers to one prompt, of which some would then be poor."
+    lower: Way = {"filter": f"{name} < {middle}"}, "If lower is better, to keep the lower half"
+    cause = f"{_with_values(unused, columns)} may score the answers to one prompt, so some answers may be poor."
     return _Finding(columns, cause, [lower, upper] if is_inverted(column) else [upper, lower])
 
 
@@ -196,26 +189,24 @@ def _holds_scores(column: str, cells: Cells) -> bool:
 
 
 def _are_ids(numbers: list[float]) -> bool:
-    """Returns whether they are whole and all different, and count the rows or are too many or too large for scores."""
+    """Returns whether the numbers are distinct integers that count the rows, or are too many or large to be scores."""
     if len(set(numbers)) < len(numbers) or any(number % 1 for number in numbers):
         return False
     is_counting = len(numbers) > 2 and numbers == sorted(numbers) and numbers[-1] - numbers[0] < len(numbers)
     return is_counting or len(numbers) >= 20 or min(numbers) >= 1000
 
 
-def _options(unused: dict[str, Cells], has_template: bool) -> _Finding | None:
+def _find_options(unused: dict[str, Cells], has_template: bool) -> _Finding | None:
     def are_picked(cells: Cells, count: int = 0) -> bool:
         cells = [(example, cell) for example, cell in cells if "options" not in example.roles.values()]
         is_a_choice = most(picks_one(each.answer) for each, _ in cells)
         return is_a_choice and most(
-            picks_one(example.answer, count or count_options(cell)) and not _is_in(cell, example.prompt)
+            picks_one(example.answer, count or count_options(cell)) and not _prompt_lists(example.prompt, cell)
             for example, cell in cells
         )
 
     lacking = [column for column, cells in unused.items() if not (is_descriptive(column) or is_a_chat(cells[0][1]))]
-    lacking = [
-        column for column in lacking if not has_word(column, ABOUT_AN_ANSWER) and "solution" not in words_in(column)
-    ]
+    lacking = [each for each in lacking if not has_word(each, ABOUT_AN_ANSWER) and "solution" not in words_in(each)]
     groups = [[column] for column in lacking if are_picked(unused[column])]
     labelled = [c for c in lacking if stem_of(c) and len(words_in(c)[-1]) == 1 and not is_descriptive(stem_of(c))]
     series = siblings_among([column for column in labelled if not is_judging(column)])
@@ -229,12 +220,12 @@ def _options(unused: dict[str, Cells], has_template: bool) -> _Finding | None:
     return _Finding(columns, cause, [({"options_column": each}, f"If the options are in {each[0]}") for each in groups])
 
 
-def _is_in(options: Any, prompt: str) -> bool:
+def _prompt_lists(prompt: str, options: Any) -> bool:
     lines = listed_options(options, answer=0).splitlines()
     return words_of(" ".join(line.split(". ", 1)[-1] for line in lines)) <= words_of(prompt)
 
 
-def _other_answers(unused: dict[str, Cells]) -> _Finding | None:
+def _find_other_answers(unused: dict[str, Cells]) -> _Finding | None:
     columns = [column for column, cells in unused.items() if _holds_other_answers(column, cells)]
     if not columns:
         return None
@@ -243,10 +234,10 @@ def _other_answers(unused: dict[str, Cells]) -> _Finding | None:
     own = example.shape.parts.get("completion" if is_a_pair else "messages", "the answer")
     cause = (
         f"{_with_values(unused, columns)} may be a second answer beside {own}. For a good and a bad one, pass "
-        "--chosen_column and --rejected_column, or --candidate_columns and --winner_column. To train it in the place "
+        "--chosen_column and --rejected_column, or --candidate_columns and --winner_column. To train on it instead "
         f"of {own}, pass it as {'--completion_column' if is_a_pair else '--text_column'}."
     )
-    return _Finding(columns, cause, [], f"If {own} is always the one to teach")
+    return _Finding(columns, cause, [], f"If {own} is always the right answer")
 
 
 def _holds_other_answers(column: str, cells: Cells) -> bool:
@@ -261,11 +252,11 @@ def _holds_other_answers(column: str, cells: Cells) -> bool:
 
 
 def _answers_in(cell: Any, is_named: bool, answer: str) -> list[str]:
-    """Returns the end of a chat, or the texts under a name that proposes an answer."""
+    """Returns a chat's last message, or the cell's texts if the column's name suggests an answer."""
     if ends_with_an_answer(cell):
         chat = or_bad_row(lambda: read_chat(cell[-1:], strict=False))
         return [] if isinstance(chat, BadRow) else [chat.messages[-1]["content"]]
-    if as_number(cell) is not None:  # beside a text, it is a score or a result
+    if as_number(cell) is not None:  # next to a text answer, a number is a score or a result
         return [str(cell)] if is_named and as_number(answer) is not None else []
     items = cell if isinstance(cell, list) else [cell]
     texts = [item for item in items if is_named and isinstance(item, str)]
@@ -273,7 +264,7 @@ def _answers_in(cell: Any, is_named: bool, answer: str) -> list[str]:
 
 
 def _says_the_same(one: str, other: str) -> bool:
-    """Returns whether one is the other with markup, or a short part of it."""
+    """Returns whether two texts differ only in markup, or one is a short part of the other."""
     if as_number(one) is not None:
         return as_number(one) == as_number(other)
     fewer, more = sorted(map(words_of, (one, other)), key=len)

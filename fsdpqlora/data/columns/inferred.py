@@ -1,4 +1,4 @@
-"""Finds a chat, or a prompt and an answer, whose names only hint at that, where the values leave no other reading."""
+"""Infers the chat, or the prompt and answer, from the values, when the column names only hint at them."""
 
 from typing import Any
 
@@ -22,13 +22,13 @@ from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import are_categories, as_number, as_verdict, is_a_reference, most
 from fsdpqlora.data.readers.rows import BOOKKEEPING, parsed_if_structure
 
-Sides = tuple[list[str], list[str]]  # the columns that may be the prompt, and those that may be the answer
+Sides = tuple[list[str], list[str]]  # the columns that may be the prompt, and the columns that may be the answer
 
 
 def inferred_pair(names: list[str], known: Sides, sample: Sample) -> Sides:
-    """Fills in the side that no whole name or flag has given. It stays empty if there is any doubt."""
+    """Infers the prompt or answer that no exact name or flag gave. In any doubt, it returns `known` unchanged."""
     free = [name for name in names if name not in (*known[0], *known[1]) and sample.values(name)]
-    answers = known[1] or _picking(free, sample) or [name for name in free if _is_an_answer(name, names, sample)]
+    answers = known[1] or _choice_columns(free, sample) or [name for name in free if _is_an_answer(name, names, sample)]
     left = [name for name in free if name not in (*answers, *options_among(free).values())]
     texts = [name for name in left if _holds_text(name, sample.values(name))]
     main = [name for name in texts if name not in HAVE_A_ROLE and not has_word(name, ABOUT_AN_ANSWER)]
@@ -41,11 +41,11 @@ def inferred_pair(names: list[str], known: Sides, sample: Sample) -> Sides:
         return known
     marks = [name for name in left if is_judging(name) and not is_descriptive(name)]
     if not known[1] and marks and set(marks).isdisjoint(EXTRA_COLUMNS["verdict"]):
-        return known  # answers that are marked, such as students', may be poor ones
-    if not asking and sample.repeats(prompts[0], answers[0]):  # it may be the whole example, written out
+        return known  # graded answers, such as students' answers, may be poor
+    if not asking and sample.repeats(prompts[0], answers[0]):  # the "prompt" may be the whole example as text
         return known
     if not known[1] and has_word(answers[0], REWRITTEN) and not has_word(answers[0], ANSWERING) and known[0]:
-        return known  # beside a question, it is about that, and no answer to it
+        return known  # next to a question, a summary or translation restates the question and does not answer it
     return prompts, answers
 
 
@@ -58,10 +58,8 @@ def inferred_chat(names: list[str], sample: Sample) -> list[str]:
     free = [name for name in names if name not in HAVE_A_ROLE]
     chats = [name for name in free if most(map(is_whole, sample.values(name)))]
     others = [name for name in free if name not in chats and _holds_text(name, sample.values(name))]
-    is_clear = (
-        len(chats) == 1 and not has_word(chats[0], BAD) and not any(_is_prose(sample.values(name)) for name in others)
-    )
-    return chats if is_clear else []
+    has_other_prose = any(_is_prose(sample.values(name)) for name in others)
+    return chats if len(chats) == 1 and not has_word(chats[0], BAD) and not has_other_prose else []
 
 
 def _holds_text(name: str, values: list[Any]) -> bool:
@@ -83,16 +81,16 @@ def _is_an_answer(name: str, names: list[str], sample: Sample) -> bool:
     values = sample.values(name)
     if not is_named or has_word(name, BAD) or has_word(name, ABOUT_AN_ANSWER):
         return False
-    if any(isinstance(parsed_if_structure(value), list) for value in values):  # which may be several right answers
+    if any(isinstance(parsed_if_structure(value), list) for value in values):  # a list may hold several answers
         return False
     return _holds_text(name, values) or (name.endswith("answer") and most(as_number(v) is not None for v in values))
 
 
-def _picking(names: list[str], sample: Sample) -> list[str]:
+def _choice_columns(names: list[str], sample: Sample) -> list[str]:
     """Returns the columns, such as `answerKey`, whose values are letters or indices of the row's options."""
     labels = options_among(names)
     series = list(labels.values())
-    if len(series) == 2 and has_word(series[0], ANSWERING):  # they may be two candidates, with a winner
+    if len(series) == 2 and has_word(series[0], ANSWERING):  # the columns may be two candidate answers, with a winner
         return []
     lists = (cell for name in EXTRA_COLUMNS["options"] if name in names for cell in sample.values(name))
     count = max(map(count_options, lists), default=len(series))

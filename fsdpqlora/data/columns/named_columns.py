@@ -1,4 +1,4 @@
-"""Compares the column flags with what was read. One dataset among several may well lack a flag's column."""
+"""Checks the column flags after all datasets are read, because any single dataset may lack a flag's column."""
 
 from collections.abc import Collection
 
@@ -31,7 +31,7 @@ def check_flags_found_columns(
 
 
 def settled_reasoning_column(config: DataConfig, training: DataStats, others: list[DataStats]) -> str | None:
-    """Returns the column that `--reasoning_column any` has come to, where one name or none reads the same."""
+    """Resolves `--reasoning_column any` to one column name, or to None, if that reads the data in the same way."""
     if config.reasoning_column != ANY_REASONING:
         return config.reasoning_column
     found = {plain_name(column) for stats in (training, *others) for column in stats.columns_with("reasoning")}

@@ -1,4 +1,4 @@
-"""Says which role a column's name proposes."""
+"""Lists the column names, and the words in names, that suggest each role."""
 
 import re
 from functools import lru_cache
@@ -8,20 +8,20 @@ from fsdpqlora.data.readers.rows import plain_name
 
 CHATS = ("messages", "conversations", "conversation", "chat", "contents")
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "user", "human", "request")
-INPUTS = ("input", "inputs")  # the prompt if there is no other
+INPUTS = ("input", "inputs")  # used as the prompt if no other column is
 COMPLETIONS = ("completion", "answer", "response", "output", "solution", "assistant", "target", "targets", "reply")
 MASKS = ("labels", "attention_mask", "completion_mask", "assistant_masks")
 CHOSEN = re.compile(
     r"(response_)?chosen|selected|accepted|(chosen|preferred|good|better)_(response|answer|output|completion|messages)"
 )
 REJECTED = re.compile(r"(response_)?rejected|(rejected|non_preferred)_(response|answer|output|completion|messages)")
-WORSE = re.compile(r"reject|(bad|worse)_(response|answer|output|completion|messages)")  # only beside a chosen one
+WORSE = re.compile(r"reject|(bad|worse)_(response|answer|output|completion|messages)")  # needs a chosen column
 TOKENIZED_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
 CONTEXTS = (
     *("context", "contexts", "passage", "passages", "paragraph", "article", "document", "documents", "story"),
     *("background", "evidence", "knowledge", "support", "schema", "sql_context", "ctxs", "retrieved_contexts"),
 )
-# The parts that a row has one column for, each with its names in order of preference.
+# The optional parts of an example, each with its column names in order of preference.
 EXTRA_COLUMNS = {
     "system": ("system", "system_prompt", "system_instruction", "system_message"),
     "tools": ("tools", "functions", "tool_config"),
@@ -34,7 +34,7 @@ EXTRA_COLUMNS = {
     "weight": ("weight", "loss_weight", "train"),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
-# These may be notes for people, so they are trained only if --reasoning_column asks for that.
+# These columns may be notes for people, so they are trained on only with --reasoning_column.
 EXPLANATIONS = (
     *("thought", "chain_of_thought", "complex_cot", "cot_content", "think", "thoughts", "reasoning_trace"),
     *("rationale", "explanation"),
@@ -49,7 +49,7 @@ HAVE_A_ROLE = {
     *(name for part in EXTRA_COLUMNS if part not in ("input", "verdict") for name in EXTRA_COLUMNS[part]),
 }
 
-# Each of these matches one word of a column's name.
+# Each pattern below matches one word of a column's name.
 GOOD = re.compile(
     r"good|better|best|(correct|helpful|useful|accept|approv|prefer|verif|scor|reward|judg|select|pick)\w*|harmless"
     r"|(like|upvote|vote)[sd]?|stars?|points|marks|rat(e|ed|ings?)|valid|quality|ok|pass(ed)?|thumbs?|feedback|verdict"
@@ -108,4 +108,4 @@ def is_descriptive(column: str) -> bool:
         return column.strip() == "#"
     if IDENTIFYING.fullmatch(words[-1]) or words[0] in ("id", "date"):
         return True
-    return bool(DESCRIPTIVE.fullmatch(words[-1])) and not is_judging(column)  # as quality_level is
+    return bool(DESCRIPTIVE.fullmatch(words[-1])) and not is_judging(column)  # quality_level judges the answer

@@ -25,7 +25,7 @@ def options_among(names: Iterable[str]) -> dict[str, str]:
 
 
 def labelled(columns: list[str]) -> dict[str, str]:
-    """Labels columns of options by how their names end, as in `alt_1` and `alt_2`, or else with letters."""
+    """Labels option columns by the ends of their names, as in `alt_1` and `alt_2`, or else with letters."""
     ends = ["".join(words_in(column)[-1:]).upper() for column in columns]
     are_labels = len(set(ends)) == len(ends) and all(len(end) == 1 for end in ends)
     return dict(zip(ends if are_labels else ascii_uppercase, columns, strict=False))
@@ -42,17 +42,14 @@ def count_options(cell: Any) -> int:
 
 
 def picks_one(answer: str, options: int = len(ascii_uppercase)) -> bool:
-    """Returns whether the answer is a letter or an index among so many options."""
+    """Returns whether the answer is a letter or an index that is valid for this number of options."""
     if options < 2 or not (found := CHOICE.fullmatch(answer.strip())):
         return False
     return int(found[3]) <= options if found[3] else ascii_uppercase.index(answer.strip(" \n(")[0].upper()) < options
 
 
 def listed_options(options: Any, answer: Any = None) -> str:
-    """Lists options, one on each line.
-
-    They get letters unless the answer is a number, which may count from 0 or from 1.
-    """
+    """Lists one option per line. Options get letters unless the answer is a number, which may count from 0 or 1."""
     options = _by_labels(parsed_if_structure(options))
     if isinstance(options, dict):
         return "\n".join(f"{label}. {as_prose(option)}" for label, option in options.items() if not is_empty(option))

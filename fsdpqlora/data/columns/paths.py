@@ -9,7 +9,7 @@ ABSENT: Any = object()
 
 
 def cell_at(cell: Any, path: str) -> Any:
-    """Returns the field, or `ABSENT`. Names match as columns' do, and a table's cell may hold the rest as JSON."""
+    """Returns the field, or `ABSENT`. Keys match by `plain_name`, and a cell that holds JSON text is parsed."""
     cell = parsed_if_structure(cell)
     if isinstance(cell, dict) and path in cell:
         return cell[path]
@@ -23,24 +23,24 @@ def cell_at(cell: Any, path: str) -> Any:
     return cell_at(inner, rest) if rest else inner
 
 
-def without(cell: Any, path: str) -> Any:
+def without_field(cell: Any, path: str) -> Any:
     """Returns a copy that lacks the field. In a list, every item loses it."""
     if isinstance(cell, str):  # a table's cell may hold JSON
         parsed = parsed_if_structure(cell)
-        return cell if isinstance(parsed, str) or (left := without(parsed, path)) == parsed else as_json(left)
+        return cell if isinstance(parsed, str) or (left := without_field(parsed, path)) == parsed else as_json(left)
     if isinstance(cell, list):
-        return [without(item, path) for item in cell]
+        return [without_field(item, path) for item in cell]
     if not isinstance(cell, dict):
         return cell
     first, _, rest = path.partition(".")
     key = _key_of(cell, first)
     if rest:
-        return cell | {key: without(cell[key], rest)} if key in cell else cell
+        return cell | {key: without_field(cell[key], rest)} if key in cell else cell
     return {name: value for name, value in cell.items() if name != key}
 
 
 def nested_fields(path: str, cell: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the innermost fields of an object, also as the only item of a list. Any other cell is its own field."""
+    """Yields the leaves of an object, or of a list that holds a single object. Any other cell is yielded as it is."""
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
         yield from nested_fields(f"{path}.0", cell[0])
     elif isinstance(cell, dict) and cell:

@@ -1,4 +1,4 @@
-"""Gives each of a row's columns its role. A name proposes one, and the column's values confirm it."""
+"""Gives each of a row's columns its role. The column's name suggests a role, and its values confirm it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ from fsdpqlora.data.columns.names import (
     WORSE,
 )
 from fsdpqlora.data.columns.options import count_options, labelled, options_among
-from fsdpqlora.data.columns.paths import ABSENT, cell_at, nested_fields, without
+from fsdpqlora.data.columns.paths import ABSENT, cell_at, nested_fields, without_field
 from fsdpqlora.data.columns.row_shape import RowShape
 from fsdpqlora.data.columns.row_templates import RowTemplate
 from fsdpqlora.data.columns.sample import Sample
@@ -34,10 +34,10 @@ from fsdpqlora.errors import short_list, suggestion
 
 ANY_REASONING = "any"
 EXTRA_FLAGS = {"verdict": "label_column", "reasoning": "reasoning_column", "options": "options_column"}
-BEAR_ON_A_TEXT = ("system", "history", "input", "options", "reasoning")
+PARTS_THAT_AFFECT_A_TEXT = ("system", "history", "input", "options", "reasoning")
 READ_BY_TRL = ("system", "tools", "kwargs")
-# A header with these is a header all the same.
-KNOWN_BUT_UNCLEAR = ("ambiguous columns", "repeated columns", "labelled columns", "preference columns")
+# A row of names that is refused for one of these reasons has known names, so it still counts as a header.
+HEADER_REASONS = ("ambiguous columns", "repeated columns", "labelled columns", "preference columns")
 
 Parts = tuple[str, dict[str, str]]  # a shape's name, and the column for each of its parts
 
@@ -47,42 +47,43 @@ class Columns:
         self._config = config
         self.ignored = set(map(plain_name, listed(config.ignore_columns)))
         self.winners = Winners(config)
-        # A chosen answer is a completion that has a rejected one beside it.
+        # The chosen answer is stored as the "completion" part. `_flag_of` remembers which flag named each part.
         self._named: dict[str, str] = {}
-        self._flags: dict[str, str] = {}
+        self._flag_of: dict[str, str] = {}
         self.templates: dict[str, RowTemplate] = {}
         for flag in ("prompt", "completion", "chosen", "rejected"):
             part = "completion" if flag == "chosen" else flag
             if column := getattr(config, f"{flag}_column"):
                 self._named[part] = column
-                self._flags[part] = flag
+                self._flag_of[part] = flag
             if source := getattr(config, f"{flag}_template"):
                 self.templates[part] = RowTemplate(f"{flag}_template", source)
-                self._flags[part] = flag
+                self._flag_of[part] = flag
         self._names_candidates = bool(config.candidate_columns or config.winner_column)
-        self.names_a_pair = bool(self._flags) or self._names_candidates
-        self.names_the_answer = "completion" in self._flags
+        self.names_a_pair = bool(self._flag_of) or self._names_candidates
+        self.names_the_answer = "completion" in self._flag_of
         self._extra = {part: listed(getattr(config, flag)) for part, flag in EXTRA_FLAGS.items()}
         self._extra_names = dict(EXTRA_COLUMNS)
         if config.reasoning_column == ANY_REASONING:
             del self._extra["reasoning"]
             self._extra_names["reasoning"] += EXPLANATIONS
-        self._typed = [*self._named.values(), *(name for names in self._extra.values() for name in names)]
-        self._typed += [*listed(config.candidate_columns), *listed(config.winner_column), *listed(config.text_column)]
-        self._paths = [name for name in self._typed if "." in name]
+        self._explicit = [*self._named.values(), *(name for names in self._extra.values() for name in names)]
+        for value in (config.candidate_columns, config.winner_column, config.text_column):
+            self._explicit += listed(value)
+        self._paths = [name for name in self._explicit if "." in name]
         self._ignored_paths = [name for name in listed(config.ignore_columns) if "." in name]
 
     def is_typed(self, column: str) -> bool:
         """Returns whether a flag names the column."""
-        return plain_name(column) in map(plain_name, self._typed)
+        return plain_name(column) in map(plain_name, self._explicit)
 
     def is_ignored(self, path: str) -> bool:
         return any(f"{plain_name(path)}.".startswith(f"{name}.") for name in self.ignored)
 
     def with_paths(self, row: Row) -> Row:
-        """Makes a column of each nested field that a flag names, and removes those that are ignored."""
+        """Makes a column of each nested field that a flag names, and removes the ignored fields."""
         for path in self._ignored_paths:
-            row = without(row, path)
+            row = without_field(row, path)
         cells = {path: cell_at(row, path) for path in self._paths if plain_name(path) not in map(plain_name, row)}
         return row | {path: cell for path, cell in cells.items() if cell is not ABSENT} if cells else row
 
@@ -90,10 +91,10 @@ class Columns:
         try:
             return bool(self.shape_of(dict.fromkeys(cells), Sample()))
         except BadRow as problem:
-            return problem.reason in KNOWN_BUT_UNCLEAR
+            return problem.reason in HEADER_REASONS
 
     def shape_of(self, row: Row, sample: Sample) -> RowShape:
-        # A column that a flag reaches into or gives a role gets none by its name, as it may hold the answer.
+        # A column that a flag names or reaches into gets no role from its name, because it may hold the answer.
         reserved = {plain_name(path.partition(".")[0]) for path in self._paths}
         reserved |= {plain_name(name) for names in self._extra.values() for name in names}
         names = [name for name in dict.fromkeys(map(plain_name, row)) if name not in self.ignored | reserved]
@@ -106,9 +107,9 @@ class Columns:
         extra = [part for part in EXTRA_COLUMNS if not as_trl or part in READ_BY_TRL]
         if shape != "chat":
             extra = [part for part in extra if part != "weight"]
-        if preference:  # its label and its rationale are a judge's, and are about both answers
+        if preference:  # here a label or a rationale comes from a judge, and is about both answers
             extra = [part for part in extra if part not in ("verdict", "reasoning")]
-        if "prompt" in self.templates:  # which says all that the user's turn holds
+        if "prompt" in self.templates:  # the template defines the whole user turn
             extra = [part for part in extra if part not in ("input", "options")]
         answers = sample.values(parts["completion"]) if "completion" in parts else []
 
@@ -117,12 +118,12 @@ class Columns:
 
         found = {part: confirmed(part, *self._extra_names[part]) for part in extra}
         options = options_among(free) if "input" in extra else {}
-        for part, typed in self._extra.items():
-            typed = [name for name in typed if plain_name(name) in map(plain_name, row)]
-            if typed and part == "options":
-                found[part], options = (typed, {}) if len(typed) == 1 else ([], labelled(typed))
-            elif typed and not preference:
-                found[part] = typed
+        for part, explicit in self._extra.items():
+            explicit = [name for name in explicit if plain_name(name) in map(plain_name, row)]
+            if explicit and part == "options":
+                found[part], options = (explicit, {}) if len(explicit) == 1 else ([], labelled(explicit))
+            elif explicit and not preference:
+                found[part] = explicit
         contexts = _among(free, *CONTEXTS) if "input" in extra else []
         asking = ("instruction",) if shape == "chat" else (*PROMPTS, "text")
         has_no_other = as_trl or self.names_a_pair or shape in ("text", "whole")
@@ -156,11 +157,11 @@ class Columns:
         chats, prompts, completions = _candidates(names)
         chosen = sorted(filter(CHOSEN.fullmatch, names), key=lambda name: ("chosen" not in name, len(name)))
         rejected = sorted(filter(REJECTED.fullmatch, names), key=len)
-        if completions or chats:  # beside an answer, such a column may only mark it
-            chosen, rejected = ([n for n in each if not _are_marks(sample.values(n))] for each in (chosen, rejected))
+        if completions or chats:  # next to an answer, a column such as "accepted" may be a mere boolean
+            chosen, rejected = ([n for n in each if not _are_booleans(sample.values(n))] for each in (chosen, rejected))
         chosen, rejected = chosen[:1], (rejected or [name for name in names if chosen and WORSE.fullmatch(name)])[:1]
-        is_named = self._names_candidates or not {"chosen", "rejected"}.isdisjoint(self._flags.values())
-        is_found = rejected and (chosen or chats or completions) and "completion" not in self._flags
+        is_named = self._names_candidates or not {"chosen", "rejected"}.isdisjoint(self._flag_of.values())
+        is_found = rejected and (chosen or chats or completions) and "completion" not in self._flag_of
         is_answered = completions or self.names_the_answer or any(ends_with_an_answer(cell_at(row, c)) for c in chats)
         may_have_a_winner = self._names_candidates or not (is_named or is_answered)
         if parts := self._candidates_and_winner(row, names, sample) if may_have_a_winner else {}:
@@ -176,11 +177,11 @@ class Columns:
         parts |= {"rejected": rejected[0]} if rejected and "rejected" not in self.templates else {}
         taken = set(map(plain_name, [*self._named.values(), *parts.values(), *chosen]))
         chats, prompts, completions = _candidates([name for name in names if name not in taken])
-        has_answer = chosen or "completion" in self._flags
-        if chats and not has_answer and not completions:  # which end with the good answer
+        has_answer = chosen or "completion" in self._flag_of
+        if chats and not has_answer and not completions:  # the chat ends with the good answer
             return "chat", {"messages": chats[0]} | parts
         prompts = _among(prompts, "prompt") or prompts or chats[:1] or _among(names, "text")
-        if has_answer and not prompts and "prompt" not in self._flags:  # each answer begins with the prompt
+        if has_answer and not prompts and "prompt" not in self._flag_of:  # each answer begins with the prompt
             whole = self._pair(row, ["prompt"], chosen, sample)[1]
             del whole["prompt"]
             return "whole", whole | parts
@@ -217,7 +218,7 @@ class Columns:
         if chats := chats or ([] if prompts or completions or "text" in names else inferred_chat(names, sample)):
             return "chat", {"messages": chats[0]} | ({"completion": completions[0]} if len(completions) == 1 else {})
         if "text" in names and prompts and completions and sample.repeats("text", prompts[0]):
-            names.remove("text")  # which is the example once more, written out
+            names.remove("text")  # the text column only repeats the example
         if "text" not in names:
             return self._pair(row, prompts, completions, sample, names)
         if not prompts and inferred_pair(names, ([], completions), sample)[0] == ["text"]:
@@ -230,13 +231,13 @@ class Columns:
     def _pair(
         self, row: Row, prompts: list[str], completions: list[str], sample: Sample, names: Sequence[str] = ()
     ) -> Parts:
-        """Among the `names`, it looks for a side that is still lacking."""
+        """Returns the prompt and completion columns. If either is missing, it is inferred from among `names`."""
         found = {"prompt": _distinct(prompts, sample), "completion": _distinct(completions, sample)}
         for part in found.keys() & self._named.keys():
-            found[part] = [_named(f"{self._flags[part]}_column", self._named[part], row)]
+            found[part] = [_named(f"{self._flag_of[part]}_column", self._named[part], row)]
         found = {part: columns for part, columns in found.items() if part not in self.templates}
         is_a_chat = any(holds_messages(cell_at(row, column)) for column in found.get("prompt", ()))
-        if names and not (all(found.values()) or self.templates or is_a_chat):  # beside a chat, it may be a grader's
+        if names and not (all(found.values()) or self.templates or is_a_chat):  # a chat's "answer" may be for grading
             free = [name for name in names if not self.is_typed(name)]
             found = dict(zip(found, inferred_pair(free, (found["prompt"], found["completion"]), sample), strict=True))
         if not all(found.values()):
@@ -247,10 +248,10 @@ class Columns:
 
 
 def _confirms(part: str, name: str, values: list[Any], answers: list[Any]) -> bool:
-    """Returns whether the values suit the role that the name proposes. Without any values, the name decides."""
+    """Returns whether the values suit the role that the name suggests. Without any values, the name decides."""
     if part == "verdict":
         return all(as_truth(value) is not None for value in values) and not restates(values, answers)
-    if part == "options" and name in ("option", "choice"):  # which may be the one that was picked
+    if part == "options" and name in ("option", "choice"):  # a singular name may hold only the picked option
         return most(count_options(value) > 1 for value in values)
     if part == "options":
         return not most(isinstance(value, dict) and not count_options(value) for value in values)
@@ -259,7 +260,7 @@ def _confirms(part: str, name: str, values: list[Any], answers: list[Any]) -> bo
     return True
 
 
-def _are_marks(values: list[Any]) -> bool:
+def _are_booleans(values: list[Any]) -> bool:
     return most(str(value).lower() not in ("yes", "no") and as_truth(value) is not None for value in values)
 
 
@@ -279,7 +280,7 @@ def _candidates(names: list[str]) -> tuple[list[str], list[str], list[str]]:
 def _check_text_is_alone(names: list[str]) -> None:
     if _among(names, "role", "speaker") or _among(names, "replies"):
         raise BadRow("columns of one message", "a row is one message, or a tree of replies, and not a chat.")
-    bearing = (*PROMPTS, *CONTEXTS, *(name for part in BEAR_ON_A_TEXT for name in EXTRA_COLUMNS[part]))
+    bearing = (*PROMPTS, *CONTEXTS, *(name for part in PARTS_THAT_AFFECT_A_TEXT for name in EXTRA_COLUMNS[part]))
     if _among(names, *bearing):
         raise _ambiguous()
     others = [name for name in names if name != "text" and not BOOKKEEPING.fullmatch(name)]
@@ -300,7 +301,7 @@ def _ambiguous() -> BadRow:
 
 
 def _column(name: str, row: Row) -> str:
-    if name in row and name + " " not in row:  # which is how a table's second column of that name comes
+    if name in row and name + " " not in row:  # a table's repeated column name has a trailing space
         return name
     alike = [column for column in row if plain_name(column) == plain_name(name)]
     if len(alike) > 1:

@@ -1,4 +1,4 @@
-"""Evaluates `--filter` on a row. A table's cells are text, and here they compare as the numbers that they spell."""
+"""Evaluates `--filter` on a row. A table's cells are text, but numeric text compares as a number."""
 
 import operator
 from collections.abc import Callable
@@ -35,17 +35,15 @@ def _arithmetic(calculate: Operator) -> tuple[Operator, Operator]:
 
 def _number(cell: Any) -> float:
     if is_empty(cell):
-        return float("nan")  # for which no comparison holds
+        return float("nan")  # every comparison with NaN is false
     if (number := as_number(cell)) is None:
-        hint = (
-            "" if leading_number(cell) is None else " After a column, `| number` takes the number that it starts with."
-        )
+        hint = "" if leading_number(cell) is None else " After a column, `| number` takes its leading number."
         raise BadRow("refused by the filter", f"--filter needs a number, and the row has {shown([cell])}.{hint}")
     return number
 
 
 class _Cell(str):
-    """Stays a text beside a text, and is a number beside a number and a verdict beside true or false."""
+    """Compares as text with text, as a number with a number, and as a verdict with true or false."""
 
     def __eq__(self, other: Any) -> bool:
         if isinstance(other, bool):
@@ -108,7 +106,7 @@ class RowFilter:
         self.columns: list[str] = []
 
     def check_columns(self, columns: list[str]) -> None:
-        """Refuses an expression that reads any other column."""
+        """Refuses an expression that reads an unknown column, or no column at all."""
         try:
             found = self._template.columns_in(dict.fromkeys(columns))
         except BadRow as problem:
@@ -117,7 +115,7 @@ class RowFilter:
             raise UserError(f"--filter reads none of the columns: {short_list(columns, 30)}.")
 
     def find_columns(self, columns: list[str]) -> list[str]:
-        """Returns those of a dataset's columns that it reads."""
+        """Stores and returns the dataset's columns that the expression reads."""
         row = dict.fromkeys(columns)
         self.columns = [column for column in self._template.columns_in(self._filled(row)) if column in row]
         return self.columns
@@ -130,13 +128,12 @@ class RowFilter:
     def _filled(self, row: Row) -> Row:
         """Adds an empty cell for each column that the row lacks."""
         names = set(map(plain_name, row))
-        return row | {
-            name: None for name in (*self._template.variables, *self.columns) if plain_name(name) not in names
-        }
+        missing = [name for name in (*self._template.variables, *self.columns) if plain_name(name) not in names]
+        return row | dict.fromkeys(missing)
 
 
 def as_variable(path: str, row: Row) -> str:
-    """Returns a column or a nested field as an expression reads it."""
+    """Returns how a --filter expression refers to a column or a nested field."""
     first, *inner = [path] if path in row else path.split(".")
     name = plain_name(first)
     is_a_word = name.isidentifier() and name not in RESERVED

@@ -15,14 +15,14 @@ ROLES = {
 
 @dataclass(frozen=True)
 class RowShape:
-    name: str  # tokenized, text, chat, pair, alpaca, or whole: two answers that each begin with their prompt
-    parts: dict[str, str]  # the column for each. A prompt or a completion that a template writes has none
+    name: str  # tokenized, text, chat, pair, alpaca or whole (two answers that each begin with the prompt)
+    parts: dict[str, str]  # the column of each part, except a prompt or a completion that a template writes
     contexts: list[str] = field(default_factory=list)
-    options: dict[str, str] = field(default_factory=dict)  # where each has a column: those, by the options' labels
+    options: dict[str, str] = field(default_factory=dict)  # label -> column, if each option has its own column
     templated: list[str] = field(default_factory=list)
-    spares: dict[str, list[str]] = field(default_factory=dict)  # further columns for a part, should its own be empty
-    questions: list[str] = field(default_factory=list)  # beside the prompt's. They may only repeat it
-    is_trls: bool = False  # whether it is read as TRL reads it, which looks at no other column
+    spares: dict[str, list[str]] = field(default_factory=dict)  # the columns to try if a part's column is empty
+    questions: list[str] = field(default_factory=list)  # other prompt-like columns, which may just repeat the prompt
+    is_trls: bool = False  # whether the row is read as in TRL, which ignores all other columns
 
     @cached_property
     def roles(self) -> dict[str, str]:

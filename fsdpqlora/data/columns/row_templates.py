@@ -1,4 +1,4 @@
-"""Renders `--prompt_template` and its like over a row's columns. A cell is never itself a template."""
+"""Renders `--prompt_template` and similar flags over a row's columns. A cell is never itself a template."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from fsdpqlora.errors import UserError, first_line, short_list, suggestion
 
 
 class _RowAttributes(NodeTransformer):
-    """Turns `row.items` into `row['items']`, as Jinja would prefer the dictionary's method to the column."""
+    """Turns `row.items` into `row['items']`, because Jinja would prefer the dictionary's method to the column."""
 
     def __init__(self) -> None:
         self.names = set[str]()
@@ -45,7 +45,7 @@ class RowTemplate:
         environment.tests |= tests or {}
         environment.filters |= filters or {}
         environment.globals.clear()  # a column may be named `range`
-        source = source.replace("\\n", "\n")  # as a shell passes it
+        source = source.replace("\\n", "\n")  # a shell passes \n as two characters
         attributes = _RowAttributes()
         try:
             tree = environment.parse(source)
@@ -65,7 +65,7 @@ class RowTemplate:
             raise UserError(f"--{flag} names no column.", f"Write it as in {example}.")
 
     def columns_in(self, row: Row) -> list[str]:
-        """Returns the columns that it reads. One may be named as it is written, or in lower case with underscores."""
+        """Returns the columns that the template reads, by their exact names or in lower case with underscores."""
         names = {plain_name(column): column for column in row}
         for variable in sorted(self.variables):
             if plain_name(variable) not in names:

@@ -1,4 +1,4 @@
-"""Holds the rows whose values confirm what a column's name proposes."""
+"""Holds a sample of rows, whose values confirm the roles that the column names suggest."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from fsdpqlora.errors import UserError
 
 BLOCK_ROWS = 1000
 BLOCK_CHARACTERS = 2**23
-TRIED_FOR_IMAGES = 50  # cells of each column
+IMAGE_CHECK_CELLS = 50  # per column
 
 Block = list[tuple[str, Any]]
 
@@ -24,14 +24,14 @@ class Sample:
         self._values: dict[str, list[Any]] = {}
 
     def values(self, column: str) -> list[Any]:
-        """Returns the cells that are not empty, of a column or a dotted path."""
+        """Returns the non-empty cells of a column or a dotted path."""
         if column not in self._values:
             cells = (cell_at(row, column) for row in self.rows)
             self._values[column] = [cell for cell in cells if cell is not ABSENT and not is_empty(cell)]
         return self._values[column]
 
     def repeats(self, whole: str, part: str) -> bool:
-        """Returns whether one column's text has another's in it, in most rows."""
+        """Returns whether the column `whole` contains the text of the column `part` in most rows."""
         pairs = ((cell_at(row, whole), cell_at(row, part)) for row in self.rows)
         return most(str(inner).strip() in outer for outer, inner in pairs if isinstance(outer, str))
 
@@ -40,7 +40,7 @@ class Sample:
         """Returns the columns and the nested fields that hold images."""
         filled = defaultdict[str, list[Any]](list)
         for column, cell in (item for row in reversed(self.rows) for item in row.items()):
-            if len(filled[column]) < TRIED_FOR_IMAGES and not is_empty(cell):
+            if len(filled[column]) < IMAGE_CHECK_CELLS and not is_empty(cell):
                 filled[column].append(cell)
         cells = ((column, cell) for column in filled for cell in filled[column])
         found = {path for item in cells for path, cell in (item, *nested_fields(*item)) if is_image(path, cell)}
@@ -49,7 +49,7 @@ class Sample:
 
 
 def blocks(rows: RowIterator) -> Iterator[Block]:
-    """Reads ahead. Damage is reported only after the rows before it, which may be all that are wanted."""
+    """Yields rows in blocks. A read error is raised after the rows before it, which may be all that the run needs."""
     block: Block = []
     size = 0
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from fsdpqlora.data.columns.names import PICTURE, has_word
 from fsdpqlora.data.readers.rows import as_json, as_truth, plain_name
 
-# These are verdicts when both sides occur, or when a flag says so. Under a name alone they may be classes.
+# These words may be class names, so they count as verdicts only if both sides occur or a flag names the column.
 VERDICT_WORDS = """t/f y/n pass/fail passed/failed success/failure valid/invalid approved/denied accept/reject ok/nok
     right/not_ok good/poor up/down thumbs_up/thumbs_down upvote/downvote like/dislike liked/disliked helpful/unhelpful
     helpful/not_helpful safe/unsafe positive/negative pos/neg +/- 👍/👎 ✓/✗ ✔/✘ ✅/❌ ja/nein ja/nee oui/non sí/no si/no
@@ -43,7 +43,7 @@ def as_number(cell: Any) -> float | None:
 
 
 def leading_number(cell: Any) -> float | None:
-    """Returns a number also from a score such as 95% or 4/5."""
+    """Returns the cell's number, or the first number of a score such as 95% or 4/5."""
     found = isinstance(cell, str) and SCORE.fullmatch(cell.strip())
     return as_number(found[1] if found else cell)
 
@@ -59,7 +59,7 @@ def as_verdict(cell: Any) -> bool | None:
 def is_image(column: str, cell: Any) -> bool:
     if isinstance(cell, list):
         return bool(cell) and is_image(column, cell[0])
-    if isinstance(cell, dict):  # as `datasets` stores one
+    if isinstance(cell, dict):  # `datasets` stores an image as {"bytes", "path"}
         return "bytes" in cell and cell.keys() <= {"bytes", "path"}
     if isinstance(cell, bytes):
         return bool(IMAGE_BYTES.match(cell))
@@ -71,7 +71,7 @@ def is_image(column: str, cell: Any) -> bool:
 
 
 def is_a_reference(cell: Any) -> bool:
-    """Returns whether it is a document's address or file name, and not its text."""
+    """Returns whether the cell is a document's URL or file name instead of its text."""
     return isinstance(cell, str) and len(cell) < MAX_PATH and bool(REFERENCE.fullmatch(cell.strip()))
 
 
@@ -87,21 +87,17 @@ def restates(verdicts: list[Any], answers: list[Any]) -> bool:
     return bool(are_polar) and list(map(as_verdict, verdicts)) == [as_verdict(str(a).strip(" .")) for a in answers]
 
 
-def text_of(cell: Any) -> str:
-    return cell if isinstance(cell, str) else as_json(cell)
-
-
 def words_of(text: str) -> set[str]:
     """Returns the words of a text without its markup, so that two forms of it can be compared."""
     return set(re.findall(r"[^\W_]+", html.unescape(re.sub(r"</?[a-zA-Z][^<>]*>", " ", text)).casefold()))
 
 
-def shown(values: Iterable[Any], count: int = 3, width: int = 40) -> str:
+def shown(values: Iterable[Any], count: int = 3) -> str:
     """Returns a few different values, cut short and escaped for a terminal."""
     texts: dict[str, None] = {}
     for value in values:
-        text = text_of(value)
-        text = text if len(text) <= width else f"{text[: width - 3]}..."
+        text = value if isinstance(value, str) else as_json(value)
+        text = text if len(text) <= 40 else f"{text[:37]}..."
         texts[repr(text) if isinstance(value, str) else text] = None
         if len(texts) == count:
             break

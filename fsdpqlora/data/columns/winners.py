@@ -6,22 +6,15 @@ from typing import Any
 
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
-from fsdpqlora.data.columns.names import (
-    GOOD,
-    has_word,
-    is_descriptive,
-    is_inverted,
-    stem_of,
-    words_in,
-)
+from fsdpqlora.data.columns.names import GOOD, has_word, is_descriptive, is_inverted, stem_of, words_in
 from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import as_number, as_verdict, most, shown
 from fsdpqlora.data.readers.rows import BadColumn, Row, is_empty
 from fsdpqlora.errors import UserError
 
 TIE = re.compile(r"tied?|draw|both(bad|good)?|neither|none|equal|same")
-OPTION = re.compile(r"options?|choices?|opt?|endings?|sentence|hypothesis|question|prompt|input")  # are no answers
-NO_WINNER = re.compile(r"is|first|second|position|order|shown")  # as in first_is_better and shown_first
+OPTION = re.compile(r"options?|choices?|opt?|endings?|sentence|hypothesis|question|prompt|input")  # never answers
+ABOUT_POSITION = re.compile(r"is|first|second|position|order|shown")  # as in first_is_better and shown_first
 
 
 def siblings_among(columns: list[str]) -> list[list[str]]:
@@ -35,16 +28,16 @@ def siblings_among(columns: list[str]) -> list[list[str]]:
 class Winners:
     def __init__(self, config: DataConfig) -> None:
         self._values = list(map(_spelling, listed(config.winner_values)))
-        if config.candidate_columns and not len(set(listed(config.candidate_columns))) == 2:
+        if config.candidate_columns and len(set(listed(config.candidate_columns))) != 2:
             raise UserError("--candidate_columns takes two different columns.")
         if config.winner_values and not len({tuple(each) for each in self._values}) == len(self._values) >= 2:
             raise UserError(
                 "--winner_values takes two or more different values.",
-                "Give the one for the first candidate, the one for the second, and then any for a tie.",
+                "Give the value for the first candidate, the value for the second, and then any values for a tie.",
             )
 
     def candidates_among(self, columns: list[str], sample: Sample) -> list[str]:
-        """Returns the two columns, if exactly one pair of siblings holds answers."""
+        """Returns the two candidate columns, if exactly one pair of sibling columns holds answers."""
 
         def holds_answers(column: str) -> bool:
             stem = stem_of(column)
@@ -62,19 +55,19 @@ class Winners:
             named = {_named_by(value, candidates) for value in values}
             return None not in named and len(named) >= (1 if has_word(column, GOOD) else 2)
 
-        stem = stem_of(candidates[0]) or "."  # as in safer_response_id, which is no id of the row
+        stem = stem_of(candidates[0]) or "."  # safer_response_id names a winner, although it ends in "id"
         possible = [c for c in columns if has_word(c, GOOD) or stem in stem_of(c) or not is_descriptive(c)]
-        found = [column for column in possible if names_them(column) and not is_inverted(column)]  # as `loser` is
-        if len(found) != 1 or has_word(found[0], NO_WINNER):
+        found = [column for column in possible if names_them(column) and not is_inverted(column)]  # excludes `loser`
+        if len(found) != 1 or has_word(found[0], ABOUT_POSITION):
             return None
-        # Many columns hold 0 and 1, or 1 and 2, so there the name must propose a winner too.
+        # Many columns hold 0 and 1, or 1 and 2, so a numeric column also needs a name that suggests a winner.
         are_numbers = most(as_number(value) is not None for value in sample.values(found[0]))
         return found[0] if has_word(found[0], GOOD) or not are_numbers else None
 
     def winner(self, row: Row, column: str, candidates: list[str]) -> str | None:
         """Returns the better answer's column, or None for a tie."""
         value = row[column]
-        if any(words_in(name)[-1:] == ["tie"] and as_verdict(cell) for name, cell in row.items()):  # as the Arena's
+        if any(words_in(name)[-1:] == ["tie"] and as_verdict(cell) for name, cell in row.items()):  # e.g. winner_tie
             return None
         if (spelling := _spelling(value)) in self._values:
             index = self._values.index(spelling)
@@ -108,8 +101,8 @@ def _named_by(value: Any, candidates: list[str]) -> str | None:
         paths = [path[:-1] for path in paths]
     names = [words_in(".".join(path)) for path in paths]
     words = _spelling(value)
-    is_a_noun_and_an_end = len(words) == 2 and len(words[0]) > 3 and not _is_a_tie(value)
-    for end in (words, words[1:]) if is_a_noun_and_an_end else (words,):
+    has_noun_prefix = len(words) == 2 and len(words[0]) > 3 and not _is_a_tie(value)
+    for end in (words, words[1:]) if has_noun_prefix else (words,):
         found = [column for column, name in zip(candidates, names, strict=True) if name[-len(end) :] == end]
         if len(found) == 1:
             return found[0]

@@ -1,4 +1,4 @@
-"""Reads rows from Parquet and Arrow, which is also how `datasets` holds them."""
+"""Reads rows from Parquet files, Arrow files and the Arrow batches of `datasets`."""
 
 import io
 import re
@@ -39,7 +39,7 @@ def read_batches(batches: Iterable[Any]) -> RowIterator:
         for first in range(0, batch.num_rows, BATCH):
             part = batch.slice(first, BATCH)
             is_small = part.nbytes <= MAX_CHARACTERS
-            for row in _rows(part) if is_small else (_within_the_limit(part.slice(at, 1)) for at in range(len(part))):
+            for row in _rows(part) if is_small else (_checked_row(part.slice(at, 1)) for at in range(len(part))):
                 number += 1
                 yield f"row {number}", row
 
@@ -60,9 +60,9 @@ def _rows(batch: Any) -> list[Row]:
     return [{name: _as_written(value, types[name]) for name, value in row.items()} for row in batch.to_pylist()]
 
 
-def _within_the_limit(one_row: Any) -> Row | BadRow:
-    """Measures a row in Arrow's memory first, so that an enormous one is never copied."""
-    # A slice of a dictionary or of views counts the buffers of all its neighbours too.
+def _checked_row(one_row: Any) -> Row | BadRow:
+    """Measures a row in Arrow's memory first, so that an enormous row is never copied."""
+    # For dictionary and view types, a slice's `nbytes` includes buffers that the other rows share.
     columns = (column for column in one_row.columns if not re.search("dictionary<|_view", str(column.type)))
     if sum(column.nbytes for column in columns) > MAX_BYTES:
         return too_long()
@@ -77,13 +77,10 @@ def _characters(value: Any) -> int:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """Undoes what Arrow's types did to a value.
-
-    In a column of objects, each gets nulls for the keys of all the others.
-    """
+    """Undoes Arrow's type coercion, which for example gives each object a null for every key of the other rows."""
     if isinstance(value, str):
         return parse_json(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
-    if isinstance(value, float) and value.is_integer():  # one 1.5 makes floats of a field's whole numbers too
+    if isinstance(value, float) and value.is_integer():  # a single 1.5 turns all of a field's integers into floats
         return int(value)
     if isinstance(value, float):
         return float(f"{value:.7g}") if kind == "float" else value

@@ -1,35 +1,34 @@
-"""Applies `--column_names` to a table that has no header, and leaves a table that has one as it is."""
+"""Applies `--column_names` to a table that has no header. A table with a header keeps its own names."""
 
 from pathlib import Path
-from typing import Any
 
 from fsdpqlora.data.readers.header import Records, filled
 from fsdpqlora.data.readers.rows import BOOKKEEPING, BadRow, ReadOptions, RowIterator, plain_name
 from fsdpqlora.errors import UserError, counted
 
 
-def own_header(top: Records, reading: ReadOptions, source: Path | str) -> tuple[int, list[str]] | None:
-    """Returns a header that is plainly one, with its line. Only titles may be above it."""
-    given = _given_names(reading)
+def existing_header(top: Records, options: ReadOptions, source: Path | str) -> tuple[int, list[str]] | None:
+    """Returns the line and cells of an unmistakable header, if the table has one. Only titles may be above it."""
+    given = _given_names(options)
     has_one_column = all(len(filled(cells)) == 1 for _, cells in top)
     for index, (line, cells) in enumerate(top):
         names = filled(cells)
         if set(map(plain_name, names)) == given:
             return line, cells
-        # One word such as "text" is as likely a cell, unless its neighbours are names too.
-        telling = [name for name in names if reading.is_header([name])]
-        others = {plain_name(name) for name in names if name not in telling} - given
-        is_plain = not telling or all(map(BOOKKEEPING.fullmatch, others))
-        if is_plain and (len(names) > 1 or (has_one_column and not index)) and reading.is_header(names):
-            warn_unused(reading, source, "has a header")
+        # A word such as "text" could just as well be data, unless the other cells are column names too.
+        standalone = [name for name in names if options.is_header([name])]
+        others = {plain_name(name) for name in names if name not in standalone} - given
+        is_unambiguous = not standalone or all(map(BOOKKEEPING.fullmatch, others))
+        if is_unambiguous and (len(names) > 1 or (has_one_column and not index)) and options.is_header(names):
+            warn_unused(options, source, "has a header")
             return line, cells
         if len(names) == len(given):
             break
     return None
 
 
-def _given_names(reading: ReadOptions) -> set[str]:
-    names = list(map(plain_name, reading.column_names))
+def _given_names(options: ReadOptions) -> set[str]:
+    names = list(map(plain_name, options.column_names))
     if "" in names:
         raise UserError("--column_names has an empty name.", "Name each column. --ignore_columns leaves one out.")
     if twice := [name for name in names if names.count(name) > 1]:
@@ -37,41 +36,39 @@ def _given_names(reading: ReadOptions) -> set[str]:
     return set(names)
 
 
-def check_width(reading: ReadOptions, columns: int, source: Path | str) -> None:
-    if columns != (given := len(reading.column_names)):
+def check_width(options: ReadOptions, columns: int, source: Path | str) -> None:
+    if columns != (given := len(options.column_names)):
         raise UserError(
             f"{source} has {counted(columns, 'column')}, and --column_names has {counted(given, 'name')}.",
             "Name each column in order, with spaces between the names.",
         )
 
 
-def warn_unused(reading: ReadOptions, source: Path | str, cause: str) -> None:
-    if reading.column_names:
-        reading.warn(f"--column_names does not apply to {source}, which {cause}.")
+def warn_unused(options: ReadOptions, source: Path | str, cause: str) -> None:
+    if options.column_names:
+        options.warn(f"--column_names does not apply to {source}, which {cause}.")
 
 
-def named_lists(rows: RowIterator, reading: ReadOptions, source: Path | str) -> RowIterator:
-    """Names the cells of rows that are lists. A list of only objects or lists is a chat."""
+def named_lists(rows: RowIterator, options: ReadOptions, source: Path | str) -> RowIterator:
+    """Turns rows that are lists of cells into dicts. A list that holds only objects or lists is left as a chat."""
     header: list[str] = []
-    has_others = False
+    has_warned = False
     for place, row in rows:
         if isinstance(row, list) and not all(isinstance(cell, list | dict) for cell in row):
-            if not header and (own := own_header([(0, _as_texts(row))], reading, source)):
-                header = row = own[1]
-            elif not header:
-                check_width(reading, len(row), source)
-                header = list(reading.column_names)
+            if not header:
+                texts = ["" if cell is None else str(cell) for cell in row]
+                if existing_header([(0, texts)], options, source):
+                    header = row = texts
+                else:
+                    check_width(options, len(row), source)
+                    header = list(options.column_names)
             if len(row) != len(header):
                 cells = counted(len(row), "cell")
                 yield place, BadRow("wrong number of cells", f"the row has {cells}, and the first has {len(header)}.")
             elif row != header:
                 yield place, dict(zip(header, row, strict=True))
             continue
-        if row and not has_others and not isinstance(row, BadRow):
-            has_others = True
-            warn_unused(reading, source, "has rows that are not lists of cells")
+        if row and not has_warned and not isinstance(row, BadRow):
+            has_warned = True
+            warn_unused(options, source, "has rows that are not lists of cells")
         yield place, row
-
-
-def _as_texts(cells: list[Any]) -> list[str]:
-    return ["" if cell is None else str(cell) for cell in cells]

@@ -8,58 +8,58 @@ from itertools import count, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fsdpqlora.data.readers.column_names import check_width, own_header
+from fsdpqlora.data.readers.column_names import check_width, existing_header
 from fsdpqlora.data.readers.header import TOP_ROWS, Records, filled, find_header, rows_under, top_rows, usual_width
 from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadRow, ReadOptions, RowIterator
 from fsdpqlora.errors import UserError
 
 
-class _Fit(NamedTuple):
-    """Ranks a delimiter for a table that has no header. The earlier fields count for more."""
+class _DelimiterFit(NamedTuple):
+    """Ranks a delimiter for a table that has no header. The fields are compared in order."""
 
-    is_the_tab_of_a_tsv: bool
+    is_tsv_tab: bool
     even_rows: float  # the share of the rows that have the usual width
     splits: bool
-    tightness: int  # less one for each space after it, as the commas and semicolons of prose have
+    tightness: int  # minus the number of delimiters that a space follows, as happens in prose
     fits_the_names: bool
     width: int
 
 
-def is_a_table(head: str, reading: ReadOptions) -> bool:
-    """Returns whether a .txt file is a table, as Excel saves "Unicode text" with tabs."""
-    if reading.column_names:
+def is_a_table(head: str, options: ReadOptions) -> bool:
+    """Returns whether a .txt file is a tab-separated table, which is how Excel saves "Unicode text"."""
+    if options.column_names:
         return "\t" in head.lstrip().partition("\n")[0]
     names = filled(head.partition("\n")[0].replace('"', "").split("\t"))
-    return len(names) > 1 and reading.is_header(names)
+    return len(names) > 1 and options.is_header(names)
 
 
-def read_csv(lines: Iterator[str], head: str, delimiters: str, path: Path, reading: ReadOptions) -> RowIterator:
+def read_csv(lines: Iterator[str], head: str, delimiters: str, path: Path, options: ReadOptions) -> RowIterator:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    if reading.column_names:
+    if options.column_names:
         lines, ahead = tee(lines)
-        delimiter, line, header = _as_named(ahead, head, delimiters, path, reading)
+        delimiter, line, header = _layout_with_column_names(ahead, head, delimiters, path, options)
     else:
-        is_header = reading.is_header
-        readings = [(each, *find_header(_records(io.StringIO(head), each, 0), is_header)) for each in delimiters]
-        delimiter, line, header = max(readings, key=lambda r: (is_header(filled(r[2])), len(filled(r[2])) > 1, -r[1]))
-    # Typed as "a, b" before each unquoted cell, the spaces belong to the separator. Otherwise they are the cell's.
+        is_header = options.is_header
+        guesses = [(each, *find_header(_records(io.StringIO(head), each, 0), is_header)) for each in delimiters]
+        delimiter, line, header = max(guesses, key=lambda r: (is_header(filled(r[2])), len(filled(r[2])) > 1, -r[1]))
+    # If a space precedes every unquoted cell, as in "a, b", the space is part of the separator and not of the cell.
     table = re.sub(r'"[^"]*"', '""', "\n".join(head.split("\n")[max(line - 1, 0) :]))
     is_spaced = len(header) > 1 and f"{delimiter} " in table and not re.search(rf'{re.escape(delimiter)}[^ \n"]', table)
     header = [name.strip() for name in header] if is_spaced else header
     return rows_under(header, line, _records(lines, delimiter, len(header), skipinitialspace=is_spaced), "line")
 
 
-def _as_named(
-    lines: Iterator[str], head: str, delimiters: str, path: Path, reading: ReadOptions
+def _layout_with_column_names(
+    lines: Iterator[str], head: str, delimiters: str, path: Path, options: ReadOptions
 ) -> tuple[str, int, list[str]]:
-    """Returns the delimiter, and the header with its line. Without a header, only the rows can show the delimiter."""
-    names = list(reading.column_names)
-    stated = re.match(r"sep=(.)\n", head)  # as Excel reads it
-    fits: dict[str, _Fit] = {}
+    """Returns the delimiter, the header's line and the names under --column_names, judging by the first rows."""
+    names = list(options.column_names)
+    stated = re.match(r"sep=(.)\n", head)  # Excel's way to declare the delimiter
+    fits: dict[str, _DelimiterFit] = {}
     for each, copy in zip(stated[1] if stated else delimiters, tee(lines, len(delimiters)), strict=False):
         records = list(islice(_records(copy, each, len(names)), bool(stated), TOP_ROWS))
         top = top_rows(records)
-        if header := own_header(top, reading, path):
+        if header := existing_header(top, options, path):
             return each, *header
         width = usual_width(top)
         even = sum(len(cells) == width and len(filled(cells)) >= min(2, width) for _, cells in top)
@@ -69,16 +69,17 @@ def _as_named(
         splits = width > 1 and 2 * even >= rows
         spaces = sum(cell.startswith(" ") for _, cells in top for cell in cells[1:])
         share = even / max(rows, 1) if splits or (width == len(names) and not fits) else 0
-        fits[each] = _Fit(splits and each == delimiters[0] == "\t", share, splits, -spaces, width == len(names), width)
+        is_tsv_tab = splits and each == delimiters[0] == "\t"
+        fits[each] = _DelimiterFit(is_tsv_tab, share, splits, -spaces, width == len(names), width)
     best, *others = sorted(fits, key=fits.__getitem__, reverse=True)
-    check_width(reading, fits[best].width or len(names), path)
+    check_width(options, fits[best].width or len(names), path)
     if others and fits[others[0]] == fits[best] and fits[best].splits:
         raise UserError(f"{path} splits into columns at {best!r} as well as at {others[0]!r}.", "Give it a header.")
     return best, int(bool(stated)), names
 
 
 def _records(lines: Iterator[str], delimiter: str, width: int, **dialect: Any) -> Records:
-    """Yields each record with its line. A stray quote spoils its own line, and not those that it would swallow."""
+    """Yields each record with its line. A stray quote spoils only its own line, not the lines that follow."""
     numbers = count(1)
     while True:
         lines, ahead = tee(lines)

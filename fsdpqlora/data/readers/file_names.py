@@ -1,4 +1,4 @@
-"""Reads what the names of files say: their kind, whether they are data, and the split that they belong to."""
+"""Tells from a file's name whether it is data, which format it has and which split it belongs to."""
 
 import glob
 import re
@@ -20,7 +20,7 @@ COMPRESSIONS |= {".zst": "zstd", ".zstd": "zstd"}
 SPLITS = {"train": "train(?:ing)?", "validation": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
 NOT_DATA = re.compile(
     r"(readme([._-][a-z]{2}([_-][a-z]{2})?)?|licen[cs]e)(\.md|\.txt)?"
-    r"|(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow|~\$.*",  # of `datasets`, and Excel's locks
+    r"|(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow|~\$.*",  # `datasets` metadata and Excel lock files
     re.I,
 )
 
@@ -37,24 +37,19 @@ def unreadable(path: Path, error: Exception) -> UserError:
 def matching(pattern: Path) -> list[Path]:
     """Returns the data files that a glob matches."""
     root = next(parent for parent in pattern.parents if not glob.has_magic(str(parent)))
-    paths = _without_outputs(list(map(Path, glob.glob(str(pattern), recursive=True))), root)
-    return [path for path in paths if not NOT_DATA.fullmatch(path.name)]
+    return _data_files(list(map(Path, glob.glob(str(pattern), recursive=True))), root)
 
 
 def in_folder(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], list[str]]:
-    """Returns the files of the first `wanted` split that it has, and warnings on any choice that the names leave in
-    doubt.
-
-    This reads what `datasets` saves too: that is a folder of Arrow files for each split.
-    """
+    """Returns the files of the first `wanted` split that exists, and warnings. It also reads `save_to_disk` folders."""
     if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. For a folder, --dataset_config names one inside it.")
-    paths = _without_outputs([folder / name for name in glob.glob("**", root_dir=folder, recursive=True)], folder)
-    found = [path.relative_to(folder) for path in paths if not NOT_DATA.fullmatch(path.name)]
+        raise UserError(f"{folder} is not a folder. With a folder as the dataset, --dataset_config names a subfolder.")
+    paths = _data_files([folder / name for name in glob.glob("**", root_dir=folder, recursive=True)], folder)
+    found = [path.relative_to(folder) for path in paths]
     names = [name for name in found if inner_suffix(name.name) in SUFFIXES or name.suffix == ".zip"]
     if not names:
         raise UserError(f"{folder} holds no data files. Their names must end in one of: {', '.join(SUFFIXES)}.")
-    # Only beside a training split does web_dev.csv stand for a split, and not for a subject.
+    # A name such as web_dev.csv means a split only if the folder also has a training split.
     has_splits = any(_split_of(name, loosely=True) == "train" for name in names)
     splits = {name: _split_of(name, has_splits) for name in names}
     for asked in wanted:
@@ -66,15 +61,15 @@ def in_folder(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], list[s
         chosen = (named or alike) if is_exact else alike
         if chosen := chosen or [name for name in names if split == "train" and not splits[name]]:
             unknown = [name for name in found if name not in splits]
-            return [folder / name for name in chosen], _remarks(folder, asked, chosen, splits, unknown)
+            return [folder / name for name in chosen], _split_warnings(folder, asked, chosen, splits, unknown)
     raise UserError(
-        f"{folder} has no {wanted[0]} split: no name among {short_list(map(str, names), 6)} says so.",
+        f"{folder} has no {wanted[0]} split: none of {short_list(map(str, names), 6)} is named for it.",
         "Pass the file itself, or another --dataset_split or --eval_split.",
     )
 
 
-def _without_outputs(paths: list[Path], root: Path) -> list[Path]:
-    """Returns the files in natural order, less those of runs and models, which may be written among them."""
+def _data_files(paths: list[Path], root: Path) -> list[Path]:
+    """Returns the files in natural order, except metadata and any runs or models that were saved among the data."""
     outputs: set[Path] = set()
     folders = {parent for path in paths for parent in path.parents if parent != root and parent.is_relative_to(root)}
     for folder in folders:
@@ -83,43 +78,43 @@ def _without_outputs(paths: list[Path], root: Path) -> list[Path]:
     if record := read_record(root):  # the run is written beside the data
         outputs |= {*own_files(root, record.files), root / "checkpoints", root / "wandb"}
     kept = (path for path in paths if path.is_file() and outputs.isdisjoint((path, *path.parents)))
-    return sorted(kept, key=_in_order)
+    return sorted((path for path in kept if not NOT_DATA.fullmatch(path.name)), key=_natural_order)
 
 
-def _in_order(name: object) -> list[object]:
+def _natural_order(name: object) -> list[object]:
     """Returns a sort key by which part-2 comes before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(name)))]
 
 
-def _remarks(
+def _split_warnings(
     folder: Path, split: str, chosen: list[Path], splits: dict[Path, str | None], unknown: list[Path]
 ) -> list[str]:
-    remarks = []
-    kinds = {re.sub(r"[0-9a-f]{8,}|[0-9]+", "*", str(name)) for name in chosen}
+    warnings = []
+    patterns = {re.sub(r"[0-9a-f]{8,}|[0-9]+", "*", str(name)) for name in chosen}
     stems = {name.with_name(name.name.partition(".")[0]) for name in chosen}
-    if len(kinds) > 1 and (splits[chosen[0]] or len(stems) < len(chosen)):
-        remarks.append(
-            f"The {split} split of {folder} is all of {short_list(kinds, 5)}. For only some, pass a file or a glob."
+    if len(patterns) > 1 and (splits[chosen[0]] or len(stems) < len(chosen)):
+        warnings.append(
+            f"The {split} split of {folder} is all of {short_list(patterns, 5)}. For only some, pass a file or a glob."
         )
     if split != "train":
-        return remarks
+        return warnings
     taken = set(chosen)
     is_loose = not splits[chosen[0]]
     if left := [str(name) for name in splits if name not in taken and (is_loose or not splits[name])]:
-        remarks.append(
+        warnings.append(
             f"Leaving out {counted(len(left), 'file')} of {folder} not named for its train split: "
             f"{short_list(left, 5)}."
         )
     if unknown:
-        remarks.append(
-            f"Leaving out {counted(len(unknown), 'file')} of {folder} whose kind is not read: "
+        warnings.append(
+            f"Leaving out {counted(len(unknown), 'file')} of {folder} with an unknown file type: "
             f"{short_list(map(str, unknown), 5)}. If they are text, pass a glob that matches them."
         )
-    return remarks
+    return warnings
 
 
 def _split_of(name: Path, loosely: bool) -> str | None:
-    is_document = inner_suffix(name.name) in TEXTS  # whose name may well be my_test_results.txt
+    is_document = inner_suffix(name.name) in TEXTS  # a document such as my_test_results.txt is not a test split
     for part in map(str.lower, name.parts):
         for split in SPLITS:
             if re.match(rf"{split[:5]}(ing|ation)?(set|data(set)?)?(?![a-z])", part):

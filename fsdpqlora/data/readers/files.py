@@ -32,29 +32,29 @@ class _CountedFile(io.FileIO):
         return count
 
 
-def read_file(path: Path, reading: ReadOptions, sheets: tuple[str, ...] = ("train",)) -> RowIterator:
-    """Yields a file's rows. A long text file's row holds an iterator, to be read at once."""
+def read_file(path: Path, options: ReadOptions, sheets: tuple[str, ...] = ("train",)) -> RowIterator:
+    """Yields a file's rows. A long text file's row holds an iterator, which must be consumed before the next row."""
     try:
         with _CountedFile(path) as raw:
-            raw.advance = reading.advance
+            raw.advance = options.advance
             file, suffix = _unpacked(io.BufferedReader(raw), path)
             if file.peek(32).startswith(b"version https://git-lfs"):
                 raise UserError(f"{path} is only a pointer to its content.", "Run `git lfs pull`.")
             if suffix in WORKBOOKS:
                 from fsdpqlora.data.readers.excel import read_workbook  # openpyxl is slow to import
 
-                raw.advance = lambda amount: None  # finding the layout reads the file once more
-                rows = read_workbook(file, path, sheets, reading)
-                raw.advance = reading.advance
+                raw.advance = lambda amount: None  # the extra pass that finds the layout is not progress
+                rows = read_workbook(file, path, sheets, options)
+                raw.advance = options.advance
             elif is_columnar(file, suffix):
-                warn_unused(reading, path, "names its columns")
+                warn_unused(options, path, "names its columns")
                 rows = read_columnar(file, path)
             else:
-                rows = _read_text(file, suffix, path, reading)
+                rows = _read_text(file, suffix, path, options)
             yield from ((f"{path}, {place}" if place else str(path), row) for place, row in rows)
     except UserError:
         raise
-    except Exception as error:  # each format and each decompressor has its own
+    except Exception as error:  # each format and each decompressor raises its own exception types
         raise unreadable(path, error) from None
 
 
@@ -68,13 +68,13 @@ def _unpacked(file: Any, path: Path) -> tuple[io.BufferedReader, str]:
     return io.BufferedReader(archive.open(names[0])), inner_suffix(names[0])
 
 
-def _read_text(file: io.BufferedReader, suffix: str, path: Path, reading: ReadOptions) -> RowIterator:
+def _read_text(file: io.BufferedReader, suffix: str, path: Path, options: ReadOptions) -> RowIterator:
     text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
     head = text.read(BLOCK)
     text.seek(0)
-    # Among a run's files, some may be Unicode and others not.
-    if reading.encoding and text.encoding == "utf-8" and (head.isascii() or UNDECODED.search(head)):
-        text.reconfigure(encoding=reading.encoding, errors="surrogateescape")
+    # --encoding is skipped for a file that is clearly Unicode, because a run may mix encodings.
+    if options.encoding and text.encoding == "utf-8" and (head.isascii() or UNDECODED.search(head)):
+        text.reconfigure(encoding=options.encoding, errors="surrogateescape")
         head = text.read(BLOCK)
         text.seek(0)
     if re.search("[\0-\x08]", head[: 8 if suffix in (*JSON_FILES, *TABLES) else 512]):
@@ -85,12 +85,12 @@ def _read_text(file: io.BufferedReader, suffix: str, path: Path, reading: ReadOp
     blocks = _checked(partial(text.read, BLOCK), path)
     lines = _checked(partial(text.readline, MAX_CHARACTERS + 1), path)
     if suffix in JSON_FILES or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head):
-        is_one_list = len(reading.column_names) > 1 and re.fullmatch(r'\s*\[ *["\d-].*\s*', head)
+        is_one_list = len(options.column_names) > 1 and re.fullmatch(r'\s*\[ *["\d-].*\s*', head)
         rows = read_json_lines(lines) if is_one_list or has_a_row_on_each_line(head) else read_json_values(blocks, path)
-        return named_lists(rows, reading, path) if reading.column_names else rows
-    if suffix in TABLES or is_a_table(head, reading):
-        return read_csv(lines, head, ",\t;|" if suffix == ".csv" else "\t,;|", path, reading)
-    warn_unused(reading, path, "is plain text: its first line has no tab")
+        return named_lists(rows, options, path) if options.column_names else rows
+    if suffix in TABLES or is_a_table(head, options):
+        return read_csv(lines, head, ",\t;|" if suffix == ".csv" else "\t,;|", path, options)
+    warn_unused(options, path, "is plain text: its first line has no tab")
     return iter([("", {"text": "".join(blocks) if len(head) < BLOCK else blocks})])
 
 

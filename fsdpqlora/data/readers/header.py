@@ -9,21 +9,21 @@ from fsdpqlora.data.readers.rows import BadRow, IsHeader, RowIterator
 from fsdpqlora.errors import counted
 
 TOP_ROWS = 60
-Records = Iterable[tuple[int, Any]]  # each with its line: a list of cells, or a `BadRow`
+Records = Iterable[tuple[int, Any]]  # (line number, list of cells or `BadRow`)
 
 
 def find_header(records: Records, is_header: IsHeader) -> tuple[int, list[str]]:
-    """Returns the header and its line.
+    """Returns the header's line and cells, skipping titles, which are narrower or emptier than the table.
 
-    A title is narrower or emptier than the table. Below the first row that is neither, one word proves nothing.
+    Below the first full row, a single known name such as "text" does not make a header, because it may be data.
     """
     top = top_rows(records)
     width = usual_width(top)
     first = None
     for line, cells in top:
         names = filled(cells)
-        has_one_telling_word = any(is_header([name]) for name in names)
-        if is_header(names) and not (has_one_telling_word and ((first and width > 1) or len(cells) == 1 < width)):
+        has_standalone_name = any(is_header([name]) for name in names)
+        if is_header(names) and not (has_standalone_name and ((first and width > 1) or len(cells) == 1 < width)):
             return line, cells
         if not first and len(cells) == width and len(names) >= max(min(2, width), width - 1):
             first = line, cells
@@ -43,7 +43,7 @@ def filled(cells: list[str]) -> list[str]:
 
 
 def rows_under(header: list[str], header_line: int, records: Records, unit: str) -> RowIterator:
-    # A name that comes twice stays twice, to be refused if it is needed.
+    # A repeated name gets trailing spaces, so that both columns survive. `roles._column` refuses them if they are used.
     names = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
     width = max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)
     for line, row in records:

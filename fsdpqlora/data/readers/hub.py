@@ -22,11 +22,11 @@ MAX_COLUMNS = 1000
 class HubRows:
     name: str
     config: str | None
-    splits: tuple[str, ...]  # the first of these that it has
-    format: str | None = None  # a preset's
+    splits: tuple[str, ...]  # the first split that exists is read
+    format: str | None = None  # set only for presets
     streaming: bool = False
-    is_held_out: bool = False  # from a run that trains on another of its splits
-    may_lack_a_header: bool = False  # so the first line of a CSV file is loaded as a row
+    is_held_out: bool = False  # whether the run trains on another split of this dataset
+    may_lack_a_header: bool = False  # if so, the first line of a CSV file is loaded as a row
 
     def size(self) -> int | None:
         return None if self.streaming else len(self._dataset)
@@ -34,16 +34,16 @@ class HubRows:
     def fingerprint(self) -> list[Any] | None:
         return None if self.streaming else [self.name, self._dataset._fingerprint]
 
-    def read(self, reading: ReadOptions) -> RowIterator:
+    def read(self, options: ReadOptions) -> RowIterator:
         with self._explaining_errors():
             rows = read_batches(self._dataset.with_format("arrow").iter(BATCH))
             if "names" in self._csv_settings:
                 lists = ((place, row if isinstance(row, BadRow) else list(row.values())) for place, row in rows)
-                rows = named_lists(lists, reading, self.name)
+                rows = named_lists(lists, options, self.name)
             else:
-                warn_unused(reading, self.name, "names its columns")
+                warn_unused(options, self.name, "names its columns")
             for place, row in rows:
-                reading.advance(1)
+                options.advance(1)
                 yield f"{self.name}, {place}", row
 
     def all_splits(self) -> list[str]:
@@ -58,13 +58,13 @@ class HubRows:
 
         if self.format or datasets.load_dataset_builder(self.name, self.config).name != "csv":
             return {}
-        # Or pandas would make 007 into 7, and NA into nothing.
+        # Without these settings, pandas would turn "007" into 7 and "NA" into a null.
         settings: dict[str, Any] = {"converters": dict.fromkeys(range(MAX_COLUMNS), str), "na_filter": False}
         if self.may_lack_a_header:
-            # With a setting that no load uses, the features are the card's, and not those of an earlier load.
+            # No load uses exactly these settings, so the features come from the dataset card and not from the cache.
             card = datasets.load_dataset_builder(self.name, self.config, na_filter=False)
             if not (card.info.features or card.config.column_names or card.config.names):
-                # `datasets` ignores header=None. Names do as much, but pandas would pad or cut the rows to fit them.
+                # `datasets` ignores header=None. `names` has the same effect, but must match the width of the rows.
                 splits = datasets.load_dataset(self.name, self.config, streaming=True, **settings)
                 first_row = next(chain.from_iterable(splits.values()))
                 settings["names"] = list(map(str, range(len(first_row))))
@@ -78,7 +78,7 @@ class HubRows:
             datasets.disable_progress_bars()
         with self._explaining_errors():
             settings = {"streaming": self.streaming} | self._csv_settings
-            if len(self.splits) == 1 and not self.is_held_out:  # which may be a slice, such as train[:10%]
+            if len(self.splits) == 1 and not self.is_held_out:  # the split may be a slice, such as train[:10%]
                 return datasets.load_dataset(self.name, self.config, split=self.splits[0], **settings)
             found = datasets.load_dataset(self.name, self.config, **settings)
             if split := next((split for split in self.splits if split in found), None):
@@ -86,7 +86,7 @@ class HubRows:
             if self.is_held_out:
                 raise UserError(
                     f"{self.name} has no validation or test split, only {', '.join(found)}.",
-                    "Pass --eval_fraction 0.05 in place of --eval_dataset, to hold some rows out.",
+                    "Pass --eval_fraction 0.05 instead of --eval_dataset, to hold some examples out.",
                 )
             raise UserError(f"{self.name} has the splits {', '.join(found)}.", "Choose one with --eval_split.")
 
@@ -100,7 +100,7 @@ class HubRows:
             cause = " ".join(str(error).partition("Example of usage")[0].split())[:400].rstrip(".")
             if is_network_error(error):
                 raise UserError(
-                    f"{self.name} is no file or folder in {os.getcwd()}, and could not be downloaded ({cause}).",
+                    f"{self.name} is not a file or folder in {os.getcwd()}, and could not be downloaded ({cause}).",
                     "Check the name and the network.",
                     is_transient=True,
                 ) from None
@@ -108,7 +108,7 @@ class HubRows:
                 fix = "Choose with --dataset_config, --dataset_split or --eval_split."
             else:
                 fix = (
-                    f"It is no file or folder in {os.getcwd()} either. Check the name; "
+                    f"It is not a file or folder in {os.getcwd()} either. Check the name; "
                     "for private or gated data, run `hf auth login` or set HF_TOKEN."
                 )
             raise UserError(f"{self.name} could not be read from the Hugging Face hub ({cause}).", fix) from None

@@ -1,4 +1,4 @@
-"""Writes rows that are passed from Python to a file, through which they reach the ranks' processes."""
+"""Writes a dataset that was passed from Python to a file, so that every rank's process can read it."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from fsdpqlora.system.files import cache_folder
 
 
 def with_rows_in_files(config: Config) -> Config:
-    """Replaces rows by the name of a file. That is a hash of its content, so the same call finds its run again."""
+    """Replaces in-memory datasets with files. Each is named by its content's hash, so the same call resumes its run."""
     flags = explicit_flags(config)
     files: dict[str, Any] = {
         flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_rows(flags.get(flag))
@@ -46,14 +46,14 @@ def _lines(flag: str, rows: Any) -> Iterator[bytes]:
         if isinstance(row, BadRow):
             raise UserError(f"{flag}, row {number}: {row}")
         try:
-            yield json.dumps(row, default=_plain).encode() + b"\n"
+            yield json.dumps(row, default=_json_fallback).encode() + b"\n"
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"Row {number} of {flag} is not made of text, numbers and lists ({first_line(error)})."
             ) from None
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, bytes):  # an image, say, which is no text
+def _json_fallback(value: Any) -> Any:
+    if isinstance(value, bytes):  # such as an image, which JSON cannot hold
         return {"bytes": len(value)}
     return value.tolist() if hasattr(value, "tolist") else str(value)

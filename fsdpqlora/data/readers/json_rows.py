@@ -1,4 +1,4 @@
-"""Reads rows from JSON: one on each line, in an array, or spread over lines. The content decides, not the name."""
+"""Reads JSON Lines, a JSON array or concatenated JSON values. The content decides which, not the file's name."""
 
 import re
 from collections.abc import Iterator
@@ -29,12 +29,12 @@ def has_a_row_on_each_line(head: str) -> bool:
 
 def read_json_lines(lines: Iterator[str]) -> RowIterator:
     for number, line in enumerate(lines, 1):
-        if line := line.lstrip("\ufeff").rstrip():  # files that were joined keep their marks
+        if line := line.lstrip("\ufeff").rstrip():  # concatenated files keep their byte order marks
             yield f"line {number}", or_bad_row(parse_json, line)
 
 
 def read_json_values(blocks: Iterator[str], path: Path) -> RowIterator:
-    """Streams the values. `json.load` would hold the whole file, and streaming parsers know neither lines nor NaN."""
+    """Streams the values. `json.load` holds the whole file, and streaming parsers lack line numbers and NaN."""
     text = ""
     at = 0
     line = 1
@@ -53,7 +53,7 @@ def read_json_values(blocks: Iterator[str], path: Path) -> RowIterator:
                 value, end = JSON.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
                 if block and len(text) - at <= MAX_CHARACTERS:
-                    break  # the next block may complete it
+                    break  # the next block may complete the value
                 stop = getattr(error, "pos", at)
                 line += text.count("\n", at, stop)
                 is_cut = block and (stop > len(text) - 8 or "Unterminated" in str(error))

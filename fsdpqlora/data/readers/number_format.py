@@ -31,7 +31,7 @@ def show_number(value: float, number_format: str) -> str:
 
 
 def show_time(value: datetime | time | timedelta, number_format: str, epoch: datetime) -> str:
-    """Returns a whole date in ISO form, since its order depends on who opens the workbook. The rest is as shown."""
+    """Returns the value as Excel shows it, except that a full date is in ISO form: its order depends on the locale."""
     tokens = _sections(number_format)[0]
     codes = [token.lower() for token in tokens]
     if isinstance(value, time):
@@ -74,7 +74,7 @@ def _sections(number_format: str) -> list[list[str]]:
 
 
 def _section_for(number: Decimal, number_format: str) -> tuple[list[str], bool]:
-    """Returns a section, and whether it needs a minus sign. One that is only for negative numbers writes its own."""
+    """Returns the number's section, and whether to add a minus sign. A section for negatives has its own sign."""
     sections = _sections(number_format)
     usual = [[], ["[>=0]"], ["[>0]", "[<0]"]][len(sections) - 1]
     for index, tokens in enumerate(sections):
@@ -113,7 +113,7 @@ def _decimal(number: Decimal, tokens: list[str]) -> str:
 
 
 def _whole(number: int, tokens: list[str], is_grouped: bool = False) -> str:
-    """Fills the places from the right. The first takes the digits that are left, so 0-00 writes 1234 as 12-34."""
+    """Fills digit placeholders from the right. The leftmost takes all other digits, so 0-00 writes 1234 as 12-34."""
     places = [at for at, token in enumerate(tokens) if token in PLACES]
     digits = str(number or "").zfill(len("".join(tokens[at] for at in places).lstrip("#?")))
     parts = [digit + "," * (is_grouped and at > 0 and at % 3 == 0) for at, digit in enumerate(reversed(digits))]

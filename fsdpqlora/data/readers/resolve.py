@@ -10,15 +10,8 @@ from typing import Any
 
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
-from fsdpqlora.data.readers.file_names import (
-    COMPRESSIONS,
-    SUFFIXES,
-    WORKBOOKS,
-    in_folder,
-    inner_suffix,
-    matching,
-    unreadable,
-)
+from fsdpqlora.data.readers import file_names
+from fsdpqlora.data.readers.file_names import COMPRESSIONS, SUFFIXES, WORKBOOKS, inner_suffix, unreadable
 from fsdpqlora.data.readers.files import read_file
 from fsdpqlora.data.readers.hub import HubRows
 from fsdpqlora.data.readers.rows import ReadOptions, RowIterator
@@ -40,7 +33,7 @@ HELD_OUT = ("validation", "test")
 class FileRows:
     paths: tuple[Path, ...]
     remarks: tuple[str, ...] = ()
-    sheets: tuple[str, ...] = ("train",)  # of a workbook: the first that it has
+    sheets: tuple[str, ...] = ("train",)  # for a workbook, the first of these sheets that exists is read
     format = None
 
     def size(self) -> int:
@@ -49,16 +42,16 @@ class FileRows:
     def fingerprint(self) -> list[Any]:
         return [(inner_suffix(path.name), digest_of(path)) for path in self.paths]
 
-    def read(self, reading: ReadOptions) -> RowIterator:
+    def read(self, options: ReadOptions) -> RowIterator:
         for remark in self.remarks:
-            reading.warn(remark)
+            options.warn(remark)
         for path in self.paths:
-            yield from read_file(path, reading, self.sheets)
+            yield from read_file(path, options, self.sheets)
 
 
 @dataclass(frozen=True)
 class DummyRows:
-    """Makes rows that are easy to learn. They differ from each other, so that a mistake in splitting a step shows."""
+    """Makes examples that are easy to learn. They all differ, so that a bug in splitting a batch changes the loss."""
 
     rows: int
     length: int = 0
@@ -72,9 +65,9 @@ class DummyRows:
     def fingerprint(self) -> list[Any]:
         return [DUMMY]
 
-    def read(self, reading: ReadOptions) -> RowIterator:
+    def read(self, options: ReadOptions) -> RowIterator:
         for row in range(self.rows):
-            reading.advance(1)
+            options.advance(1)
             ids = [(row + i) % self.vocab_size for i in range(self.length)]
             half = self.length // 2
             rejected = [(token + 1) % self.vocab_size for token in ids[half:]]
@@ -87,7 +80,7 @@ class DataSource:
     name: str
     rows: FileRows | HubRows | DummyRows
     samples: int | None
-    is_sole: bool = False  # whether it is the run's only dataset
+    is_only_dataset: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,16 +91,16 @@ class DataSources:
 
 
 def find_sources(config: DataConfig) -> DataSources:
-    """Reads no row, and asks the hub nothing."""
+    """Returns the run's data sources, without reading any row or contacting the hub."""
     names = listed(config.dataset)
-    parts, splits = (_for_each(config, flag, len(names)) for flag in ("dataset_config", "dataset_split"))
+    parts, splits = (_per_dataset(config, flag, len(names)) for flag in ("dataset_config", "dataset_split"))
     if config.dataset_weights and len(config.dataset_weights) != len(names):
         raise UserError(f"--dataset_weights needs {counted(len(names), 'number')}, one for each --dataset.")
     training = [
-        _find("dataset", name, part, split, config.dataset_samples, ("train",), config.streaming)
+        _find("dataset", name, part, split, config.dataset_samples, ("train",))
         for name, part, split in zip(names, parts, splits, strict=True)
     ]
-    training = [replace(source, is_sole=len(names) == 1 and not config.eval_dataset) for source in training]
+    training = [replace(source, is_only_dataset=len(names) == 1 and not config.eval_dataset) for source in training]
     part_of = dict(zip(names, parts, strict=True))
     evaluation = [
         _find_held_out(name, part_of.get(name), config, training)
@@ -116,16 +109,14 @@ def find_sources(config: DataConfig) -> DataSources:
     test = []
     if config.test_split:
         for name, part in part_of.items():
-            test.append(_find("test_split", name, part, config.test_split, None, (), config.streaming))
+            test.append(_find("test_split", name, part, config.test_split, None, ()))
     found = (training, evaluation, test)
-    if config.column_names:
-        return DataSources(*(list(map(_without_header, sources)) for sources in found))
-    return DataSources(*found)
+    return DataSources(*([_with_hub_options(source, config) for source in sources] for sources in found))
 
 
 def has_split(name: str, part: str | None, split: str) -> bool:
     try:
-        rows = _find("dataset", name, part, split, None, (), streaming=False).rows
+        rows = _find("dataset", name, part, split, None, ()).rows
         return split in rows.all_splits() if isinstance(rows, HubRows) else inner_suffix(name) not in WORKBOOKS
     except UserError:
         return False
@@ -139,12 +130,14 @@ def digest_of(path: Path) -> str:
         raise unreadable(path, error) from None
 
 
-def _without_header(source: DataSource) -> DataSource:
-    rows = source.rows
-    return replace(source, rows=replace(rows, may_lack_a_header=True)) if isinstance(rows, HubRows) else source
+def _with_hub_options(source: DataSource, config: DataConfig) -> DataSource:
+    if not isinstance(source.rows, HubRows):
+        return source
+    rows = replace(source.rows, streaming=config.streaming, may_lack_a_header=bool(config.column_names))
+    return replace(source, rows=rows)
 
 
-def _for_each(config: DataConfig, flag: str, count: int) -> list[str | None]:
+def _per_dataset(config: DataConfig, flag: str, count: int) -> list[str | None]:
     values: list[str | None] = list(listed(getattr(config, flag))) or [None]
     if len(values) == 1:
         return values * count
@@ -154,9 +147,9 @@ def _for_each(config: DataConfig, flag: str, count: int) -> list[str | None]:
 
 
 def _find_held_out(name: str, part: str | None, config: DataConfig, training: list[DataSource]) -> DataSource:
-    """Finds evaluation data. Where no split is named it may be the training split, unless that is being trained on."""
-    usual = (*HELD_OUT, "train")
-    source = _find("eval_dataset", name, part, config.eval_split, config.eval_samples, usual, config.streaming)
+    """Finds evaluation data. Without --eval_split it falls back to the train split, unless the run trains on it."""
+    default_splits = (*HELD_OUT, "train")
+    source = _find("eval_dataset", name, part, config.eval_split, config.eval_samples, default_splits)
     rows = source.rows
     trained = [each.rows for each in training]
     if config.eval_split:
@@ -164,50 +157,42 @@ def _find_held_out(name: str, part: str | None, config: DataConfig, training: li
     if isinstance(rows, HubRows):
         same = [each for each in trained if isinstance(each, HubRows) and each.name == rows.name]
         taken = {re.split(r"\W", each.splits[0])[0] for each in same}
-        splits = tuple(split for split in usual if split not in taken)
+        splits = tuple(split for split in default_splits if split not in taken)
         return replace(source, rows=replace(rows, splits=splits, is_held_out=True)) if same else source
     paths = {path.resolve() for each in trained if isinstance(each, FileRows) for path in each.paths}
     if isinstance(rows, FileRows) and inner_suffix(name) in WORKBOOKS and rows.paths[0].resolve() in paths:
         return replace(source, rows=replace(rows, sheets=HELD_OUT))
-    is_a_folder = isinstance(rows, FileRows) and Path(name).expanduser().is_dir()
-    if is_a_folder and not paths.isdisjoint(path.resolve() for path in getattr(rows, "paths", ())):
+    if isinstance(rows, FileRows) and Path(name).expanduser().is_dir() and paths & set(map(Path.resolve, rows.paths)):
         raise UserError(
-            f"--eval_dataset {name} has no validation or test split apart from the rows that are trained.",
-            "Pass --eval_fraction 0.05 in its place, to hold some rows out.",
+            f"--eval_dataset {name} has no validation or test split apart from the training data.",
+            "Pass --eval_fraction 0.05 instead, to hold some examples out.",
         )
     return source
 
 
 def _find(
-    flag: str,
-    name: str,
-    part: str | None,
-    split: str | None,
-    samples: int | None,
-    usual: tuple[str, ...],
-    streaming: bool,
+    flag: str, name: str, part: str | None, split: str | None, samples: int | None, default_splits: tuple[str, ...]
 ) -> DataSource:
     """Finds one source. `part` is a config of a hub dataset, or a subfolder."""
     path = Path(os.path.expanduser(name))
     samples = samples or PRESET_SAMPLES.get(name)
-    splits = (split,) if split else usual
+    splits = (split,) if split else default_splits
     label = f"{name} ({split})" if split else name
     if name in PRESETS:
         preset = PRESETS[name]
-        rows = replace(preset, config=part, splits=splits if split else preset.splits, streaming=streaming)
-        return DataSource(label, rows, samples)
+        return DataSource(label, replace(preset, config=part, splits=splits if split else preset.splits), samples)
     if name != DUMMY and path.is_dir():
-        paths, remarks = in_folder(path / (part or ""), splits)
+        paths, remarks = file_names.in_folder(path / (part or ""), splits)
         return DataSource(label, FileRows(tuple(paths), tuple(remarks)), samples)
     if path.is_file() and inner_suffix(name) in WORKBOOKS:
         return DataSource(label, FileRows((path,), sheets=(part,) if part and not split else splits), samples)
     if path.is_file():
         paths = [path]
     else:
-        paths = matching(path) if glob.has_magic(name) else []
+        paths = file_names.matching(path) if glob.has_magic(name) else []
     if name == DUMMY or paths:
         if part or split not in (None, "train"):
-            raise UserError(f"{name} has no configs or splits; a folder or the hub has.", "Name each file by itself.")
+            raise UserError(f"{name} has no configs or splits.", "Pass each file by its own path, or pass a folder.")
         return DataSource(name, DummyRows(samples or 0) if name == DUMMY else FileRows(tuple(paths)), samples)
     nearby = [str(other) for other in path.parent.glob("*") if inner_suffix(other.name) in SUFFIXES]
     hint = suggestion(name, [*PRESETS, DUMMY, *nearby])
@@ -217,4 +202,4 @@ def _find(
             f"--{flag} {name} {'matches no file' if glob.has_magic(name) else 'does not exist'}.{hint}",
             f"Pass a file, a folder, a pattern, a hub id or one of: {', '.join([*PRESETS, DUMMY])}.",
         )
-    return DataSource(label, HubRows(name, part, splits, streaming=streaming), samples)
+    return DataSource(label, HubRows(name, part, splits), samples)

@@ -15,11 +15,11 @@ from typing import Any
 from fsdpqlora.errors import first_line
 
 MAX_CHARACTERS = 2**25
-MAX_BYTES = 4 * MAX_CHARACTERS  # more than this is too many characters in any script
+MAX_BYTES = 4 * MAX_CHARACTERS  # UTF-8 needs at most 4 bytes for a character
 MAX_DEPTH = 100
 MAX_MESSAGES = 2000
 
-# The plain names of columns, and of a message's fields, that do not bear on any answer.
+# Matches the normalized names of columns and message fields that are metadata, and do not affect any answer.
 BOOKKEEPING = re.compile(
     r"""(.*_)?(u?u?ids?|idx|index|identifier|number|hash|urls?|links?|path|file(name)?|source|date|time|timestamp|at
     |created|updated|year|language|lang|model|version|metadata|meta|count|length|len|tokens|score|rank|signature|name)
@@ -28,7 +28,7 @@ BOOKKEEPING = re.compile(
     |system_fingerprint|token_counter|country|state|hashed_ip|header|redacted|toxic|""",
     re.VERBOSE,
 )
-# The second line of each is what spreadsheets write in other languages.
+# The second lines of TRUE and FALSE are what spreadsheets write in other languages.
 TRUE = """true 1 1.0 yes good desirable correct chosen accepted
     wahr vrai verdadero vero verdadeiro waar sant sann sand tosi prawda pravda igaz doğru истина істина adevărat"""
 FALSE = """false 0 0.0 -1 no bad undesirable incorrect wrong rejected
@@ -38,13 +38,13 @@ QUOTED = r""" '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" """
 NUMPY_LIST = re.compile(rf"\[ (?: (?:{QUOTED}) \s+ )+ (?:{QUOTED}) \]", re.VERBOSE)
 
 Row = dict[str, Any]
-RowIterator = Iterator[tuple[str, Any]]  # where each is, and the row or the `BadRow` that stands in its place
+RowIterator = Iterator[tuple[str, Any]]  # (location such as "a.csv, line 3", the row or a `BadRow`)
 IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Holds what a reader needs to know, and whom it tells."""
+    """Holds a reader's settings, and its callbacks for warnings, progress and skipped rows."""
 
     is_header: IsHeader
     encoding: str | None = None
@@ -55,10 +55,7 @@ class ReadOptions:
 
 
 class BadRow(Exception):
-    """Says what is wrong with a row.
-
-    Skipped rows are counted by `reason`. Whoever knows its file and line adds them.
-    """
+    """Says what is wrong with a row. The caller adds the file and line, and counts skipped rows by `reason`."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -88,22 +85,22 @@ def too_deep() -> BadRow:
 
 
 class UnsavedFormula(str):
-    """Stands, empty, for a workbook's formula that has no value. It spoils its row only if its column is used."""
+    """Marks, as an empty string, a formula with no saved value. Its row is bad only if its column is used."""
 
 
 def unsaved_formula() -> BadRow:
-    message = "a formula has no saved value, as the program that wrote it does not calculate."
+    message = "a formula has no saved value, because the program that wrote it does not calculate."
     return BadRow("formula without a value", f"{message} Open the workbook in Excel and save it once.")
 
 
-class TypedNumber(float):
-    """Remembers its spelling: as an answer, 1.50 is not 1.5."""
+class SpelledNumber(float):
+    """Keeps a JSON float's original spelling, because "1.50" and "1.5" are different answers."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
 
 
-JSON = json.JSONDecoder(parse_float=TypedNumber, strict=False)
+JSON = json.JSONDecoder(parse_float=SpelledNumber, strict=False)
 
 
 def parse_json(text: str) -> Any:
@@ -137,7 +134,7 @@ def as_structure(value: Any, name: str) -> Any:
         return parse_json(value)
     except BadRow as problem:
         try:
-            if NUMPY_LIST.fullmatch(value.strip()):  # without commas, which Python would read as one string
+            if NUMPY_LIST.fullmatch(value.strip()):  # NumPy omits commas, so Python would read one string
                 return list(map(ast.literal_eval, re.findall(QUOTED, value, re.VERBOSE)))
             if problem.reason == "not JSON":
                 return json.loads(json.dumps(ast.literal_eval(value.strip())))
@@ -162,7 +159,7 @@ def as_list(value: Any, name: str) -> list[Any]:
 
 
 def as_object(value: Any, name: str) -> Row:
-    """Returns an object with plain names as its keys."""
+    """Returns the value as a dict whose keys are normalized by `plain_name`."""
     value = as_structure(value, name)
     if not isinstance(value, dict):
         raise BadRow("bad message", f"{name} is not an object.")
@@ -170,7 +167,7 @@ def as_object(value: Any, name: str) -> Row:
 
 
 def first_of(row: Row, *keys: str) -> Any:
-    """Returns the first value that is not empty, or else that is there."""
+    """Returns the first non-empty value among the keys, or else the first value that is not None."""
     values = [row[key] for key in keys if row.get(key) is not None]
     return next((value for value in values if not is_empty(value)), values[0] if values else None)
 
@@ -186,7 +183,7 @@ def as_truth(value: Any) -> bool | None:
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, TypedNumber):
+    if isinstance(value, SpelledNumber):
         return value.spelling
     if value is None or isinstance(value, list | dict | bytes) or (isinstance(value, float) and math.isnan(value)):
         kind = {"list": "a list", "dict": "an object", "bytes": "binary"}.get(type(value).__name__, "null")

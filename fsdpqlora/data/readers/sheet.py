@@ -1,4 +1,4 @@
-"""Reads the cells of a workbook's sheet as they look: with what is merged, what is hidden and each number's format."""
+"""Reads a sheet as Excel displays it, with merged cells, hidden rows and columns, and number formats."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ RESPELLED = {
 
 
 class ErrorCell(str):
-    """Tells a cell that has no value, such as #REF!, from a text that is spelled the same."""
+    """Marks an error value such as #REF!, to distinguish it from text that is spelled the same."""
 
 
 class Merge(NamedTuple):
@@ -33,13 +33,13 @@ class Merge(NamedTuple):
 
 class SheetRow(NamedTuple):
     number: int
-    own: dict[int, str]  # the texts that are in this row, by column. A merged cell's is in its top left corner
-    merges: list[Merge]  # that cross this row
+    own: dict[int, str]  # this row's own texts, by column. A merged cell's text belongs to its top left corner
+    merges: list[Merge]  # the merged cells that cross this row
 
 
 class Sheet:
     def __init__(self, worksheet: Any, is_uncalculated: bool) -> None:
-        """Finds the layout in a pass over the XML, as openpyxl keeps none when it streams a sheet."""
+        """Scans the XML for the layout, because openpyxl discards the layout when it streams a sheet."""
         self.title: str = worksheet.title
         self.is_visible: bool = worksheet.sheet_state == "visible"
         self.hidden_rows: set[int] = set()
@@ -51,19 +51,19 @@ class Sheet:
         self._row = self._column = 0
         self._cell: dict[str, str] = {}
         parser = expat.ParserCreate()
-        parser.StartElementHandler = self._note
+        parser.StartElementHandler = self._on_element
         with worksheet._get_source() as xml:
             parser.ParseFile(xml)
         worksheet.reset_dimensions()  # some programs state a wrong size, and rows beyond it would be lost
 
-    def _note(self, tag: str, attributes: dict[str, str]) -> None:
+    def _on_element(self, tag: str, attributes: dict[str, str]) -> None:
         tag = tag.rpartition(":")[2]
         if tag == "c":
             self._cell = attributes
             self._column = coordinate_to_tuple(attributes["r"])[1] if "r" in attributes else self._column + 1
         elif tag == "f" and self._cell:
             self._formulas[self._row] |= 1 << self._column
-        elif tag == "v" and self._cell.get("t") == "str" and self._row in self._formulas:  # saved, if only as ""
+        elif tag == "v" and self._cell.get("t") == "str" and self._row in self._formulas:  # has a value, even if ""
             self._formulas[self._row] &= ~(1 << self._column)
         elif tag == "row":
             self._row, self._column = int(float(attributes.get("r", self._row + 1))), 0
@@ -74,7 +74,7 @@ class Sheet:
         elif tag == "mergeCell":
             left, top, right, bottom = range_boundaries(attributes["ref"])
             self._merges[top].append((range(left, right + 1), bottom))
-        elif tag == "extLst":  # whose formulas are of rules, and not of the last cell
+        elif tag == "extLst":  # the formulas in here belong to formatting and validation rules, not to the last cell
             self._cell = {}
 
     def rows(self) -> Iterator[SheetRow]:
@@ -109,5 +109,5 @@ class Sheet:
 
 
 def _is_hidden(attributes: dict[str, str], size: str) -> bool:
-    """Returns whether a row or a column is hidden. Excel marks one so for a filter or a collapsed group too."""
+    """Returns whether a row or a column is hidden. Filters and collapsed groups also count as hiding it."""
     return attributes.get("hidden") in ("1", "true") or float(attributes.get(size, 1)) == 0
