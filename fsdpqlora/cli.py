@@ -1,4 +1,4 @@
-"""Lists the commands, runs one, and gives the exit status for the way it ended."""
+"""Declares the commands, runs the requested command, and turns its outcome into an exit status."""
 
 import io
 import os
@@ -24,59 +24,59 @@ from fsdpqlora.system.process import importing_libraries, set_process_defaults
 from fsdpqlora.system.signals import handling_stop_signals, unless_closed
 from fsdpqlora.system.version import VERSION
 
-ERROR_FILE = "FSDPQLORA_ERROR_FILE"  # where a script wants a `UserError` as JSON
+ERROR_FILE = "FSDPQLORA_ERROR_FILE"  # this variable names a file to which a `UserError` is written as JSON
 
 
 class Command(NamedTuple):
     purpose: str
-    options: dict[str, Option]  # the keywords of its module's `main`, which also gets `config` if it takes flags
+    options: dict[str, Option]  # keyword arguments for the command's `main`, which also gets `config` if it has `flags`
     flags: Collection[str] = FLAGS
 
 
-JSON = {"json": Option(bool, False, "Print one JSON object, and nothing else, on standard output")}
-OF_A_RUN = {
+JSON = {"json": Option(bool, False, "Print only one JSON object on standard output")}
+RUN = {
     "run_dir": Option(str, ..., "A run's folder, its best/, one of its checkpoints or its hub id", is_positional=True),
-    "model_name": Option(str | None, None, "Where the base model is now, if it has moved"),
-    "device": Option(Device, "auto", "auto is the GPUs, or the CPU if there are none"),
-    "trust_remote_code": Option(bool, False, "Run Python code that comes with the model"),
+    "model_name": Option(str | None, None, "The base model's location, if it has moved. Default: as in training"),
+    "device": Option(Device, "auto", "The device to run on. auto is the GPUs, or the CPU if there are none"),
+    "trust_remote_code": Option(bool, False, "Allow running Python code that comes with the model"),
 }
 PLAN = {
-    "price": Option(Positive | None, None, "What the whole machine costs per hour, in any currency"),
+    "price": Option(Positive | None, None, "The whole machine's hourly price, in any currency. Default: no cost shown"),
     "pcie_lanes": Option(
-        Literal[16, 8, 4] | None, None, "PCIe 4 lanes of the narrowest GPU slot. Unset: measured, or the GPU's usual"
+        Literal[16, 8, 4] | None, None, "PCIe 4 lanes of the narrowest slot. Default: measured, or typical for the GPU"
     ),
 }
 MERGE = {
-    "output_dir": Option(str | None, None, "The folder for the model. Unset: RUN-merged, RUN-gguf or RUN-nf4"),
-    "gguf": Option(str | None, None, "Write one GGUF file of this type, such as q4_k_m, and a Modelfile for Ollama"),
-    "quantize": Option(Literal["nf4"] | None, None, "Write a 4-bit model that transformers loads with bitsandbytes"),
+    "output_dir": Option(str | None, None, "The merged model's folder. Default: RUN-merged, RUN-gguf or RUN-nf4"),
+    "gguf": Option(str | None, None, "Write a GGUF file of this type, such as q4_k_m, and a Modelfile. Default: none"),
+    "quantize": Option(Literal["nf4"] | None, None, "Write a 4-bit bitsandbytes model. Default: no quantization"),
     "base": Option(
         Literal["dequantized", "original"] | None,
         None,
-        "The frozen weights as training saw them, or as the files have them. Unset: the first, but with --quantize",
+        "The weights to merge into. dequantized matches training. Default: dequantized, or original with --quantize",
     ),
     "dtype": Option(
-        Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None, None, "Unset: the run's compute dtype"
+        Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None,
+        None,
+        "The merged weights' dtype. Default: the run's compute dtype",
     ),
-    "overwrite": Option(bool, False, "Replace a model that was merged into that folder before"),
+    "overwrite": Option(bool, False, "Replace a previously merged model in the output folder"),
 }
-KWARGS = {
-    "chat_template_kwargs": Option(JsonObject | None, None, "Variables for the chat template. Unset: as it was trained")
-}
-CHAT = KWARGS | {
-    "system": Option(str | None, None, "A system prompt. Alpaca's and sql's formats have none, and take it as --input"),
-    "max_new_tokens": Option(Count, 1024, "Where to cut an answer off"),
-    "temperature": Option(NonNegative, 0, "0 always takes the likeliest token"),
-    "top_p": Option(Share, 1, "Sample among the likeliest tokens that together have this probability"),
-    "top_k": Option(Natural, 0, "Sample among so many of the likeliest tokens. 0: all"),
-    "min_p": Option(Fraction, 0, "Sample among tokens that have this share of the likeliest one's probability"),
-    "repetition_penalty": Option(Positive, 1, "Above 1 makes tokens that have been used less likely"),
-    "seed": Option(Natural | None, None, "Fixes the samples"),
-    "before": Option(bool, False, "Answer as the model did before the run"),
+TEMPLATE = {"chat_template_kwargs": Option(JsonObject | None, None, "Chat template variables. Default: as in training")}
+CHAT = TEMPLATE | {
+    "system": Option(str | None, None, "A system prompt. The Alpaca and sql formats use it as input. Default: none"),
+    "max_new_tokens": Option(Count, 1024, "The maximum length of an answer, in tokens"),
+    "temperature": Option(NonNegative, 0, "The sampling temperature. 0 decodes greedily"),
+    "top_p": Option(Share, 1, "Sample from the likeliest tokens whose probabilities add up to this value"),
+    "top_k": Option(Natural, 0, "Sample from this many of the likeliest tokens. 0 means all"),
+    "min_p": Option(Fraction, 0, "Sample from tokens with at least this fraction of the top token's probability"),
+    "repetition_penalty": Option(Positive, 1, "A value above 1 makes repeated tokens less likely"),
+    "seed": Option(Natural | None, None, "The seed for sampling. Default: random"),
+    "before": Option(bool, False, "Answer with the model as it was before the run"),
 }
 GENERATE = {
-    "prompt": Option(str, ..., "What to ask. It is put into the run's own prompt format"),
-    "input": Option(str | None, None, "What the run's rows had in their input column, or in sql's context"),
+    "prompt": Option(str, ..., "The prompt, which is formatted as in training"),
+    "input": Option(str | None, None, "The value of the data's input column, or of sql's context. Default: none"),
     **CHAT,
     "max_new_tokens": CHAT["max_new_tokens"]._replace(default=256),
 }
@@ -85,44 +85,37 @@ READING += ["chosen_column", "rejected_column", "candidate_columns", "winner_col
 READING += ["reasoning_column", "options_column", "filter", "ignore_columns", "check_columns", "column_names"]
 READING += ["prompt_format", "encoding", "on_bad_rows"]
 EVAL = {
-    "run_dir": Option(Several, ..., "Runs' folders, their best/ or checkpoints, or hub ids", is_positional=True),
-    "dataset": Option(
-        Several | None, None, "The rows to ask, with answers or without. Unset: the run's evaluation set"
-    ),
-    "dataset_split": Option(str | None, None, "Unset: validation, test or train, whichever it has first"),
-    "dataset_samples": Option(Count | None, None, "Ask only the first N rows"),
-    **{flag: Option(TYPES[flag] | None, None, "As for train. Unset: as the run had it") for flag in READING},
-    **KWARGS,
-    "match": Option(str | None, None, "Compare only the last match of this regular expression, or its group"),
-    "before": Option(bool, False, "Also ask the model as it was before the run"),
+    "run_dir": Option(Several, ..., "Run folders, best/ folders, checkpoints or hub ids", is_positional=True),
+    "dataset": Option(Several | None, None, "Prompts, with or without answers. Default: the run's evaluation data"),
+    "dataset_split": Option(str | None, None, "The split to use. Default: validation, else test, else train"),
+    "dataset_samples": Option(Count | None, None, "Use only the first N examples. Default: all"),
+    **{flag: Option(TYPES[flag] | None, None, f"See train's --{flag}. Default: as in training") for flag in READING},
+    **TEMPLATE,
+    "match": Option(str | None, None, "Compare only this regex's last match, or its group. Default: the whole answer"),
+    "before": Option(bool, False, "Also evaluate the model as it was before the run"),
     "max_new_tokens": Option(
-        Count | None, None, "Unset: twice the longest expected answer, at least 64, and with room for reasoning"
+        Count | None, None, "Token limit. Default: twice the longest expected answer, at least 64, more for reasoning"
     ),
-    "batch_size": Option(Count, 64, "The most prompts at once. It is halved if the GPU runs out of memory"),
-    "output_dir": Option(str | None, None, "The folder for the answers and the report. Unset: RUN/eval-1 and so on"),
+    "batch_size": Option(Count, 64, "The maximum prompts per batch. It is halved if the GPU runs out of memory"),
+    "output_dir": Option(str | None, None, "The folder for the answers and the report. Default: RUN/eval-1 and so on"),
 }
+DATA = {"show": Option(Natural | Literal[-1], 3, "The number of examples to show. -1 shows all")}
 COMMANDS = {
     "train": Command("Fine-tune a model, or resume the run that the same flags started", {}),
-    "plan": Command(
-        "Say whether a run fits, how long it takes and what it costs. Takes the flags of train, and only config.json",
-        JSON | PLAN,
-    ),
-    "data": Command(
-        "Show the rows as the model will see them, with their targets marked. Takes the flags of train",
-        JSON | {"show": Option(Natural | Literal[-1], 3, "How many rows to show. -1: all")},
-    ),
+    "plan": Command("Estimate a run's memory, time and cost from train's flags, without loading weights", JSON | PLAN),
+    "data": Command("Show the examples that train's flags produce, with their target tokens marked", JSON | DATA),
     "doctor": Command(
         "Check this machine's GPUs, memory, disk, compiler and network",
-        JSON | {"collective_seconds": Option(Positive, 30, "How long the GPUs get to answer each other")},
+        JSON | {"collective_seconds": Option(Positive, 30, "The timeout for the all-gather test, in seconds")},
         ("model_name", "revision", "random_weights", "world_size", "device", "output_dir"),
     ),
-    "sft": Command("Train by the flags of TRL's SFT script or of transformers' Trainer", {}),
-    "dpo": Command("Train by the flags of TRL's DPO script", {}),
-    "kto": Command("Train by the flags of TRL's KTO script", {}),
-    "eval": Command("Score runs on held-out rows, and write their answers and a report", OF_A_RUN | EVAL | JSON, ()),
-    "chat": Command("Talk with a run's result", OF_A_RUN | CHAT, ()),
-    "generate": Command("Ask a run's result a question", OF_A_RUN | GENERATE | JSON, ()),
-    "merge": Command("Write a run's result as a transformers model or a GGUF file", OF_A_RUN | MERGE, ()),
+    "sft": Command("Train with the flags of TRL's SFT script or of transformers' Trainer", {}),
+    "dpo": Command("Train with the flags of TRL's DPO script", {}),
+    "kto": Command("Train with the flags of TRL's KTO script", {}),
+    "eval": Command("Score runs on held-out examples, and write their answers and a report", RUN | EVAL | JSON, ()),
+    "chat": Command("Chat with a trained model", RUN | CHAT, ()),
+    "generate": Command("Generate one answer from a trained model", RUN | GENERATE | JSON, ()),
+    "merge": Command("Export a trained model as a transformers model or a GGUF file", RUN | MERGE, ()),
 }
 
 
@@ -135,20 +128,20 @@ def main(arguments: list[str] | None = None) -> int:
         _run(name, rest)
     except UserError as error:
         if launcher_env("LOCAL_RANK") not in ("", "0"):
-            # torchrun ends this rank as soon as the first has said the same thing and exited.
+            # Wait, so that the error appears once: torchrun kills this rank when rank 0 has printed it and exited.
             time.sleep(10)
         if path := os.environ.get(ERROR_FILE):
             with suppress(OSError):
                 write_json(Path(path), error.as_dict())
-        return _end(f"error: {error}", 2)
+        return _fail(f"error: {error}", 2)
     except RankError as error:
-        return _end(f"error: {error}", 1)
+        return _fail(f"error: {error}", 1)
     except Stopped as stop:
         if launcher_env("RANK") not in ("", "0"):
             return os.EX_TEMPFAIL
-        return _end(str(stop), os.EX_TEMPFAIL)
+        return _fail(str(stop), os.EX_TEMPFAIL)
     except KeyboardInterrupt:
-        return _end("Stopped at once.", 128 + signal.SIGINT)
+        return _fail("Stopped at once.", 128 + signal.SIGINT)
     except BrokenPipeError:  # as in `fsdpqlora data | head`
         with unless_closed(sys.stdout):
             raise
@@ -179,14 +172,14 @@ def _run(name: str, arguments: list[str]) -> None:
     options = {"as_json" if option == "json" else option: value for option, value in options.items()}
     if command.flags:
         options["config"] = with_first_stage(config)
-    # Imported only now, so that a mistake or --help waits for nothing.
+    # The command is imported late, so that --help and flag errors do not wait for torch.
     with importing_libraries():
         module = import_module("fsdpqlora.commands.doctor.run" if name == "doctor" else f"fsdpqlora.commands.{name}")
     module.main(**options)
 
 
 def _train(config: Config) -> None:
-    # A rank that waits in a collective would never run the handler.
+    # A rank installs no handler here, because Python cannot run a handler while the rank waits in a collective.
     with nullcontext() if launcher_env("RANK") else handling_stop_signals(_stop):
         train(config)
 
@@ -195,7 +188,7 @@ def _stop(number: int) -> NoReturn:
     raise Stopped("Stopped before the first step.")
 
 
-def _end(message: str, status: int) -> int:
+def _fail(message: str, status: int) -> int:
     with unless_closed(sys.stderr):
         print(visible(message), file=sys.stderr)
     return status

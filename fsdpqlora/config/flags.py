@@ -1,4 +1,4 @@
-"""Declares every flag, once. The comment above a field is its help. Nothing here imports torch."""
+"""Declares every flag. The comment above a field is its help text. Nothing here imports torch."""
 
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -28,8 +28,6 @@ from fsdpqlora.config.types import (
 from fsdpqlora.errors import UserError, counted
 
 DEFAULT_CONTEXT_LENGTH = 2048
-
-
 if TYPE_CHECKING:
     TrainType = str
 else:
@@ -43,37 +41,37 @@ Strategy = Literal["auto", "full_shard", "shard_grad_op", "ddp", "hybrid_full_sh
 class ModelFlags:
     """Model"""
 
-    # A Hugging Face hub id, or a folder. With init_adapter, the default is that adapter's base
+    # The model's Hugging Face hub id or folder. With --init_adapter, it defaults to the adapter's base model
     model_name: str = "meta-llama/Llama-2-7b-hf"
-    # A branch, tag or commit of the model on the hub
+    # The model's branch, tag or commit on the hub. Default: the main branch
     revision: str | None = None
-    # A hub id or folder to take the tokenizer from. Unset: the model's
+    # A hub id or folder to load the tokenizer from. Default: the model's tokenizer
     tokenizer_name: str | None = None
-    # Tokens to add to the tokenizer. Their rows of the embedding and the head are trained
+    # Tokens to add to the tokenizer. Their rows of the embedding and the LM head are trained. Default: none
     add_tokens: TokenNames | None = None
-    # The chat template's tokens whose rows are trained too. auto: those that the model has never seen. none: no token
+    # Chat template tokens whose embeddings are trained: a list, none, or auto for those that look untrained
     template_tokens: Several = "auto"
-    # The token that ends a text or a completion. Unset: the tokenizer's
+    # The token that ends a text or a completion. Default: the tokenizer's EOS token
     eos_token: str | None = None
-    # How the frozen weights are stored, and what is trained. The custom_ names are synonyms
+    # The method: how the frozen weights are stored and what is trained. custom_lora is lora, custom_qlora is qlora
     train_type: TrainType = "qlora"
-    # HQQ's bits per weight
+    # Bits per weight for HQQ quantization
     n_bits: Literal[2, 3, 4, 8] = 4
-    # LLaMA-Pro: new layers as a share of the model's, at least one
+    # The number of layers that LLaMA-Pro adds, as a fraction of the model's layers. At least one is added
     expansion_rate: Share = 0.1
-    # LLaMA-Pro: a folder from scripts/block_expansion.py, to train in place of expanding while loading
+    # A model that scripts/block_expansion.py expanded for LLaMA-Pro. Default: expand --model_name while loading
     llama_pro_path: str | None = None
-    # bitsandbytes: quantize the blocks' scales too, which saves 0.37 bits per weight
+    # With bitsandbytes, also quantize the quantization scales, which saves 0.37 bits per weight
     double_quant: bool = True
-    # Train with the frozen matmuls on INT8 tensor cores. It is projected to be faster, and changes the result slightly
+    # Run the frozen matmuls on INT8 tensor cores. This is projected to be faster, and changes the result slightly
     int8_matmul: bool = False
-    # The weight of a mixture's balancing loss. Unset: the model's own if its routers train, and else 0
+    # Weight of an MoE's load-balancing loss. Default: the model's value if its routers are trained, otherwise 0
     router_aux_loss_coef: NonNegative | None = None
-    # auto is bf16 on a GPU that has it, else fp16_autocast, and fp32 on a CPU
+    # The compute precision. auto is bf16 on a GPU that supports it, fp16_autocast on other GPUs, and fp32 on a CPU
     precision: Literal["auto", "fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"] = "auto"
-    # Run Python code that comes with the model
+    # Allow running Python code that comes with the model
     trust_remote_code: bool = False
-    # Make the weights up, to try a run's speed and memory without a download. Needs only config.json
+    # Use random weights, to test a run's speed and memory without downloading the model. Needs only config.json
     random_weights: bool = False
 
 
@@ -81,17 +79,17 @@ class ModelFlags:
 class AdapterFlags:
     """Adapters"""
 
-    # The adapters' inner width
+    # The LoRA rank
     lora_rank: Count = 16
-    # An adapter's output is scaled by lora_alpha / lora_rank
+    # LoRA's alpha. An adapter's output is scaled by lora_alpha / lora_rank
     lora_alpha: Positive = 32
-    # Dropout on the adapters' input
+    # Dropout probability for the adapters' input
     lora_dropout: BelowOne = 0
-    # all (every linear layer of a block), default (PEFT's choice), or names of modules or experts' projections
+    # Names of modules or expert projections, default (PEFT's), or all (each block's linears except Mamba's out_proj)
     lora_target_modules: Names = "all"
-    # The rank of the adapters on a mixture's experts, or 0 for none. Unset: lora_rank / the experts per token
+    # The LoRA rank for an MoE's experts, or 0 for no expert adapters. Default: --lora_rank / experts per token
     expert_lora_rank: Natural | None = None
-    # A run's folder or a PEFT adapter to start from. Its base, rank, alpha, targets and chat template apply
+    # A run or PEFT adapter to continue, with its base model, rank, alpha, targets and template. Default: none
     init_adapter: str | None = None
 
 
@@ -99,79 +97,79 @@ class AdapterFlags:
 class DataFlags:
     """Data"""
 
-    # Files, folders, globs, hub ids or presets: alpaca, alpaca_sample, dummy, guanaco, sql or orca_math
+    # Training data: files, folders, globs, hub ids or presets (alpaca, alpaca_sample, dummy, guanaco, sql, orca_math)
     dataset: Datasets = "alpaca_sample"
-    # Each dataset's share of an epoch's rows. Smaller sets repeat to fill theirs. Unset: every row once
+    # Each dataset's share of an epoch. Smaller datasets repeat to fill their share. Default: every example once
     dataset_weights: Weights | None = None
-    # Which of a hub dataset's configs, or of a folder's subfolders. One for all datasets, or one each: default is none
+    # A hub dataset's config or a subfolder, once or per dataset (write default to skip a dataset). Default: none
     dataset_config: Several | None = None
-    # A split, or a workbook's sheet. One for all datasets, or one each. Unset: train
+    # The split, or a workbook's sheet, to train on. Give one for all datasets or one per dataset. Default: train
     dataset_split: Several | None = None
-    # The encoding of text files, such as cp1252. Unset: UTF-8, UTF-16 or UTF-32
+    # The encoding of text files, such as cp1252. Default: detect UTF-8, UTF-16 or UTF-32
     encoding: Encoding | None = None
-    # Names for the columns of a table that has no header, in their order
+    # Column names, in order, for a table that has no header. Default: read the header
     column_names: Several | None = None
-    # Use the first N rows of each dataset. Unset: 512 for alpaca_sample, dummy and orca_math, else all
+    # Use the first N examples of each dataset. Default: all, or 512 for alpaca_sample, dummy and orca_math
     dataset_samples: Count | None = None
-    # The column that holds the text, or the whole chat. Unset: found by its name
+    # The column that holds the plain text or the whole chat. Default: detected from the column names
     text_column: str | None = None
-    # Unset: found by its name
+    # The column that holds the prompt. Default: detected from the column names
     prompt_column: str | None = None
-    # Unset: found by its name
+    # The column that holds the answer. Default: detected from the column names
     completion_column: str | None = None
-    # The prompt, as Jinja over a row's columns, such as 'Tide at {{ port }}?'
+    # A Jinja template that builds the prompt from columns, such as 'Tide at {{ port }}?'. Default: none
     prompt_template: str | None = None
-    # The answer, in the same way
+    # A Jinja template that builds the answer from columns, such as 'High at {{ time }}.'. Default: none
     completion_template: str | None = None
-    # The better answer of a pair. Unset: found by its name
+    # The column that holds a preference pair's chosen answer. Default: detected from the column names
     chosen_column: str | None = None
-    # The worse one. Unset: found by its name
+    # The column that holds a preference pair's rejected answer. Default: detected from the column names
     rejected_column: str | None = None
-    # The better answer, as Jinja over a row's columns
+    # A Jinja template that builds a preference pair's chosen answer from columns. Default: none
     chosen_template: str | None = None
-    # The worse one, in the same way
+    # A Jinja template that builds a preference pair's rejected answer from columns. Default: none
     rejected_template: str | None = None
-    # Two answers to one prompt, of which winner_column names the better. Unset: found by their names and values
+    # Two columns of competing answers, of which --winner_column picks the better. Default: detected from the data
     candidate_columns: Several | None = None
-    # Its values are a candidate's name or the end of it, such as A for response_a. Ties are left out
+    # The column that names the better candidate, such as A for response_a. Ties are skipped. Default: detected
     winner_column: str | None = None
-    # For a winner_column with other values: that for the first candidate, that for the second, and any for a tie
+    # The --winner_column values that mean: first wins, second wins, then any ties. Default: match the column names
     winner_values: Several | None = None
-    # Whether the answer is good, as true or false in any usual spelling. Unset: label or the like, if it holds that
+    # The true/false column that says whether an answer is good. Default: a true/false column with a name like label
     label_column: str | None = None
-    # Reasoning to train before the answer. any takes explanation and its like too. Unset: reasoning, thinking or cot
+    # The column of reasoning to train. any also accepts names like explanation. Default: reasoning, thinking or cot
     reasoning_column: str | None = None
-    # A question's options, as one list or as a column for each. Unset: options, choices, or A, B, C
+    # Multiple-choice options, as one list column or one column per option. Default: options, choices, or A, B, C
     options_column: Several | None = None
-    # Keep the rows for which this Jinja expression holds, such as 'score > 3'
+    # Keep only the examples for which this Jinja expression is true, such as 'score > 3'. Default: keep all
     filter: str | None = None
-    # Columns to leave out, although their names or their values say that they bear on the answer
+    # Columns to ignore, even if their names or values suggest that they affect the answer. Default: none
     ignore_columns: Several | None = None
-    # Look at the columns' values, and stop if an unused one bears on the answers. false goes by names alone
+    # Stop if an unused column's values suggest that it affects the answers. false checks only the column names
     check_columns: bool = True
-    # auto is dpo for pairs, kto for answers with a true or false label, and else sft, which trains only good answers
+    # The loss. auto is dpo for pairs, kto for true/false labels, and otherwise sft. sft skips answers labelled bad
     objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto"] = "auto"
-    # For rows that fit several shapes. trl takes tokens, then prompt and completion, then a chat, then the text column
+    # Which columns win if several formats fit. trl prefers input_ids, then prompt and completion, a chat, and text
     column_order: Literal["auto", "trl"] = "auto"
-    # How a prompt and its answer are written. auto uses the model's template. trl leaves TRL's string columns raw
+    # How prompts are formatted. auto uses the chat template, if any. trl concatenates string columns, as TRL does
     prompt_format: Literal["auto", "raw", "chat", "plain", "alpaca", "trl"] = "auto"
-    # A Jinja file, or a model to borrow the template from. Unset: the tokenizer's
+    # A Jinja file, or a model whose chat template to use. Default: the tokenizer's template
     chat_template: str | None = None
-    # Variables for the chat template, such as '{"reasoning_effort": "low"}'. A column of this name wins over them
+    # Template variables, such as '{"reasoning_effort": "low"}'. A column of the same name wins. Default: none
     chat_template_kwargs: JsonObject | None = None
-    # In plain text, the targets start after this marker
+    # In plain text, train only on the tokens after this marker. Default: train on the whole text
     response_template: str | None = None
-    # auto is the completion or every assistant turn, and all of a plain text. all_but_prompts is TRL's default
+    # The target tokens. auto is completions, assistant turns and all plain text. all_but_prompts is TRL's default
     train_on: Literal["auto", "all", "completion", "last_turn", "all_but_prompts"] = "auto"
-    # Longer rows are cut, and plain text is made into windows. Unset: 2048, or as much more as the rows need
+    # Token limit. Longer examples are truncated, and plain text is split. Default: 2048, or more if the data needs it
     context_length: Count | None = None
-    # Fill rows of context_length with several documents, none of which sees another
+    # Pack several examples into each sequence of --context_length tokens. Examples do not attend to each other
     packing: bool = False
-    # Draw a new order of rows for each epoch
+    # Shuffle the examples in each epoch
     shuffle: bool = True
-    # Read and tokenize while training, with no copy on disk. Rows are shuffled only among their neighbours
+    # Read and tokenize during training, without a copy on disk. Shuffling then mixes only nearby examples
     streaming: bool = False
-    # skip leaves them out, and counts them by reason
+    # What to do with an invalid example: stop with an error, or skip it and report the counts by reason
     on_bad_rows: Literal["error", "skip"] = "error"
 
 
@@ -179,19 +177,19 @@ class DataFlags:
 class PreferenceFlags:
     """Preference tuning"""
 
-    # The scale of the rewards. For orpo, the weight of the odds ratio. Unset: 0.1, and 2 for simpo
+    # The reward scale, or for orpo the weight of the odds-ratio loss. Default: 0.1, or 2 for simpo
     beta: Positive | None = None
-    # Unset: sigmoid
+    # The variant of the DPO loss. Default: sigmoid
     dpo_loss: Literal["sigmoid", "ipo", "hinge", "robust"] | None = None
-    # The share of pairs that are taken to be the wrong way round, for --dpo_loss robust and simpo. Unset: 0
+    # The fraction of pairs assumed to be mislabelled, for --dpo_loss robust and for simpo. Default: 0
     label_smoothing: BelowHalf | None = None
-    # The margin that simpo asks for. Unset: 0.5
+    # SimPO's target reward margin. Default: 0.5
     simpo_gamma: NonNegative | None = None
-    # The weight of the supervised loss on the chosen answers. Unset: 0, and 1 for orpo
+    # Weight of the supervised loss on the chosen answers. Default: 0, or 1 for orpo
     sft_weight: NonNegative | None = None
-    # kto's weight for a good answer. Unset: 1
+    # KTO loss weight for desirable examples. Default: 1
     desirable_weight: NonNegative | None = None
-    # And for a bad one. Unset: 1
+    # KTO loss weight for undesirable examples. Default: 1
     undesirable_weight: NonNegative | None = None
 
 
@@ -199,19 +197,19 @@ class PreferenceFlags:
 class EvaluationFlags:
     """Evaluation"""
 
-    # Data to evaluate on: before the first step, during training and after the last step
+    # Data to evaluate on before, during and after training. Default: none
     eval_dataset: Datasets | None = None
-    # A split of eval_dataset, or else of dataset. Unset: eval_dataset's validation, test or untrained train
+    # The split of --eval_dataset (or --dataset) to evaluate on. Default: --eval_dataset's validation, test or train
     eval_split: str | None = None
-    # Hold this share of the training rows out, to evaluate on
+    # Hold out this fraction of the training examples for evaluation. Default: none
     eval_fraction: Part | None = None
-    # What eval_fraction keeps on one side: all examples of a prompt, or only examples that are equal
+    # What --eval_fraction keeps together: all examples with the same prompt, or only identical examples
     eval_grouping: Literal["prompts", "examples"] = "prompts"
-    # Evaluate on the first N rows
+    # Evaluate on only the first N examples. Default: all
     eval_samples: Count | None = None
-    # Evaluate every N steps or after each epoch. never: only before and after training. Unset: about ten times
+    # Evaluate every N steps or each epoch. never evaluates only before and after training. Default: about ten times
     eval_steps: Count | Literal["epoch", "never"] | None = None
-    # A split of dataset to evaluate on once, at the very end
+    # A split of --dataset to evaluate on once, after training. Default: none
     test_split: str | None = None
 
 
@@ -219,17 +217,17 @@ class EvaluationFlags:
 class StepFlags:
     """Steps"""
 
-    # Examples per device and micro-step. auto is the fastest that fits. Default: auto, or 1 with gradient accumulation
+    # Examples per device per micro-step. Default: auto (the fastest that fits), or 1 with gradient accumulation
     batch_size: Count | Literal["auto"] | None = None
-    # Micro-steps per optimizer step. Without batch_size, each has one row per device
+    # Micro-steps per optimizer step. Above 1, --batch_size defaults to 1
     gradient_accumulation_steps: Count = 1
-    # Rows per optimizer step, over all devices. Unset: what the two flags above imply, or else the data decides
+    # Examples per optimizer step, over all devices. Default: implied by --batch_size, or else chosen from the data
     rows_per_step: Count | None = None
-    # Passes over the data
+    # The number of passes over the training data
     num_epochs: Count = 1
-    # Optimizer steps in the whole run, over as many epochs as they take. -1: num_epochs decides
+    # Total optimizer steps, over as many epochs as needed. -1 lets --num_epochs decide
     max_steps: Count | Literal[-1] = -1
-    # Fixes the order of rows, the adapters' start and dropout
+    # The random seed for the data order, the adapters' initialization and dropout
     seed: Natural = 42
 
 
@@ -237,33 +235,33 @@ class StepFlags:
 class OptimizerFlags:
     """Optimizer"""
 
-    # The fused_ names are synonyms: a GPU always gets the fused form
+    # The optimizer. The fused_ names are synonyms, because a GPU always uses the fused implementation
     optimizer: Literal["adamw", "adam", "sgd", "adadelta", "fused_adam", "fused_adamw"] = "adamw"
-    # Peak learning rate. Unset: the objective's (sft: 2e-4 for adapters, else 1e-5), and more in a short run
+    # Peak learning rate. Default: set by the objective (sft: 2e-4 for adapters, else 1e-5), and raised in short runs
     lr: NonNegative | None = None
-    # Weight decay. Unset: 0
+    # Weight decay. Default: 0
     wd: NonNegative | None = None
-    # With full and LLaMA-Pro, apply the weight decay to norms' gains and to biases too
+    # In full fine-tuning and LLaMA-Pro, also apply weight decay to norm weights and biases
     decay_norms_and_biases: bool = False
-    # Unset: 0.9
+    # Adam's beta1. Default: 0.9
     adam_beta1: BelowOne | None = None
-    # Unset: 0.95 for adamw, 0.999 for adam
+    # Adam's beta2. Default: 0.95 for adamw, 0.999 for adam
     adam_beta2: BelowOne | None = None
-    # Unset: 1e-8
+    # Adam's epsilon. Default: 1e-8
     adam_epsilon: Positive | None = None
-    # What the learning rate does after the warm-up
+    # The learning rate schedule after the warm-up
     lr_scheduler: Literal["constant", "linear", "cosine"] = "linear"
-    # The share of the steps that warm up. Unset: 0 for constant, else 0.1
+    # The fraction of steps that warm up the learning rate. Default: 0.1, or 0 with --lr_scheduler constant
     warmup_ratio: Fraction | None = None
-    # The warm-up as a number of steps, in place of warmup_ratio
+    # The number of steps that warm up the learning rate. Default: set by --warmup_ratio
     lr_warmup_steps: Natural | None = None
-    # Where the decay ends, as a share of lr. Unset: 0 for linear, 0.1 for cosine
+    # The final learning rate, as a fraction of --lr. Default: 0 for linear, 0.1 for cosine
     min_lr_ratio: Fraction | None = None
-    # Clip the gradient's norm. Unset: true
+    # Clip the gradient norm to --grad_norm. Default: true
     apply_gradient_clipping: bool | None = None
-    # The norm to clip at. Unset: 1
+    # The maximum gradient norm for clipping. Default: 1
     grad_norm: Positive | None = None
-    # Before saving, stop the run if its loss on a fixed sample is much worse than at the start
+    # Before each save, stop the run if its loss on a fixed sample is much worse than at the start
     check_divergence: bool = True
 
 
@@ -271,25 +269,25 @@ class OptimizerFlags:
 class MemoryFlags:
     """Memory"""
 
-    # Recompute layers in the backward pass instead of keeping their activations. auto: as few as memory allows
+    # Recompute activations in the backward pass to save memory. auto checkpoints as few layers as memory allows
     use_gradient_checkpointing: Literal["auto"] | bool = "auto"
-    # Use torch's reentrant checkpointing, which recomputes one more matmul a layer
+    # Use torch's reentrant gradient checkpointing, which recomputes one more matmul per layer
     reentrant_checkpointing: bool = False
-    # Keep the frozen layers in host memory; with full, every weight and its optimizer state. auto: as few as needed
+    # Keep frozen layers in RAM (in full fine-tuning, all weights and optimizer state). auto offloads only as needed
     use_cpu_offload: Literal["auto"] | bool = "auto"
-    # Offload exactly this many layers, evenly spread. Unset: use_cpu_offload decides
+    # Offload exactly this many layers to RAM, evenly spaced. Default: --use_cpu_offload decides
     offload_layers: Natural | None = None
-    # Keep what the layers save for the backward pass in host memory. auto: as few layers as needed
+    # Keep the activations saved for the backward pass in RAM. auto offloads as few layers as needed
     use_activation_cpu_offload: Literal["auto"] | bool = "auto"
-    # Tokens that a layer's MLP works through at a time, which bounds its memory. 0: all. Unset: all, if that fits
+    # Tokens that an MLP processes at a time, to limit its memory. 0 means all. Default: all, if that fits
     slice_tokens: Natural | None = None
-    # auto is the fastest that fits. shard_grad_op gathers once, ddp shards nothing, hybrid_ shards within a machine
+    # auto is the fastest that fits. shard_grad_op all-gathers once, ddp replicates, `hybrid_*` shards per machine
     sharding_strategy: Strategy = "auto"
-    # Reduce gradients only on a step's last micro-step, and hold them unsharded until then
+    # Reduce gradients only in a step's last micro-step, and keep them unsharded until then
     no_sync: bool = False
-    # false lets the loading threads read further ahead
+    # Limit the RAM used while loading weights. false lets the loading threads read further ahead
     low_memory: bool = True
-    # Threads per rank that read weights. -1: two
+    # The number of threads per rank that read weights. -1 means 2
     loading_workers: Count | Literal[-1] = -1
 
 
@@ -297,23 +295,23 @@ class MemoryFlags:
 class MachineFlags:
     """Machine"""
 
-    # The number of processes, one per GPU. -1: all GPUs, or 1 on a CPU
+    # The number of processes, one per GPU. -1 uses every GPU, or one process on a CPU
     world_size: Count | Literal[-1] = -1
-    # auto is the GPU, or the CPU on a machine that has none
+    # The device to train on. auto is the GPU, or the CPU if the machine has no GPU
     device: Device = "auto"
-    # auto is triton on a GPU, and torch with some C on a CPU. triton never falls back, and is interpreted on a CPU
+    # auto is Triton on a GPU, and torch plus C on a CPU. triton never falls back, and runs interpreted on a CPU
     kernels: Literal["auto", "triton", "torch"] = "auto"
-    # GiB of each GPU to plan for and to stay within. Unset: what is free
+    # The memory budget per GPU in GiB, which the run plans for and stays within. Default: the free GPU memory
     gpu_memory: Positive | None = None
-    # GiB of RAM on each machine to plan for. Unset: what is free, within the container's limit
+    # The RAM per machine to plan for, in GiB. Default: the free RAM, within the container's limit
     host_memory: Positive | None = None
-    # A GPU to plan for, such as 4090, 3090, A100 or H100. It sets gpu_memory, and the projected speed
+    # A GPU whose memory and speed to plan for, such as 4090, 3090, A100 or H100. Default: this machine's GPU
     gpu: str | None = None
-    # End the run, with stack traces, if a micro-step or a checkpoint takes this long. 0: never
+    # End the run with stack traces if a micro-step or a checkpoint takes this many seconds. 0 disables the limit
     stall_seconds: NonNegative = 1800
-    # The rendezvous address. Unset: localhost
+    # The rendezvous address. Default: localhost
     master_addr: str | None = None
-    # Unset: a free port
+    # The rendezvous port. Default: a free port
     master_port: Port | None = None
 
 
@@ -321,37 +319,37 @@ class MachineFlags:
 class OutputFlags:
     """Output"""
 
-    # The run's folder. Unset: output/<model>-<hash of the settings>
+    # The run's folder. Default: output/<model>-<hash of the settings>
     output_dir: str | None = None
-    # Write the result and the tokenizer at the end
+    # Save the trained model or adapter, and the tokenizer, at the end
     save_model: bool = True
-    # Write a checkpoint every N steps, or after each epoch
+    # Save a checkpoint every N steps, or after each epoch. Default: save by --save_minutes
     save_steps: Count | Literal["epoch"] | None = None
-    # Write one when the last is this old. 0: never by the clock
+    # Save a checkpoint when the last one is this many minutes old. 0 disables timed checkpoints
     save_minutes: NonNegative = 15
-    # Older ones are deleted once a new one is complete, but for the result's and one from before skipped steps
+    # Recent checkpoints to keep. The saved result's checkpoint, and the last before a skipped step, may also stay
     keep_checkpoints: Count = 2
-    # Resume the run that the folder holds. false refuses such a folder
+    # Resume the run in the output folder. With false, a folder that already holds a run is an error
     resume: bool = True
-    # Start over in a folder that already holds a run, and delete that
+    # Delete the run in the output folder and start over
     overwrite: bool = False
-    # Push the result to this private repository on the hub, with the token of HF_TOKEN or `hf auth login`
+    # Push the result to this private hub repository, using HF_TOKEN or `hf auth login`. Default: no push
     hub_model_id: str | None = None
-    # Any of tqdm, stdout, wandb and tensorboard. The screen gets a bar, or with stdout or no terminal plain lines
+    # Any of tqdm, stdout, wandb and tensorboard. With stdout or without a terminal, plain lines replace the bar
     log_to: Names = "tqdm"
-    # Report every N steps on the screen, to wandb and to TensorBoard. metrics.jsonl gets every step
+    # Log every N steps to the screen, wandb and TensorBoard. metrics.jsonl always gets every step
     logging_steps: Count = 1
-    # wandb project. Unset: WANDB_PROJECT, then fsdp_qlora
+    # The wandb project. Default: WANDB_PROJECT, or else fsdp_qlora
     project_name: str | None = None
-    # wandb run name. Unset: WANDB_NAME
+    # The wandb run name. Default: WANDB_NAME
     name: str | None = None
-    # wandb group. Unset: WANDB_RUN_GROUP
+    # The wandb group. Default: WANDB_RUN_GROUP
     group: str | None = None
-    # wandb entity. Unset: WANDB_ENTITY
+    # The wandb entity. Default: WANDB_ENTITY
     entity: str | None = None
     # Upload the result to wandb as an artifact
     wandb_log_model: bool = False
-    # Also print the settings, the model's structure and the libraries' notices
+    # Also print the settings, the model's structure and the libraries' warnings
     verbose: bool = False
 
 
@@ -359,29 +357,29 @@ class OutputFlags:
 class ProfileFlags:
     """Profiling"""
 
-    # Record some steps with torch.profiler, and write a table of where their time went
+    # Profile some steps with torch.profiler, and write a table of where the time went
     profile: bool = False
-    # The folder for that
+    # The folder for the profiler's output
     profiling_output: str = "profiles"
-    # Write a trace too, for ui.perfetto.dev
+    # When profiling, also write a trace for ui.perfetto.dev
     export_trace: bool = True
-    # Record allocations
+    # When profiling, record memory allocations
     profile_memory: bool = False
-    # Record Python's stack for each operator
+    # When profiling, record the Python stack of each operator
     with_stack: bool = False
-    # Record the shapes of each operator's inputs
+    # When profiling, record the input shapes of each operator
     with_shapes: bool = False
-    # Plot memory over time. Turns on the three flags above
+    # When profiling, plot memory over time. Turns on --profile_memory, --with_stack and --with_shapes
     export_memory_timeline: bool = False
-    # Steps before the first cycle
+    # Steps to skip before the first profiling cycle
     wait_steps: Natural = 0
-    # Steps of each cycle that warm the profiler up. For the learning rate, see warmup_ratio. Unset: 1
+    # The profiler's warm-up steps in each cycle. For the learning rate, use --lr_warmup_steps. Default: 1
     warmup_steps: Natural | None = None
-    # Steps of each cycle that are recorded
+    # Steps to record in each profiling cycle
     active_steps: Count = 2
-    # Cycles. 0: until the run ends
+    # The number of profiling cycles. 0 repeats until the run ends
     repeat: Natural = 0
-    # Steps from one cycle's start to the next. 0: wait_steps lie between them
+    # Steps from the start of one profiling cycle to the next. 0 leaves --wait_steps steps between cycles
     profiling_frequency: Natural = 10
 
 
@@ -390,7 +388,7 @@ GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
 MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps", "test_split", "check_divergence"}
 MAY_CHANGE |= {"check_columns"}
-# The flags that make a run what it is, as opposed to how long it trains and how and where it is computed.
+# These flags identify a run. The other flags only say how long it trains, and how and where it is computed.
 RESULT_FLAGS = [field.name for group in RESULT_GROUPS for field in fields(group) if field.name not in MAY_CHANGE]
 
 
@@ -408,7 +406,7 @@ class Flags(
     AdapterFlags,
     ModelFlags,
 ):
-    """Holds a value for every flag, unchecked, as a run's record does."""
+    """Holds a value for every flag without validating it, such as the values in a `run.json`."""
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> "Flags":
@@ -429,18 +427,17 @@ class Config(Flags):
             vars(self)[field.name] = convert_flag(field.name, getattr(self, field.name), field.type)
         vars(self)["log_to"] = ",".join(convert_flag("log_to", to, Destination) for to in str(self.log_to).split(","))
         if logs_to(self, "tqdm") and logs_to(self, "stdout"):
-            raise UserError("--log_to tqdm and stdout are two ways to use the screen.", "Pass one.")
+            raise UserError("--log_to tqdm and stdout both write to the screen.", "Pass only one of them.")
         for flag, requirement in flags_without_effect(vars(self)).items():
             raise UserError(f"--{flag} {requirement}.", "Remove it, or change the other flag.")
 
 
 def explicit_flags(config: Config) -> dict[str, Any]:
-    """Returns the keywords that the config was made with. `dataclasses.replace` makes every flag explicit."""
+    """Returns the keywords that were passed to `Config`. `dataclasses.replace` makes every flag explicit."""
     return {flag: value for flag, value in vars(config).items() if flag in vars(config)["_explicit"]}
 
 
 def as_arguments(flags: dict[str, Any]) -> list[str]:
-    """Returns the flags as the words of a command line."""
     arguments = []
     for name, value in flags.items():
         items = value if isinstance(value, list) else [value]
@@ -465,12 +462,12 @@ def evaluates(config: EvaluationFlags) -> bool:
 
 
 def batch_size_of(config: StepFlags) -> int | Literal["auto"]:
-    """Resolves `--batch_size`. People accumulate gradients to get a larger step, and auto would only split the step."""
+    """Resolves `--batch_size`. With gradient accumulation the default is 1, because auto would not enlarge the step."""
     return config.batch_size or (1 if config.gradient_accumulation_steps > 1 else "auto")
 
 
 def explicit_rows_per_step(config: StepFlags, ranks: int) -> int | None:
-    """Returns the examples per step that the flags ask for, or None if they leave that to the data."""
+    """Returns the examples per step that the flags ask for, or None if the data decides."""
     if (batch_size := batch_size_of(config)) == "auto":
         return config.rows_per_step
     implied = batch_size * config.gradient_accumulation_steps * ranks
@@ -484,62 +481,48 @@ def explicit_rows_per_step(config: StepFlags, ranks: int) -> int | None:
 
 
 def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
-    """Returns the flags among the converted `values` that the others make meaningless, each with the reason."""
+    """Returns each flag that another flag makes meaningless, with the reason. `values` must already be converted."""
     config = Flags.from_dict(values)
     recipe = recipe_of(config)
-    not_here = f"has no meaning with --train_type {config.train_type}"
-    needs_evaluation_data = "needs --eval_dataset, --eval_split or --eval_fraction"
     objective = objective_class(config.objective)
-    is_open = config.objective == "auto"
+    is_auto = config.objective == "auto"
+    wrong_method = f"has no meaning with --train_type {config.train_type}"
+    wrong_objective = f"has no meaning with the objective {config.objective}"
+    needs_evaluation_data = "needs --eval_dataset, --eval_split or --eval_fraction"
+    other_objectives = tuple(field.name for field in fields(PreferenceFlags) if field.name not in objective.defaults)
+    completions = ("completion_column", "completion_template")
     answers = ("chosen_column", "rejected_column", "chosen_template", "rejected_template")
-    candidates = ("candidate_columns", "winner_column")
+    candidates = (config.candidate_columns, config.winner_column)
+    candidate_flags = "--candidate_columns and --winner_column"
+    allows_smoothing = is_auto or config.objective == "simpo" or config.dpo_loss == "robust"
+    allows_train_on = not objective.examples or config.train_on in ("completion", "last_turn")
+    has_chosen = config.chosen_column or config.chosen_template
+    uses_chat_template = config.prompt_format in ("auto", "chat", "trl")
+    offload_agrees = config.use_cpu_offload in ("auto", bool(config.offload_layers))
+    # Each entry has the flags, the condition under which they have an effect, and the message for when it is false.
     requirements = [
-        (
-            tuple(field.name for field in fields(PreferenceFlags) if field.name not in objective.defaults),
-            is_open,
-            f"has no meaning with the objective {config.objective}",
-        ),
-        (
-            ("label_smoothing",),
-            is_open or config.objective == "simpo" or config.dpo_loss == "robust" or not config.label_smoothing,
-            "needs --dpo_loss robust",
-        ),
-        (
-            ("train_on",),
-            not objective.examples or config.train_on in ("completion", "last_turn"),
-            f"{config.train_on} has no meaning with the objective {config.objective}",
-        ),
-        (answers + candidates, not config.text_column, "contradicts --text_column"),
-        (
-            ("completion_column", "completion_template", "label_column", *answers),
-            not (config.candidate_columns or config.winner_column),
-            "contradicts --candidate_columns and --winner_column",
-        ),
-        (
-            ("winner_values",),
-            bool(config.candidate_columns and config.winner_column),
-            "needs --candidate_columns and --winner_column",
-        ),
-        (("label_column",), objective.examples != "pairs", f"has no meaning with the objective {config.objective}"),
+        (other_objectives, is_auto, wrong_objective),
+        (("label_smoothing",), allows_smoothing or not config.label_smoothing, "needs --dpo_loss robust"),
+        (("train_on",), allows_train_on, f"{config.train_on} {wrong_objective}"),
+        ((*answers, "candidate_columns", "winner_column"), not config.text_column, "contradicts --text_column"),
+        ((*completions, "label_column", *answers), not any(candidates), f"contradicts {candidate_flags}"),
+        (("winner_values",), all(candidates), f"needs {candidate_flags}"),
+        (("label_column",), objective.examples != "pairs", wrong_objective),
         (("options_column",), not config.prompt_template, "contradicts --prompt_template, which has as_options"),
         (("chosen_column",), not config.chosen_template, "contradicts --chosen_template"),
         (("rejected_column",), not config.rejected_template, "contradicts --rejected_template"),
-        (
-            ("completion_column", "completion_template"),
-            not (config.chosen_column or config.chosen_template),
-            "contradicts --chosen_column and --chosen_template",
-        ),
-        (tuple(field.name for field in fields(AdapterFlags)), bool(recipe.adapter), not_here),
-        (("n_bits",), recipe.quantizer == "hqq", not_here),
-        (("int8_matmul",), bool(recipe.quantizer), not_here),
-        (("double_quant",), recipe.quantizer == "bnb", not_here),
-        (("expansion_rate", "llama_pro_path"), recipe.adds_layers, not_here),
-        (("expansion_rate", "revision"), config.llama_pro_path is None, "was settled when --llama_pro_path was made"),
+        (completions, not has_chosen, "contradicts --chosen_column and --chosen_template"),
+        (tuple(field.name for field in fields(AdapterFlags)), bool(recipe.adapter), wrong_method),
+        (("n_bits",), recipe.quantizer == "hqq", wrong_method),
+        (("int8_matmul",), bool(recipe.quantizer), wrong_method),
+        (("double_quant",), recipe.quantizer == "bnb", wrong_method),
+        (("expansion_rate", "llama_pro_path"), recipe.adds_layers, wrong_method),
+        (("expansion_rate", "revision"), config.llama_pro_path is None, "has no effect with --llama_pro_path"),
         (("adam_beta1", "adam_beta2", "adam_epsilon"), "adam" in config.optimizer, "needs --optimizer adamw or adam"),
         (("min_lr_ratio",), config.lr_scheduler != "constant", "needs --lr_scheduler linear or cosine"),
         (("warmup_ratio",), config.lr_warmup_steps is None, "says the same thing as --lr_warmup_steps"),
         (("grad_norm",), config.apply_gradient_clipping is not False, "contradicts --apply_gradient_clipping false"),
-        (("decay_norms_and_biases",), not recipe.adapter, not_here),
+        (("decay_norms_and_biases",), not recipe.adapter, wrong_method),
         (("decay_norms_and_biases",), bool(config.wd), "needs a --wd above 0"),
         (("eval_samples",), evaluates(config), needs_evaluation_data),
         (("eval_steps",), evaluates(config) or config.eval_steps == "never", needs_evaluation_data),
@@ -550,23 +533,11 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
         (("prompt_column",), not config.prompt_template, "contradicts --prompt_template"),
         (("completion_column",), not config.completion_template, "contradicts --completion_template"),
         (("dataset_weights",), isinstance(config.dataset, list), "needs --dataset more than once"),
-        (
-            ("chat_template", "chat_template_kwargs"),
-            config.prompt_format in ("auto", "chat", "trl"),
-            "contradicts --prompt_format",
-        ),
+        (("chat_template", "chat_template_kwargs"), uses_chat_template, "contradicts --prompt_format"),
         (("hub_model_id", "wandb_log_model"), config.save_model, "has nothing to push with --save_model false"),
         (("response_template",), config.train_on != "all", "contradicts --train_on all"),
-        (
-            ("offload_layers",),
-            config.use_cpu_offload in ("auto", bool(config.offload_layers)),
-            "contradicts --use_cpu_offload",
-        ),
-        (
-            ("warmup_steps",),
-            config.profile,
-            "is the profiler's, and needs --profile; the learning rate has --warmup_ratio",
-        ),
+        (("offload_layers",), offload_agrees, "contradicts --use_cpu_offload"),
+        (("warmup_steps",), config.profile, "needs --profile; for the learning rate, use --warmup_ratio"),
     ]
     unmet = [(flag, requirement) for flags, met, requirement in requirements if not met for flag in flags]
     return {flag: requirement for flag, requirement in unmet if is_non_default(config, flag)}

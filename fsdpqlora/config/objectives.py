@@ -1,4 +1,4 @@
-"""Finds an objective's class by its name, so that checking flags can read what the class declares."""
+"""Finds an objective's class by name, so that flag validation can read the class's defaults."""
 
 from pkgutil import resolve_name
 from typing import Any

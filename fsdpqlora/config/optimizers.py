@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 class OptimizerKind(NamedTuple):
     torch_name: str  # in `torch.optim`
-    # Both are in copies of the trainable weights.
-    state_copies: int
-    temporary_copies: int = 0
+    state_copies: int  # the size of the optimizer state, in copies of the trainable weights
+    temporary_copies: int = 0  # the extra memory during an update, in copies of the trainable weights
 
 
 OPTIMIZERS = {

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Recipe(NamedTuple):
-    """Names a key of `QUANTIZERS` and one of `ADAPTERS`. Without an adapter or new layers, every weight trains."""
+    """Holds keys of `QUANTIZERS` and `ADAPTERS`. Without an adapter or new layers, every weight is trained."""
 
     quantizer: str | None = None
     adapter: str | None = None

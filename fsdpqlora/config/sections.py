@@ -1,7 +1,7 @@
 """Defines the frozen sections that components take instead of the whole `Config`.
 
-A section's `of` translates the flags that exist only for fsdp_qlora's commands, so no component sees them. A flag group
-such as `MachineFlags` is a section too.
+A section's `of` method translates the flags that exist only for compatibility with fsdp_qlora, so that components need
+not handle them. A flag group such as `MachineFlags` is a section too.
 """
 
 import math
@@ -27,7 +27,7 @@ Section = TypeVar("Section")
 
 
 def section(kind: type[Section], flags: Flags, /, **resolved: Any) -> Section:
-    """Builds a section from the `resolved` values, and from the flags that have the names of its other fields."""
+    """Builds a section from the `resolved` values, and fills its other fields from the flags of the same name."""
     names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
     return kind(**{flag: value for flag, value in vars(flags).items() if flag in names} | resolved)
 
@@ -44,13 +44,13 @@ class ModelConfig(AdapterFlags, ModelFlags):
     """Says how to build and load the model."""
 
     seed: int
-    context_length: int | None  # None is the model's limit
+    context_length: int | None  # None means the model's limit
     use_gradient_checkpointing: Literal["auto"] | bool
     reentrant_checkpointing: bool
     loading_workers: int
-    read_ahead: int  # chunks of weights, for each loading worker
-    # A saved run sets these two, so that its model is quantized as it was trained.
-    unquantized_linears: tuple[str, ...] | None = None  # None: routers and other sensitive layers
+    read_ahead: int  # how many chunks of weights each loading worker may read ahead
+    # Loading a saved run sets the next two fields, so that the model is quantized as it was in training.
+    unquantized_linears: tuple[str, ...] | None = None  # None means routers and other sensitive layers
     quantized_experts: bool = True
 
     @classmethod
@@ -109,7 +109,7 @@ class OptimizerConfig:
 class TrainerConfig(OutputFlags):
     """Says when the loop evaluates, saves and logs."""
 
-    eval_steps: int | str | tuple[int, ...]  # as the flag has it, or else the steps to evaluate after
+    eval_steps: int | str | tuple[int, ...]  # the flag's value, or by default a tuple of the steps to evaluate after
     keeps_best: bool
     check_divergence: bool
     stall_seconds: float

@@ -1,4 +1,4 @@
-"""Turns what was typed, or read from YAML, or passed from Python into the type that a flag declares."""
+"""Converts a value from the command line, YAML or Python to the type that its flag declares."""
 
 import codecs
 import json
@@ -30,13 +30,12 @@ BelowOne = Annotated[float, Range("a number from 0 to below 1", 0, 1)]
 Fraction = Annotated[float, Range("a number from 0 to 1", 0, math.nextafter(1, 2))]
 Part = Annotated[float, Range("a number between 0 and 1", math.ulp(0), 1)]
 Share = Annotated[float, Range("a number above 0, up to 1", math.ulp(0), math.nextafter(1, 2))]
-Names = Annotated[str | list[str], "names"]  # held as one string, joined by commas
-# Held as `Names` are, or as a list if one of them has a space in it.
-TokenNames = Annotated[str | list[str], "one or more tokens"]
-Several = Annotated[str | list[str], "one or more values"]  # held as a string if it is one, and else as a list
-Datasets = Annotated[Any, "one or more names"]  # the same, or from Python the rows themselves
+Names = Annotated[str | list[str], "one or more names"]  # stored as one comma-separated string
+TokenNames = Annotated[str | list[str], "one or more tokens"]  # stored like `Names`, or as a list if any has a space
+Several = Annotated[str | list[str], "one or more values"]  # stored as a string for one value, otherwise as a list
+Datasets = Annotated[Any, "one or more names"]  # stored like `Several`; Python callers may pass the examples instead
 Weights = Annotated[list[float], "numbers above 0"]
-JsonObject = Annotated[Any, "a JSON object"]  # held as its text
+JsonObject = Annotated[Any, "a JSON object"]  # stored as JSON text
 Encoding = Annotated[str, "the name of an encoding"]
 REPEATABLE = (Several, Datasets, Weights, TokenNames)
 
@@ -52,7 +51,7 @@ def token_names(value: str | list[str] | None) -> list[str]:
 
 
 def is_rows(value: Any) -> bool:
-    """Returns whether it is a list of rows, or a `datasets.Dataset`."""
+    """Returns whether `value` is a list of examples or a `datasets.Dataset`."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], dict | list)
     return hasattr(value, "with_format") and isinstance(getattr(value, "num_rows", None), int)
@@ -64,8 +63,6 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 def describe(hint: Any) -> str:
     """Returns what the type accepts, in words."""
-    if hint == Names:
-        return "one or more names"
     if len(alternatives(hint)) > 1:
         return " or ".join(describe(option) for option in alternatives(hint) if option is not NoneType)
     if get_origin(hint) is Literal:
@@ -76,7 +73,7 @@ def describe(hint: Any) -> str:
 
 
 def convert_flag(name: str, value: Any, hint: Any) -> Any:
-    """Returns `value` as the first of the type's alternatives that takes it."""
+    """Returns `value` converted to the first of the type's alternatives that accepts it."""
     for option in alternatives(hint):
         try:
             return _convert_to(value, option)
@@ -115,9 +112,9 @@ def _convert_to(value: Any, hint: Any) -> Any:
             raise ValueError(value)
         return json.dumps(parsed, sort_keys=True)
     if hint == Encoding:
-        "".encode(value)  # which refuses codecs that are not for text
+        "".encode(value)  # raises for a codec that is not a text encoding
         return codecs.lookup(value).name
-    # Everything goes through its text, so that True is no number, 1.5 is no count and YAML's "1e-4" is a float.
+    # Converting through a string rejects True as a number and 1.5 as a count, and accepts YAML's "1e-4" as a float.
     text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     if not text or isinstance(value, list | tuple | dict):
         raise ValueError(value)
