@@ -1,4 +1,4 @@
-"""Defines the ways in which a run ends early, and the pieces that their messages share."""
+"""Defines the ways in which a run ends early, and helpers for their messages."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class UserError(Exception):
-    """The user can fix this. The message is the `cause` and then the `fix`, and the command exits 2.
+    """Reports a problem that the user can fix. The message is the `cause` and then the `fix`, and the command exits 2.
 
     An error that `is_transient`, such as a lost connection, may go away if the same command is run again.
     """
@@ -19,20 +19,20 @@ class UserError(Exception):
         self.is_transient = is_transient
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the arguments that build this error again in another process."""
+        """Returns the arguments needed to rebuild this error in another process."""
         return {"cause": self.cause, "fix": self.fix, "is_transient": self.is_transient}
 
 
 class Diverged(UserError):
-    """The weights no longer give a finite loss, or give a much worse one than before."""
+    """The weights no longer give a finite loss, or give a much worse loss than before."""
 
 
 class RankError(Exception):
-    """A rank crashed or was killed. The message names it and its error; the command exits 1."""
+    """A rank crashed or was killed. The message names the rank and its error, and the command exits 1."""
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal asked for it, and nothing is lost. The command exits 75."""
+    """A signal stopped the run, and no progress is lost. The command exits 75."""
 
 
 @contextmanager
@@ -40,13 +40,13 @@ def explaining_write_errors(failure: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(error, OSError) and "os error" not in str(error):  # as libraries in Rust say it
+        if not isinstance(error, OSError) and "os error" not in str(error):  # Rust libraries' wording
             raise
         raise UserError(f"{failure} ({getattr(error, 'strerror', None) or first_line(error)}).") from None
 
 
-def suggestion(typed: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(typed, list(known), n=1)
+def suggestion(misspelled: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(misspelled, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -61,6 +61,6 @@ def counted(number: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Returns a library's message, cut to fit inside one of ours."""
+    """Returns the first line of a library's error message, for quoting inside a `UserError`."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__

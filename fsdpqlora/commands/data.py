@@ -1,4 +1,4 @@
-"""`fsdpqlora data` shows the rows as the model will see them, with counts."""
+"""`fsdpqlora data` shows the examples as the model will see them, with statistics."""
 
 import json
 import math
@@ -18,19 +18,19 @@ from fsdpqlora.errors import counted
 from fsdpqlora.system.logging import console, visible
 from fsdpqlora.training.resolve import OneProcess, resolve
 
-BAR = 40
+BAR_WIDTH = 40
 
 
 def main(config: Config, as_json: bool, show: int) -> None:
     with console(is_main=True, verbose=config.verbose, keep_stdout_clean=as_json):
         data = resolve("data", config, resume=None, ranks=None, world=OneProcess()).data
         assert data
-        examples = list(islice(_rows(data.training), None if show == -1 else show))
-    print(json.dumps(_as_json(data, examples)) if as_json else _in_words(data, examples))
+        examples = list(islice(_examples(data.training), None if show == -1 else show))
+    print(json.dumps(_as_json(data, examples)) if as_json else _as_text(data, examples))
 
 
-def _rows(sampler: Sampler) -> Iterator[Document]:
-    """Yields pairs and labelled answers, or else each sequence by itself."""
+def _examples(sampler: Sampler) -> Iterator[Document]:
+    """Yields each pair or labelled answer whole, and each sequence of any other document separately."""
     for document in sampler.documents():
         yield from [document] if document.side != Side.NONE else document.sequences()
 
@@ -42,8 +42,8 @@ def _sequence_as_json(sequence: Document) -> dict[str, Any]:
 
 
 def _as_json(data: TrainingData, examples: list[Document]) -> dict[str, Any]:
-    stats = data.training.stats
     training = data.training
+    stats = training.stats
     length = data.encoder.context_length
     counts = ("rows", "skipped", "truncated", "tokens", "target_tokens", "lost_targets", "unused_columns")
     packing = data.encoder.config.packing
@@ -61,21 +61,21 @@ def _as_json(data: TrainingData, examples: list[Document]) -> dict[str, Any]:
         "lengths": dict(sorted(stats.lengths.items(), key=lambda item: int(item[0]))),
         "packed_rows": training.rows if packing else None,
         "packed_fill": training.tokens / training.rows / length if packing else None,
-        "eval_rows": sum(1 for _ in _rows(data.evaluation)) if data.evaluation else None,
-        "examples": [_sequence_as_json(sequence) for row in examples for sequence in row.sequences()],
+        "eval_rows": sum(1 for _ in _examples(data.evaluation)) if data.evaluation else None,
+        "examples": [_sequence_as_json(sequence) for example in examples for sequence in example.sequences()],
     }
 
 
-def _in_words(data: TrainingData, examples: list[Document]) -> str:
+def _as_text(data: TrainingData, examples: list[Document]) -> str:
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     marked, legend = ("\033[1;32m{}\033[0m", "in green") if in_colour else ("[[{}]]", "in [[ ]]")
     lines = ["", *_histogram(data.training.stats, data.encoder.context_length)]
     is_labelled = objective_class(data.encoder.config.objective).examples == "labelled"
     titles = ("", ", good", ", bad") if is_labelled else ("", ", chosen", ", rejected")
-    for number, row in enumerate(examples, 1):
-        for sequence in row.sequences():
+    for number, example in enumerate(examples, 1):
+        for sequence in example.sequences():
             counts = f"{counted(len(sequence.tokens), 'token')}, {counted(sequence.targets, 'target')}"
-            lines += ["", f"--- Row {number}{titles[sequence.side]}: {counts} {legend}"]
+            lines += ["", f"--- Example {number}{titles[sequence.side]}: {counts} {legend}"]
             parts = (
                 (marked if is_target else "{}").format(visible(text))
                 for text, is_target in target_spans(sequence, data.encoder)
@@ -87,10 +87,10 @@ def _in_words(data: TrainingData, examples: list[Document]) -> str:
 def _histogram(stats: DataStats, length: int) -> list[str]:
     powers = [int(size).bit_length() - 1 for size in stats.lengths]
     most = max(stats.lengths.values())
-    lines = ["Rows by their tokens, before cutting:"]
+    lines = ["Examples by length in tokens, before truncation:"]
     for size in (2**power for power in range(min(powers), max(powers) + 1)):
         count = stats.lengths.get(str(size), 0)
-        line = f"{size // 2 + 1:>9,} to {size:<9,} {count:>9,} {'#' * math.ceil(BAR * count / most)}"
+        line = f"{size // 2 + 1:>9,} to {size:<9,} {count:>9,} {'#' * math.ceil(BAR_WIDTH * count / most)}"
         if count and size // 2 >= length:
             line += "  cut"
         elif count and size > length and stats.truncated:
@@ -99,6 +99,6 @@ def _histogram(stats: DataStats, length: int) -> list[str]:
     lost = stats.lost_targets
     dropped = stats.skipped.get("cut before its targets", 0)
     share = lost / (lost + stats.target_tokens)
-    verdict = f"shortens {counted(stats.truncated, 'row')} and drops {dropped:,}"
+    verdict = f"shortens {counted(stats.truncated, 'example')} and drops {dropped:,}"
     verdict += f", which loses {counted(lost, 'target')} ({share:.1%})"
     return [*lines, f"A --context_length of {length} {verdict if stats.truncated or dropped else 'cuts nothing'}."]

@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class Option(NamedTuple):
-    """Declares a flag of one command's own, which is no setting of a run."""
+    """Declares a flag that belongs to one command and is not part of `Config`."""
 
     type: Any
     default: Any  # `...` if it must be given
@@ -39,58 +39,50 @@ def parse_options(
     parser = _parser(command, purpose, options, flags)
     given, unknown = parser.parse_known_args([_with_underscores(argument) for argument in arguments])
     if unknown:
-        typed = unknown[0].split("=")[0]
-        hint = suggestion(typed, [f"--{flag}" for flag in [*flags, *options, "config"]])
-        raise UserError(f"{typed} is not a flag.{hint or ' See --help.'}")
+        name = unknown[0].split("=")[0]
+        hint = suggestion(name, [f"--{flag}" for flag in [*flags, *options, "config"]])
+        raise UserError(f"{name} is not a flag.{hint or ' See --help.'}")
     values = vars(given)
     if missing := [name for name, option in options.items() if option.default is ... and name not in values]:
         name = missing[0].upper() if options[missing[0]].is_positional else f"--{missing[0]}"
         raise UserError(f"{command} needs {name}{'' if name.startswith('-') else ', before its flags'}.", "See --help.")
     own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
     if "config" in values:
-        path = Path(values.pop("config"))
-        values = _with_file(path, values)
+        values = _with_file(Path(values.pop("config")), values)
     return Config(**values), own
 
 
-def _with_file(path: Path, typed: dict[str, Any]) -> dict[str, Any]:
+def _with_file(path: Path, explicit: dict[str, Any]) -> dict[str, Any]:
     content = read_settings(path, "config")
     if not is_run_json(content):
-        return _flags_in(content, path) | typed
+        return _flags_in(content, path) | explicit
     recorded = _converted(_flags_in(migrate(content, path)["config"], path))
-    recorded["overwrite"] = False  # or resuming a run by its record would delete it
-    typed = _converted(typed)
-    # A record has its defaults filled in, and so would hash to another folder than its run's.
-    is_same_run = all(recorded.get(flag) == typed[flag] for flag in RESULT_FLAGS if flag in typed)
-    if (
-        is_same_run
-        and not typed.get("overwrite")
-        and path.name == "run.json"
-        and path.with_name("checkpoints").is_dir()
-    ):
+    recorded["overwrite"] = False  # otherwise, resuming a run from its run.json would delete the run
+    explicit = _converted(explicit)
+    # A run.json has its defaults filled in, so its settings would hash to a different folder than the run's.
+    is_same_run = all(recorded.get(flag) == explicit[flag] for flag in RESULT_FLAGS if flag in explicit)
+    may_resume = is_same_run and not explicit.get("overwrite")
+    if may_resume and path.name == "run.json" and path.with_name("checkpoints").is_dir():
         recorded["output_dir"] = str(path.parent)
-    overruled = _overruled(recorded, typed)
-    return {flag: value for flag, value in recorded.items() if flag not in overruled} | typed
+    overruled = _overruled(recorded, explicit)
+    return {flag: value for flag, value in recorded.items() if flag not in overruled} | explicit
 
 
-def _overruled(recorded: dict[str, Any], typed: dict[str, Any]) -> set[str]:
-    """Returns the recorded flags that contradict the command line, and so must yield to it."""
-    flags = recorded | typed
+def _overruled(recorded: dict[str, Any], explicit: dict[str, Any]) -> set[str]:
+    """Returns the recorded flags that contradict the command line and must be dropped."""
+    flags = recorded | explicit
     overruled = set(flags_without_effect(flags))
-    if "num_epochs" in typed:
+    if "num_epochs" in explicit:
         overruled.add("max_steps")
-    if typed.get("dataset", recorded["dataset"]) != recorded["dataset"]:  # these were settled for other columns
+    if explicit.get("dataset", recorded["dataset"]) != recorded["dataset"]:  # new data has other columns
         overruled |= {"check_columns", *(["reasoning_column"] if recorded["reasoning_column"] == "any" else [])}
-    if "grad_norm" in typed:
+    if "grad_norm" in explicit:
         overruled.add("apply_gradient_clipping")
-    if (
-        typed.get("gradient_accumulation_steps", 1) > 1
-        and "batch_size" not in typed
-        and flags.get("batch_size") in ("auto", None)
-    ):
+    inherits_auto_batch = "batch_size" not in explicit and flags.get("batch_size") in ("auto", None)
+    if inherits_auto_batch and explicit.get("gradient_accumulation_steps", 1) > 1:
         return overruled | {"batch_size", "rows_per_step"}
-    is_split_by_hand = "batch_size" in typed or flags.get("gradient_accumulation_steps", 1) > 1
-    if is_split_by_hand and flags.get("batch_size") != "auto":  # then these imply the step
+    has_explicit_batch = "batch_size" in explicit or flags.get("gradient_accumulation_steps", 1) > 1
+    if has_explicit_batch and flags.get("batch_size") != "auto":  # the batch flags then determine the step size
         overruled.add("rows_per_step")
     return overruled
 
@@ -116,9 +108,7 @@ def _parser(command: str, purpose: str, options: dict[str, Option], flags: Colle
         argument_default=argparse.SUPPRESS,
     )
     if flags:
-        parser.add_argument(
-            "--config", metavar="FILE", help="Read flags from YAML or a run.json. The command line wins"
-        )
+        parser.add_argument("--config", metavar="FILE", help="Read flags from YAML or run.json. The command line wins")
     for name, option in options.items():
         _add(parser, name, option)
     for group in GROUPS:
@@ -146,7 +136,7 @@ def _add(section: Any, name: str, option: Option) -> None:
 
 def read_settings(path: Path, flag: str) -> dict[str, Any]:
     try:
-        # Bytes let both parsers detect the encoding. JSON is not left to YAML, which rejects tabs.
+        # Given bytes, both parsers detect the encoding. JSON needs its own parser, because YAML rejects tabs.
         content = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
     except OSError as error:
         raise UserError(f"--{flag} {path} cannot be read: {error.strerror}.", "Check the path.") from None

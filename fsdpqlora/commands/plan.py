@@ -32,14 +32,14 @@ from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import own_memory
 from fsdpqlora.training.resolve import OneProcess, resolve
 
-WORTH_INT8 = 1.1  # times the speed without it
-SHORT_ROW = 64  # tokens: the other end of the range, for rows whose lengths are not known
+MIN_INT8_SPEEDUP = 1.1  # a smaller projected speedup is not reported
+SHORT_LENGTH = 64  # if the examples' lengths are unknown, the projection ranges from this many tokens to the context
 
 
-def main(config: Config, as_json: bool, price: float | None, pcie_lanes: int | None = None) -> None:
+def main(config: Config, as_json: bool, price: float | None, pcie_lanes: int | None) -> None:
     with console(is_main=True, verbose=config.verbose, keep_stdout_clean=as_json):
-        plan, found = make_plan(config, price, pcie_lanes)
-    print(json.dumps(report.as_json(plan) | found) if as_json else _in_words(config, plan, found))
+        plan, details = make_plan(config, price, pcie_lanes)
+    print(json.dumps(report.as_json(plan) | details) if as_json else _as_text(config, plan, details))
 
 
 def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tuple[Plan, dict[str, Any]]:
@@ -81,19 +81,16 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     run = run_of(workload)
     plan = run.plan
     is_resumed = resume is not None
+    slow = slow_flags(planner, config, workload, plan, is_resumed) if plan.fits else None
+    idle = idle_gpus(plan, is_resumed) if plan.fits else None
     short = None
-    slow = None
-    idle = None
-    if plan.fits:
-        slow = slow_flags(planner, config, workload, plan, is_resumed)
-        idle = idle_gpus(plan, is_resumed)
     if plan.fits and machine.gpu_spec and not (from_data or config.packing or config.dataset == DUMMY):
-        length = min(SHORT_ROW, workload.longest)
+        length = min(SHORT_LENGTH, workload.longest)
         explicit_rows = explicit_rows_per_step(job.plan, ranks)
         short_rows = Workload.of_equal_rows(job.plan, job.objective, length, job.rows, explicit_rows)
         short = run_of(short_rows)
         if not slow and (slow := slow_flags(planner, config, short_rows, short.plan, is_resumed)):
-            slow = f"On rows of {SHORT_ROW} tokens, {slow}"
+            slow = f"On examples of {SHORT_LENGTH} tokens, {slow}"
     return plan, {
         "precision": precision.name,
         "objective": config.objective,
@@ -113,14 +110,14 @@ def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan:
         return None
     try:
         faster = replan(planner, config, workload, machine, int8_matmul=True)
-    except UserError:  # the model has no layer for it
+    except UserError:  # the model has no layer that INT8 supports
         return None
-    is_worth_saying = faster.fits and faster.tokens_per_second > WORTH_INT8 * plan.tokens_per_second
-    return round(faster.tokens_per_second, 1) if is_worth_saying else None
+    is_faster = faster.fits and faster.tokens_per_second > MIN_INT8_SPEEDUP * plan.tokens_per_second
+    return round(faster.tokens_per_second, 1) if is_faster else None
 
 
 def _described_precision(config: Config) -> Precision:
-    """Returns the precision that `train` would have."""
+    """Returns the precision that `train` would use on the described GPU."""
     if config.gpu and config.device != "cpu":
         return precision_on_a_gpu(config.precision, named_gpu(config.gpu).has_bf16)
     if config.precision != "auto":
@@ -130,46 +127,44 @@ def _described_precision(config: Config) -> Precision:
     return precision_named("bf16")
 
 
-def _in_words(config: Config, plan: Plan, found: dict[str, Any]) -> str:
-    needs_the_rows = config.packing or config.dataset_weights
+def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
+    needs_data = config.packing or config.dataset_weights
     counting = (
-        "--max_steps, or local files without --streaming"
-        if needs_the_rows
-        else "the number of rows as --dataset_samples"
+        "--max_steps, or local files without --streaming" if needs_data else "the data's size as --dataset_samples"
     )
-    method = config.train_type + ("" if found["objective"] in ("auto", "sft") else f" and {found['objective']}")
+    method = config.train_type + ("" if details["objective"] in ("auto", "sft") else f" and {details['objective']}")
     lines = [
-        f"{config.llama_pro_path or config.model_name} by {method} in {found['precision']} on "
+        f"{config.llama_pro_path or config.model_name} by {method} in {details['precision']} on "
         f"{plan.machine.ranks} x {'GPU' if plan.machine.gpu_memory else 'CPU'} "
         f"{'fits' if plan.fits else 'DOES NOT FIT'}: {report.sizes(plan)}.",
         f"{'Settings' if plan.fits else 'The closest settings'}: {report.settings(plan)}.",
-        f"Steps: {found['steps']:,} of {counted(plan.rows_per_step, 'row')}."
-        if found["steps"]
-        else f"Steps of {counted(plan.rows_per_step, 'row')}. To count them, pass {counting}.",
+        f"Steps: {details['steps']:,} of {counted(plan.rows_per_step, 'example')}."
+        if details["steps"]
+        else f"Steps of {counted(plan.rows_per_step, 'example')}. To count them, pass {counting}.",
         "",
         report.tables(plan),
         "",
         "These are estimates, for "
-        + ("the data's own lengths." if found["lengths"] == "data" else "rows that all fill the context."),
+        + ("the data's own lengths." if details["lengths"] == "data" else "examples that all fill the context."),
     ]
-    if found["objective"] == "auto":
-        lines.append("The rows were not read, and are taken to be supervised. For preference data, pass --objective.")
+    if details["objective"] == "auto":
+        lines.append("The data was not read, so this plan assumes SFT. For preference data, pass --objective.")
     if not plan.machine.gpu_memory and config.device == "auto":
-        lines.append("This machine has no GPU. To plan for one that has, pass --gpu or --gpu_memory, and --world_size.")
+        lines.append("This machine has no GPU. To plan for a GPU, pass --gpu or --gpu_memory, and --world_size.")
     if describes_a_gpu(config) and not config.host_memory:
         lines.append("The RAM is what this machine has free. For another machine, pass --host_memory.")
     assumes_16_lanes = not plan.machine.known_links and plan.machine.links == PCIE[16]
     if assumes_16_lanes and plan.machine.ranks > 1:
         lines.append("Each GPU is taken to have 16 PCIe lanes. Most desktops give two GPUs 8 or 4: pass --pcie_lanes.")
-    if found["changes_that_fit"]:
-        lines += ["It would fit with any one of:", *(f"  {change}" for change in found["changes_that_fit"])]
-    if projection := found["projection"]:
-        lines += ["", *describe_projection(projection, SHORT_ROW)]
-    if speed := found["int8_tokens_per_second"]:
+    if details["changes_that_fit"]:
+        lines += ["It would fit with any one of:", *(f"  {change}" for change in details["changes_that_fit"])]
+    if projection := details["projection"]:
+        lines += ["", *describe_projection(projection, SHORT_LENGTH)]
+    if speed := details["int8_tokens_per_second"]:
         lines.append(
-            f"--int8_matmul is projected at {speed:,.0f} tokens/s in place of {plan.tokens_per_second:,.0f}. "
+            f"--int8_matmul is projected at {speed:,.0f} tokens/s instead of {plan.tokens_per_second:,.0f}. "
             "It changes the result slightly, and has not yet been timed on a GPU."
         )
-    if found["faster"]:
-        lines.append(found["faster"])
+    if details["faster"]:
+        lines.append(details["faster"])
     return "\n".join(lines)

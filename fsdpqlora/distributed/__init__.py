@@ -1,1 +1,1 @@
-"""Joins the ranks, gives each its device, and lets them agree."""
+"""Sets up the process group and the devices, and coordinates the ranks."""

@@ -6,7 +6,7 @@ from fsdpqlora.system.logging import log
 
 
 class AllocatorWatch:
-    """Finds memory that became short after the dry run, as when a desktop on the same GPU grows."""
+    """Detects GPU memory pressure that arises after the dry run, such as from a desktop on the same GPU."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -15,7 +15,7 @@ class AllocatorWatch:
         self._warns_at = 1
 
     def after_step(self, step: int) -> None:
-        """Warns after the first such step, the 10th, the 100th and so on. All ranks must call it."""
+        """Warns after the 1st, 10th, 100th and so on of the steps that freed the cache. All ranks must call it."""
         before, self._retries = self._retries, self._world.allocation_retries()
         retried = self._world.all_gather_object(self._retries > before)
         if not any(retried):

@@ -1,4 +1,4 @@
-"""Puts what srun or an MPI launcher says of a rank into torchrun's variables. Nothing here imports torch."""
+"""Translates the environment variables of srun and MPI launchers into torchrun's. Nothing here imports torch."""
 
 import os
 import re
@@ -17,13 +17,13 @@ from fsdpqlora.errors import UserError
 from fsdpqlora.system.resources import usable_cores
 
 JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE")
-PORTS = range(20000, 32000)  # below those that the system hands out
+PORTS = range(20000, 32000)  # below the system's ephemeral ports
 
 
 class Launcher(NamedTuple):
-    rank: str  # the variables' names
+    rank: str  # `rank` and `local_rank` are names of environment variables
     local_rank: str
-    sizes: Callable[[], tuple[int, int]]  # all ranks, and those on this machine
+    sizes: Callable[[], tuple[int, int]]  # the world size and the number of ranks on this machine
     rendezvous: Callable[[], tuple[str | None, int]]  # rank 0's address, if it is known, and a port
 
 
@@ -39,7 +39,7 @@ def _has_a_terminal() -> bool:
 
 
 def _slurm_sizes() -> tuple[int, int]:
-    # Under `srun --pty` only this task gets the command. An srun typed there passes the variable on, but no terminal.
+    # An `srun --pty` shell runs the command in one task. A nested srun inherits the variable but has no terminal.
     if "SLURM_PTY_PORT" in os.environ and _has_a_terminal():
         return 1, 1
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # such as 2(x3),1
@@ -59,13 +59,13 @@ def _scheduler_rendezvous(nodes_variable: str) -> tuple[str | None, int]:
 
 
 def _open_mpi_rendezvous() -> tuple[str | None, int]:
-    address, port = _scheduler_rendezvous("SLURM_JOB_NODELIST")  # its helpers' step leaves out the first machine
+    address, port = _scheduler_rendezvous("SLURM_JOB_NODELIST")  # the step's node list omits the first machine
     mpirun = re.search(r"tcp4?://([\d.]+)", os.environ.get("OMPI_MCA_orte_hnp_uri", ""))  # noqa: SIM112
     return address or (mpirun[1] if mpirun else None), port
 
 
 def _mpich_rendezvous() -> tuple[str | None, int]:
-    """Rank 0 finds a free port, and tells the others through the launcher's key-value store."""
+    """Returns rank 0's address and a free port, which rank 0 publishes in the launcher's key-value store."""
     if "PMI_FD" not in os.environ:
         return _scheduler_rendezvous("SLURM_JOB_NODELIST")
     with open(int(os.environ["PMI_FD"]), "r+b", buffering=0, closefd=False) as launcher:
@@ -110,20 +110,17 @@ def _find_launcher() -> tuple[Launcher | None, dict[str, str]]:
 
 
 def cluster_variables() -> dict[str, str]:
-    """Returns torchrun's variables under srun or MPI.
-
-    A lone process, as under `srun -n1`, gets none and starts its ranks.
-    """
+    """Returns torchrun's variables under srun or MPI, or none for a single task, which starts its own ranks."""
     return _find_launcher()[1]
 
 
 def launcher_env(variable: str) -> str:
-    """Returns one of torchrun's variables, from whichever launcher there is."""
+    """Returns one of torchrun's variables, or its equivalent under srun or MPI."""
     return os.environ.get(variable) or cluster_variables().get(variable, "")
 
 
 def adopt_launcher(config: MachineFlags) -> None:
-    """Sets torchrun's variables under srun or MPI. Those of torchrun itself win, as it may run under srun."""
+    """Sets torchrun's variables under srun or MPI. Existing values win, because torchrun may run under srun."""
     launcher, variables = _find_launcher()
     if "RANK" in os.environ or not launcher:
         return
@@ -139,16 +136,13 @@ def adopt_launcher(config: MachineFlags) -> None:
     if not address:
         raise UserError("The launcher does not say which machine has rank 0.", "Pass it as --master_addr.")
     os.environ.update(variables, MASTER_ADDR=address, MASTER_PORT=str(port))
-    # Ranks that the launcher has not bound to cores of their own share them all.
+    # If the launcher has not pinned each rank to its own cores, the ranks divide the machine's cores.
     sharing = int(variables["LOCAL_WORLD_SIZE"]) if usable_cores() == os.cpu_count() else 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // sharing)))
 
 
 def choose_gloo_interface() -> None:
-    """Names an interface that other machines can reach.
-
-    By itself gloo listens at whatever the host's name resolves to.
-    """
+    """Gives gloo an interface that other machines can reach. By default it uses whatever the host name resolves to."""
     if os.environ.get("LOCAL_WORLD_SIZE") in (None, os.environ.get("WORLD_SIZE")) or "GLOO_SOCKET_IFNAME" in os.environ:
         return
     if interface := _interface_to(os.environ["MASTER_ADDR"]) or _default_interface():
@@ -157,7 +151,7 @@ def choose_gloo_interface() -> None:
 
 def _interface_to(host: str) -> str | None:
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((host, 1))  # which sends nothing
+        route.connect((host, 1))  # connecting a UDP socket sends nothing
         own = route.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
             if not own.startswith("127.") and any(each.address == own for each in addresses):
@@ -166,7 +160,7 @@ def _interface_to(host: str) -> str | None:
 
 
 def _default_interface() -> str | None:
-    """Returns the default route's interface. On rank 0's machine, its own name may stand for the loopback address."""
+    """Returns the default route's interface. On rank 0's machine, MASTER_ADDR may resolve to loopback."""
     with suppress(OSError):
         routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
         return next((name for name, destination, *_ in routes if destination == "00000000"), None)

@@ -18,7 +18,7 @@ VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_
 def choose_device_type(requested: str) -> str:
     if requested == "cpu":
         return "cpu"
-    with warnings.catch_warnings(record=True) as complaints:  # torch explains a driver's refusal only in a warning
+    with warnings.catch_warnings(record=True) as caught:  # torch explains a driver's refusal only in a warning
         warnings.simplefilter("always")
         for kind in ("cuda", "xpu"):
             if requested in ("auto", kind) and torch.get_device_module(kind).is_available():
@@ -28,7 +28,7 @@ def choose_device_type(requested: str) -> str:
     found = (
         "This machine has a GPU that torch cannot use" if requested == "auto" else f"torch has no {requested} device"
     )
-    cause = first_line(Warning(complaints[0].message)) if complaints else f"this is torch {torch.__version__}"
+    cause = first_line(Warning(caught[0].message)) if caught else f"this is torch {torch.__version__}"
     raise UserError(
         f"{found} ({cause}).",
         "Install the build of torch that suits the GPU and its driver (for NVIDIA, nvidia-smi shows the newest CUDA "
@@ -47,7 +47,7 @@ def _machine_has_gpu() -> bool:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10)
     except subprocess.TimeoutExpired:
         return True
-    return "No devices" not in listing.stdout + listing.stderr  # any other complaint is from a broken driver
+    return "No devices" not in listing.stdout + listing.stderr  # any other error means a broken driver
 
 
 def count_ranks(config: MachineFlags) -> int:
@@ -69,7 +69,7 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
         return torch.device("cpu")
     module = torch.get_device_module(kind)
     if module.device_count() == 1 and cluster_variables() and any(map(os.environ.get, VISIBLE_DEVICES)):
-        local_rank = 0  # as under `srun --gpus-per-task=1`, where each rank sees only its own
+        local_rank = 0  # under `srun --gpus-per-task=1`, each rank sees only its own GPU
     device = torch.device(kind, local_rank)
     if local_rank >= module.device_count():
         raise UserError(
@@ -77,7 +77,7 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
         )
     try:
         module.set_device(device)
-        torch.ones(1, device=device).add(1).item()  # a build without code for this card fails only when it computes
+        torch.ones(1, device=device).add(1).item()  # a torch build that lacks this GPU's kernels fails only here
     except RuntimeError as error:
         raise UserError(
             f"torch {torch.__version__} cannot compute on GPU {local_rank} ({first_line(error)}).",

@@ -1,4 +1,4 @@
-"""Reaches this rank's part of a parameter, whether FSDP has sharded it by rows or left it whole."""
+"""Accesses this rank's part of a parameter, whether FSDP has sharded it by rows or left it whole."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 def local_tensor(parameter: Tensor) -> Tensor:
     if isinstance(parameter, DTensor):
-        with torch.no_grad():  # then it is a plain look-up, where any operator on a DTensor is slow
+        with torch.no_grad():  # without autograd, `to_local` is a plain lookup; DTensor operators are slow
             parameter = parameter.to_local()
     return parameter.detach()
 
@@ -41,7 +41,7 @@ def copy_local_shard(parameter: Tensor, whole: Tensor) -> None:
 
 
 def gather_rows(own: Tensor, like: Tensor) -> Tensor:
-    """Joins one value per row from every rank, for rows that are spread as those of `like` are."""
+    """All-gathers a vector that has one value per row of `like`, and is sharded in the same way."""
     if not isinstance(like, DTensor):
         return own
     size = torch.Size([len(like)])
@@ -49,7 +49,7 @@ def gather_rows(own: Tensor, like: Tensor) -> Tensor:
 
 
 def full_tensor(parameter: Tensor) -> Tensor:
-    """Gathers a parameter. Every rank must call this."""
+    """All-gathers a parameter. Every rank must call this."""
     parameter = parameter.detach()
     if not isinstance(parameter, DTensor):
         return parameter

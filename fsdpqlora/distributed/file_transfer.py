@@ -1,4 +1,4 @@
-"""Carries files between rank 0 and the ranks on machines that do not share its file system."""
+"""Transfers files between rank 0 and the ranks on machines that do not share its file system."""
 
 import secrets
 import socket
@@ -15,7 +15,7 @@ CHUNK = 2**26
 
 
 def ranks_without_shared_disk(folder: Path, world: World) -> list[int]:
-    """Returns the ranks that do not see what rank 0 writes into this folder of theirs."""
+    """Returns the ranks that cannot see the files that rank 0 writes into `folder`."""
     if world.size == world.local_size:
         return []
 
@@ -33,14 +33,14 @@ def ranks_without_shared_disk(folder: Path, world: World) -> list[int]:
 
 
 def scratch_in(folder: Path, purpose: str) -> Path:
-    """Returns a folder of this machine's own, even if a network file system was only slow to show the marker."""
+    """Returns a scratch folder named after this host, in case a shared file system was just slow to show the marker."""
     return folder / f".{socket.gethostname()}.{purpose}.partial"
 
 
 def send_files(files: Iterable[Path], source: int, target: int, folder: Path, world: World) -> OSError | None:
     """Copies files from the rank `source` into `folder` on the rank `target`. Other ranks do nothing.
 
-    An error is returned and not raised, so that neither side is left waiting for the other.
+    An error is returned instead of raised, so that neither side is left waiting for the other.
     """
     if world.rank == source:
         return _send(files, target, world)

@@ -19,7 +19,7 @@ from fsdpqlora.errors import UserError, counted
 
 @contextmanager
 def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> Iterator[World]:
-    """Joins the process group that exists, or else the one that the launcher's variables describe."""
+    """Joins the existing process group, or else creates a group from the launcher's environment variables."""
     creates_group = not dist.is_initialized()
     rank = int(os.environ["RANK"]) if creates_group else dist.get_rank()
     size = int(os.environ["WORLD_SIZE"]) if creates_group else dist.get_world_size()
@@ -34,7 +34,7 @@ def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> It
         _set_master_address(config)
         choose_gloo_interface()
         backend = dist.get_default_backend_for_device(device)
-        # Longer than a stall, which is told with stack traces.
+        # The timeout exceeds --stall_seconds, so that the watchdog reports a stall first, with stack traces.
         timeout = timedelta(seconds=max(1800, config.stall_seconds + 300)) if config.stall_seconds else LONG_WAIT
         dist.init_process_group(
             "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}", timeout=timeout
@@ -48,11 +48,11 @@ def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> It
     dist.all_gather_object(local_sizes, local_size, group=cpu_group)
     if len(set(local_sizes)) > 1 and sharding_strategy.startswith("hybrid"):
         raise uneven_ranks_error(sharding_strategy)
-    strategy = "full_shard" if sharding_strategy == "auto" else sharding_strategy  # until the plan
+    strategy = "full_shard" if sharding_strategy == "auto" else sharding_strategy  # until the planner chooses
     mesh = make_mesh(count_shards(strategy, size, local_size), size, device)
     world = World(rank, size, local_rank, local_size, device, mesh, cpu_group, strategy)
     yield world
-    # Not after a failure: closing a group waits for collectives that may never end.
+    # A failure skips this cleanup, because closing a group waits for collectives that may never end.
     world.barrier()
     dist.destroy_process_group(None if creates_group else cpu_group)
 
@@ -60,8 +60,8 @@ def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> It
 def _let_gloo_finish() -> None:
     """Waits for gloo's threads, which drop a collective's tensors after it has returned.
 
-    That takes the GIL, and aborts a process whose interpreter is shutting down. Neither a barrier nor closing the group
-    waits for them.
+    Dropping a tensor takes the GIL, which aborts the process if the interpreter is shutting down. Neither a barrier nor
+    closing the group waits for these threads.
     """
     time.sleep(0.25)
 

@@ -23,10 +23,10 @@ class Watchdog(ExitStack):
         self._stacks = self.enter_context(open(os.environ[STACKS], "w")) if STACKS in os.environ else sys.__stderr__  # noqa: SIM115
         self.enter_context(handling_stop_signals(self._on_signal))
         self.callback(self.pause)
-        world.barrier()  # from here on, a signal to any rank finds its handler
+        world.barrier()  # after this barrier, every rank has its signal handler
 
     def check(self) -> None:
-        """Raises `Stopped` on every rank if any has had a signal."""
+        """Raises `Stopped` on every rank if any rank has received a signal."""
         if self.any_rank(self._has_signal):
             raise Stopped
 
@@ -48,5 +48,5 @@ class Watchdog(ExitStack):
 
     def _on_signal(self, number: int) -> None:
         self._has_signal = True
-        if number == signal.SIGINT and STACKS not in os.environ:  # our launcher sees to the second one itself
+        if number == signal.SIGINT and STACKS not in os.environ:  # the built-in launcher handles a second Ctrl-C
             signal.signal(number, signal.SIG_DFL)

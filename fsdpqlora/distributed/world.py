@@ -1,4 +1,4 @@
-"""Holds this rank's place among the others: its device, the mesh, and the ways in which ranks agree."""
+"""Defines `World`: this rank's number, device and mesh, and the collectives that coordinate the ranks."""
 
 import resource
 import sys
@@ -28,12 +28,12 @@ class World:
     rank: int
     size: int
     local_rank: int
-    local_size: int  # the ranks on this machine
+    local_size: int  # the number of ranks on this machine
     device: torch.device
     mesh: DeviceMesh
-    # Gloo with a long timeout, for agreeing and waiting: NCCL gives up sooner than a 70B download ends.
+    # Ranks coordinate through this gloo group with a long timeout, because NCCL would time out during a 70B download.
     cpu_group: dist.ProcessGroup
-    strategy: Strategy = "full_shard"  # that the mesh is for
+    strategy: Strategy = "full_shard"  # the strategy that `mesh` was built for
 
     @property
     def is_main(self) -> bool:
@@ -45,7 +45,6 @@ class World:
         return self.size // self.mesh.size(-1)
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Returns every rank's value, on every rank."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.cpu_group)
         return values
@@ -55,7 +54,7 @@ class World:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Waits for all ranks at the end of the block. A `UserError` on any of them is raised on all."""
+        """Waits for all ranks at the end of the block. A `UserError` on any rank is raised on every rank."""
         failure = None
         try:
             yield
@@ -84,7 +83,7 @@ class World:
         return own[0]
 
     def local_main_first(self, work: Callable[[], T]) -> T:
-        """Does the work on one rank of each machine, and then on the others, which find its downloads cached."""
+        """Does the work on one rank of each machine, then on the other ranks, which find the downloads cached."""
         for leading in (True, False):
             with self.together():
                 if (self.local_rank == 0) == leading:
@@ -99,20 +98,17 @@ class World:
             self.device.type != "cpu"
             and (gpus := torch.get_device_module(self.device).device_count()) > self.local_size
         ):
-            log.warning(
-                f"This machine has {gpus} GPUs and {counted(self.local_size, 'rank')}. Start a rank for each, to use "
-                "all."
-            )
+            log.warning(f"This machine has {gpus} GPUs and {counted(self.local_size, 'rank')}. Start one rank per GPU.")
 
     def reset_memory_stats(self) -> None:
-        """Hands a GPU's cached memory back, and starts its peak anew."""
+        """Releases the GPU's cached memory and resets its peak memory counter."""
         if self.device.type != "cpu":
             module = torch.get_device_module(self.device)
             module.empty_cache()
             module.reset_peak_memory_stats(self.device)
 
     def warm_up_collectives(self) -> None:
-        """Has the GPUs' collectives take their buffers now, so that free memory is what the run will find."""
+        """Runs each collective once to allocate its buffers, so that later readings of free memory account for them."""
         hint = "The GPUs have not answered each other for a minute. If they stay silent, run `fsdpqlora doctor`."
         timer = threading.Timer(SLOW_ANSWER_SECONDS, log.warning, [hint])
         timer.start()
@@ -126,7 +122,7 @@ class World:
             timer.cancel()
 
     def sharded_by(self, strategy: Strategy) -> "World":
-        """Returns a world with this strategy's mesh. All ranks must call it, as it may make process groups."""
+        """Returns a world with this strategy's mesh. All ranks must call it, because it may create process groups."""
         shards = count_shards(strategy, self.size, self.local_size)
         if shards == self.mesh.size(-1):
             return replace(self, strategy=strategy)
@@ -135,10 +131,10 @@ class World:
         return world
 
     def with_fake_process_group(self) -> "World":
-        """Returns a world whose mesh's collectives move nothing, so that no rank waits for one that has failed."""
+        """Returns a world whose mesh has no-op collectives, so that no rank waits for a rank that has failed."""
         import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
 
-        # Meshes that differ only in their groups are equal, and DTensor's cache would hand this one to the real run.
+        # Distinct names keep DTensor's cache from giving this mesh to the real run: mesh equality ignores the groups.
         shape = tuple(self.mesh.shape)
         names = tuple(f"fake {dimension}" for dimension in range(self.mesh.ndim))
         backends: Any = dict.fromkeys(range(len(shape)), "fake")
@@ -152,7 +148,7 @@ class World:
         return torch.get_device_module(self.device).memory_stats(self.device).get("num_alloc_retries", 0)
 
     def allowances_gib(self) -> dict[str, float]:
-        """Returns what a GPU holds beside this rank's tensors, by the plan's names for it."""
+        """Returns the GPU memory used beyond this rank's tensors, under the names that the plan uses."""
         if self.device.type == "cpu":
             return {}
         module = torch.get_device_module(self.device)
@@ -169,7 +165,7 @@ class World:
 
 
 def count_shards(strategy: str, size: int, local_size: int) -> int:
-    """Returns over how many ranks each weight is sharded."""
+    """Returns the number of ranks that each weight is sharded across."""
     if strategy == "ddp":
         return 1
     if not strategy.startswith("hybrid"):

@@ -23,7 +23,7 @@ def start_ranks(
 ) -> list[Popen[bytes]]:
     """Runs `python -m module` for each rank. The processes are killed, and the port freed, when `stack` closes.
 
-    Each is a fresh interpreter: CUDA does not survive a fork, and `spawn` would run the caller's script again.
+    Each rank is a fresh interpreter, because CUDA does not survive a fork and `spawn` would rerun the caller's script.
     """
     environment = _shared_environment(config, count, stack) | variables
     command = [sys.executable, "-P", "-m", module, *arguments]
@@ -45,13 +45,13 @@ def _shared_environment(config: MachineFlags, count: int, stack: ExitStack) -> d
         "MASTER_PORT": str(_reserve_port(address, config.master_port, stack)),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
     }
-    if count > 1 or usable_cores() < (os.cpu_count() or 1):  # by itself, torch counts the host's cores
+    if count > 1 or usable_cores() < (os.cpu_count() or 1):  # torch would use all of the host's cores
         environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     return environment
 
 
 def _reserve_port(address: str, port: int | None, stack: ExitStack) -> int:
-    """Binds it without listening: rank 0 can then listen on it, and the system gives it to nobody else meanwhile."""
+    """Binds the port without listening, so that no other program gets it before rank 0 listens on it."""
     try:
         family, *_, socket_address = socket.getaddrinfo(address, port or 0, type=socket.SOCK_STREAM)[-1]
         reservation = stack.enter_context(socket.socket(family))

@@ -23,6 +23,7 @@ from fsdpqlora.runs.first_stage import with_first_stage
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.resume import ResumeState
+from fsdpqlora.system.files import read_json_or_empty
 from fsdpqlora.system.process import importing_libraries
 from fsdpqlora.system.signals import STOP_SIGNALS, handling_stop_signals
 
@@ -33,22 +34,22 @@ def train(config: Config) -> dict[str, Any]:
     """Runs the training that `config` describes, and returns the contents of its `run.json`.
 
     Raises `UserError` for what the caller can fix, and `RankError` if a rank that this call started fails. On SIGTERM,
-    SIGINT or SIGUSR1 it saves a checkpoint and raises `KeyboardInterrupt`; the same call then resumes.
+    SIGINT or SIGUSR1, it saves a checkpoint and raises `KeyboardInterrupt`; the same call then resumes.
     """
     from fsdpqlora.data.readers.in_memory import with_rows_in_files
 
     config = with_first_stage(with_rows_in_files(config))
     machine = section(MachineFlags, config)
-    if not _is_in_a_group():
+    if not _has_process_group():
         adopt_launcher(machine)
-    if _is_in_a_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+    if _has_process_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         from fsdpqlora.launcher.worker import run_rank
 
         return run_rank(config)
     from fsdpqlora.data.readers.resolve import find_sources
     from fsdpqlora.weights.locate import ModelFiles
 
-    # The ranks check these too, but only after they have spent seconds on imports.
+    # Check the folder, data and model now. The ranks check them too, but only after seconds of imports.
     with ExitStack() as lock:
         folder = RunFolder(folder_of(config))
         folder.check_usable(ModelConfig.of(config), lock)
@@ -57,7 +58,7 @@ def train(config: Config) -> dict[str, Any]:
     find_sources(section(DataConfig, flags))
     model = ModelConfig.of(flags)
     ModelFiles.locate(resume.at_its_commit(model) if resume else model)
-    if config.device == "cpu":  # which spares this process the import of torch
+    if config.device == "cpu":  # this process then need not import torch
         return _run_ranks(config, max(1, config.world_size))
     with importing_libraries():
         from fsdpqlora.distributed.devices import count_ranks
@@ -65,7 +66,7 @@ def train(config: Config) -> dict[str, Any]:
     return _run_ranks(config, count_ranks(machine))
 
 
-def _is_in_a_group() -> bool:
+def _has_process_group() -> bool:
     distributed = sys.modules.get("torch.distributed")
     return distributed is not None and distributed.is_initialized()
 
@@ -77,7 +78,7 @@ def _run_ranks(config: Config, count: int) -> dict[str, Any]:
         (scratch / "config.json").write_text(json.dumps(explicit_flags(config)))
         reports = [scratch / f"rank-{rank}.json" for rank in range(count)]
         for report in reports:
-            report.write_text(" " * REPORT_BYTES)  # now, as the disk may be full when a rank fails
+            report.write_text(" " * REPORT_BYTES)  # reserve space, because the disk may be full when a rank fails
         stack.enter_context(handling_stop_signals(partial(_on_signal, signals)))
         machine = section(MachineFlags, config)
         ranks = start_ranks("fsdpqlora.launcher.worker", [str(scratch)], count, machine, stack, {}, stdin=PIPE)
@@ -99,48 +100,41 @@ def _on_signal(signals: list[int], number: int) -> None:
         raise KeyboardInterrupt
     if not signals:
         hint = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
-        with suppress(OSError):  # not through `sys.stderr`, which the signal may have interrupted
+        with suppress(OSError):  # the signal may have interrupted a write to `sys.stderr`, so bypass it
             os.write(2, f"\nSaving and stopping.{hint}\n".encode())
     signals.append(number)
 
 
 def _wait(ranks: list[Popen[bytes]], reports: list[Path], signals: list[int]) -> dict[str, Any]:
-    is_passed_on = False
+    has_forwarded_signal = False
     while True:
-        if signals and not is_passed_on:
-            is_passed_on = True
+        if signals and not has_forwarded_signal:
+            has_forwarded_signal = True
             for process in ranks:
                 process.send_signal(signal.SIGUSR1)
         codes = [process.poll() for process in ranks]
         if any(codes):
             raise _first_failure(ranks, reports)
         if None not in codes:
-            return _read(reports[0])["result"]
+            return read_json_or_empty(reports[0])["result"]
         time.sleep(0.05)
 
 
-def _read(report: Path) -> dict[str, Any]:
-    try:
-        return json.loads(report.read_text())
-    except (OSError, ValueError):
-        return {}
-
-
 def _first_failure(ranks: list[Popen[bytes]], reports: list[Path]) -> BaseException:
-    """Returns the earliest failure, which is the cause: when one rank dies, the others lose their connection and fail
-    too.
-    """
+    """Returns the earliest failure. Later failures only follow from losing the connection to the failed rank."""
     time.sleep(0.5)  # a killed rank's sockets close before its exit status can be read
-    if stall := _stall(ranks, reports):
+    if stall := _stall_error(ranks, reports):
         return stall
     for rank, (process, report) in enumerate(zip(ranks, reports, strict=True)):
-        if (code := process.poll()) and not _read(report):
-            if -code in STOP_SIGNALS:  # a rank handles these only while it has something to lose
+        if (code := process.poll()) and not read_json_or_empty(report):
+            if -code in STOP_SIGNALS:  # a rank catches these signals only while it has unsaved progress
                 return Stopped("Stopped. No step is lost, and the same command resumes.")
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             hint = " That is usually the system running out of RAM." if code == -signal.SIGKILL else ""
             return RankError(f"rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
-    outcomes: list[dict[str, Any]] = [_read(report) | {"rank": rank} for rank, report in enumerate(reports)]
+    outcomes: list[dict[str, Any]] = [
+        read_json_or_empty(report) | {"rank": rank} for rank, report in enumerate(reports)
+    ]
     first = min((outcome for outcome in outcomes if "error" in outcome), key=lambda outcome: outcome["time"])
     if first["kind"] == "UserError":
         return UserError(**first["error"])
@@ -149,7 +143,7 @@ def _first_failure(ranks: list[Popen[bytes]], reports: list[Path]) -> BaseExcept
     return RankError(f"rank {first['rank']} failed:\n{first['error']}")
 
 
-def _stall(ranks: list[Popen[bytes]], reports: list[Path]) -> RankError | None:
+def _stall_error(ranks: list[Popen[bytes]], reports: list[Path]) -> RankError | None:
     files = [report.with_suffix(".stacks") for report in reports]
     stacks = [file.read_text(errors="replace").strip() if file.exists() else "" for file in files]
     if not any(stacks):

@@ -1,4 +1,4 @@
-"""Runs one rank: its environment, its console and, under our own launcher, its report to the parent."""
+"""Runs one rank. Under the built-in launcher, the rank also reports its outcome to the parent process."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from fsdpqlora.system.signals import STACKS
 def run_rank(config: Config) -> dict[str, Any]:
     set_torch_defaults()
     with importing_libraries():
-        from fsdpqlora.distributed.rendezvous import join_world  # late, as torch reads its environment on import
+        from fsdpqlora.distributed.rendezvous import join_world  # torch reads its environment variables on import
 
     with (
         join_world(section(MachineFlags, config), config.sharding_strategy) as world,
@@ -37,7 +37,7 @@ def run_rank(config: Config) -> dict[str, Any]:
         try:
             return run(config, world).as_json()
         except Stopped:
-            world.barrier()  # a launcher ends the others as soon as one has exited
+            world.barrier()  # a launcher kills the remaining ranks as soon as any rank exits
             raise
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -50,14 +50,14 @@ def run_rank(config: Config) -> dict[str, Any]:
 
 
 def _exit_with_parent() -> None:
-    """Waits for the end of standard input. That is a pipe from the launcher, which closes however the launcher ends."""
+    """Exits when standard input closes. It is a pipe from the launcher, so it closes even if the launcher is killed."""
     os.read(0, 1)
     os._exit(1)
 
 
 def _main(scratch: Path) -> NoReturn:
     """Runs the `config.json` in the launcher's scratch folder, and leaves this rank's report there."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, and even inside a library
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, Ctrl-C kills the rank, even inside C code
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     set_process_defaults()
     report = scratch / f"rank-{os.environ['RANK']}.json"
@@ -71,7 +71,7 @@ def _main(scratch: Path) -> NoReturn:
         outcome = {"kind": "Stopped", "error": str(stop)}
     except Exception:
         outcome = {"kind": "crash", "error": traceback.format_exc().rstrip()}
-    with report.open("r+") as file:  # into the room that the launcher has kept
+    with report.open("r+") as file:  # overwrite the space that the launcher reserved
         file.write(json.dumps(outcome | {"time": time.monotonic()}))
     with suppress(OSError):
         sys.stdout.flush()

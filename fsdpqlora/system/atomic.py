@@ -1,4 +1,4 @@
-"""Writes files so that a reader, or a crash, finds the old content or the new and never a part."""
+"""Writes files so that a reader, or a crash, sees either the old content or the new, never a partial file."""
 
 import errno
 import json
@@ -38,7 +38,7 @@ def staging_folder(path: Path) -> Iterator[Path]:
 
 
 def move_files(names: Iterable[str], source: Path, target: Path) -> None:
-    """Moves the files in the given order. Each replaces its namesake atomically."""
+    """Moves the files in the given order. Each file atomically replaces any file of the same name."""
     for name in names:
         (target / name).parent.mkdir(exist_ok=True)
         (source / name).replace(target / name)

@@ -26,7 +26,7 @@ def read_json_or_empty(path: Path) -> dict[str, Any]:
 
 
 def check_writable(folder: Path, flag: str) -> None:
-    """Refuses a folder that could not be written to, without making it."""
+    """Raises `UserError` if the folder could not be created or written to. It does not create the folder."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UserError(f"{existing} is not a folder that can be written to.", f"Pass another --{flag}.")

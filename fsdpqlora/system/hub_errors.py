@@ -14,7 +14,7 @@ SIGN_IN = "run `hf auth login` or set HF_TOKEN"
 
 @contextmanager
 def explaining_hub_errors(name: str, kind: str = "model", first_file: str = "config.json") -> Iterator[None]:
-    """Wraps a download from the repository `name`, which is a `kind` of thing that must have `first_file`."""
+    """Turns download errors into `UserError`. The repository `name` should hold a `kind`, and so a `first_file`."""
     try:
         yield
     except UserError:
@@ -54,7 +54,7 @@ def is_network_error(error: BaseException | None) -> bool:
     if error is None:
         return False
     status = getattr(getattr(error, "response", None), "status_code", 0)
-    is_transport_error = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of any HTTP client
+    is_transport_error = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # in any HTTP client
     if is_transport_error or isinstance(error, ConnectionError | TimeoutError) or status == 429 or status >= 500:
         return True
     return is_network_error(error.__cause__ or error.__context__)
@@ -65,10 +65,10 @@ def status_of(error: BaseException) -> int | None:
 
 
 def hub_cause(error: BaseException) -> str:
-    """Returns what the server said, if it answered. The client's own first line has only the request's id."""
+    """Returns the server's message, if any, without the token. The client's first line has only the request's id."""
     reply = _deepest_reply(error)
-    said = getattr(reply, "server_message", None)
-    cause = f"{status_of(error)}: {' '.join(said.split()).rstrip('.')}" if said else first_line(reply)
+    message = getattr(reply, "server_message", None)
+    cause = f"{status_of(error)}: {' '.join(message.split()).rstrip('.')}" if message else first_line(reply)
     return cause.replace(hub.get_token() or "\0", "***")
 
 

@@ -1,11 +1,11 @@
-"""Prints for a run. Rank 0 prints for all: notes go to standard output and warnings to standard error."""
+"""Prints a run's messages on rank 0. Notes go to standard output and warnings to standard error."""
 
 import logging
 import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tqdm import tqdm
 
@@ -13,30 +13,30 @@ from fsdpqlora.errors import counted
 from fsdpqlora.system.signals import unless_closed
 
 log = logging.getLogger("fsdpqlora")
-ONCE = {"once": True}  # as a note's `extra`
+ONCE = {"once": True}  # pass as `extra` to print a note only once
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def visible(text: str) -> str:
-    """Escapes the characters that a terminal would obey."""
+    """Escapes control characters, so that a terminal does not interpret them."""
     return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class _Handler(logging.Handler):
-    """Repeats no warning, as a model is built more than once: for its plan, its dry run and its training."""
+    """Prints each warning once, because the model is built several times: for the plan, the dry run and training."""
 
     def __init__(self, keep_stdout_clean: bool) -> None:
         super().__init__()
         self._clean = keep_stdout_clean
-        self._said = set[str]()
+        self._printed = set[str]()
 
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         message = visible(self.format(record))
-        if message in self._said:
+        if message in self._printed:
             return
         if is_warning or getattr(record, "once", False):
-            self._said.add(message)
+            self._printed.add(message)
         if is_warning:
             message = f"warning: {message}"
         stream = sys.stderr if is_warning or self._clean else sys.stdout
@@ -65,11 +65,8 @@ def can_draw_bars() -> bool:
     return log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
 
 
-class Progress:
-    """Draws a bar on a terminal.
-
-    Elsewhere it prints a line every half minute, so that a log shows signs of life too.
-    """
+class Progress(AbstractContextManager["Progress"]):
+    """Draws a progress bar on a terminal, and otherwise logs a line every 30 seconds."""
 
     def __init__(self, label: str | None, total: int | None) -> None:
         self._label = label
@@ -77,12 +74,8 @@ class Progress:
         self._done = 0
         self._last_line = time.monotonic()
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc}: row {n:,}"
-        self._bar = tqdm(
-            desc=label, total=total, leave=False, disable=not (label and can_draw_bars()), bar_format=shape
-        )
-
-    def __enter__(self) -> "Progress":
-        return self
+        draws_bar = label and can_draw_bars()
+        self._bar = tqdm(desc=label, total=total, leave=False, disable=not draws_bar, bar_format=shape)
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
@@ -92,6 +85,5 @@ class Progress:
         self._bar.update(amount)
         if self._label and self._bar.disable and time.monotonic() - self._last_line > 30:
             self._last_line = time.monotonic()
-            log.info(
-                f"{self._label}: " + (f"{self._done / self._total:.0%}" if self._total else counted(self._done, "row"))
-            )
+            done = f"{self._done / self._total:.0%}" if self._total else counted(self._done, "row")
+            log.info(f"{self._label}: {done}")

@@ -15,12 +15,11 @@ SMALL_HIDDEN_SIZE = 640
 
 
 def tune_heap(hidden_size: int) -> None:
-    """Sets glibc's heap up for a model on the CPU. Call it before the model is built: even a meta model leaves holes.
+    """Tunes glibc's heap for a model on the CPU. Call it before building the model: even a meta model fragments it.
 
-    In the heap, each layer's gathered and dequantized weights leave holes that the next layer's do not reuse: about
-    four times the model's 4-bit size. So a large model has every tensor beyond the smallest mapped by itself, and
-    freeing it gives its pages back. That costs page faults. A small model's holes cannot add up to much, so its heap
-    keeps all that is freed.
+    Each layer's all-gathered and dequantized weights leave holes in the heap that the next layer does not reuse, about
+    four times the model's 4-bit size in total. A large model therefore uses mmap for all except the smallest tensors,
+    which returns freed pages but costs page faults. A small model fragments little, so its heap keeps freed memory.
     """
     if platform.libc_ver()[0] == "glibc":
         large = {M_MMAP_THRESHOLD: 2**17, M_TRIM_THRESHOLD: 2**17, M_MMAP_MAX: 2**16}
@@ -30,18 +29,18 @@ def tune_heap(hidden_size: int) -> None:
 
 
 def set_process_defaults() -> None:
-    """Sets up a process that is ours and no caller's, before it imports torch."""
+    """Sets defaults for a process that fsdpqlora owns, unlike a Python caller's. Call it before importing torch."""
     set_torch_defaults()
-    # We compile nothing, but importing hqq, as transformers does, would spend seconds on loading the compiler.
+    # Nothing here uses torch.compile, but transformers imports hqq, which would spend seconds loading the compiler.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 def set_torch_defaults() -> None:
-    # torch's own Triton operators need a C compiler, and have no fall-back as ours do.
+    # torch's own Triton operators need a C compiler, and unlike our kernels they have no fallback.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
-    # Huge pages for large CPU tensors, whose page faults can otherwise take longer than their arithmetic.
+    # Without huge pages, the page faults of large CPU tensors can take longer than the arithmetic.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Flat batches differ in size at every step, which fragments a plain allocator. Some WSL drivers lack this one.
+    # Batches vary in size, which fragments the default allocator. Some WSL drivers lack expandable segments.
     if "microsoft" not in platform.release().lower():
         _add_expandable_segments()
     # By default OpenMP's threads spin while they wait, and one other busy process then slows training many times over.
@@ -49,7 +48,7 @@ def set_torch_defaults() -> None:
 
 
 def _add_expandable_segments() -> None:
-    """Adds the setting to each of these variables that the user has set, as torch reads only one of them."""
+    """Enables expandable segments in every allocator variable that is set, because torch reads only one of them."""
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "")
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"):
         if name in os.environ and "expandable_segments" not in os.environ[name]:
@@ -58,7 +57,7 @@ def _add_expandable_segments() -> None:
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Pauses the garbage collector, which would search torch's and transformers' 400,000 objects again and again."""
+    """Pauses the garbage collector, which would repeatedly scan torch's and transformers' 400,000 objects."""
     thresholds = gc.get_threshold()
     gc.set_threshold(0)
     try:
@@ -69,7 +68,7 @@ def importing_libraries() -> Iterator[None]:
 
 @contextmanager
 def hidden_module(name: str) -> Iterator[None]:
-    """Makes importing a package fail at once, for a library that would use it if it could."""
+    """Makes importing the package fail, so that a library does not use it as an optional dependency."""
     imported = sys.modules.get(name)
     sys.modules[name] = None  # type: ignore[assignment]
     try:

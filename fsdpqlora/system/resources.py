@@ -1,4 +1,4 @@
-"""Finds the RAM and the cores that this process may use. In a container, the system's own figures are the host's."""
+"""Finds the RAM and the cores that this process may use. In a container, the system reports the host's totals."""
 
 import math
 import os
@@ -12,7 +12,7 @@ ROOT = Path("/")
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Returns bytes that can still be taken. Cached files do not count as used."""
+    """Returns the bytes of RAM that are still available. Cached files do not count as used."""
     free = [psutil.virtual_memory().available]
     for group in _control_groups("memory", root):
         if limit := _number(group / "memory.max") or _number(group / "memory.limit_in_bytes"):
@@ -25,7 +25,7 @@ def free_memory(root: Path = ROOT) -> int:
 
 
 def own_memory() -> int:
-    """Returns what this process holds beyond the files that it has mapped."""
+    """Returns this process's resident bytes, excluding memory-mapped files."""
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -40,7 +40,7 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """Yields this process's cgroup and those above it. A container sees its own as the topmost."""
+    """Yields this process's cgroup and its ancestors. A container sees its own cgroup as the root."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers:  # cgroup v2

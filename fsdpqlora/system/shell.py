@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def shell_word(text: str) -> str:
-    """Quotes an argument. Characters that are not printable are escaped in `$'...'`, so no terminal obeys them."""
+    """Quotes an argument. Unprintable characters are escaped in `$'...'`, so a terminal does not interpret them."""
     if text.isprintable():
         return shlex.quote(text)
     return f"$'{''.join(map(_escaped, text))}'"

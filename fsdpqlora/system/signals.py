@@ -1,4 +1,4 @@
-"""Handles the signals that ask a run to save and stop, and output that outlives its terminal."""
+"""Handles the signals that ask a run to save and stop, and output to a closed terminal or pipe."""
 
 import os
 import signal
@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import TextIO
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-STACKS = "FSDPQLORA_STACKS"  # from our launcher: the file for a stalled rank's stack traces
+STACKS = "FSDPQLORA_STACKS"  # the built-in launcher sets this variable to the file for a stalled rank's stack traces
 
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Calls `handler` on those signals, if this is the main thread. SIGHUP is ignored, in child processes too."""
+    """Calls `handler` on `STOP_SIGNALS`, if this is the main thread. SIGHUP is ignored, in child processes too."""
     handlers = dict.fromkeys(STOP_SIGNALS, lambda number, frame: handler(number)) | {signal.SIGHUP: signal.SIG_IGN}
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, new) for number, new in handlers.items() if is_main}  # type: ignore[arg-type]

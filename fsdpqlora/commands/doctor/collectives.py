@@ -1,4 +1,4 @@
-"""Checks the collectives between ranks. It is also the program that each of those ranks runs."""
+"""Checks the collectives between ranks. Each rank of the check runs this module as its program."""
 
 import faulthandler
 import os
@@ -17,21 +17,21 @@ from fsdpqlora.distributed.nccl_p2p import WITHOUT_PEER_TO_PEER, workaround_file
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.launcher.processes import start_ranks
 
-START_SECONDS = 180  # for imports from a slow disk, which the limit on the collective does not count
+START_SECONDS = 180  # allows for imports from a slow disk, on top of the collective's own time limit
 SLOW_GBPS = 3
 
 
 def check_collective(kind: str, ranks: int, seconds: float) -> Finding:
-    """Times an all-gather, and writes or removes the marker by which `train` knows to turn NCCL's peer-to-peer off."""
+    """Times an all-gather, and writes or removes the marker that tells `train` to disable NCCL's peer-to-peer."""
     markers = [workaround_file(torch.device(kind, index)) for index in range(ranks)]
     between = f"{ranks} {'CPU processes' if kind == 'cpu' else 'GPUs'}"
-    as_it_is = {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "0")}
-    outcome = _run_ranks(kind, ranks, seconds, as_it_is)
+    current_setting = {"NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "0")}
+    outcome = _run_ranks(kind, ranks, seconds, current_setting)
     without_p2p = outcome
     if isinstance(outcome, str):
         without_p2p = _run_ranks(kind, ranks, seconds, WITHOUT_PEER_TO_PEER)
         if isinstance(without_p2p, float):  # the first try may only have been slow to start
-            outcome = _run_ranks(kind, ranks, seconds, as_it_is)
+            outcome = _run_ranks(kind, ranks, seconds, current_setting)
     if isinstance(outcome, float):
         if "NCCL_P2P_DISABLE" not in os.environ:
             for marker in markers:
@@ -64,10 +64,10 @@ def _run_ranks(kind: str, count: int, seconds: float, variables: dict[str, str])
             time.sleep(0.05)
         if all(code == 0 for code in codes):
             return float((scratch / "speed").read_text())
-        said = (scratch / "errors").read_text(errors="replace").strip()
-        if "Timeout (" in said or not any(codes):
+        output = (scratch / "errors").read_text(errors="replace").strip()
+        if "Timeout (" in output or not any(codes):
             return f"it hangs for over {seconds:g} s"
-        return f"it fails ({said.splitlines()[-1][:200] if said else 'without a message'})"
+        return f"it fails ({output.splitlines()[-1][:200] if output else 'without a message'})"
 
 
 def _rank(kind: str, seconds: float, result: Path) -> None:
@@ -75,14 +75,14 @@ def _rank(kind: str, seconds: float, result: Path) -> None:
         world.barrier()
         faulthandler.dump_traceback_later(seconds, exit=True)  # fires even in a rank that is stuck in the driver
         own = torch.full((2**20 if kind == "cpu" else 2**24,), float(world.rank), device=world.device)
-        everyones = [torch.empty_like(own) for _ in range(world.size)]
+        gathered = [torch.empty_like(own) for _ in range(world.size)]
         times = []
         for _ in range(3):
             started = time.perf_counter()
-            dist.all_gather(everyones, own)
+            dist.all_gather(gathered, own)
             torch.get_device_module(world.device).synchronize()
             times.append(time.perf_counter() - started)
-        if any((part != rank).any() for rank, part in enumerate(everyones)):
+        if any((part != rank).any() for rank, part in enumerate(gathered)):
             raise ValueError("the values arrive changed")
         faulthandler.cancel_dump_traceback_later()
         if world.is_main:

@@ -7,10 +7,10 @@ from fsdpqlora.errors import UserError
 
 class Finding(NamedTuple):
     check: str
-    status: Literal["ok", "warning", "problem"]  # with a problem, a run would fail
+    status: Literal["ok", "warning", "problem"]  # "problem" means that a run would fail
     detail: str
     fix: str | None = None
-    is_transient: bool = False  # as `UserError` has it
+    is_transient: bool = False  # see `UserError`
 
 
 def warn_if(condition: bool, check: str, detail: str, fix: str) -> Finding:

@@ -25,7 +25,7 @@ SLOW_GBPS = 5
 
 
 def check_driver(requested: str) -> tuple[Finding, str]:
-    """Returns the finding, and the type of device that there is to check."""
+    """Returns the finding, and the device type for the remaining checks."""
     cuda = torch.version.cuda
     driver = _nvidia_driver()
     detail = f"torch {torch.__version__}"
@@ -35,7 +35,7 @@ def check_driver(requested: str) -> tuple[Finding, str]:
         detail += f", driver {driver}"
     needed = OLDEST_DRIVER.get(int(cuda.split(".")[0]), 0) if cuda else 0
     if requested != "cpu" and driver and int(driver.split(".")[0]) < needed and not torch.cuda.is_available():
-        fix = "Update the driver, or with one from 525 on and no RTX 50 card, install torch's cu126 build."
+        fix = "Update the driver. With driver 525 or newer and no RTX 50 card, torch's cu126 build also works."
         return Finding("driver", "problem", f"{detail}, but that build needs driver {needed} or newer", fix), "cpu"
     try:
         return Finding("driver", "ok", detail), choose_device_type(requested)
@@ -83,11 +83,11 @@ def check_kernels(device: torch.device) -> Finding:
     inputs = RandomInputs(choose_precision("auto", device).compute, device)
     try:
         verify(triton_kernels(device), [WeightKind((1024, 1024), 4, affine) for affine in (False, True)], inputs)
-    except Exception as error:  # as when training
+    except Exception as error:  # training also falls back on any error
         fix = "Install the Triton that came with this torch, and a C compiler. Until then, slower kernels are used."
         return Finding("kernels", "warning", f"the Triton kernels do not work ({explain_triton_error(error)})", fix)
     flash = (
-        "FlashAttention too"
+        "FlashAttention works"
         if flash_attention_works(inputs, verify_flash_attention)
         else "attention runs document by document"
     )

@@ -24,21 +24,20 @@ WEIGHTS_OF_70B = 140 * GIB
 def check_memory(gpus: int) -> Iterator[Finding]:
     free = free_memory()
     wanted = 4 * GIB * (gpus + 1)
-    detail = (
-        f"{free / GIB:.1f} GiB are free for this container, of the host's {psutil.virtual_memory().total / GIB:.1f}"
-    )
+    total = psutil.virtual_memory().total
+    detail = f"{free / GIB:.1f} GiB are free for this container, of the host's {total / GIB:.1f}"
     fix = "Stop other programs or rent more. `fsdpqlora plan` says what a run needs."
     yield warn_if(free < wanted, "ram", f"{detail}; {counted(usable_cores(), 'core')}", fix)
     if SHARED_MEMORY.is_dir():
         shared = shutil.disk_usage(SHARED_MEMORY).free
-        fix = "NCCL needs it between GPUs: start the container with --shm-size=1g."
+        fix = "NCCL needs shared memory between GPUs: start the container with --shm-size=1g."
         yield warn_if(gpus > 1 and shared < GIB // 2, "shared_memory", f"{shared / GIB:.2f} GiB are free", fix)
 
 
 def check_disks(output_dir: str | None) -> Iterator[Finding]:
     places = (
         ("model_disk", hub.constants.HF_HUB_CACHE, WEIGHTS_OF_70B, "A 70B model takes 140 GiB", "set HF_HOME to"),
-        ("output_disk", output_dir or "output", 4 * GIB, "Its adapter takes 3 GiB", "pass --output_dir"),
+        ("output_disk", output_dir or "output", 4 * GIB, "A 70B adapter takes 3 GiB", "pass --output_dir"),
     )
     for check, name, wanted, reason, way in places:
         path = Path(name).expanduser().absolute()
@@ -47,17 +46,13 @@ def check_disks(output_dir: str | None) -> Iterator[Finding]:
             yield Finding(check, "problem", f"{existing} cannot be written to", f"To fix that, {way} another folder.")
             continue
         free = shutil.disk_usage(existing).free
-        yield warn_if(
-            free < wanted,
-            check,
-            f"{free / GIB:,.0f} GiB are free at {path}",
-            f"{reason}: for that, {way} a larger disk.",
-        )
+        fix = f"{reason}. If you need that much, {way} a larger disk."
+        yield warn_if(free < wanted, check, f"{free / GIB:,.0f} GiB are free at {path}", fix)
 
 
 def check_compiler() -> Finding:
     """Looks for a C compiler as Triton does, and tries the header that Triton includes."""
-    fix = "Triton needs one, or a GPU runs slower kernels: apt install gcc python3-dev"
+    fix = "Triton needs a C compiler, or a GPU runs slower kernels: apt install gcc python3-dev"
     if not (compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return Finding("compiler", "warning", "there is no gcc or clang, and CC is not set", fix)
     command = [compiler, "-fsyntax-only", f"-I{sysconfig.get_paths()['include']}", "-x", "c", "-"]
@@ -76,15 +71,15 @@ def check_hub(config: ModelConfig) -> Finding:
             files.check_room()
         except UserError as error:
             return problem_from("hub", error)
-        return Finding("hub", "ok", f"the files of {files.name} can be had")
+        return Finding("hub", "ok", f"the files of {files.name} are available")
     endpoint = hub.constants.ENDPOINT
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url("openai-community/gpt2", "config.json"), timeout=10)
     except hub.errors.RepositoryNotFoundError:
-        pass  # a mirror that lacks it has still answered
+        pass  # a mirror that lacks this model is still reachable
     except Exception as error:  # the hub's client passes on the errors of its HTTP layer
         fix = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or train from folders."
         return Finding("hub", "warning", f"{endpoint} does not answer ({first_line(error)})", fix)
-    fix = "Gated models such as Llama need one: run `hf auth login` or set HF_TOKEN."
+    fix = "Gated models such as Llama need a token: run `hf auth login` or set HF_TOKEN."
     token = "a token is set" if hub.get_token() else "no token is set"
     return warn_if(not hub.get_token(), "hub", f"{endpoint} answers, and {token}", fix)

@@ -17,7 +17,7 @@ from fsdpqlora.errors import UserError, short_list
 
 def main(config: Config, as_json: bool, collective_seconds: float) -> None:
     findings = []
-    for finding in examine(config, collective_seconds):
+    for finding in _run_checks(config, collective_seconds):
         findings.append(finding)
         if not as_json:
             print(f"{finding.status:<8} {finding.check:<14} {finding.detail}", flush=True)
@@ -34,14 +34,14 @@ def main(config: Config, as_json: bool, collective_seconds: float) -> None:
         )
 
 
-def examine(config: Config, collective_seconds: float) -> Iterator[Finding]:
+def _run_checks(config: Config, collective_seconds: float) -> Iterator[Finding]:
     driver, kind = check_driver(config.device)
     yield driver
     gpus = 0 if kind == "cpu" else count_ranks(section(MachineFlags, config, device=kind))
     usable = True
     if not gpus and config.device != "cpu":
         fix = "Only small models train on a CPU. In Docker, pass --gpus all; check CUDA_VISIBLE_DEVICES."
-        yield Finding("gpu", "warning", "torch can use none", fix)
+        yield Finding("gpu", "warning", "torch finds no usable GPU", fix)
     for finding in (finding for index in range(gpus) for finding in check_gpu(kind, index)):
         usable &= finding.status != "problem"
         yield finding

@@ -34,6 +34,6 @@ def config_of(arguments: list[str], command: str = "sft") -> Config | None:
 
 def command_for(config: Config) -> str:
     values = {field.name: getattr(config, field.name) for field in fields(config) if is_non_default(config, field.name)}
-    if "model_name" in explicit_flags(config):  # left out, it would be the base of an --init_adapter
+    if "model_name" in explicit_flags(config):  # if omitted, it would default to the --init_adapter's base model
         values = {"model_name": config.model_name} | values
     return shell_command(["fsdpqlora", "train", *as_arguments(values)])

@@ -29,7 +29,7 @@ OLD_NAMES = {
 
 
 class TrlArguments(dict[str, Any]):
-    """Gives each flag up once it is read, so that what is left at the end is what nothing has understood."""
+    """Removes each flag when it is read, so that only unrecognized flags remain at the end."""
 
     def take(self, name: str, hint: Any = str, default: Any = None) -> Any:
         value = self.pop(name, None)
@@ -46,17 +46,17 @@ class TrlArguments(dict[str, Any]):
         return number if number is None else int(number)
 
     def strategy(self, name: str, default: str, *more: str) -> str:
-        if self.get(name) is False:  # which is how YAML reads `no`
+        if self.get(name) is False:  # YAML reads `no` as False
             self[name] = "no"
         return self.take(name, Literal[("no", "steps", "epoch", *more)], default)
 
-    def interval(self, name: str, notes: list[str], default: int | None, for_a_share: int | str) -> Any:
-        """Reads a number of steps. Trainer takes one below 1 as a share of the run."""
+    def interval(self, name: str, notes: list[str], default: int | None, if_fraction: int | str) -> Any:
+        """Reads a number of steps. Trainer reads a value below 1 as a fraction of the run."""
         if (steps := self.take(name, NonNegative | Literal["epoch"], default)) == "epoch":
             return steps
         if steps and steps < 1:
-            notes.append(f"--{name} {steps} is a share of the run, and becomes {for_a_share}.")
-            return for_a_share
+            notes.append(f"--{name} {steps} is a share of the run, and becomes {if_fraction}.")
+            return if_fraction
         return int(steps or 0) or None
 
     def mapping(self, name: str) -> dict[str, Any]:
@@ -73,21 +73,20 @@ class TrlArguments(dict[str, Any]):
 
 
 def read_arguments(arguments: list[str]) -> TrlArguments:
-    """Reads all flags. The command line wins over TRL's YAML, and that over the files for accelerate and DeepSpeed."""
-    typed = _renamed(_split(arguments))
-    from_file = _renamed(typed.mapping("config"))
-    from_file.pop("do_train", None)  # TRL's files may say false, and its script trains all the same
+    """Reads all flags. The precedence is the command line, TRL's YAML, then DeepSpeed's and accelerate's files."""
+    explicit = _renamed(_split(arguments))
+    from_file = _renamed(explicit.mapping("config"))
+    from_file.pop("do_train", None)  # TRL's files may say false, but its script trains anyway
     os.environ.update({name: str(value) for name, value in from_file.mapping("env").items()})
-    given = TrlArguments(from_file | typed)
+    given = TrlArguments(from_file | explicit)
     implied = from_accelerate_launch() | from_accelerate(given.take("accelerate_config"))
     if "deepspeed" in implied:
         given.setdefault("deepspeed", implied.pop("deepspeed"))
     deepspeed = from_deepspeed(given.mapping("deepspeed"))
     implied |= deepspeed | from_fsdp(given.pop("fsdp", None), given.mapping("fsdp_config"))
-    # Trainer builds no schedule and no optimizer of its own if DeepSpeed's file names one.
-    return TrlArguments(
-        implied | given | {name: deepspeed[name] for name in deepspeed.keys() & {"lr_scheduler_type", "optim"}}
-    )
+    # As in Trainer, a scheduler or optimizer type in DeepSpeed's file overrides the flags.
+    overrides = {name: deepspeed[name] for name in deepspeed.keys() & {"lr_scheduler_type", "optim"}}
+    return TrlArguments(implied | given | overrides)
 
 
 def _split(arguments: list[str]) -> dict[str, Any]:
@@ -96,7 +95,7 @@ def _split(arguments: list[str]) -> dict[str, Any]:
     for argument in arguments:
         if argument.startswith("--"):
             name, equals, value = argument[2:].partition("=")
-            if name != "dataset" or name not in words:  # only that flag may be repeated
+            if name != "dataset" or name not in words:  # only --dataset may be repeated
                 words[name] = []
             values = words[name]
             if equals:
@@ -110,8 +109,8 @@ def _split(arguments: list[str]) -> dict[str, Any]:
 
 def _renamed(flags: dict[str, Any]) -> TrlArguments:
     given = TrlArguments()
-    for typed, value in flags.items():
-        name = typed.replace("-", "_")
+    for spelling, value in flags.items():
+        name = spelling.replace("-", "_")
         if name.startswith("no_") and name not in ("no_cuda", "no_sync") and value is True:
             name = name.removeprefix("no_")
             value = False

@@ -7,25 +7,25 @@ from fsdpqlora.config.flags import Config, explicit_flags, recipe_of
 from fsdpqlora.config.sections import ModelConfig
 
 ALL_LINEAR = "all-linear"
-# In these families of transformers' conversion tables, experts were once linear layers. PEFT still takes the old
-# names, and all-linear, to mean the fused experts.
-OLD_EXPERT_NAMES = {"qwen2_moe": {"gate_proj", "up_proj", "down_proj"}, "mixtral": {"w1", "w2", "w3"}}
-# The MoEs to which PEFT gives its default target_modules beside target_parameters.
+# transformers fuses the per-expert linear layers of these model families when it loads them. PEFT maps the per-expert
+# names, and all-linear, to the fused experts.
+UNFUSED_EXPERT_NAMES = {"qwen2_moe": {"gate_proj", "up_proj", "down_proj"}, "mixtral": {"w1", "w2", "w3"}}
+# For these MoEs, PEFT adds its default target_modules even when target_parameters is set.
 HAVE_DEFAULT_TARGETS = ("llama4", "gemma4", "nemotron_h")
 
 
 def with_pefts_targets(config: Config, parameters: str | None, notes: list[str]) -> Config:
-    """Takes a config with TRL's --lora_target_modules, and TRL's --lora_target_parameters."""
+    """Returns the config with the targets that PEFT would adapt. `parameters` is TRL's --lora_target_parameters."""
     modules = str(config.lora_target_modules).split(",")
     is_all_linear = modules == [ALL_LINEAR]
     changes: dict[str, Any] = {"lora_target_modules": "all"} if is_all_linear else {}
     if parameters and (config.init_adapter or not recipe_of(config).adapter):
         raise unsupported("lora_target_parameters without a new adapter", "Pass --use_peft, without --init_adapter")
-    names_experts = is_all_linear or any(names <= set(modules) for names in OLD_EXPERT_NAMES.values())
-    # PEFT has neither dropout nor DoRA for experts, and neither have we.
+    names_experts = is_all_linear or any(names <= set(modules) for names in UNFUSED_EXPERT_NAMES.values())
+    # Like PEFT, fsdpqlora supports neither dropout nor DoRA on experts.
     can_adapt_experts = recipe_of(config).adapter == "lora" and not (config.lora_dropout or config.init_adapter)
     if parameters or (names_experts and can_adapt_experts and config.expert_lora_rank is None):
-        changes |= _for_the_model(config, modules, _expert_names(parameters), notes)
+        changes |= _targets_for_model(config, modules, _expert_names(parameters), notes)
     return Config(**explicit_flags(config) | changes)
 
 
@@ -36,7 +36,7 @@ def _expert_names(parameters: str | None) -> list[str]:
     return [name if "." in name else f"experts.{name}" for name in names]  # a shared expert has the bare names too
 
 
-def _for_the_model(config: Config, modules: list[str], parameters: list[str], notes: list[str]) -> dict[str, Any]:
+def _targets_for_model(config: Config, modules: list[str], parameters: list[str], notes: list[str]) -> dict[str, Any]:
     import torch
     from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
 
@@ -52,12 +52,12 @@ def _for_the_model(config: Config, modules: list[str], parameters: list[str], no
     if not parameters and not experts_per_token(hf_config.get_text_config()):
         return {}
     family = _MODEL_TO_CONVERSION_PATTERN.get(hf_config.model_type, hf_config.model_type)
-    old_names = OLD_EXPERT_NAMES.get(family)
-    if old_names and (modules == [ALL_LINEAR] or old_names <= set(modules)):
+    unfused = UNFUSED_EXPERT_NAMES.get(family)
+    if unfused and (modules == [ALL_LINEAR] or unfused <= set(modules)):
         notes.append("PEFT would give the experts' gate_up_proj twice the rank, and under all-linear adapt the router.")
         parameters = ["experts.gate_up_proj", "experts.down_proj"]
         linears = linear_layers(init_on_meta(hf_config, torch.float32, "eager", config.trust_remote_code))
-        only_in_experts = {name for name in old_names if not any(is_named_by(linear, name) for linear in linears)}
+        only_in_experts = {name for name in unfused if not any(is_named_by(linear, name) for linear in linears)}
         modules = [name for name in modules if name not in only_in_experts]
     if not parameters:
         return {"expert_lora_rank": 0} if modules == [ALL_LINEAR] else {}

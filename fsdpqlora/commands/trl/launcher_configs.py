@@ -16,9 +16,9 @@ FSDP = {
     **dict.fromkeys(("hybrid_shard", "4"), "hybrid_full_shard"),
     **dict.fromkeys(("hybrid_shard_zero2", "5"), "hybrid_shard_grad_op"),
 }
-# The files that TRL ships, which its command line takes by name.
-NAMED = {"zero1": "shard_grad_op", "zero2": "shard_grad_op", "zero3": "full_shard", "multi_gpu": "ddp"}
-NAMED |= {"fsdp1": "full_shard", "fsdp2": "full_shard"}
+# TRL ships these accelerate configs, and its command line accepts them by name.
+BUILTIN = {"zero1": "shard_grad_op", "zero2": "shard_grad_op", "zero3": "full_shard", "multi_gpu": "ddp"}
+BUILTIN |= {"fsdp1": "full_shard", "fsdp2": "full_shard"}
 SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
@@ -33,11 +33,11 @@ def from_deepspeed(settings: Flags) -> Flags:
     flags = _zero(zero.get("stage", 0), *places)
     flags |= {kind: True for kind in ("bf16", "fp16") if _section(settings, kind, "enabled").get("enabled") is True}
     adam = _section(optimizer, "params")
-    curve = _section(schedule, "params")
-    betas = adam.get("betas") if isinstance(adam.get("betas"), list) else ()
-    flags |= dict(zip(("adam_beta1", "adam_beta2"), betas or (), strict=False))
+    schedule_params = _section(schedule, "params")
+    if isinstance(betas := adam.get("betas"), list):
+        flags |= dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
     flags |= {
-        "learning_rate": _stated(curve).get("warmup_max_lr", adam.get("lr")),
+        "learning_rate": _without_unset(schedule_params).get("warmup_max_lr", adam.get("lr")),
         "adam_epsilon": adam.get("eps"),
         "weight_decay": adam.get("weight_decay"),
     }
@@ -46,26 +46,26 @@ def from_deepspeed(settings: Flags) -> Flags:
         flags["optim"] = "adamw_torch" if kind in ("adam", "adamw") else kind
     if schedule:
         flags["lr_scheduler_type"] = SCHEDULES.get(schedule.get("type", ""), schedule.get("type"))
-        flags["warmup_steps"] = curve.get("warmup_num_steps")
+        flags["warmup_steps"] = schedule_params.get("warmup_num_steps")
     flags["per_device_train_batch_size"] = settings.get("train_micro_batch_size_per_gpu")
     flags["rows_per_step"] = settings.get("train_batch_size")
-    return _stated(flags | _step(settings))
+    return _without_unset(flags | _step_flags(settings))
 
 
 def from_accelerate(name: str | None) -> Flags:
     if name is None:
         return {}
-    if not os.path.exists(name) and name in (*NAMED, "single_gpu"):
-        return {"bf16": True} | ({"sharding_strategy": NAMED[name]} if name in NAMED else {"world_size": 1})
+    if not os.path.exists(name) and name in (*BUILTIN, "single_gpu"):
+        return {"bf16": True} | ({"sharding_strategy": BUILTIN[name]} if name in BUILTIN else {"world_size": 1})
     settings = read_settings(Path(name), "accelerate_config")
     if str(settings.get("num_machines", 1)) != "1" and "RANK" not in os.environ:
         raise UserError(
             f"{name} is for several machines.", f"Start with `accelerate launch --config_file {name} -m fsdpqlora sft`."
         )
-    if (gpus := str(_stated(settings).get("gpu_ids", "all"))) != "all" and "RANK" not in os.environ:
+    if (gpus := str(_without_unset(settings).get("gpu_ids", "all"))) != "all" and "RANK" not in os.environ:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus.strip("[]").replace(" ", "")
     flags = _accelerate(settings) | {"use_cpu": settings.get("use_cpu") or None}
-    return _stated(flags | {"world_size": None if "RANK" in os.environ else settings.get("num_processes")})
+    return _without_unset(flags | {"world_size": None if "RANK" in os.environ else settings.get("num_processes")})
 
 
 def from_accelerate_launch() -> Flags:
@@ -81,10 +81,10 @@ def from_accelerate_launch() -> Flags:
     settings = {
         "fsdp_config": {name: value for name, value in found.items() if name.startswith("fsdp_")},
         "deepspeed_config": deepspeed,
+        "distributed_type": kind,
+        "mixed_precision": found.get("accelerate_mixed_precision"),
     }
-    return _stated(
-        _accelerate(settings | {"distributed_type": kind, "mixed_precision": found.get("accelerate_mixed_precision")})
-    )
+    return _without_unset(_accelerate(settings))
 
 
 def from_fsdp(options: Any, settings: Flags) -> Flags:
@@ -92,12 +92,11 @@ def from_fsdp(options: Any, settings: Flags) -> Flags:
     if words in ([], ["false"], ["none"]):
         return {}
     flags = _fsdp(settings)
-    flags["sharding_strategy"] = next(
-        (FSDP[word] for word in words if "shard" in word and word in FSDP), flags["sharding_strategy"]
-    )
+    if strategies := [FSDP[word] for word in words if "shard" in word and word in FSDP]:
+        flags["sharding_strategy"] = strategies[0]
     if unknown := [word for word in words if word not in (*FSDP, "offload", "auto_wrap")]:
         raise UserError(f"--fsdp {unknown[0]} is none of full_shard, shard_grad_op, no_shard, hybrid_shard or offload.")
-    return _stated(flags | ({"use_cpu_offload": True} if "offload" in words else {}))
+    return _without_unset(flags | ({"use_cpu_offload": True} if "offload" in words else {}))
 
 
 def _accelerate(settings: Flags) -> Flags:
@@ -111,7 +110,7 @@ def _accelerate(settings: Flags) -> Flags:
     if kind == "deepspeed":
         own = settings.get("deepspeed_config") or {}
         flags |= _zero(own.get("zero_stage", 2), own.get("offload_param_device"), own.get("offload_optimizer_device"))
-        return flags | _step(own) | {"deepspeed": own.get("deepspeed_config_file")}
+        return flags | _step_flags(own) | {"deepspeed": own.get("deepspeed_config_file")}
     return flags | ({"sharding_strategy": "ddp"} if kind.startswith("multi_") else {})
 
 
@@ -141,12 +140,12 @@ def _section(settings: Flags, name: str, key: str = "type") -> Flags:
     return section
 
 
-def _step(settings: Flags) -> Flags:
+def _step_flags(settings: Flags) -> Flags:
     return {
         "gradient_accumulation_steps": settings.get("gradient_accumulation_steps"),
         "max_grad_norm": settings.get("gradient_clipping"),
     }
 
 
-def _stated(flags: Flags) -> Flags:
+def _without_unset(flags: Flags) -> Flags:
     return {name: value for name, value in flags.items() if value not in (None, "auto", "none")}

@@ -11,21 +11,21 @@ BUILDERS = ("json", "csv", "parquet", "arrow")  # `datasets` takes these as the 
 
 
 def from_mixture(entries: Any, notes: list[str]) -> dict[str, Any]:
-    """Returns flags that take the place of --dataset_name, as the list does in TRL."""
+    """Returns the flags for a `datasets:` list, which replaces --dataset_name as it does in TRL."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and "path" in entry for entry in entries):
         raise UserError("datasets must be a list in a --config file, and each of its entries needs a path.")
     if unknown := {key for entry in entries for key in entry} - KEYS:
-        raise UserError(f"An entry of datasets has {short_list(unknown)}. TRL's have: {short_list(KEYS, len(KEYS))}.")
-    names, parts, splits = zip(*(source for entry in entries for source in _sources(entry)), strict=True)
+        raise UserError(f"An entry of datasets has {short_list(unknown)}. Valid keys: {short_list(KEYS, len(KEYS))}.")
+    names, configs, splits = zip(*(source for entry in entries for source in _sources(entry)), strict=True)
     flags: dict[str, Any] = {"dataset_name": list(names) if names[1:] else names[0]}
-    flags["dataset_config"] = parts[0]
-    if len(parts) > 1 and any(parts):
-        flags["dataset_config"] = [part or "default" for part in parts]
+    flags["dataset_config"] = configs[0]
+    if len(configs) > 1 and any(configs):
+        flags["dataset_config"] = [config or "default" for config in configs]
     flags["dataset_train_split"] = None if set(splits) == {"train"} else list(splits)
     fractions = [entry.get("fraction") for entry in entries]
     if any(fractions) and len(names) > 1:
         if not all(fractions) or len(names) != len(entries):
-            raise UserError("With a fraction, each entry of datasets needs one, and one file or glob.")
+            raise UserError("If any entry of datasets has a fraction, each needs a fraction and a single file or glob.")
         notes.append("The fractions are kept by repeating the smaller datasets, where TRL would cut the larger ones.")
         flags["dataset_weights"] = fractions
     return flags | _columns(entries)
@@ -52,9 +52,9 @@ def _sources(entry: dict[str, Any]) -> list[tuple[str, str | None, str]]:
 
 def _columns(entries: list[dict[str, Any]]) -> dict[str, Any]:
     chosen = {frozenset(entry.get("columns") or ()) - {"tools", "chat_template_kwargs"} for entry in entries}
-    if chosen <= {frozenset(), frozenset({"prompt", "completion"})}:  # which are read first anyway
+    if chosen <= {frozenset(), frozenset({"prompt", "completion"})}:  # these columns have priority anyway
         return {}
     columns, *others = chosen
     if not others and len(columns) == 1:
         return {"text_column": next(iter(columns))}
-    raise UserError("The columns of datasets are not supported unless all name the same one.", "Remove them.")
+    raise UserError("In datasets, columns is supported only if every entry names the same single column.", "Remove it.")

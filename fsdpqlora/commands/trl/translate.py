@@ -10,7 +10,7 @@ from fsdpqlora.commands.trl.arguments import OLD_NAMES, TrlArguments
 from fsdpqlora.commands.trl.expert_targets import with_pefts_targets
 from fsdpqlora.commands.trl.mixture import from_mixture
 from fsdpqlora.commands.trl.preferences import preference_flags
-from fsdpqlora.commands.trl.unmapped_flags import HARMLESS, ONLY, unsupported
+from fsdpqlora.commands.trl.unmapped_flags import ALLOWED_VALUES, HARMLESS, unsupported
 from fsdpqlora.config.flags import Config, MachineFlags, explicit_flags, explicit_rows_per_step
 from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.config.sections import section
@@ -35,16 +35,16 @@ RENAMED = {
     "activation_checkpointing": "use_gradient_checkpointing",
     "num_processes": "world_size",
 }
-# Flags of Trainer's language-modelling script that TRL's lacks. The two differ in their learning rate.
-TRAINERS_OWN = {"block_size", "tokenizer_name", "validation_file", "validation_split_percentage", "max_train_samples"}
+# These flags identify Trainer's language-modelling script, whose default learning rate differs from TRL's.
+TRAINER_ONLY = {"block_size", "tokenizer_name", "validation_file", "validation_split_percentage", "max_train_samples"}
 ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
-SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
+LOW_BIT_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
 SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
 SCHEDULES |= {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
 
 
 def translate(given: TrlArguments, command: str = "sft") -> tuple[Config, list[str]]:
-    """Returns the config, and notes on what is different here."""
+    """Returns the config, and notes on how the run will differ from TRL's."""
     notes: list[str] = []
     if mixture := given.pop("datasets", None):
         given.update(from_mixture(mixture, notes))
@@ -52,29 +52,29 @@ def translate(given: TrlArguments, command: str = "sft") -> tuple[Config, list[s
         if not any(map(given.get, needed)):
             raise UserError(f"{command} needs --{needed[0]}.")
     if given.get("init_adapter") and not given.keys() & {"use_peft", "train_type"}:
-        given.update(_method_of_the_adapter(given))
+        given.update(_init_adapter_flags(given))
     if command != "sft":
         given.update(preference_flags(given, command, notes))
     parameters = given.take("lora_target_parameters", Names)
     if parameters and given.get("lora_dropout") is None:
         given["lora_dropout"] = 0
         notes.append("--lora_dropout is 0 and not TRL's 0.05, as PEFT has no dropout for --lora_target_parameters.")
-    is_trainers = given.keys() & TRAINERS_OWN and not given.keys() & {"use_peft", "max_length"}
-    given["learning_rate"] = given.take("learning_rate", NonNegative, 5e-5 if is_trainers else 2e-5)
+    is_trainer_script = given.keys() & TRAINER_ONLY and not given.keys() & {"use_peft", "max_length"}
+    given["learning_rate"] = given.take("learning_rate", NonNegative, 5e-5 if is_trainer_script else 2e-5)
     flags = {
         ours: value for theirs, ours in RENAMED.items() if (value := given.pop(theirs, None)) not in (None, "None")
     }
-    for part in (_method, _precision, _optimizer, _schedule, _rows, _evaluation, _outputs):
+    for part in (_method, _precision, _optimizer, _schedule, _data, _evaluation, _outputs):
         flags |= {name: value for name, value in part(given, flags, notes).items() if value is not None}
     chooses_batch = given.switch("auto_find_batch_size")
     flags |= {name: value for name in FLAGS if (value := given.pop(name, None)) is not None}
-    _account_for_the_rest(given, notes)
+    _check_remaining_flags(given, notes)
     config = with_pefts_targets(Config(**flags), parameters, notes)
     return _with_auto_batch(config) if chooses_batch else config, notes
 
 
-def _method_of_the_adapter(given: TrlArguments) -> Flags:
-    """Returns the flags that continue an --init_adapter: as its run trained it, unless a flag says how."""
+def _init_adapter_flags(given: TrlArguments) -> Flags:
+    """Returns the method flags that an --init_adapter was trained with, unless explicit flags choose the method."""
     record = read_record(Path(convert_flag("init_adapter", given["init_adapter"], str)).expanduser())
     if not record or given.keys() & {"load_in_4bit", "use_dora"}:
         return {"use_peft": True}
@@ -85,24 +85,24 @@ def _method_of_the_adapter(given: TrlArguments) -> Flags:
 
 def _method(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     peft, in_4_bits, dora = map(given.switch, ("use_peft", "load_in_4bit", "use_dora"))
-    typed = given.take("train_type", Literal[tuple(RECIPES)])  # which brings our defaults in the place of TRL's
-    nested = given.switch("use_bnb_nested_quant", None if typed else False)
-    if not typed and in_4_bits and not peft:
+    explicit = given.take("train_type", Literal[tuple(RECIPES)])  # if set, train's defaults replace TRL's
+    nested = given.switch("use_bnb_nested_quant", None if explicit else False)
+    if not explicit and in_4_bits and not peft:
         raise UserError("--load_in_4bit freezes the weights, so it needs --use_peft.")
-    if not typed and peft and dora and not in_4_bits:
+    if not explicit and peft and dora and not in_4_bits:
         raise unsupported("use_dora without --load_in_4bit", "Pass both")
-    kind = typed or _train_type(peft, in_4_bits, dora)
+    kind = explicit or _train_type(peft, in_4_bits, dora)
     recipe = RECIPES[kind]
-    if typed and dora and recipe.adapter != "dora":
+    if explicit and dora and recipe.adapter != "dora":
         raise UserError(f"--use_dora contradicts --train_type {kind}.", "Remove one of them.")
     if in_4_bits and not recipe.quantizer:
         notes.append(f"--train_type {kind} wins over --load_in_4bit, so nothing is quantized.")
     offloads = given.switch("offload_optimizer") and "offload_layers" not in given
     if offloads and not recipe.trains_all:
         notes.append("The optimizer stays on the device: only a full fine-tune offloads it.")
-    shapes_adapter = given.keys() & {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
-    adapter = _adapter(given, as_in_trl=bool(peft or shapes_adapter))
-    return (adapter if peft or recipe.adapter or (typed and shapes_adapter) else {}) | {
+    has_lora_flags = given.keys() & {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
+    adapter = _adapter(given, as_in_trl=bool(peft or has_lora_flags))
+    return (adapter if peft or recipe.adapter or (explicit and has_lora_flags) else {}) | {
         "train_type": kind,
         "double_quant": nested if recipe.quantizer == "bnb" else None,
         "use_cpu_offload": (offloads and recipe.trains_all) or None,
@@ -125,12 +125,7 @@ def _adapter(given: TrlArguments, as_in_trl: bool) -> Flags:
         alpha = (Config.lora_alpha if alpha is None else alpha) * math.sqrt(rank or Config.lora_rank)
     dropout = given.take("lora_dropout", NonNegative, 0.05 if as_in_trl else None)
     targets = given.take("lora_target_modules", Names, "default" if as_in_trl else None)
-    return {
-        "lora_rank": rank,
-        "lora_alpha": alpha,
-        "lora_dropout": dropout,
-        "lora_target_modules": targets,
-    }
+    return {"lora_rank": rank, "lora_alpha": alpha, "lora_dropout": dropout, "lora_target_modules": targets}
 
 
 def _precision(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
@@ -144,12 +139,9 @@ def _precision(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
         precision = "bf16"
     elif bf16 is False:
         precision = "fp32"
-    offload = given.switch("activation_offloading")
-    return {
-        "precision": precision,
-        "device": "cpu" if given.switch("use_cpu") else None,
-        "use_activation_cpu_offload": offload or None,
-    }
+    offload = given.switch("activation_offloading") or None
+    device = "cpu" if given.switch("use_cpu") else None
+    return {"precision": precision, "device": device, "use_activation_cpu_offload": offload}
 
 
 def _optimizer(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
@@ -159,9 +151,9 @@ def _optimizer(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
         flag: given.take(flag, NonNegative, usual)
         for flag, usual in (("adam_beta1", 0.9), ("adam_beta2", 0.999), ("adam_epsilon", 1e-8))
     }
-    if name not in (*ADAMW, *SMALLER_ADAMW, "sgd"):
+    if name not in (*ADAMW, *LOW_BIT_ADAMW, "sgd"):
         raise unsupported(f"optim {name}", "Pass adamw_torch or sgd")
-    if name in SMALLER_ADAMW:
+    if name in LOW_BIT_ADAMW:
         notes.append(f"--optim {name} becomes AdamW with its state in fp32.")
     decay = given.take("weight_decay", NonNegative, 0.0)
     common = {"lr": given.take("learning_rate", NonNegative), "wd": decay, "grad_norm": norm or None}
@@ -182,10 +174,9 @@ def _schedule(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
         raise unsupported("lr_scheduler_kwargs")
     floor = settings.get("min_lr_rate") or float(settings.get("min_lr") or 0) / (flags["lr"] or 1)
     found = {"lr_scheduler": SCHEDULES[name], "min_lr_ratio": floor if SCHEDULES[name] == "cosine" else None}
-    if name != "constant" and "lr_warmup_steps" not in given:  # Trainer never warms a constant one up
+    if name != "constant" and "lr_warmup_steps" not in given:  # Trainer's constant schedule has no warm-up
         found |= {"lr_warmup_steps": int(warmup)} if warmup >= 1 else {"warmup_ratio": warmup or ratio}
-    has_steps = str(given.get("max_steps", -1)) not in ("-1", "0")
-    if has_steps:
+    if str(given.get("max_steps", -1)) not in ("-1", "0"):
         given.pop("num_train_epochs", None)
     elif not (epochs := given.count("num_train_epochs", 3)):
         raise UserError("--num_train_epochs 0 would train nothing.")
@@ -194,11 +185,11 @@ def _schedule(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     return found | {"batch_size": given.take("per_device_train_batch_size", Count, 8)}
 
 
-def _rows(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
+def _data(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     block = given.take("block_size", Count)
     length = given.take("max_length", Count, None if "max_length" in given else 1024)
     if not (block or length):
-        raise unsupported("max_length None", "Pass the longest row's length, which `fsdpqlora data` shows")
+        raise unsupported("max_length None", "Pass the longest example's length, which `fsdpqlora data` shows")
     if str(given.get("data_seed")) == str(given.get("seed", Config.seed)):
         del given["data_seed"]
     only_answers = given.switch("assistant_only_loss")
@@ -206,23 +197,24 @@ def _rows(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     if (order := given.take("train_sampling_strategy", str, "random")) not in ("random", "sequential"):
         raise unsupported(f"train_sampling_strategy {order}")
     if block:
-        notes.append("--block_size becomes packing, in which no document sees another.")
-    if only_answers:
+        notes.append("--block_size becomes --packing, in which documents do not attend to each other.")
+    is_preference = given.get("objective") not in (None, "auto", "sft")
+    if only_answers or is_preference:
         train_on = "auto"
     elif only_completions is False:
         train_on = "all"
     else:
         train_on = "all_but_prompts"
-    found: Flags = {
+    packing = bool(block) or given.switch("packing")
+    given.pop("packing", None)
+    return {
         "context_length": block or length,
-        "packing": bool(block) or given.switch("packing"),
+        "packing": packing,
         "train_on": train_on,
         "prompt_format": "trl",
+        "shuffle": order == "random",
+        "column_order": None if is_preference or "text_column" in given else "trl",
     }
-    given.pop("packing", None)
-    if given.get("objective") not in (None, "auto", "sft"):
-        return found | {"shuffle": order == "random", "train_on": "auto"}
-    return found | {"shuffle": order == "random", "column_order": None if "text_column" in given else "trl"}
 
 
 def _evaluation(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
@@ -234,9 +226,8 @@ def _evaluation(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     file = given.take("validation_file")
     named = given.take("dataset_test_split")
     samples = given.take("max_eval_samples", Count)
-    share = (
-        given.take("test_split_size", NonNegative) or given.take("validation_split_percentage", NonNegative, 5) / 100
-    )
+    share = given.take("test_split_size", NonNegative)
+    share = share or given.take("validation_split_percentage", NonNegative, 5) / 100
     has_our_flag = any(map(given.get, ("eval_dataset", "eval_split", "eval_fraction")))
     evaluates = given.switch("do_eval") or strategy != "no" or has_our_flag
     predicts = given.switch("do_predict")
@@ -270,13 +261,9 @@ def _outputs(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     name = given.take("run_name")
     kept = given.count("save_total_limit")
     if others := set(services) - {"wandb", "tensorboard", "none", "all"}:
-        notes.append(
-            f"--report_to {' '.join(sorted(others))} is not written to. The run's metrics.jsonl has every step."
-        )
-    found: Flags = {
-        "logging_steps": given.interval("logging_steps", notes, 10, 1) or 1,
-        "keep_checkpoints": kept or None,
-    }
+        notes.append(f"--report_to {' '.join(sorted(others))} is ignored. The run's metrics.jsonl has every step.")
+    logging_steps = given.interval("logging_steps", notes, 10, 1) or 1
+    found: Flags = {"logging_steps": logging_steps, "keep_checkpoints": kept or None}
     if "wandb" in services or "all" in services:
         uploads = os.environ.get("WANDB_LOG_MODEL", "false").lower() not in ("false", "0", "")
         found |= {"name": name, "wandb_log_model": uploads}
@@ -290,18 +277,18 @@ def _outputs(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
             "unless --save_total_limit gives another number."
         )
     if given.switch("load_best_model_at_end"):
-        notes.append("--load_best_model_at_end: the best result is in the run's best/, beside the last one.")
+        notes.append("--load_best_model_at_end: the best result is saved in best/, in addition to the final result.")
     start = given.take("resume_from_checkpoint", str, "true")
     folder = given.get("output_dir")
     newest = RunFolder(Path(folder).expanduser()).checkpoints()[-1:] if folder else []
     if start.lower() not in ("true", "false") and Path(start).resolve() not in map(Path.resolve, newest):
         raise unsupported(
-            "resume_from_checkpoint with any but the run's newest",
-            "A run resumes by itself; --init_adapter starts from another's adapter",
+            "resume_from_checkpoint with a checkpoint other than the run's newest",
+            "A run resumes automatically. To start from another run's adapter, pass --init_adapter",
         )
     token = str(given.pop("hub_token", None) or None)
-    if token.lower() not in ("none", "true", "false"):  # or the login's
-        os.environ["HF_TOKEN"] = token  # and so in no printed command and no file
+    if token.lower() not in ("none", "true", "false"):  # these values mean the saved login's token
+        os.environ["HF_TOKEN"] = token  # this keeps the token out of printed commands and files
     repository = given.take("hub_model_id")
     if given.switch("push_to_hub"):
         if not (repository or folder):
@@ -312,35 +299,25 @@ def _outputs(given: TrlArguments, flags: Flags, notes: list[str]) -> Flags:
     return found
 
 
-def _account_for_the_rest(given: TrlArguments, notes: list[str]) -> None:
+def _check_remaining_flags(given: TrlArguments, notes: list[str]) -> None:
     for name, value in given.items():
-        if name in ONLY and str(value).lower() not in (*ONLY[name], "none", "[]", "{}"):
+        if name in ALLOWED_VALUES and str(value).lower() not in (*ALLOWED_VALUES[name], "none", "[]", "{}"):
             raise unsupported(name)
-        if name not in ONLY and not HARMLESS.fullmatch(name):
-            known = [
-                *FLAGS,
-                *RENAMED,
-                *OLD_NAMES,
-                *ONLY,
-                "learning_rate",
-                "num_train_epochs",
-                "per_device_train_batch_size",
-            ]
-            raise UserError(f"--{name} is no flag of TRL's, Trainer's or ours.{suggestion(name, known)}")
-    if passed_over := [f"--{name}" for name in given if name not in ONLY]:
-        notes.append(f"Only about speed or reporting, and settled otherwise here: {', '.join(passed_over)}.")
+        if name not in ALLOWED_VALUES and not HARMLESS.fullmatch(name):
+            common = ("learning_rate", "num_train_epochs", "per_device_train_batch_size")
+            hint = suggestion(name, [*FLAGS, *RENAMED, *OLD_NAMES, *ALLOWED_VALUES, *common])
+            raise UserError(f"--{name} is not a flag of TRL, Trainer or fsdpqlora.{hint}")
+    if ignored := [f"--{name}" for name in given if name not in ALLOWED_VALUES]:
+        notes.append(f"These flags affect only speed or reporting, and are ignored: {', '.join(ignored)}.")
 
 
 def _with_auto_batch(config: Config) -> Config:
-    """Lets the plan choose the micro-batch, and keeps the step. Trainer would shrink the step with the batch."""
+    """Lets the planner choose the micro-batch size and keeps the examples per step, which Trainer would shrink."""
     ranks = int(launcher_env("WORLD_SIZE") or 0) if launcher_env("RANK") else 0
     if not ranks:
         from fsdpqlora.distributed.devices import count_ranks
 
         ranks = count_ranks(section(MachineFlags, config))
-    step: Flags = {
-        "batch_size": "auto",
-        "gradient_accumulation_steps": 1,
-        "rows_per_step": explicit_rows_per_step(config, ranks),
-    }
+    step: Flags = {"batch_size": "auto", "gradient_accumulation_steps": 1}
+    step["rows_per_step"] = explicit_rows_per_step(config, ranks)
     return Config(**explicit_flags(config) | step)

@@ -1,10 +1,10 @@
-"""Lists the flags of TRL and Trainer that no flag of ours stands for."""
+"""Lists the flags of TRL and Trainer that have no equivalent in `train`."""
 
 import re
 
 from fsdpqlora.errors import UserError
 
-# These change speed, memory or reporting, and not what is learned.
+# These flags affect only speed, memory or reporting, so they are ignored.
 HARMLESS = re.compile(
     r"""attn_implementation | use_flash_attention_2 | tf32 | torch_compile.* | torch_empty_cache_steps | use_liger.*
     | liger_kernel_config | use_cache | padding_free | pad_to_multiple_of | pad_token | low_cpu_mem_usage | cache_dir
@@ -22,29 +22,23 @@ HARMLESS = re.compile(
     | fsdp_(min_num_params|transformer_layer_cls_to_wrap|auto_wrap_policy)""",
     re.X,
 )
-# These do change it, so each is taken only with one of these values, or none.
-ONLY = {
+# These flags change the result, so each is accepted only if it is unset or has one of the listed values.
+ALLOWED_VALUES = {
     "do_train": ("true",),
-    "load_in_8bit": ("false",),
     "bnb_4bit_quant_type": ("nf4",),
     "lora_task_type": ("causal_lm",),
     "label_smoothing_factor": ("0", "0.0"),
-    "router_aux_loss_coef": ("0", "0.0"),
     "loss_type": ("nll", "chunked_nll"),
     "truncation_mode": ("keep_start",),
     "packing_strategy": ("bfd", "ffd"),
     "average_tokens_across_devices": ("true",),
-    "dataloader_drop_last": ("false",),
-    "group_by_length": ("false",),
-    "ignore_data_skip": ("false",),
     "metric_for_best_model": ("loss", "eval_loss"),
     "f_divergence_type": ("reverse_kl",),
-    "alpha": ("0", "0.0"),  # AlphaPO's
-    "is_encoder_decoder": ("false",),
-    "use_weighting": ("false",),
-    "sync_ref_model": ("false",),
-    **dict.fromkeys(("ld_alpha", "max_prompt_length", "max_completion_length"), ()),
+    "alpha": ("0", "0.0"),  # from AlphaPO
     "hub_revision": ("main",),
+    **dict.fromkeys(("load_in_8bit", "dataloader_drop_last", "group_by_length", "ignore_data_skip"), ("false",)),
+    **dict.fromkeys(("is_encoder_decoder", "use_weighting", "sync_ref_model"), ("false",)),
+    **dict.fromkeys(("ld_alpha", "max_prompt_length", "max_completion_length"), ()),
     **dict.fromkeys(("neftune_noise_alpha", "optim_args", "optim_target_modules", "data_seed"), ()),
     **dict.fromkeys(("lora_modules_to_save", "model_init_kwargs", "dataset_kwargs"), ()),
     **dict.fromkeys(("datasets", "config_name", "config_overrides", "model_type"), ()),
