@@ -15,27 +15,27 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True)
 class MicroBatch(Generic[Array]):
-    """Holds numpy arrays, which are cheaper to send to a rank, until `map` makes tensors of them.
+    """Holds numpy arrays, which are cheaper to send to a rank, until `map` converts them to tensors.
 
-    A prefix that sequences share is among the tokens only once. `seq_lens` and `cu_seqlens` count it in each.
+    A prefix that several sequences share is stored once. `seq_lens` and `cu_seqlens` count it in every sequence.
     """
 
-    # They are Python integers, as reading a tensor back would wait for the GPU at every layer.
+    # The lengths are Python integers, because reading a tensor back would wait for the GPU at every layer.
     seq_lens: tuple[int, ...]
     target_counts: tuple[int, ...]  # for each sequence, unless the objective groups them
     host_input_ids: np.ndarray  # for an embedding that is on the host
 
     input_ids: Array  # [tokens]
     position_ids: Array  # [tokens], from 0 in each sequence
-    cu_seqlens: Array  # [sequences + 1]: where each sequence starts, and the last one ends
-    seq_targets: Array  # [sequences]: how many targets each has
+    cu_seqlens: Array  # [sequences + 1]
+    seq_targets: Array  # [sequences]: the number of target tokens
     dropout_keys: Array  # [tokens], fixed by the seed, the epoch and the token's place in the data
     logit_indices: Array  # [targets]: the positions whose next token is a target
     targets: Array  # [targets]
 
-    # Where a prefix is shared:
-    unshare_indices: Array | None = None  # [sum(seq_lens)]: the tokens that make up the whole sequences
-    share_indices: Array | None = None  # [tokens]: where each token is among those
+    # These two are set only if a prefix is shared.
+    unshare_indices: Array | None = None  # [sum(seq_lens)]: gathers the full sequences from the stored tokens
+    share_indices: Array | None = None  # [tokens]: gathers the stored tokens from the full sequences
 
     def map(self, convert: Callable[[Array], Other]) -> "MicroBatch[Other]":
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "host_input_ids"}
@@ -47,7 +47,7 @@ class Position(NamedTuple):
     """Says how far training has read the data."""
 
     epoch: int = 0
-    rows: int = 0  # taken from that epoch
+    rows: int = 0  # rows already read in this epoch
 
 
 START = Position()
@@ -65,7 +65,7 @@ class Step:
 
 
 def collate(documents: list[Document], salt: int, shares_prefixes: bool = False) -> MicroBatch[np.ndarray]:
-    """Builds the micro-batch of these documents. `salt` gives each epoch its own dropout."""
+    """Builds a micro-batch from the documents. `salt` gives each epoch its own dropout masks."""
     sequences = [sequence for document in documents for sequence in document.sequences()]
     seq_lens = tuple(len(sequence.tokens) for sequence in sequences)
     input_ids, labels = np.concatenate([document.tokens for document in documents]).T.astype(np.int64, order="C")
@@ -91,7 +91,7 @@ def collate(documents: list[Document], salt: int, shares_prefixes: bool = False)
 
 
 def _with_shared_prefixes(batch: MicroBatch[np.ndarray], documents: list[Document]) -> MicroBatch[np.ndarray]:
-    originals = np.arange(len(batch.input_ids))  # for each token, the first that equals it and all before it
+    originals = np.arange(len(batch.input_ids))  # for each token, the index of its first copy in a shared prefix
     first = 0
     for document in documents:
         for earlier, later in pairwise(document.branches):
@@ -114,10 +114,10 @@ def _with_shared_prefixes(batch: MicroBatch[np.ndarray], documents: list[Documen
 def worst_case_batch(
     tokens: int, max_seqlen: int, vocab_size: int, documents: int = 1, shares_prefixes: bool = False
 ) -> MicroBatch[np.ndarray]:
-    """Builds the most demanding micro-batch of so many tokens: the longest documents, and every token a target.
+    """Builds the micro-batch of `tokens` tokens that needs the most memory: the longest documents, all target tokens.
 
-    Its last tokens are a document each, as far as is needed to have so many `documents`. With `shares_prefixes` it
-    has the work of sharing, and none of the savings.
+    One-token documents are split off the end until the batch has `documents` documents. With `shares_prefixes`, the
+    batch has the overhead of prefix sharing but saves no tokens.
     """
     starts = set(range(0, tokens, max_seqlen))
     others = (start for start in reversed(range(tokens)) if start % max_seqlen)

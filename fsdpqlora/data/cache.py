@@ -1,4 +1,4 @@
-"""Tokenizes a source once, into a folder that is named after all that decides the tokens."""
+"""Tokenizes a dataset once, into a folder whose name is a hash of everything that affects the tokens."""
 
 import hashlib
 import json
@@ -33,23 +33,23 @@ STARTS = "starts.int64"
 KEYS = "keys.int64"
 BRANCHES = "branches.int32"
 ABOUT = "about.json"
-# A data flag's value is part of an entry's name, unless the name has what it resolves to, such as the rows' content.
-NOT_BY_VALUE = {"dataset", "dataset_config", "dataset_split", "dataset_samples", "chat_template", "context_length"}
-NOT_BY_VALUE |= {"packing", "shuffle", "streaming", "dataset_weights"}  # these change no document's tokens
-NOT_BY_VALUE |= {"objective"}  # a resumed run has what auto came to, and finds the same entry
+# The cache key has every data flag except these. For the first set, it has the resolved value, such as the content.
+UNHASHED_FLAGS = {"dataset", "dataset_config", "dataset_split", "dataset_samples", "chat_template", "context_length"}
+UNHASHED_FLAGS |= {"packing", "shuffle", "streaming", "dataset_weights"}  # These flags change no document's tokens.
+UNHASHED_FLAGS |= {"objective"}  # A resumed run has the resolved objective, and must find the same entry.
 STALE_SECONDS = 6 * 3600
 
-Choice = Callable[[Iterator[Document]], Iterator[Document]]
+Select = Callable[[Iterator[Document]], Iterator[Document]]
 
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """Reads documents that lie end to end in a file. It is not mapped, as mapped pages pile up in the resident size."""
+    """Reads documents from a file. It avoids mmap, because mapped pages accumulate in the resident memory."""
 
     file: Any
     starts: np.ndarray  # document i is the tokens from starts[i] to starts[i + 1]
     keys: Any  # the file of each document's key and prompt key
-    branches: np.ndarray  # rows of a document's index and a `Branch`, in order
+    branches: np.ndarray  # each row is a document's index followed by a `Branch`, sorted by the index
     stats: DataStats
     digest: str
 
@@ -69,7 +69,7 @@ class CacheEntry:
 
 
 class CachedDocuments:
-    """Indexes the documents of one or more entries, as one series."""
+    """Presents the documents of several cache entries as one sequence."""
 
     def __init__(self, entries: list[CacheEntry]) -> None:
         self._entries = entries
@@ -98,19 +98,19 @@ class CachedDocuments:
         return np.frombuffer(b"".join(contents), np.int64).reshape(-1, 2)
 
 
-def tokenize_once(sources: list[DataSource], encoder: Encoder, choose: Choice = iter, choice: Any = None) -> CacheEntry:
-    """Opens the cached tokens, and makes them first if need be. In the cache's key, `choice` stands for `choose`."""
-    folder = place_of(sources, encoder, choice)
-    with suppress(OSError, ValueError, TypeError, KeyError, UserError):  # if it is damaged, it is made again
+def tokenize_once(sources: list[DataSource], encoder: Encoder, select: Select = iter, key: Any = None) -> CacheEntry:
+    """Opens the cached tokens, and tokenizes first on a cache miss. `key` identifies `select` in the cache key."""
+    folder = _entry_folder(sources, encoder, key)
+    with suppress(OSError, ValueError, TypeError, KeyError, UserError):  # a damaged entry is rebuilt
         if folder:
             return _open(folder, encoder.config.objective)
-    scratch = _scratch()
+    scratch = _make_scratch_folder()
     try:
-        _write(scratch, sources, encoder, choose)
+        _write(scratch, sources, encoder, select)
         cached = _open(scratch, encoder.config.objective)
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):  # another run has just done the same
+            with suppress(OSError):  # another run has just written the same entry
                 scratch.rename(folder)
         return cached
     except OSError as error:
@@ -122,15 +122,15 @@ def tokenize_once(sources: list[DataSource], encoder: Encoder, choose: Choice = 
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def place_of(sources: list[DataSource], encoder: Encoder, choice: Any = None) -> Path | None:
+def _entry_folder(sources: list[DataSource], encoder: Encoder, select_key: Any) -> Path | None:
     """Returns the entry's folder, or None if the content cannot be known without reading it."""
     if None in (contents := [source.rows.fingerprint() for source in sources]):
         return None
     config = encoder.config
     tokenizer = encoder.tokenizer
-    parts: list[Any] = [contents, [(repr(source.rows), source.samples) for source in sources], choice]
+    parts: list[Any] = [contents, [(repr(source.rows), source.samples) for source in sources], select_key]
     parts += [encoder.context_length, encoder.vocab_size, encoder.stop_ids]
-    parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in NOT_BY_VALUE]
+    parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in UNHASHED_FLAGS]
     parts += [version("transformers"), *(file.read_text() for file in sorted(Path(__file__).parent.rglob("*.py")))]
     if tokenizer is not None:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
@@ -139,10 +139,10 @@ def place_of(sources: list[DataSource], encoder: Encoder, choice: Any = None) ->
     return cache_folder() / "tokens" / hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def _scratch() -> Path:
-    """Makes a folder that only this user can read, as the data may be private."""
+def _make_scratch_folder() -> Path:
+    """Makes a folder that only this user can read, because the data may be private."""
     parent = cache_folder() / "tokens"
-    with suppress(OSError):  # what a killed run has left
+    with suppress(OSError):  # remove the folders that killed runs left behind
         for file in parent.glob(f".partial-*/{TOKENS}"):
             if time.time() - file.stat().st_mtime > STALE_SECONDS:
                 shutil.rmtree(file.parent)
@@ -150,11 +150,11 @@ def _scratch() -> Path:
         parent.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=".partial-", dir=parent))
     except OSError as error:
-        log.warning(f"The tokens are not kept for the next run, as {parent} cannot be written ({error.strerror}).")
+        log.warning(f"The tokens are not cached, because {parent} cannot be written ({error.strerror}).")
         return Path(tempfile.mkdtemp(prefix="fsdpqlora-"))
 
 
-def _write(folder: Path, sources: list[DataSource], encoder: Encoder, choose: Choice) -> None:
+def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Select) -> None:
     all_stats = [DataStats() for _ in sources]
     starts = array("q", [0])
     branches = array("i")
@@ -163,7 +163,7 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, choose: Ch
         (folder / KEYS).open("wb") as keys,
         Progress("Tokenizing", total_size(sources)) as progress,
     ):
-        for document in choose(interleaved(encoder, sources, all_stats, progress.advance)):
+        for document in select(interleaved(encoder, sources, all_stats, progress.advance)):
             file.write(document.tokens.tobytes())
             keys.write(array("q", [document.key, document.prompt_key]))
             for branch in document.branches:
@@ -184,8 +184,8 @@ def _digest(folder: Path) -> str:
 
 def _open(folder: Path, objective: str) -> CacheEntry:
     about = json.loads((folder / ABOUT).read_text())
-    is_whole = (about["digest"], about["keys"]) == (_digest(folder), digest_of(folder / KEYS))
-    if not is_whole or objective not in about["objectives"]:
+    is_intact = (about["digest"], about["keys"]) == (_digest(folder), digest_of(folder / KEYS))
+    if not is_intact or objective not in about["objectives"]:
         raise ValueError(folder)
     return CacheEntry(
         file=(folder / TOKENS).open("rb"),

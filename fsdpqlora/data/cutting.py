@@ -1,4 +1,4 @@
-"""Cuts a row's sequences to the context, makes documents of them, and counts what is kept and what is lost."""
+"""Truncates an example's sequences to the context length, groups them into documents, and counts what is cut."""
 
 import hashlib
 from dataclasses import dataclass
@@ -22,57 +22,56 @@ class Cutter:
     added_ids: set[int]
     stats: DataStats
 
-    def supervised(self, row: list[Tokens]) -> list[Document]:
+    def supervised(self, sequences: list[Tokens]) -> list[Document]:
         """Joins neighbouring sequences that share a prefix, as long as they fit the context even unshared."""
-        format = row[0].format
         groups: list[list[np.ndarray]] = []
-        wholes = list(map(self._as_array, row))
-        for whole, kept in zip(wholes, self._cut(wholes), strict=True):
+        uncut = list(map(self._as_array, sequences))
+        for full, kept in zip(uncut, self._cut(uncut), strict=True):
             if kept is None:
-                self._leave_out(whole)
+                self._count_skipped(full)
                 continue
-            self._count_row(format, [whole], [kept])
+            self._count_example(sequences[0].format, [full], [kept])
             fits = groups and sum(map(len, groups[-1])) + len(kept) <= self.context_length
             if fits and Document.joining([groups[-1][-1], kept], [Side.NONE] * 2, 0).shared_tokens:
                 groups[-1].append(kept)
             else:
                 groups.append([kept])
-        return _with_one_key([self._document(group, [Side.NONE] * len(group)) for group in groups])
+        return _with_shared_key([self._document(group, [Side.NONE] * len(group)) for group in groups])
 
     def preference(self, answers: dict[Side, list[Tokens]], is_joined: bool) -> list[Document]:
-        """Keeps a pair whole or not at all. KTO takes its answers as two rows.
+        """Keeps both answers of a preference pair or neither. For KTO, each answer becomes its own document.
 
-        `is_joined` says that each answer was tokenized with its prompt, as one text.
+        `is_joined` means that each answer was tokenized together with its prompt, as one text.
         """
         format = next(iter(answers.values()))[0].format
-        sides = [side for side, row in answers.items() for _ in row]
-        wholes = [self._as_array(tokens) for row in answers.values() for tokens in row]
+        sides = [side for side, sequences in answers.items() for _ in sequences]
+        uncut = [self._as_array(tokens) for sequences in answers.values() for tokens in sequences]
         if len(answers) == 2 and is_joined:
-            _start_together(*wholes)
-        if _are_equal(sides, wholes):
+            _align_targets(*uncut)
+        if _are_equal(sides, uncut):
             raise equal_answers()
-        cut = [(side, tokens) for side, tokens in zip(sides, self._cut(wholes), strict=True) if tokens is not None]
+        cut = [(side, tokens) for side, tokens in zip(sides, self._cut(uncut), strict=True) if tokens is not None]
         kept_sides = [side for side, _ in cut]
         kept = [tokens for _, tokens in cut]
         if lost := answers.keys() - kept_sides:
-            self._leave_out(wholes[sides.index(lost.pop())])
+            self._count_skipped(uncut[sides.index(lost.pop())])
             return []
         if _are_equal(kept_sides, kept):
             self.stats.skipped["cut before its answers differ"] += 1
             return []
         if objective_class(self.stats.objective or "sft").examples != "labelled":
-            self._count_row(format, wholes, kept)
-            return _with_one_key([self._document(kept, kept_sides)])
+            self._count_example(format, uncut, kept)
+            return _with_shared_key([self._document(kept, kept_sides)])
         documents = []
         for side in answers:
             own = _of_side(side, kept_sides, kept)
-            self._count_row(format, _of_side(side, sides, wholes), own)
+            self._count_example(format, _of_side(side, sides, uncut), own)
             self.stats.labels["good" if side == Side.CHOSEN else "bad"] += 1
             documents.append(self._document(own, [side] * len(own)))
-        return _with_one_key(documents)
+        return _with_shared_key(documents)
 
     def _as_array(self, tokens: Tokens) -> np.ndarray:
-        """Refuses an id out of range. On a GPU that would be a device-side assertion that names nothing."""
+        """Returns (id, label) pairs. It refuses an id out of range, which on a GPU is an opaque device-side assert."""
         used = {*tokens.input_ids, *(set(tokens.labels) - {IGNORED})}
         for token in (min(used, default=0), max(used, default=0)):
             if not 0 <= token < self.vocab_size:
@@ -87,28 +86,28 @@ class Cutter:
         labels[:1] = IGNORED
         return np.stack([ids, labels], axis=1)
 
-    def _cut(self, wholes: list[np.ndarray]) -> list[np.ndarray | None]:
-        """Returns None for a sequence that has no target left."""
+    def _cut(self, uncut: list[np.ndarray]) -> list[np.ndarray | None]:
+        """Truncates each sequence. The result has None for a sequence with no target tokens left."""
         stats = self.stats
         lost_before = stats.lost_targets
-        for whole in wholes:
-            stats.count_length(len(whole), np.flatnonzero(whole[:, 1] != IGNORED), self.context_length)
+        for full in uncut:
+            stats.count_length(len(full), np.flatnonzero(full[:, 1] != IGNORED), self.context_length)
         if stats.lost_targets > lost_before:
             stats.cut_rows += 1
-        kept = (whole[: self.context_length] for whole in wholes)
+        kept = (full[: self.context_length] for full in uncut)
         return [tokens if _has_targets(tokens) else None for tokens in kept]
 
-    def _leave_out(self, whole: np.ndarray) -> None:
-        reason = "cut before its targets" if _has_targets(whole) else "no targets"
-        self.stats.skipped[reason if len(whole) else "empty"] += 1
+    def _count_skipped(self, full: np.ndarray) -> None:
+        reason = "cut before its targets" if _has_targets(full) else "no targets"
+        self.stats.skipped[reason if len(full) else "empty"] += 1
 
-    def _count_row(self, format: str, wholes: list[np.ndarray], kept: list[np.ndarray]) -> None:
+    def _count_example(self, format: str, uncut: list[np.ndarray], kept: list[np.ndarray]) -> None:
         stats = self.stats
         stats.rows += 1
         stats.formats[format] += 1
-        if sum(map(len, wholes)) > sum(map(len, kept)):
+        if sum(map(len, uncut)) > sum(map(len, kept)):
             stats.truncated += 1
-        stats.count_tokens(format, self.added_ids.intersection(np.concatenate(wholes).ravel().tolist()))
+        stats.count_tokens(format, self.added_ids.intersection(np.concatenate(uncut).ravel().tolist()))
 
     def _document(self, sequences: list[np.ndarray], sides: list[Side]) -> Document:
         stats = self.stats
@@ -126,8 +125,8 @@ def _has_targets(tokens: np.ndarray) -> bool:
     return bool((tokens[:, 1] != IGNORED).any())
 
 
-def _start_together(chosen: np.ndarray, rejected: np.ndarray) -> None:
-    """Starts both answers at the earlier place, where one has joined the prompt's last token to its own first."""
+def _align_targets(chosen: np.ndarray, rejected: np.ndarray) -> None:
+    """Starts both answers' targets at the same position, in case one merged with the prompt's last token."""
     first = min(first_target(chosen), first_target(rejected))
     for tokens in (chosen, rejected):
         tokens[first:, 1] = tokens[first:, 0]
@@ -142,7 +141,7 @@ def _are_equal(sides: list[Side], sequences: list[np.ndarray]) -> bool:
     return len(chosen) == len(rejected) and all(map(np.array_equal, chosen, rejected))
 
 
-def _with_one_key(documents: list[Document]) -> list[Document]:
+def _with_shared_key(documents: list[Document]) -> list[Document]:
     digest = hashlib.blake2b(b"".join(document.tokens.tobytes() for document in documents), digest_size=8)
     key = int.from_bytes(digest.digest(), signed=True)
     return [document._replace(key=key) for document in documents]

@@ -26,18 +26,18 @@ from fsdpqlora.errors import UserError, counted, short_list
 from fsdpqlora.system.logging import log
 
 TEMPLATED = {"chat", "plain"}
-BY_PREFERENCE = ("chat", "plain", *USER_TURNS)  # where a run had several formats, it is asked in the first
+BY_PREFERENCE = ("chat", "plain", *USER_TURNS)  # prompts use the first of these that the run trained on
 # The formats that each flag has an effect on.
-EFFECTS = {
+FORMATS_BY_FLAG = {
     "chat_template": {"chat"},
     "chat_template_kwargs": {"chat"},
     "response_template": {"response"},
     "prompt_format": {"raw", "alpaca", *TEMPLATED},
 }
-MAX_LOST_SHARE = 0.01  # of the targets, before an unset context grows
-REFUSED_LOST_SHARE = 0.5  # of the targets, at a context that the user did not choose
+MAX_LOST_SHARE = 0.01  # an automatic context length grows until it cuts off less than this share of the targets
+REFUSED_LOST_SHARE = 0.5  # a context length that the user did not choose may cut off at most this share
 SHOWN_CHARACTERS = 160
-LEAD = 8  # tokens that a span is decoded behind, as by itself it may lose its first space
+DECODE_PREFIX = 8  # tokens decoded before a span, because a span decoded alone may lose its leading space
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class TrainingData:
     training: Sampler
     evaluation: CachedSampler | None
     test: CachedSampler | None
-    encoder: Encoder  # whose config has the objective that auto came to
+    encoder: Encoder  # its config has the resolved objective, never auto
     names: list[str]  # of the training sets
 
     @property
@@ -58,20 +58,20 @@ class TrainingData:
 
     @property
     def reasoning_column(self) -> str | None:
-        """Returns the flag as it is to be recorded."""
+        """Returns the value of --reasoning_column to record in the run."""
         config = self.encoder.config
         if not self.training.is_counted:
             return config.reasoning_column
         return settled_reasoning_column(config, self.training.stats, [each.stats for each in self.held_out.values()])
 
     def template_to_ship(self) -> TemplateSource | None:
-        """Returns a template that writes prompts as they were trained, or None if the model's own is to stay."""
+        """Returns a template that renders prompts as they were trained, or None to keep the model's own template."""
         encoder = self.encoder
         stats = self.training.stats
         style = next((style for style in BY_PREFERENCE if style in self.formats), None)
         if style in TEMPLATED:
             return encoder.template.with_defaults(stats.usual_mode)
-        if style is None or self._was_rendered_beforehand(style):
+        if style is None or self._is_prerendered(style):
             return None
         marker = (encoder.config.response_template or "").replace("\\n", "\n")
         return as_chat_template(style, marker, encoder.tokenizing.start_text, encoder.tokenizing.joins_spaces)
@@ -81,19 +81,19 @@ class TrainingData:
         encoder = self.encoder
         if encoder.tokenizer is None:
             return []
-        is_chat = any(style in TEMPLATED or self._was_rendered_beforehand(style) for style in self.formats)
+        is_chat = any(style in TEMPLATED or self._is_prerendered(style) for style in self.formats)
         stops = encoder.tokenizer.convert_tokens_to_ids(encoder.answers.stops) if is_chat else []
         return [token for token in dict.fromkeys([*stops, encoder.tokenizer.eos_token_id]) if token is not None]
 
     def template_tokens(self) -> dict[str, int]:
-        """Returns the tokenizer's added tokens that the chats have, without the start token."""
+        """Returns the tokenizer's added tokens that occur in the chats, except the start token."""
         if not (used := self.training.stats.added_ids("chat")):
             return {}
         used -= set(self.encoder.tokenizing.start)
         return {token: index for token, index in self.encoder.added_tokens.items() if index in used}
 
-    def _was_rendered_beforehand(self, style: str) -> bool:
-        """Returns whether these rows were rendered by the model's own template, as their tokens show."""
+    def _is_prerendered(self, style: str) -> bool:
+        """Returns whether this format's examples have turn tokens, and so were rendered by the model's template."""
         encoder = self.encoder
         if style == "tokenized" or not own_template(encoder.tokenizer):
             return False
@@ -102,14 +102,14 @@ class TrainingData:
 
 
 def open_data(encoder: Encoder, counts_a_stream: bool, longest_context: int = 0) -> TrainingData:
-    """Opens the data. The context grows up to `longest_context` if the rows need it, and the encoder has the result."""
+    """Opens the data. If the examples need it, the returned encoder's context length grows up to `longest_context`."""
     config = encoder.config
     sources = find_sources(encoder.config)
     if config.streaming and counts_a_stream:
-        log.info("The stream is read through once, to count its steps. --max_steps would save that")
+        log.info("The whole stream is read once to count its steps. Pass --max_steps to skip the count")
     while True:
         try:
-            training, held = _training(sources.training, encoder, counts_a_stream)
+            training, held = _open_training(sources.training, encoder, counts_a_stream)
             stats = training.stats
         except NothingLeft as error:
             stats = error.stats
@@ -118,21 +118,28 @@ def open_data(encoder: Encoder, counts_a_stream: bool, longest_context: int = 0)
         if stats.lost_share() < MAX_LOST_SHARE or encoder.context_length >= longest_context:
             break
         encoder = _with_a_longer_context(encoder, stats, longest_context)
-    if longest_context or (config.context_length or 0) > encoder.context_length:
-        _check_most_targets_fit(stats, encoder.context_length)
+    is_limited_by_model = longest_context or (config.context_length or 0) > encoder.context_length
+    if is_limited_by_model and stats.lost_share() > REFUSED_LOST_SHARE:
+        length = encoder.context_length
+        raise UserError(
+            f"The model's longest context, {length} tokens, cuts off {stats.lost_share():.0%} of the targets.",
+            f"Shorten the examples, choose a model with a longer context, or pass --context_length {length} "
+            "to train on what fits.",
+        )
     names = [source.name for source in sources.training]
     if not training.rows:
         raise UserError(f"--eval_fraction leaves no row of {names[0]} to train on.", "Lower it, or add rows.")
     _report(training, names, encoder, is_whole=counts_a_stream or not config.streaming)
-    objective = _objective(training.all_stats, names, encoder)
-    settled = replace(encoder, config=replace(config, objective=objective))
-    evaluation = _whole(sources.evaluation, settled) or _held_out(sources.training, training, held, settled)
-    data = TrainingData(training, evaluation, _whole(sources.test, settled), settled, names)
+    objective = _resolve_objective(training.all_stats, names, encoder)
+    resolved = replace(encoder, config=replace(config, objective=objective))
+    evaluation = _open_evaluation(sources.evaluation, resolved)
+    evaluation = evaluation or _open_held_out(sources.training, training, held, resolved)
+    data = TrainingData(training, evaluation, _open_evaluation(sources.test, resolved), resolved, names)
     check_flags_found_columns(config, DataStats.total([stats, *(each.stats for each in data.held_out.values())]))
     for others, sampler in ((sources.evaluation, data.evaluation), (sources.test, data.test)):
         if others and sampler:
             _warn_of_trained_prompts(" and ".join(source.name for source in others), sampler, training)
-    _comment_on_flags(data, config)
+    _warn_of_unused_flags(data, config)
     return data
 
 
@@ -158,21 +165,20 @@ def target_spans(document: Document, encoder: Encoder) -> Iterator[tuple[str, bo
     ids = document.tokens[:, 0]
     is_target = document.tokens[:, 1] != IGNORED
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(is_target)) + 1), len(ids)]):
-        lead = max(0, start - LEAD)
+        lead = max(0, start - DECODE_PREFIX)
         yield decode(ids[lead:stop])[len(decode(ids[lead:start])) :], bool(is_target[start])
 
 
 def _order(encoder: Encoder, shuffles: bool) -> Order:
-    config = encoder.config
-    return Order(config.seed if shuffles else None, encoder.context_length if config.packing else None)
+    return Order(encoder.config.seed if shuffles else None, encoder.context_length if encoder.config.packing else None)
 
 
-def _training(
+def _open_training(
     sources: list[DataSource], encoder: Encoder, counts_a_stream: bool
 ) -> tuple[Sampler, CachedSampler | None]:
-    """Returns the training rows, and those that --eval_fraction holds out if they are cached with them."""
+    """Returns the training sampler and, unless the data is streamed, the sampler that --eval_fraction holds out."""
     config = encoder.config
-    order = _order(encoder, encoder.config.shuffle)
+    order = _order(encoder, config.shuffle)
     if config.streaming:
         return StreamingSampler(sources, encoder, order, counts_a_stream), None
     cached = CachedDocuments([tokenize_once([source], encoder) for source in sources])
@@ -180,7 +186,7 @@ def _training(
     kept = np.flatnonzero(~is_held).astype(np.int32)
     mix = CachedMix(np.split(kept, np.searchsorted(kept, cached.firsts[1:])), config.dataset_weights)
     held = np.flatnonzero(is_held)[: config.eval_samples]
-    return CachedSampler(cached, mix, order, variant), _in_order(cached, encoder, held) if len(held) else None
+    return CachedSampler(cached, mix, order, variant), _unshuffled(cached, encoder, held) if len(held) else None
 
 
 def _split(cached: CachedDocuments, config: DataConfig) -> tuple[np.ndarray, str]:
@@ -199,43 +205,34 @@ def _split(cached: CachedDocuments, config: DataConfig) -> tuple[np.ndarray, str
     return is_held, variant if len(np.unique(keys)) < len(keys) else ""
 
 
-def _in_order(cached: CachedDocuments, encoder: Encoder, chosen: np.ndarray | None = None) -> CachedSampler:
+def _unshuffled(cached: CachedDocuments, encoder: Encoder, chosen: np.ndarray | None = None) -> CachedSampler:
     chosen = np.arange(len(cached), dtype=np.int32) if chosen is None else chosen
     return CachedSampler(cached, CachedMix([chosen]), _order(encoder, shuffles=False))
 
 
-def _check_most_targets_fit(stats: DataStats, context_length: int) -> None:
-    if stats.lost_share() > REFUSED_LOST_SHARE:
-        raise UserError(
-            f"The model's longest context, {context_length} tokens, cuts off {stats.lost_share():.0%} of the targets.",
-            f"Shorten the examples, choose a model with a longer context, or pass --context_length {context_length} "
-            "to train on what fits.",
-        )
-
-
-def _objective(all_stats: list[DataStats], names: list[str], encoder: Encoder) -> Any:
-    """Returns the one that was typed, or else the one that the rows call for."""
-    called_for = {stats.objective: name for stats, name in zip(all_stats, names, strict=True) if stats.objective}
-    if len(called_for) > 1:
-        found = ", and ".join(f"{name} calls for {objective}" for objective, name in called_for.items())
-        other = " --objective kto takes pairs too." if "sft" not in called_for else ""
+def _resolve_objective(all_stats: list[DataStats], names: list[str], encoder: Encoder) -> Any:
+    """Returns the explicit --objective, or else the objective that the data implies."""
+    implied = {stats.objective: name for stats, name in zip(all_stats, names, strict=True) if stats.objective}
+    if len(implied) > 1:
+        found = ", and ".join(f"{name} calls for {objective}" for objective, name in implied.items())
+        other = " --objective kto takes pairs too." if "sft" not in implied else ""
         raise UserError(f"{found}.", f"Pass --objective sft to train on all good answers.{other}")
-    (objective,) = called_for
+    (objective,) = implied
     config = encoder.config
     total = DataStats.total(all_stats)
     good, bad = total.labels.get("good", 0), total.labels.get("bad", 0)
     if config.objective == "auto" and objective == "kto" and not (good and bad):
-        raise _one_kind_of_label(config, total.columns_with("label"), are_good=bool(good))
+        raise _single_label_error(config, total.columns_with("label"), are_good=bool(good))
     if config.objective == "auto" and objective != "sft":
         log.info(f"The rows are preference data, so --objective is {objective}. With sft, only the good answers train")
     return objective
 
 
-def _one_kind_of_label(config: DataConfig, columns: list[str], are_good: bool) -> UserError:
+def _single_label_error(config: DataConfig, columns: list[str], are_good: bool) -> UserError:
     ways: list[Way] = [({"objective": "sft"}, "To train on the good answers")] if are_good else []
     if not are_good and not config.label_column:
-        ways.append(({"ignore_columns": [*listed(config.ignore_columns), *columns]}, "If that is a class"))
-    ways.append(({"objective": "kto"}, "To tune by KTO all the same"))
+        ways.append(({"ignore_columns": [*listed(config.ignore_columns), *columns]}, "If the column holds a class"))
+    ways.append(({"objective": "kto"}, "To train with KTO anyway"))
     cause = f"{short_list(columns)} marks every answer that was read as {'good' if are_good else 'bad'}"
     return UserError(f"{cause}, and KTO needs both kinds.{offered(ways)}")
 
@@ -263,17 +260,17 @@ def _report(training: Sampler, names: list[str], encoder: Encoder, is_whole: boo
         log.info(f"Packed into {counted(training.rows, 'row')} of {encoder.context_length} tokens, {fill:.1%} full")
 
 
-def _whole(sources: list[DataSource], encoder: Encoder) -> CachedSampler | None:
-    """Caches evaluation data, even beside a stream, as it is read many times."""
+def _open_evaluation(sources: list[DataSource], encoder: Encoder) -> CachedSampler | None:
+    """Caches evaluation data even with --streaming, because it is read many times."""
     if not sources:
         return None
     cached = CachedDocuments([tokenize_once([source], encoder) for source in sources])
     for source, stats in zip(sources, cached.all_stats, strict=True):
         stats.report(source.name, encoder.context_length)
-    return _in_order(cached, encoder)
+    return _unshuffled(cached, encoder)
 
 
-def _held_out(
+def _open_held_out(
     sources: list[DataSource], training: Sampler, held: CachedSampler | None, encoder: Encoder
 ) -> CachedSampler | None:
     config = encoder.config
@@ -283,13 +280,13 @@ def _held_out(
         def hold_out(documents: Iterator[Document]) -> Iterator[Document]:
             return islice(filter(is_held, documents), config.eval_samples)
 
-        choice = config.eval_fraction, config.eval_grouping, config.eval_samples
-        cached = CachedDocuments([tokenize_once(sources, encoder, hold_out, choice)])
+        key = config.eval_fraction, config.eval_grouping, config.eval_samples
+        cached = CachedDocuments([tokenize_once(sources, encoder, hold_out, key)])
         if not len(cached):
             raise too_few_prompts(config.eval_fraction, "none of them is held out")
-        held = _in_order(cached, encoder)
+        held = _unshuffled(cached, encoder)
     if held:
-        log.info(f"Evaluating on {sum(held.rows_of_each_set):,} of those rows, which are held out")
+        log.info(f"Evaluating on {sum(held.rows_of_each_set):,} rows held out from the training data")
     return held
 
 
@@ -303,9 +300,9 @@ def _warn_of_trained_prompts(name: str, evaluated: CachedSampler, training: Samp
         )
 
 
-def _comment_on_flags(data: TrainingData, config: DataConfig) -> None:
+def _warn_of_unused_flags(data: TrainingData, config: DataConfig) -> None:
     formats = {*data.formats, *(data.evaluation.stats.formats if data.evaluation else ())}
-    for flag, effects in EFFECTS.items():
-        if is_non_default(config, flag) and not effects & formats:
+    for flag, affected in FORMATS_BY_FLAG.items():
+        if is_non_default(config, flag) and not affected & formats:
             fix = " Pass --prompt_format chat too." if flag == "chat_template" and "raw" in formats else ""
             log.warning(f"--{flag} has no effect on {' or '.join(sorted(formats))} rows.{fix}")

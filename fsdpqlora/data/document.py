@@ -22,21 +22,21 @@ class Branch(NamedTuple):
     """Marks where one of a document's sequences begins."""
 
     start: int
-    shared: int  # its first tokens, which the sequence before it has too and none of which is its target
+    shared: int  # how many leading tokens equal those of the previous sequence and are no targets in this one
     side: int
 
 
 class Document(NamedTuple):
-    """Holds one sequence, which has at least one target.
+    """Holds one sequence with at least one target token, or several full sequences that `branches` marks.
 
-    With `branches` it holds several, each whole: a pair's answers, or the turns of a chat that is a sequence a turn.
+    A preference pair has one sequence per answer. Some chat templates need one sequence per turn.
     """
 
-    tokens: np.ndarray  # int32 pairs of an id and its label: unshifted, and IGNORED at the first, which none predicts
-    offset: int  # the tokens before it in its source
-    key: int = 0  # the same for all documents of a row, and of any equal row
+    tokens: np.ndarray  # int32 (id, label) pairs. The labels are unshifted, so the first is IGNORED
+    offset: int  # the number of tokens before this document in its dataset
+    key: int = 0  # a hash that all documents of one example share, and so do equal examples
     branches: tuple[Branch, ...] = ()
-    prompt_key: int = 0  # the same for all examples of a prompt. Without a prompt, as in plain text, it is `key`
+    prompt_key: int = 0  # a hash of the prompt, or `key` if there is no prompt, as in plain text
 
     @classmethod
     def joining(cls, sequences: Sequence[np.ndarray], sides: Sequence[Side], offset: int) -> "Document":
@@ -53,7 +53,7 @@ class Document(NamedTuple):
 
     @property
     def side(self) -> Side:
-        """Returns that of its first sequence."""
+        """Returns the first sequence's side."""
         return Side(self.branches[0].side) if self.branches else Side.NONE
 
     @property

@@ -18,6 +18,7 @@ from fsdpqlora.data.cutting import Cutter
 from fsdpqlora.data.document import Document, Side
 from fsdpqlora.data.formats.examples import Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
 from fsdpqlora.data.formats.parse_row import ExampleParser
+from fsdpqlora.data.packing import batches
 from fsdpqlora.data.readers.resolve import DataSource, DummyRows
 from fsdpqlora.data.readers.rows import BadRow, check_text
 from fsdpqlora.data.source_examples import FILTERED, SourceExamples
@@ -30,14 +31,15 @@ BATCH_ROWS = 1024
 BATCH_CHARACTERS = 2**20
 KINDS = ("an answer alone", "an answer with a true or false label", "a chosen and a rejected answer")
 
-Written = Pair | PlainText | RenderedChat | Tokens | SkippedRow
-Ready = Written | Preference[Written] | BadRow
+Advance = Callable[[int], None]  # reports progress, in the units of the source's size
+Rendered = Pair | PlainText | RenderedChat | Tokens | SkippedRow
+Prepared = Rendered | Preference[Rendered] | BadRow
 Encoded = Iterable[Tokens] | SkippedRow | BadRow
 
 
 class _ReadRow(NamedTuple):
     place: str
-    example: Ready
+    example: Prepared
     prompt_key: int | None = None
 
 
@@ -53,7 +55,7 @@ class Encoder:
     tokenizer: Any
     context_length: int = 0  # 0 for an encoder that only renders prompts
     vocab_size: int = 0
-    stop_ids: Sequence[int] = ()  # the model's own
+    stop_ids: Sequence[int] = ()  # the model's own stop tokens
 
     @cached_property
     def tokenizing(self) -> TargetTokenizer:
@@ -86,25 +88,23 @@ class Encoder:
     def added_tokens(self) -> dict[str, int]:
         return self.tokenizer.get_added_vocab() if self.tokenizer is not None else {}
 
-    def documents(
-        self, source: DataSource, stats: DataStats, advance: Callable[[int], None] = lambda _: None
-    ) -> Iterator[Document]:
-        """Counts into `stats` as it goes. `advance` is told of the progress, in the units of the source's size."""
+    def documents(self, source: DataSource, stats: DataStats, advance: Advance = lambda _: None) -> Iterator[Document]:
+        """Yields the source's documents, and updates `stats` as it reads."""
         try:
             yield from chain.from_iterable(islice(self._rows(source, stats, advance), source.samples))
         except UserError:
-            for warning in stats.warnings:  # a hidden column, say, may be the cause
+            for warning in stats.warnings:  # a warning, such as one about a hidden column, may explain the error
                 log.warning(warning)
             raise
         if not stats.rows:
-            error = self._why_nothing_is_left(source.name, stats)
+            error = self._nothing_left_error(source.name, stats)
             error.stats = stats
             raise error
 
-    def _rows(self, source: DataSource, stats: DataStats, advance: Callable[[int], None]) -> Iterator[list[Document]]:
+    def _rows(self, source: DataSource, stats: DataStats, advance: Advance) -> Iterator[list[Document]]:
         """Yields the documents of each row. Each window of a plain text is a row."""
         cutter = Cutter(self.config, self.context_length, self.vocab_size, set(self.added_tokens.values()), stats)
-        for batch in _batches(self._examples(source, stats, advance)):
+        for batch in batches(self._examples(source, stats, advance), _size_of, _is_full):
             results = list(self._tokenized([part for row in batch for part in _parts_of(row.example)]))
             has_good_rows = any(not isinstance(each, BadRow | SkippedRow) for each in results)
             upcoming = iter(results)
@@ -132,7 +132,7 @@ class Encoder:
     def parser(self, source: DataSource, stats: DataStats) -> ExampleParser:
         return ExampleParser(self.config, self.tokenizer, source.rows.format, stats.note)
 
-    def _examples(self, source: DataSource, stats: DataStats, advance: Callable[[int], None]) -> Iterator[_ReadRow]:
+    def _examples(self, source: DataSource, stats: DataStats, advance: Advance) -> Iterator[_ReadRow]:
         if isinstance(source.rows, DummyRows):
             are_pairs = bool(objective_class(self.config.objective).examples)
             rows = replace(source.rows, length=self.context_length, vocab_size=self.vocab_size, are_pairs=are_pairs)
@@ -142,21 +142,21 @@ class Encoder:
                 yield _ReadRow(place, example)
                 continue
             try:
-                ready: Ready
+                prepared: Prepared
                 if isinstance(example, Preference):
-                    answers = self._in_one_mode(example.answers)
-                    ready = Preference({side: self._ready(each, stats) for side, each in answers.items()})
+                    answers = self._in_same_thinking_mode(example.answers)
+                    prepared = Preference({side: self._prepare(each, stats) for side, each in answers.items()})
                 else:
-                    ready = self._ready(example, stats)
-                if not isinstance(ready, SkippedRow):
-                    self._check_kind(place, ready, stats)
-                for text in _texts_of(ready):
+                    prepared = self._prepare(example, stats)
+                if not isinstance(prepared, SkippedRow):
+                    self._check_kind(place, prepared, stats)
+                for text in _texts_of(prepared):
                     check_text(text)
-                yield _ReadRow(place, ready, key)
+                yield _ReadRow(place, prepared, key)
             except BadRow as problem:
                 yield _ReadRow(place, problem)
 
-    def _in_one_mode(self, answers: dict[Side, Supervised]) -> dict[Side, Supervised]:
+    def _in_same_thinking_mode(self, answers: dict[Side, Supervised]) -> dict[Side, Supervised]:
         """Puts a pair in thinking mode if only one answer has reasoning, so that both follow the same prompt."""
         chats = {side: chat for side, chat in answers.items() if isinstance(chat, Chat) and chat.trained}
         if len({bool(chat.messages[chat.trained[0]].get("reasoning", "").strip()) for chat in chats.values()}) < 2:
@@ -164,10 +164,10 @@ class Encoder:
         mode = self.template.mode(thinks=True)
         return {side: replace(chat, kwargs=mode | chat.kwargs) for side, chat in chats.items()}
 
-    def _ready(self, example: Supervised, stats: DataStats) -> Written:
-        if isinstance(example, Pair) and example.format == "chat":  # the template rendered it beforehand
+    def _prepare(self, example: Supervised, stats: DataStats) -> Rendered:
+        if isinstance(example, Pair) and example.format == "chat":  # the text is already rendered by the chat template
             stats.count_modes([self.template.mode_of(example.prompt)])
-        return self.written(example, stats) if isinstance(example, Chat) else self._ended(example)
+        return self.written(example, stats) if isinstance(example, Chat) else self._mark_end_token(example)
 
     def written(self, chat: Chat, stats: DataStats) -> RenderedChat | SkippedRow:
         if not chat.messages:
@@ -175,11 +175,11 @@ class Encoder:
         if self.template.format == "plain" and self.config.prompt_format != "plain":
             stats.note("The model has no chat template, so turns go under plain headings. --chat_template gives it one")
         chat = self.fallbacks.adapt(chat, stats.note)
-        thoughts = [chat.messages[index].get("reasoning", "").strip() for index in chat.trained]
+        reasonings = [chat.messages[index].get("reasoning", "").strip() for index in chat.trained]
         trains_all = self.config.train_on == "all_but_prompts" and not chat.has_prompt
         if trains_all or (self.config.train_on == "all" and not chat.trained):
             written = self.writer.write_whole(chat)
-            if not all(thought in written.documents[0][0].text for thought in thoughts):
+            if not all(reasoning in written.documents[0][0].text for reasoning in reasonings):
                 stats.warn(
                     "As in TRL, the chat template leaves out some reasoning, which is then not trained. "
                     "--train_on auto trains all of it."
@@ -190,20 +190,20 @@ class Encoder:
             if written.documents and self.config.train_on != "all":
                 stats.count_skipped("blank turn", chat.blank_answers)
                 stats.count_skipped("turn without a prompt", len(trained) - len(written.modes))
-            if any(thoughts) and not self.answers.may_think(self.template.mode(thinks=True) | chat.kwargs):
-                stats.warn("Some reasoning is not trained, as chat_template_kwargs turn thinking off.")
+            if any(reasonings) and not self.answers.may_think(self.template.mode(thinks=True) | chat.kwargs):
+                stats.warn("Some reasoning is not trained, because chat_template_kwargs turn thinking off.")
         stats.count_modes(written.modes)
         return written if written.documents else SkippedRow("no targets")
 
-    def _ended(self, example: Pair | PlainText | Tokens | SkippedRow) -> Written:
-        """Marks text that was rendered beforehand and has its end token already, often with a line break after it."""
-        if isinstance(example, Pair) and self._has_an_end(example.completion):
+    def _mark_end_token(self, example: Pair | PlainText | Tokens | SkippedRow) -> Rendered:
+        """Marks pre-rendered text that already ends with its end token, and strips the whitespace after the token."""
+        if isinstance(example, Pair) and self._has_end_token(example.completion):
             return replace(example, completion=example.completion.rstrip(), is_ended=True)
-        if isinstance(example, PlainText) and isinstance(example.text, str) and self._has_an_end(example.text):
+        if isinstance(example, PlainText) and isinstance(example.text, str) and self._has_end_token(example.text):
             return PlainText(example.text.rstrip(), is_ended=True)
         return example
 
-    def _has_an_end(self, text: str) -> bool:
+    def _has_end_token(self, text: str) -> bool:
         text = text.rstrip()
         if text.endswith(self._end):
             return True
@@ -212,41 +212,40 @@ class Encoder:
 
     @cached_property
     def _end(self) -> str:
-        end = self.tokenizing.end  # which says so if there is no tokenizer
+        end = self.tokenizing.end  # read first, because it raises a clear error if there is no tokenizer
         return self.tokenizer.decode(end)
 
-    def _tokenized(self, batch: list[Written | BadRow]) -> Iterator[Encoded]:
+    def _tokenized(self, batch: list[Rendered | BadRow]) -> Iterator[Encoded]:
         if any(isinstance(each, Pair | RenderedChat | PlainText) for each in batch):
             pairs = self.tokenizing.pairs([each for each in batch if isinstance(each, Pair)])
-            chats = self.tokenizing.chats(
-                [each for each in batch if isinstance(each, RenderedChat)], self.context_length
-            )
-            texts = self.tokenizing.short_texts([text for each in batch if (text := _short_prose(each))])
+            rendered = [each for each in batch if isinstance(each, RenderedChat)]
+            chats = self.tokenizing.chats(rendered, self.context_length)
+            texts = self.tokenizing.short_texts([text for each in batch if (text := _short_text(each))])
         for each in batch:
             if isinstance(each, PlainText):
                 parts = [each.text] if isinstance(each.text, str) else each.text
-                pieces = [next(texts)] if _short_prose(each) else self.tokenizing.long_text(parts)
+                pieces = [next(texts)] if _short_text(each) else self.tokenizing.long_text(parts)
                 yield self.tokenizing.windows(pieces, self.context_length, each.is_ended)
             elif isinstance(each, Pair | RenderedChat):
                 yield [next(pairs)] if isinstance(each, Pair) else next(chats)
             else:
                 yield [each] if isinstance(each, Tokens) else each
 
-    def _check_kind(self, place: str, example: Ready, stats: DataStats) -> None:
+    def _check_kind(self, place: str, example: Prepared, stats: DataStats) -> None:
         """Refuses a row that the objective cannot use. Under auto, the first row decides the objective."""
         objective = self.config.objective
         kind = len(example.answers) if isinstance(example, Preference) else 0
-        called_for = ("sft", "kto", "dpo")[kind]
-        stats.objective = stats.objective or (called_for if objective == "auto" else objective)
-        rows = objective_class(stats.objective).examples
-        if objective == "auto" and not rows and kind:
+        implied = ("sft", "kto", "dpo")[kind]
+        stats.objective = stats.objective or (implied if objective == "auto" else objective)
+        needs = objective_class(stats.objective).examples
+        if objective == "auto" and not needs and kind:
             raise UserError(
                 f"{place}: it has {KINDS[kind]}, and the rows before it have {KINDS[0]}.",
-                f"Pass --objective sft to train on all good answers, or --objective {called_for} --on_bad_rows skip."
-                + (" If its label says nothing of the answer, pass it to --ignore_columns." if kind == 1 else ""),
+                f"Pass --objective sft to train on all good answers, or --objective {implied} --on_bad_rows skip."
+                + (" If the label does not rate the answer, pass it to --ignore_columns." if kind == 1 else ""),
             )
-        if rows and kind < (2 if rows == "pairs" else 1):
-            needed = KINDS[2] if rows == "pairs" else f"{KINDS[1]}, or {KINDS[2]}"
+        if needs and kind < (2 if needs == "pairs" else 1):
+            needed = KINDS[2] if needs == "pairs" else f"{KINDS[1]}, or {KINDS[2]}"
             cause = f"it has {KINDS[kind]}, and the objective {stats.objective} needs {needed}."
             if objective == "auto":
                 cause += " The first row decided that. --objective sft trains on all good answers."
@@ -259,7 +258,7 @@ class Encoder:
         stats.skipped[problem.reason] += 1
         stats.first_bad_row = stats.first_bad_row or f"{place}: {problem}"
 
-    def _why_nothing_is_left(self, name: str, stats: DataStats) -> NothingLeft:
+    def _nothing_left_error(self, name: str, stats: DataStats) -> NothingLeft:
         if stats.lost_targets:
             cause = f"A --context_length of {self.context_length} cuts every row of {name} before its targets."
             return NothingLeft(cause, "Raise it.")
@@ -277,11 +276,11 @@ class Encoder:
         return NothingLeft(f"{name} has no rows.", "Check that it is the right file, and complete.")
 
 
-def _parts_of(example: Ready) -> list[Written | BadRow]:
+def _parts_of(example: Prepared) -> list[Rendered | BadRow]:
     return list(example.answers.values()) if isinstance(example, Preference) else [example]
 
 
-def _texts_of(example: Ready) -> list[str]:
+def _texts_of(example: Prepared) -> list[str]:
     if isinstance(example, Preference):
         return [text for answer in example.answers.values() for text in _texts_of(answer)]
     if isinstance(example, Pair):
@@ -291,24 +290,18 @@ def _texts_of(example: Ready) -> list[str]:
     return [example.text] if isinstance(example, PlainText) and isinstance(example.text, str) else []
 
 
-def _short_prose(example: Ready) -> str:
-    """Returns a plain text that is short enough to tokenize in a batch, and otherwise nothing."""
+def _short_text(example: Prepared) -> str:
+    """Returns a plain text that is short enough to tokenize in a batch, and otherwise an empty string."""
     if isinstance(example, PlainText) and isinstance(example.text, str) and len(example.text) <= PIECE:
         return example.text
     return ""
 
 
-def _batches(rows: Iterator[_ReadRow]) -> Iterator[list[_ReadRow]]:
-    batch = []
-    size = 0
-    for row in rows:
-        batch.append(row)
-        example = row.example
-        size += len(example.input_ids) if isinstance(example, Tokens) else sum(map(len, _texts_of(example)))
-        is_still_being_read = isinstance(example, PlainText) and not isinstance(example.text, str)
-        if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS or is_still_being_read:
-            yield batch
-            batch = []
-            size = 0
-    if batch:
-        yield batch
+def _size_of(row: _ReadRow) -> int:
+    return len(row.example.input_ids) if isinstance(row.example, Tokens) else sum(map(len, _texts_of(row.example)))
+
+
+def _is_full(batch: list[_ReadRow], size: int) -> bool:
+    last = batch[-1].example
+    is_still_being_read = isinstance(last, PlainText) and not isinstance(last.text, str)
+    return len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS or is_still_being_read

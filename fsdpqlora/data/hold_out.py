@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import count
 
@@ -10,38 +10,36 @@ import numpy as np
 
 from fsdpqlora.data.document import Document
 from fsdpqlora.data.encode import Encoder
-from fsdpqlora.data.mixing import interleaved
+from fsdpqlora.data.mixing import IsHeld, interleaved
 from fsdpqlora.data.packing import pools
 from fsdpqlora.data.readers.resolve import DataSource
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted
 
-IsHeld = Callable[[Document], bool]
-
 
 def held_out_by_examples(keys: np.ndarray, fraction: float) -> np.ndarray:
     """Returns whether each document is held out: one of every 1 / fraction distinct examples."""
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
-    sides = np.empty(len(firsts), bool)
-    sides[np.argsort(firsts)] = np.fromiter(_sides(fraction), bool, len(firsts))
-    return sides[groups]
+    flags = np.empty(len(firsts), bool)
+    flags[np.argsort(firsts)] = np.fromiter(_held_out_flags(fraction), bool, len(firsts))
+    return flags[groups]
 
 
 def held_out_by_prompts(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """Returns whether each document is held out: whole prompts, which have about `fraction` of the documents.
+    """Returns whether each document is held out. Whole prompts are held out, with about `fraction` of the documents.
 
-    Where no prompt repeats, the choice equals that of `held_out_by_examples`.
+    If no prompt repeats, the result equals that of `held_out_by_examples`.
     """
     _, firsts, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     order = np.lexsort((firsts, -sizes))  # the largest first, so that small prompts can make up the remainder
-    due = np.cumsum(np.fromiter(_sides(fraction), bool, len(keys)))[np.cumsum(sizes[order]) - 1]
-    sides = np.zeros(len(firsts), bool)
+    due = np.cumsum(np.fromiter(_held_out_flags(fraction), bool, len(keys)))[np.cumsum(sizes[order]) - 1]
+    flags = np.zeros(len(firsts), bool)
     held = 0
     for group, size, wanted in zip(order.tolist(), sizes[order].tolist(), due.tolist(), strict=True):
         if 2 * (wanted - held) >= size:
-            sides[group] = True
+            flags[group] = True
             held += size
-    return sides[groups]
+    return flags[groups]
 
 
 def check_enough_prompts(keys: np.ndarray, is_held: np.ndarray, fraction: float) -> None:
@@ -53,13 +51,13 @@ def check_enough_prompts(keys: np.ndarray, is_held: np.ndarray, fraction: float)
 
 def too_few_prompts(fraction: float, found: str) -> UserError:
     return UserError(
-        f"The data has too few prompts for --eval_fraction {fraction:g}, which keeps a prompt on one side: {found}.",
+        f"The data has too few prompts for --eval_fraction {fraction:g}, which holds out whole prompts: {found}.",
         "Pass an --eval_dataset, or --eval_grouping examples to evaluate on other answers to trained prompts.",
     )
 
 
 class StreamHoldOut:
-    """Makes the choice in a stream. Neither `--dataset_weights` nor `--eval_samples` has a part in it."""
+    """Chooses the held-out documents of a stream, independently of `--dataset_weights` and `--eval_samples`."""
 
     def __init__(self, sources: list[DataSource], encoder: Encoder) -> None:
         self._sources = sources
@@ -69,7 +67,7 @@ class StreamHoldOut:
         self._first_prompts = self._split_first_pools() if self._fraction and self._by_prompts else {}
 
     def for_one_pass(self, is_weighted: bool = False) -> IsHeld:
-        """Returns a function to call on each document, from the stream's start."""
+        """Returns a predicate that must be called on each document in order, from the stream's start."""
         if not self._fraction:
             return lambda _: False
         return self._is_prompt_held if self._by_prompts else self._by_examples(is_weighted)
@@ -90,27 +88,27 @@ class StreamHoldOut:
         return dict(zip(first_keys, is_held.tolist(), strict=True))
 
     def _is_prompt_held(self, document: Document) -> bool:
-        """Decides a prompt that no first pool has by its hash, which needs no memory and no order."""
+        """Decides a prompt outside the first pools by its hash, which needs no memory and no order."""
         return self._first_prompts.get(document.prompt_key, document.prompt_key % 2**32 < self._fraction * 2**32)
 
     def _by_examples(self, is_weighted: bool) -> IsHeld:
-        """Decides the examples in their order without weights, for which a weighted stream is read a second time."""
+        """Returns a predicate that follows the unweighted order, so a weighted stream is read a second time."""
         all_stats = [DataStats() for _ in self._sources]
         unweighted = interleaved(self._encoder, self._sources, all_stats) if is_weighted else iter(())
-        sides = _sides(self._fraction)
+        flags = _held_out_flags(self._fraction)
         seen = dict[int, bool]()
 
         def is_held(document: Document) -> bool:
             while document.key not in seen:
                 if (key := next(unweighted, document).key) not in seen:
-                    seen[key] = next(sides)
+                    seen[key] = next(flags)
             return seen[document.key]
 
         return is_held
 
 
-def _sides(fraction: float) -> Iterator[bool]:
-    """Holds out one of every 1 / fraction, from the first on. No count and no seed is needed to say which."""
+def _held_out_flags(fraction: float) -> Iterator[bool]:
+    """Yields True once in every 1 / fraction items, starting with the first. It needs no total and no seed."""
     share = Fraction(str(fraction))
     start = 0
     for stratum in count():

@@ -22,20 +22,20 @@ class StepRows(NamedTuple):
     """Holds a step's examples before they are split over ranks."""
 
     rows: list[PackedRow]
-    salt: int = 0  # of the dropout masks
+    salt: int = 0  # seeds the dropout masks
     after: Position = START
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Makes each step for all ranks. Its rows depend only on the seed and the rows per step, not on their split."""
+    """Builds each step for all ranks. A step's rows depend only on the seed and `rows_per_step`, not on the ranks."""
 
     sampler: Sampler
     batch_size: int
     rows_per_step: int
     ranks: int
     supports_varlen: bool = True  # whether the model can keep documents apart
-    shares_prefixes: bool = False  # whether it can compute a prefix once for several sequences
+    shares_prefixes: bool = False  # whether the model can compute a prefix once for several sequences
     context_length: int | None = None
 
     def epoch(self, start: Position = START, salt: int = 0) -> Iterator[StepRows]:
@@ -73,7 +73,7 @@ class Loader:
             rows = [[part] for each in documents for part in (each.sequences() if each.side == Side.NONE else [each])]
         bins = _fill_bins(rows, math.ceil(len(rows) / (self.batch_size * self.ranks)) * self.ranks)
         bins = [contents or [filler] for contents in bins]
-        if not self.supports_varlen:  # each sequence is a call of the model, and all ranks must make equally many
+        if not self.supports_varlen:  # each sequence is a forward pass, and all ranks must run equally many
             calls = [sum(len(document.sequences()) for document in contents) for contents in bins]
             bins = [contents + [filler] * (max(calls) - own) for contents, own in zip(bins, calls, strict=True)]
         return bins
@@ -82,7 +82,7 @@ class Loader:
 def _filler(document: Document) -> Document:
     """Returns two tokens without targets, for a rank that has no rows but must still join every collective.
 
-    They are real ones: a padding token's embedding can be zero, which makes some models' gradients NaN.
+    The tokens are real, because a padding token's embedding can be zero, which makes some models' gradients NaN.
     """
     tokens = document.tokens[:2].copy()
     tokens[:, 1] = IGNORED
@@ -94,16 +94,14 @@ def max_tokens(lengths: np.ndarray, batch_size: int, rows_per_step: int, ranks: 
     steps = np.pad(lengths, (0, -len(lengths) % rows_per_step)).reshape(-1, rows_per_step)
     steps = np.pad(-np.sort(-steps), ((0, 0), (0, 1)))  # longest first, and then a zero
     bins = np.ceil(np.count_nonzero(steps, axis=1) / (batch_size * ranks)).astype(int) * ranks
-    # The first rows get a bin each. Any other joins one that is no heavier than the average.
+    # The longest rows get a bin each. Every later row joins a bin that is no heavier than the average.
     joining = np.take_along_axis(steps, np.minimum(bins, rows_per_step)[:, None], 1)[:, 0]
     dealt = np.maximum(steps[:, 0], (steps.sum(1) - joining) // bins + joining)
     return max(2, int(np.minimum(dealt, steps[:, :batch_size].sum(1)).max()))
 
 
 def max_rows(lengths: np.ndarray, tokens: int, rows_per_step: int) -> int:
-    """Returns a bound on the rows of any micro-batch of up to so many `tokens`: the shortest of a step that fit
-    together.
-    """
+    """Returns a bound on the rows in a micro-batch of at most `tokens` tokens, from each step's shortest rows."""
     too_long = tokens + 1
     steps = np.pad(lengths.astype(np.int64), (0, -len(lengths) % rows_per_step), constant_values=too_long)
     totals = np.sort(steps.reshape(-1, rows_per_step)).cumsum(1)
@@ -115,13 +113,10 @@ def _tokens(documents: list[Document]) -> int:
 
 
 def _fill_bins(rows: list[PackedRow], bins: int) -> list[list[Document]]:
-    """Puts the longest row first, each into the lightest bin.
-
-    No bin gets more tokens than `batch_size` longest rows have.
-    """
+    """Puts each row, longest first, into the lightest bin. No bin outweighs the `batch_size` longest rows."""
     heap: list[tuple[int, int, list[Document]]] = [(0, index, []) for index in range(bins)]
     for row in sorted(rows, key=lambda row: -_tokens(row)):
         tokens, index, contents = heap[0]
         heapq.heapreplace(heap, (tokens + _tokens(row), index, contents + row))
-    # Ranks wait for each other at every layer, so bins of like weight go into the same micro-step.
+    # Ranks wait for each other at every layer, so bins of similar weight go into the same micro-step.
     return [contents for *_, contents in sorted(heap, reverse=True)]

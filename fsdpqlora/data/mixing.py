@@ -7,18 +7,20 @@ from itertools import chain, filterfalse, islice
 import numpy as np
 
 from fsdpqlora.data.document import Document
-from fsdpqlora.data.encode import BATCH_ROWS, Encoder
+from fsdpqlora.data.encode import BATCH_ROWS, Advance, Encoder
 from fsdpqlora.data.readers.resolve import DataSource
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError
 
 MAX_REPEATS = 2**26  # rows that weights may add to an epoch
 
+IsHeld = Callable[[Document], bool]
+
 
 class CachedMix:
-    """Gives each dataset its share of an epoch's rows. None loses a row for that: the others repeat theirs.
+    """Gives each dataset its share of an epoch by repeating examples, never by dropping any.
 
-    Where a share is no multiple of a dataset's size, its rows take turns at the extra repeat from epoch to epoch.
+    If a share is not a multiple of the dataset's size, different examples get the extra repeat in each epoch.
     """
 
     def __init__(self, parts: list[np.ndarray], weights: list[float] | None = None) -> None:
@@ -35,7 +37,7 @@ class CachedMix:
             repeats, remainder = divmod(size, max(1, len(part)))
             counts = np.full(len(part), repeats)
             if remainder:
-                # The first epoch's extra repeats are spread evenly over the dataset. The other rows queue behind them.
+                # The first epoch's extra repeats are spread evenly over the dataset. Later epochs take the rest.
                 first_counts = np.bincount(np.arange(size) * len(part) // size)
                 queue = np.argsort(-first_counts, kind="stable")
                 turn = np.roll(queue, -epoch * remainder)[:remainder]
@@ -46,7 +48,7 @@ class CachedMix:
 
 
 class WeightedStreams:
-    """Does for streams what `CachedMix` does. An epoch starts each dataset where the epoch before it stopped."""
+    """Weights streams as `CachedMix` weights cached data. Each dataset continues where the previous epoch stopped."""
 
     def __init__(self, encoder: Encoder, sources: list[DataSource], weights: list[float]) -> None:
         self._encoder = encoder
@@ -57,18 +59,14 @@ class WeightedStreams:
         _epoch_sizes([sum(1 for _ in rows) for rows in first_rows], weights)  # refuses an epoch that would never end
 
     def epoch(
-        self,
-        epoch: int,
-        is_held: Callable[[Document], bool],
-        all_stats: list[DataStats],
-        advance: Callable[[int], None] = lambda _: None,
+        self, epoch: int, is_held: IsHeld, all_stats: list[DataStats], advance: Advance = lambda _: None
     ) -> Iterator[Document]:
         if epoch and not self._counts:  # a resumed run has not read its first epoch
             deque(self.epoch(0, is_held, [DataStats() for _ in self._sources]), maxlen=0)
         indices = range(len(self._sources))
         starts = [epoch * rows % max(1, size) for size, rows in self._counts] or [0 for _ in indices]
 
-        def one_pass(index: int, stats: DataStats, advance: Callable[[int], None]) -> Iterator[Document]:
+        def one_pass(index: int, stats: DataStats, advance: Advance) -> Iterator[Document]:
             source = self._sources[index]
             rest = filterfalse(is_held, self._encoder.documents(source, stats, advance))
             start = filterfalse(is_held, self._encoder.documents(source, DataStats()))
@@ -76,7 +74,7 @@ class WeightedStreams:
 
         streams = [one_pass(index, all_stats[index], advance) for index in indices]
         taken = [0 for _ in indices]
-        sizes = dict[int, int]()  # of the datasets that have been read through
+        sizes = dict[int, int]()  # known once a dataset has been read to its end
         while len(sizes) < len(streams):
             usable = (index for index in indices if sizes.get(index) != 0)  # a whole dataset may be held out
             index = min(usable, key=lambda at: (taken[at] + 0.5) / self._weights[at])
@@ -90,12 +88,9 @@ class WeightedStreams:
 
 
 def interleaved(
-    encoder: Encoder,
-    sources: list[DataSource],
-    all_stats: list[DataStats],
-    advance: Callable[[int], None] = lambda _: None,
+    encoder: Encoder, sources: list[DataSource], all_stats: list[DataStats], advance: Advance = lambda _: None
 ) -> Iterator[Document]:
-    """Reads each dataset once, at a pace that suits its size."""
+    """Reads each dataset once, interleaved in proportion to their sizes."""
     streams = [encoder.documents(source, stats, advance) for source, stats in zip(sources, all_stats, strict=True)]
     sizes = [source.rows.size() or 0 for source in sources]
     paces = sizes if all(sizes) else [1] * len(sources)
@@ -121,7 +116,7 @@ def _epoch_sizes(sizes: list[int], weights: list[float]) -> list[int]:
     if not sum(shares) - sum(sizes) <= MAX_REPEATS:
         raise UserError(
             f"--dataset_weights {' '.join(f'{weight:g}' for weight in weights)} would make an epoch of over "
-            f"{MAX_REPEATS:,} rows, since it has every row of every dataset.",
+            f"{MAX_REPEATS:,} rows, because an epoch includes every row of every dataset.",
             "Bring the weights closer together, or take fewer rows with --dataset_samples.",
         )
     return [round(share) for share in shares]

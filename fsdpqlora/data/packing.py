@@ -8,23 +8,28 @@ T = TypeVar("T")
 POOL_ROWS = 2**13
 POOL_TOKENS = 2**21
 POOL_ROWS_PACKED = 64
-FULL = 0.99
+GOOD_FILL = 0.99
 SLACKS = (0.02, 0.04, 0.08, 0.16)
 
 
-def pools(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
-    """Yields runs of neighbours that are few enough to hold, and enough to fill many rows."""
-    pool = []
-    tokens = 0
+def batches(items: Iterable[T], size: Callable[[T], int], is_full: Callable[[list[T], int], bool]) -> Iterator[list[T]]:
+    """Groups consecutive items. `is_full` takes a batch and the sum of its items' sizes."""
+    batch = []
+    total = 0
     for item in items:
-        pool.append(item)
-        tokens += length(item)
-        if fills_a_pool(len(pool), tokens, capacity):
-            yield pool
-            pool = []
-            tokens = 0
-    if pool:
-        yield pool
+        batch.append(item)
+        total += size(item)
+        if is_full(batch, total):
+            yield batch
+            batch = []
+            total = 0
+    if batch:
+        yield batch
+
+
+def pools(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
+    """Yields pools: groups of consecutive documents that fit in memory and are enough to fill many rows."""
+    return batches(items, length, lambda pool, tokens: fills_a_pool(len(pool), tokens, capacity))
 
 
 def fills_a_pool(documents: int, tokens: int, capacity: int) -> bool:
@@ -34,15 +39,15 @@ def fills_a_pool(documents: int, tokens: int, capacity: int) -> bool:
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Returns the documents' indices for each row."""
     rows = _fill_rows(lengths, capacity, 0)
-    # Where few documents share a row, filling the first rows to the brim uses up the short ones that the last need.
-    if sum(lengths) < FULL * capacity * (len(rows) - 1):
+    # If few documents fit in a row, filling early rows exactly uses up the short documents that later rows need.
+    if sum(lengths) < GOOD_FILL * capacity * (len(rows) - 1):
         for share in SLACKS:
             rows = min(rows, _fill_rows(lengths, capacity, int(share * capacity)), key=len)
     return rows
 
 
 def _fill_rows(lengths: Sequence[int], capacity: int, slack: int) -> list[list[int]]:
-    """Gives each row the longest document that waits, and then the longest ones that fill it to within `slack`."""
+    """Starts each row with the longest remaining document, then fills it to within `slack` tokens, longest first."""
     waiting: dict[int, list[int]] = {}
     for index in reversed(range(len(lengths))):
         waiting.setdefault(lengths[index], []).append(index)
@@ -62,12 +67,12 @@ def _fill_rows(lengths: Sequence[int], capacity: int, slack: int) -> list[list[i
             row.append(take(sizes[-1]))
         fitting = reversed(sizes[: bisect_right(sizes, room)])
         offered = (size for size in fitting for _ in range(min(len(waiting[size]), room // size)))
-        rows.append(sorted(row + [take(size) for size in _fullest(offered, room, slack)]))
+        rows.append(sorted(row + [take(size) for size in _closest_subset(offered, room, slack)]))
     return sorted(rows)
 
 
-def _fullest(sizes: Iterable[int], room: int, slack: int) -> list[int]:
-    """Returns the earliest sizes whose sum comes closest to `room`. Bit n of `sums` says that n is a possible sum."""
+def _closest_subset(sizes: Iterable[int], room: int, slack: int) -> list[int]:
+    """Solves subset sum for `room`, preferring earlier sizes. Bit n of `sums` is set if n is a reachable sum."""
     sums = 1
     within = 2 ** (room + 1) - 1
     steps = []

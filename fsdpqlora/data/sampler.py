@@ -1,9 +1,9 @@
-"""Yields the rows of each epoch in their order, from cached tokens or from a stream. A row is a list of documents."""
+"""Yields each epoch's rows in order, from the cache or a stream. A row is one document, or several with packing."""
 
 import hashlib
 import json
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, islice
@@ -13,7 +13,7 @@ import numpy as np
 
 from fsdpqlora.data.cache import CachedDocuments
 from fsdpqlora.data.document import Document
-from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.encode import Advance, Encoder
 from fsdpqlora.data.hold_out import StreamHoldOut
 from fsdpqlora.data.mixing import CachedMix, WeightedStreams, interleaved, total_size
 from fsdpqlora.data.packing import fills_a_pool, pack, pools
@@ -23,24 +23,22 @@ from fsdpqlora.system.logging import Progress, log
 
 PackedRow = list[Document]
 ROWS_IN_A_FINGERPRINT = 256
-ROTATING = " with rotating repeats"  # ends the fingerprint where later epochs repeat other rows than the first
-
-
-def permutation(count: int, seed: int, *place: int) -> np.ndarray:
-    return np.random.RandomState([*divmod(seed, 2**32), *place]).permutation(count)  # a frozen algorithm
+ROTATING = " with rotating repeats"  # a fingerprint suffix, if each epoch repeats different examples
 
 
 @dataclass(frozen=True)
 class Order:
     seed: int | None  # None keeps the source's order
-    capacity: int | None  # of a packed row. None does not pack
+    capacity: int | None  # tokens in a packed row. None turns packing off
 
-    def of(self, count: int, *place: int) -> np.ndarray:
-        return np.arange(count) if self.seed is None else permutation(count, self.seed, *place)
+    def of(self, count: int, *stream: int) -> np.ndarray:
+        if self.seed is None:
+            return np.arange(count)
+        return np.random.RandomState([*divmod(self.seed, 2**32), *stream]).permutation(count)  # stable across versions
 
 
 class _Layout(NamedTuple):
-    """Row i holds the documents `members[bounds[i] : bounds[i + 1]]`. Without packing, that is one."""
+    """Row i holds the documents `members[bounds[i] : bounds[i + 1]]`. Without packing, it holds one."""
 
     members: np.ndarray
     bounds: np.ndarray
@@ -58,7 +56,7 @@ class CachedSampler:
         self._mix = mix
         self._order = order
         self._chosen, _ = mix.epoch(0)
-        self.all_stats = cached.all_stats  # of each data set
+        self.all_stats = cached.all_stats  # one for each dataset
         self.stats = DataStats.total(cached.all_stats)
         self.first_epoch_fingerprint = cached.digest + variant
         self.fingerprint = self.first_epoch_fingerprint + (ROTATING if mix.has_extra_repeats else "")
@@ -66,14 +64,13 @@ class CachedSampler:
         self._first_layout = self._lay_out(self._chosen)
         self.rows = self._first_layout.rows
         self.tokens = int(cached.lengths()[self._chosen].sum())
-        self.documents_per_row = int(np.diff(self._first_layout.bounds).max(initial=1))  # at most
+        self.documents_per_row = int(np.diff(self._first_layout.bounds).max(initial=1))  # the maximum
         self.is_counted = True
 
     def documents(self) -> Iterator[Document]:
         return map(self._cached.__getitem__, self._chosen)
 
     def prompt_keys(self) -> np.ndarray:
-        """Returns the distinct `Document.prompt_key`s of its documents."""
         return np.unique(self._cached.prompt_keys()[self._chosen])
 
     def lengths(self, epoch: int) -> np.ndarray:
@@ -87,7 +84,7 @@ class CachedSampler:
             yield [self._cached[index] for index in layout.members[layout.bounds[row] : layout.bounds[row + 1]]]
 
     def _layout(self, epoch: int) -> _Layout:
-        """Fits an epoch into as many rows as the first has, since the run's steps were counted from those."""
+        """Fits an epoch into as many rows as the first epoch has, because the run's step count assumes so."""
         if not epoch or not self._mix.has_extra_repeats:
             return self._first_layout
         chosen, extra = self._mix.epoch(epoch)
@@ -116,10 +113,10 @@ class CachedSampler:
 
 
 class StreamingSampler:
-    """Holds one pool of neighbours at a time, and packs and shuffles within it. It resumes by reading up to its row."""
+    """Holds one pool of documents at a time, and packs and shuffles within it. It resumes by rereading the stream."""
 
     def __init__(self, sources: list[DataSource], encoder: Encoder, order: Order, counts: bool) -> None:
-        """Reads the first rows, so that a mistake in them stops the run now. With `counts`, it reads all."""
+        """Reads the first pool, so that bad data stops the run early. With `counts`, it reads the whole stream."""
         self._sources = sources
         self._encoder = encoder
         self._order = order
@@ -130,7 +127,7 @@ class StreamingSampler:
         self.all_stats = [DataStats() for _ in sources]
         self.rows = 0
         self.tokens = 0
-        self.documents_per_row = 1  # at most, in the rows that were read
+        self.documents_per_row = 1  # the maximum among the rows that were read
         documents = 0
         with Progress("Counting the rows", total_size(sources)) as progress:
             every = self._pools(self._read(0, self.all_stats, progress.advance))
@@ -152,7 +149,7 @@ class StreamingSampler:
         digest = hashlib.sha256("".join(json.dumps(source.rows.fingerprint()) for source in self._sources).encode())
         for document in islice(self.documents(), ROWS_IN_A_FINGERPRINT):
             digest.update(document.tokens.tobytes() + bytes(branch.side for branch in document.branches))
-        # A stream's later rows are not hashed, and which of them are trained depends on this.
+        # A stream's later rows are not hashed, so a suffix records the rule that decides which of them are trained.
         is_held_before_weights = self._weighted and self._encoder.config.eval_fraction
         return digest.hexdigest() + (" held out before weighting" if is_held_before_weights else "")
 
@@ -160,7 +157,7 @@ class StreamingSampler:
         return self._read(0, [DataStats() for _ in self._sources])
 
     def prompt_keys(self) -> np.ndarray:
-        """Returns the distinct `Document.prompt_key`s of its documents: of the first pool, unless it `is_counted`."""
+        """Returns the distinct prompt keys. Unless `is_counted`, they cover only the first pool."""
         return np.unique(self._prompt_keys)
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[PackedRow]:
@@ -176,9 +173,7 @@ class StreamingSampler:
             if not epoch and stats.rows > start.rows:
                 stats.report(source.name, self._encoder.context_length)
 
-    def _read(
-        self, epoch: int, all_stats: list[DataStats], advance: Callable[[int], None] = lambda _: None
-    ) -> Iterator[Document]:
+    def _read(self, epoch: int, all_stats: list[DataStats], advance: Advance = lambda _: None) -> Iterator[Document]:
         is_held = self.hold_out.for_one_pass(is_weighted=bool(self._weighted))
         if self._weighted:
             return self._weighted.epoch(epoch, is_held, all_stats, advance)

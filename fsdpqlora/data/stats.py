@@ -12,37 +12,37 @@ from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.errors import counted, short_list
 from fsdpqlora.system.logging import log
 
-MODES_COUNTED = 256  # rows may each have kwargs of their own
-ROLES_COUNTED = 1024  # and columns of their own
+MODES_COUNTED = 256  # a limit, because every row may have different template kwargs
+ROLES_COUNTED = 1024  # a limit, because every row may have different columns
 UNUSED = "not used"
 
 
 @dataclass
 class DataStats:
-    """Holds only plain JSON, as it is kept beside the cached tokens."""
+    """Holds only JSON values, because it is stored beside the cached tokens."""
 
-    rows: int = 0  # that are kept. Each sequence of a chat is one, a pair is one, and so is each window of a long text
+    rows: int = 0  # kept examples. Each sequence of a chat, each pair and each window of a long text counts as one
     tokens: int = 0
     target_tokens: int = 0
-    longest: int = 0  # of the documents, with all their sequences
+    longest: int = 0  # the longest document, with all its sequences
     longest_sequence: int = 0
-    most_sequences: int = 1  # of a document
-    shared_tokens: int = 0  # that need not be computed, as the sequence before them has them too
-    objective: str | None = None  # as typed, or the one that the rows call for
-    labels: dict[str, int] = field(default_factory=Counter)  # KTO's answers, by good and bad
+    most_sequences: int = 1  # in any one document
+    shared_tokens: int = 0  # prefix tokens that the previous sequence also has, which are computed once
+    objective: str | None = None  # the explicit objective, or the one that the data implies
+    labels: dict[str, int] = field(default_factory=Counter)  # the counts of KTO's good and bad answers
     truncated: int = 0
     lost_targets: int = 0
-    cut_rows: int = 0  # of the source, that lose any target
+    cut_rows: int = 0  # source rows that lose any target token
     lost_beyond: dict[str, int] = field(default_factory=Counter)  # the targets that longer contexts would lose
     formats: dict[str, int] = field(default_factory=Counter)
     skipped: dict[str, int] = field(default_factory=Counter)  # by reason
     first_bad_row: str | None = None
-    lengths: dict[str, int] = field(default_factory=Counter)  # before cutting, by the power of two that holds them
+    lengths: dict[str, int] = field(default_factory=Counter)  # uncut lengths, rounded up to a power of two
     roles: dict[str, int] = field(default_factory=Counter)  # the rows in which a column had a role, by "role: column"
     added_tokens: dict[str, int] = field(default_factory=Counter)  # the rows that have each, by "format id"
-    turns: int = 0  # of chats, that are trained
+    turns: int = 0  # trained chat turns
     modes: dict[str, int] = field(default_factory=Counter)  # the turns that had each of the template's kwargs
-    notes: dict[str, int] = field(default_factory=Counter)  # each with how often it applied
+    notes: dict[str, int] = field(default_factory=Counter)  # how often each note applied
     warnings: dict[str, int] = field(default_factory=Counter)
 
     @classmethod
@@ -86,7 +86,7 @@ class DataStats:
         return lost / max(1, self.target_tokens + self.lost_targets)
 
     def added_ids(self, format: str) -> set[int]:
-        """Returns the tokenizer's added tokens that rows of this format have."""
+        """Returns the tokenizer's added tokens that occur in examples of this format."""
         return {int(key.split()[1]) for key in self.added_tokens if key.split()[0] == format}
 
     def note(self, note: str) -> None:

@@ -30,7 +30,7 @@ class StepSource:
     def steps(self, split: str, select: Select = Loader.epoch) -> Iterator[Step]:
         """Yields this rank's part of the steps that `select` takes from "train", "eval" or "test".
 
-        A thread builds each step while the previous one trains. Ranks wait for it outside NCCL, which could time out.
+        A thread builds each step while the previous one trains. Ranks wait outside NCCL, which could time out.
         """
         steps = self._build(split, select)
         pool = ThreadPoolExecutor(1)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from fsdpqlora.data.chat.assistant_mask import AS_TEXT, RenderedChat, Segment
 from fsdpqlora.data.document import IGNORED
 from fsdpqlora.data.formats.examples import Pair, Tokens
+from fsdpqlora.data.packing import batches
 from fsdpqlora.data.readers.rows import shared_length
 from fsdpqlora.errors import UserError
 
-PIECE = 2**17  # characters that are tokenized at once. The tokenizer takes some 250 bytes for each
-AT_ONCE = 2**19  # characters of a batch of texts
-LEAD = 64  # characters: enough of what comes before a text to get its first token right
+PIECE = 2**17  # the most characters of one text to tokenize at once. The tokenizer needs about 250 bytes each
+AT_ONCE = 2**19  # characters in one batch of texts
+LEAD = 64  # characters of preceding text, enough to get the first token of a chunk right
 LAST_WORD_END = re.compile(r".*[^\W\d_](?= [^\W\d_])", re.S)
 
 
@@ -24,11 +25,11 @@ class NoTokenizer(UserError):
 
 
 class _Chunk(NamedTuple):
-    """Holds text that is tokenized behind a lead, or some tokenizers would put a space before it."""
+    """Holds text that is tokenized after a `lead`, because some tokenizers add a space at the start of their input."""
 
     lead: str
     text: str
-    piece: int  # the one of its document that it is part of
+    segment: int  # the index of its segment in the document
 
 
 class TargetTokenizer:
@@ -43,12 +44,12 @@ class TargetTokenizer:
         self.end = tokenizer.eos_token_id
         marked = tokenizer("a", return_special_tokens_mask=True)
         added = marked["special_tokens_mask"]
-        # What it puts before a text by itself. What it puts after is not wanted.
+        # The special tokens that the tokenizer puts before a text. Those that it appends are not used.
         self.start: list[int] = marked["input_ids"][: added.index(0)] if 0 in added else []
 
     @cached_property
     def start_text(self) -> str:
-        """Returns what a template must write before a text, to get the tokens that the text has by itself."""
+        """Returns the text that a template must start with to get the same tokens as the default tokenization."""
         start = self._tokenizer.decode(self.start)
         alone, joined, spaced = self._encode(["a", f"{start}a", f"{start} a"])
         return f"{start} " if start and joined != self.start + alone == spaced else start
@@ -73,11 +74,11 @@ class TargetTokenizer:
                 whole = tokens.input_ids
                 shared = tokens.labels.count(IGNORED)
             else:
-                # The two are tokenized as one, as they are at inference. A token that spans the join is a target.
+                # Prompt and completion are tokenized as one text. A token that spans the boundary is a target.
                 context = next(encoded)
                 whole = next(encoded)
                 shared = shared_length(context, whole)
-            head = array("i", [] if text.format == "chat" else self._missing_start(whole))  # a template has its own
+            head = array("i", [] if text.format == "chat" else self._missing_start(whole))  # a template adds its own
             head.extend(whole[:shared])
             completion = array("i", whole[shared:])
             completion.extend([] if text.is_ended else [self.end])
@@ -88,7 +89,7 @@ class TargetTokenizer:
 
     def long_text(self, parts: Iterable[str]) -> Iterator[list[int]]:
         for index, piece in enumerate(_pieces(parts)):
-            yield self._apart(piece) if index else next(self.short_texts([piece]))
+            yield self._encode_separately(piece) if index else next(self.short_texts([piece]))
 
     def windows(self, pieces: Iterable[list[int]], length: int, is_ended: bool) -> Iterator[Tokens]:
         """Cuts a plain text into windows of `length` tokens, in which every token is a target exactly once.
@@ -97,25 +98,22 @@ class TargetTokenizer:
         """
         start = self.start if length > len(self.start) + 1 else []
         lead: list[int] = []
-        held: list[int] = []
+        buffer: list[int] = []
         for piece in chain(pieces, [None]):
             if piece is None:
-                piece = [] if is_ended or held[-1:] == [self.end] else [self.end]
-            held = held + piece
+                piece = [] if is_ended or buffer[-1:] == [self.end] else [self.end]
+            buffer = buffer + piece
             at = 0
-            while len(held) - at > (room := max(1, length - len(lead))):
-                window = held[at : at + room]
+            while len(buffer) - at > (room := max(1, length - len(lead))):
+                window = buffer[at : at + room]
                 yield Tokens("text", lead + window, [IGNORED] * len(lead) + window)
                 lead = [*start, window[-1]]
                 at += room
-            held = held[at:]
-        yield Tokens("text", lead + held, [IGNORED] * len(lead) + held)
+            buffer = buffer[at:]
+        yield Tokens("text", lead + buffer, [IGNORED] * len(lead) + buffer)
 
     def chats(self, chats: list[RenderedChat], limit: int) -> Iterator[list[Tokens]]:
-        """Tokenizes chats.
-
-        A template writes its own start token or means to have none. What lies past `limit` will be cut off.
-        """
+        """Tokenizes chats without adding a start token, which is up to the template. `limit` is the context length."""
         chunked = [list(map(_chunks, chat.documents)) for chat in chats]
         encoded = self._encode_chunks(chunk for documents in chunked for chunks in documents for chunk in chunks)
         for chat, documents in zip(chats, chunked, strict=True):
@@ -132,23 +130,23 @@ class TargetTokenizer:
     def _assemble(
         self, format: str, pieces: list[Segment], chunks: list[_Chunk], encoded: Iterator[list[int] | None], limit: int
     ) -> tuple[Tokens, list[Segment]]:
-        """Returns a document, and any turns that must go into another.
+        """Returns one sequence, and the remaining segments if they must go into another sequence.
 
-        An answer's tokens follow those that the prompt has by itself. Where the two would be tokenized otherwise as one
-        text, a later prompt has those other tokens, and so does not continue this document.
+        An answer's tokens follow the tokens of its prompt alone. If prompt and answer tokenize differently as one text,
+        the next turn's prompt has different tokens, so it cannot continue this sequence.
         """
         ids = array("i")
         labels = array("i")
         last = len(pieces)
         for chunk in chunks:
             new = next(encoded)
-            is_target = pieces[chunk.piece].is_target
-            if chunk.piece > last:
+            is_target = pieces[chunk.segment].is_target
+            if chunk.segment > last:
                 continue
             if new is None:
-                new = self._apart(chunk.text)
-                if is_target and len(ids) < limit and any(piece.is_target for piece in pieces[chunk.piece + 1 :]):
-                    last = chunk.piece
+                new = self._encode_separately(chunk.text)
+                if is_target and len(ids) < limit and any(piece.is_target for piece in pieces[chunk.segment + 1 :]):
+                    last = chunk.segment
             ids.extend(new)
             labels.extend(new if is_target else [IGNORED] * len(new))
         if list(ids[:2]) == [self._tokenizer.bos_token_id] * 2:
@@ -159,26 +157,18 @@ class TargetTokenizer:
         return Tokens(format, ids, labels), [prompt, *pieces[last + 2 :]]
 
     def _encode_chunks(self, chunks: Iterable[_Chunk]) -> Iterator[list[int] | None]:
-        """Yields each chunk's tokens, or None if its first token would take in some of its lead."""
+        """Yields each chunk's tokens, or None if its first token would merge with its lead."""
         encoded = self._encode(text for chunk in chunks for text in (chunk.lead, chunk.lead + chunk.text))
         for lead, whole in zip(encoded, encoded, strict=True):
             yield whole[len(lead) :] if whole[: len(lead)] == lead else None
 
-    def _apart(self, text: str) -> list[int]:
+    def _encode_separately(self, text: str) -> list[int]:
         (ids,) = self._encode_chunks([_Chunk(_neutral_lead(text), text, 0)])
         return next(self._encode([text])) if ids is None else ids
 
     def _encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
         settings = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        batch = []
-        size = 0
-        for text in texts:
-            batch.append(text)
-            if (size := size + len(text)) > AT_ONCE:
-                yield from self._tokenizer(batch, **settings)["input_ids"]
-                batch = []
-                size = 0
-        if batch:
+        for batch in batches(texts, len, lambda _, size: size > AT_ONCE):
             yield from self._tokenizer(batch, **settings)["input_ids"]
 
     def _missing_start(self, ids: Sequence[int]) -> list[int]:
@@ -190,7 +180,7 @@ def _is_long(text: Pair) -> bool:
 
 
 def _neutral_lead(text: str) -> str:
-    """Returns a lead that no token joins to the text."""
+    """Returns a lead that cannot merge with the text's first token."""
     return "a" if text[:1].isspace() else "a\n"
 
 
@@ -199,7 +189,7 @@ def _chunks(pieces: list[Segment]) -> list[_Chunk]:
     for index, piece in enumerate(pieces):
         for number, part in enumerate(piece.text.split(AS_TEXT)):
             for place, text in enumerate(filter(None, _pieces([part]))):
-                if number or place:  # it is to be tokenized apart from what precedes it
+                if number or place:  # this text must not merge with the text before it
                     lead = _neutral_lead(text)
                 else:
                     lead = chunks[-1].text[-LEAD:] if chunks else ""
@@ -209,18 +199,18 @@ def _chunks(pieces: list[Segment]) -> list[_Chunk]:
 
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
     """Cuts a long text between two words, where no token would join them."""
-    held: list[str] = []
+    buffer: list[str] = []
     size = 0
     for part in parts:
-        held.append(part)
+        buffer.append(part)
         if (size := size + len(part)) > PIECE:
-            text = "".join(held)
+            text = "".join(buffer)
             at = 0
             while len(text) - at > PIECE:
                 word_end = LAST_WORD_END.match(text, at, at + PIECE)
                 end = word_end.end() if word_end else at + PIECE
                 yield text[at:end]
                 at = end
-            held = [text[at:]]
+            buffer = [text[at:]]
             size = len(text) - at
-    yield "".join(held)
+    yield "".join(buffer)

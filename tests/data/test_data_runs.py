@@ -125,7 +125,7 @@ def test_the_data_command(llama, tmp_path, capsys):
     assert main(command) == 0
     text = capsys.readouterr().out
     assert "### Assistant:\n[[Ho\\x1b</s>]]" in text
-    assert "33 to 64" in text and "shortens 1 row and drops 0, which loses 15 targets" in text
+    assert "33 to 64" in text and "shortens 1 example and drops 0, which loses 15 targets" in text
 
 
 def test_a_weighted_run_without_rotating_repeats_resumes_only_in_its_first_epoch(train, tmp_path):

@@ -183,7 +183,7 @@ def test_both_answers_start_where_the_first_joins_the_prompt(tmp_path, prompt, f
         ({"chosen": said("q", "a"), "rejected": said("q", "a")}, {}, "are the same"),
         ({"chosen": said("q", "a"), "rejected": said("x", "b")}, {}, "same up to an answer"),
         ({"Ticket": "Where is it?", "chosen": "It ships.", "rejected": "It is lost."}, {}, "--prompt_column Ticket"),
-        ({"chosen": "Yes.", "rejected": "No."}, {}, "have no prompt"),
+        ({"chosen": "Yes.", "rejected": "No."}, {}, "two answers but no prompt"),
         ({"messages": said("q", "c"), "chosen": "a", "rejected": "b"}, {}, "ends with an answer"),
         ({"prompt": "q", "chosen": "a", "rejected": None}, {}, "rejected is null"),
         ({"prompt": "q", "completion": "a"}, {}, "The first row decided that"),
@@ -225,9 +225,10 @@ def test_a_flag_without_an_effect_is_refused(flags, cause):
         Config(**flags)
 
 
-def test_so_is_one_that_the_rows_leave_without_an_effect(tmp_path):
-    with pytest.raises(UserError, match="--beta has no meaning with the objective sft"):
-        answers(tmp_path, [{"text": "t"}], beta=0.1)
+def test_a_flag_is_refused_if_the_detected_objective_ignores_it(llama, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"text": "t"}])
+    assert main(["data", f"--model_name={llama}", f"--dataset={path}", "--beta=0.1"]) == 2
+    assert "--beta has no meaning with the objective sft" in capsys.readouterr().err
 
 
 def test_cutting_keeps_both_answers_or_neither(tmp_path):
@@ -266,7 +267,7 @@ def test_the_data_command_shows_both_answers(llama, tmp_path, as_json, capsys):
     shown = [(each["answer"], shared_tokenizer().decode(each["input_ids"])) for each in found["examples"]]
     assert shown == [("chosen", "<s>q a</s>"), ("rejected", "<s>q b</s>")]
     assert main(["data", f"--model_name={llama}", f"--dataset={path}"]) == 0
-    assert "Row 1, rejected: 5 tokens, 3 targets in [[ ]]\n<s>q[[ b</s>]]" in capsys.readouterr().out
+    assert "Example 1, rejected: 5 tokens, 3 targets in [[ ]]\n<s>q[[ b</s>]]" in capsys.readouterr().out
 
 
 def test_an_answer_that_is_named_alone_is_supervised_and_goes_through_the_template(tmp_path):

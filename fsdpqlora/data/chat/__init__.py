@@ -1,1 +1,1 @@
-"""Reads chats, and writes them through the chat template with their targets marked."""
+"""Reads chats, and renders them through the chat template with their target tokens marked."""

@@ -1,8 +1,8 @@
-"""Works out what a model should write for an answer, after the generation prompt, and how to read that back.
+"""Works out the text that a model should generate after the generation prompt, and parses generated text back.
 
-A template is made to write prompts. How it writes an answer may differ from how its prompt goes on: it may leave out
-the reasoning, or a thought that the prompt has opened, or end with a token that stops nothing. So each answer is
-rendered behind a short probe chat, and is put together from its parts where that does not continue the prompt.
+Templates are designed to render prompts, so a rendered answer may not continue its generation prompt. The template may
+drop the reasoning, omit a thinking tag that the prompt opened, or end with a token that does not stop generation. Each
+answer is therefore rendered after a short probe chat, and assembled from its parts if it does not continue the prompt.
 """
 
 import json
@@ -25,65 +25,66 @@ from fsdpqlora.data.chat.chat_template import (
 from fsdpqlora.data.readers.rows import BadRow, Row, shared_length
 
 TAG = r"<[^<>\s]+>|\[/?[A-Za-z_]+\]"
-# Noncharacters, which are in no text. Two show whether a template keeps a part, and one hides a tag from it.
-IN_REASONING = "\ufdd1"
-IN_TEXT = "\ufdd2"
-HIDES = "\ufdd3"
-MARKS = dict.fromkeys(map(ord, (IN_REASONING, IN_TEXT, HIDES)))
-FRAMES_REMEMBERED = 256
+# Unicode noncharacters never occur in text. Two show whether a template keeps a part, and one hides a tag from it.
+REASONING_MARK = "\ufdd1"
+TEXT_MARK = "\ufdd2"
+TAG_BREAKER = "\ufdd3"
+MARKS = dict.fromkeys(map(ord, (REASONING_MARK, TEXT_MARK, TAG_BREAKER)))
+FRAME_CACHE_SIZE = 256
 
 
 class _Frame(NamedTuple):
-    """Holds a probe chat that waits for an answer. Its texts are what follows its last word."""
+    """Holds a probe chat that awaits an answer. `prompt` and `lead` are the rendered text after `last_word`."""
 
     history: list[Row]
     last_word: str
     kwargs: Row
     prompt: str
-    lead: str  # what stands before the text of an answer that has no reasoning
+    lead: str  # the markup before an answer that has no reasoning
 
 
 class AnswerFormat:
-    def __init__(self, template: ChatTemplate, tokens: Collection[str]) -> None:
-        """Takes the tokenizer's added `tokens`."""
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
         self._template = template
-        self._tokens = {*tokens, template.end}
+        self._tokens = {*added_tokens, template.end}
         self._tag = re.compile("|".join(filter(None, (re.escape(template.end), TAG))))
-        self._frame = lru_cache(FRAMES_REMEMBERED)(self._make_frame)
+        self._tools = probe_tool_chat().tools
+        self._frame = lru_cache(FRAME_CACHE_SIZE)(self._make_frame)
 
     def target(self, message: Row, kwargs: Row, after_result: bool = False) -> str:
         """Returns what the model should write: reasoning, text, calls and a token that stops generation."""
         frame = self._frame(json.dumps(kwargs, default=str), after_result)
         reasoning = message.get("reasoning", "") if self.may_think(kwargs) else ""
-        text = re.sub("(?<=<)(?=/?think>)", HIDES, message["content"])
+        text = re.sub("(?<=<)(?=/?think>)", TAG_BREAKER, message["content"])
         bare: Row = {key: message[key] for key in ("role", "tool_calls") if key in message}
-        bare["content"] = _marked(text, IN_TEXT)
-        whole = message | bare | {"reasoning": _marked(reasoning, IN_REASONING)} if reasoning.strip() else bare
-        written = self._written(frame, whole)
-        if written.startswith(frame.prompt) and (whole is bare or IN_REASONING in written):
+        bare["content"] = _marked(text, TEXT_MARK)
+        whole = message | bare | {"reasoning": _marked(reasoning, REASONING_MARK)} if reasoning.strip() else bare
+        written = self._render_answer(frame, whole)
+        if written.startswith(frame.prompt) and (whole is bare or REASONING_MARK in written):
             thought = ""
             body = written[len(frame.prompt) :]
         else:
-            written = written if whole is bare else self._written(frame, bare)
-            thought = self._thought(frame, reasoning.strip())
-            body = written[self._shared(frame.lead, written) :]
-        if text.strip() and IN_TEXT not in body:
+            written = written if whole is bare else self._render_answer(frame, bare)
+            thought = self._reasoning_block(frame, reasoning.strip())
+            body = written[self._common_length(frame.lead, written) :]
+        if text.strip() and TEXT_MARK not in body:
             if "tool_calls" not in message:
                 raise BadRow("refused by the template", "the chat template leaves out what the assistant wrote.")
             body = f"{text.strip()}\n{body}"
         answer_end, call_end = self._ends
-        return self._stopped((thought + body).translate(MARKS), call_end if "tool_calls" in message else answer_end)
+        end = call_end if "tool_calls" in message else answer_end
+        return self._with_stop_token((thought + body).translate(MARKS), end)
 
     def may_think(self, kwargs: Row) -> bool:
         off = self._template.mode(False)
         if off and off.items() <= kwargs.items():
             return False
         prompt = self._frame(json.dumps(kwargs, default=str), False).prompt
-        return not prompt.rstrip().endswith(self._template.reasoning_form[1].strip() or HIDES)
+        return not prompt.rstrip().endswith(self._template.reasoning_form[1].strip() or TAG_BREAKER)
 
     @property
     def ends(self) -> list[str]:
-        """Returns the tags that end an answer and a call. One may be no token."""
+        """Returns the tags that end an answer and a tool call. A tag need not be a single token."""
         return list(dict.fromkeys(self._ends))
 
     @cached_property
@@ -106,26 +107,25 @@ class AnswerFormat:
         return (tags - around_reasoning | set(self.stops)) & self._tokens
 
     def read(self, written: str, kwargs: Row, is_whole: bool) -> tuple[str, str]:
-        """Returns the reasoning and the text in what a model wrote, without its stop token.
+        """Splits generated text, given without its stop token, into the reasoning and the answer.
 
-        Unless it `is_whole`, what may yet turn out to be markup is left out.
+        While text is still streaming (`is_whole` is false), anything that may turn out to be markup is held back.
         """
         plain, thinking = (self.target(probe_chat(**more)[1], kwargs) for more in ({}, {"reasoning": THOUGHT}))
         lead, _, closing = plain.partition(ANSWER)
         closing = closing.removesuffix(self.stops[0])
         opener, has_thought, closer = thinking.partition(ANSWER)[0].partition(THOUGHT)
         reasoning = ""
-        if has_thought and (thought := _past(opener, written)) is not None:
+        if has_thought and (thought := _after_markup(opener, written)) is not None:
             end = next(iter(self._tag.findall(closer)), closer)
             if end in thought or opener.strip() or not is_whole:
-                reasoning, _, rest = thought.partition(end)
-                written = rest
+                reasoning, _, written = thought.partition(end)
                 lead = closer.partition(end)[2]
         elif has_thought and not is_whole and opener.strip().startswith(written.strip()):
             return "", ""
         if not is_whole and lead.strip().startswith(written.strip()):
             return reasoning.strip(), ""
-        text = _past(lead, written) if lead else None
+        text = _after_markup(lead, written) if lead else None
         return reasoning.strip(), (written if text is None else text).removesuffix(closing)
 
     def _make_frame(self, kwargs: str, after_result: bool) -> _Frame:
@@ -133,16 +133,16 @@ class AnswerFormat:
         history = list(map(self._template.spell, messages))
         frame = _Frame(history, last_word, json.loads(kwargs), "", "")
         prompt = self._template.render(history, self._tools if after_result else [], frame.kwargs, prompt=True)
-        lead = self._written(frame, probe_chat()[1]).partition(ANSWER)[0]
+        lead = self._render_answer(frame, probe_chat()[1]).partition(ANSWER)[0]
         return frame._replace(prompt=prompt.partition(last_word)[2], lead=lead)
 
-    def _written(self, frame: _Frame, message: Row) -> str:
+    def _render_answer(self, frame: _Frame, message: Row) -> str:
         tools = self._tools if frame.last_word == RESULT or "tool_calls" in message else []
         text = self._template.render([*frame.history, self._template.spell(message)], tools, frame.kwargs)
         return text.partition(frame.last_word)[2]
 
-    def _thought(self, frame: _Frame, reasoning: str) -> str:
-        """Returns what stands between the prompt and the answer's text."""
+    def _reasoning_block(self, frame: _Frame, reasoning: str) -> str:
+        """Returns the reasoning and markup between the prompt and the answer's text."""
         opener, closer = self._template.reasoning_form
         if not self._template.writes_reasoning and closer.strip() in frame.lead:
             closer = frame.lead[frame.lead.rindex(closer.strip()) :]
@@ -151,14 +151,10 @@ class AnswerFormat:
         gap = frame.lead[len(frame.prompt) :] if frame.lead.startswith(frame.prompt) else ""
         return gap + (opener + reasoning + closer if reasoning else "")
 
-    def _stopped(self, text: str, end: str) -> str:
+    def _with_stop_token(self, text: str, end: str) -> str:
         before, found, _ = text.rpartition(end)
         text = (before if found else text.rstrip()) + end
         return text if end in self._tokens else text + self._template.end
-
-    @cached_property
-    def _tools(self) -> list[Row]:
-        return probe_tool_chat().tools
 
     @cached_property
     def _ends(self) -> tuple[str, str]:
@@ -168,7 +164,7 @@ class AnswerFormat:
         between = try_render(probe_chat() * 2).partition(ANSWER)[2].partition(ASK)[0]
         always_prompts = try_render(probe_chat()[:1]) == try_render(probe_chat()[:1], prompt=True)
         tags = self._tag.findall(closing)
-        in_both = self._tag.findall(closing[: self._shared(closing, between)])
+        in_both = self._tag.findall(closing[: self._common_length(closing, between)])
         if self._template.end in in_both:
             end = self._template.end
         elif tags:
@@ -183,15 +179,15 @@ class AnswerFormat:
             return end, end
         if tags and (call_tags := self._tag.findall(closing)):
             return end, call_tags[-1]
-        return end, self._opening_token(onward[self._shared(closing, onward) :])
+        return end, self._opening_token(onward[self._common_length(closing, onward) :])
 
     def _opening_token(self, next_turn: str) -> str:
         """Returns the token that opens the next turn. It stops a model, such as GLM, whose turns have no end token."""
         found = self._tag.match(next_turn.lstrip())
         return found[0] if found and found[0] in self._tokens else self._template.end
 
-    def _shared(self, one: str, other: str) -> int:
-        """Returns how long they start alike, without going part of the way into a tag."""
+    def _common_length(self, one: str, other: str) -> int:
+        """Returns the length of the common prefix of two texts, shortened so that it does not end inside a tag."""
         length = len(one) if other.startswith(one) else shared_length(one, other)
         cut = (tag.start() for tag in self._tag.finditer(one, max(0, length - 64)) if tag.start() < length < tag.end())
         return next(cut, length)
@@ -203,7 +199,7 @@ def _marked(text: str, mark: str) -> str:
     return stripped + mark + text[len(stripped) :] if stripped else text
 
 
-def _past(markup: str, text: str) -> str | None:
-    """Returns the text after the markup that it begins with, however that is spaced."""
+def _after_markup(markup: str, text: str) -> str | None:
+    """Returns the text after a leading `markup`, ignoring whitespace, or None if the markup is not there."""
     found = re.match(r"\s*".join(["", *map(re.escape, markup.split()), ""]), text)
     return text[found.end() :] if found else None

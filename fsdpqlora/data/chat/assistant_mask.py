@@ -1,7 +1,7 @@
-"""Writes a chat as documents in which each trained answer follows exactly the prompt that a server builds for it.
+"""Renders a chat as sequences in which each trained answer follows exactly the prompt that a server would build.
 
-That prompt is the template, on the earlier turns, with the generation prompt. A document goes on for as long as the
-next prompt begins with all that it holds. Where the template rewrites an earlier turn, a new document starts.
+That prompt is the template applied to the earlier turns, with the generation prompt. A sequence continues while the
+next prompt starts with all of its text. If the template rewrites an earlier turn, a new sequence starts.
 """
 
 import re
@@ -14,8 +14,8 @@ from fsdpqlora.data.chat.chat_template import ChatTemplate
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.readers.rows import MAX_MESSAGES, BadRow, Row
 
-AS_TEXT = "\ufdd0"  # a noncharacter. It stands inside a token's spelling that is to be tokenized as plain text
-WINDOW = 32  # messages. In a longer chat, prompts leave out its start, or the work would grow with its square
+AS_TEXT = "\ufdd0"  # a noncharacter, inserted into a special token's text so that it is tokenized as plain text
+WINDOW = 32  # messages. Prompts in a longer chat omit its start, which avoids quadratic work
 
 
 class Segment(NamedTuple):
@@ -31,7 +31,7 @@ class RenderedChat:
 
 
 class _Turn(NamedTuple):
-    at: int  # among the messages
+    at: int  # the index of its message
     kwargs: Row
     target: str
 
@@ -40,7 +40,7 @@ class TurnWriter:
     def __init__(
         self, template: ChatTemplate, answers: AnswerFormat, stops: Collection[str], fits: Callable[[str], bool]
     ):
-        """Takes the tokens that the model also `stops` at. `fits` says whether a prompt leaves room in the context."""
+        """`stops` are the model's other stop tokens. `fits` says whether a prompt leaves room in the context."""
         self._template = template
         self._answers = answers
         self._fits = fits
@@ -48,25 +48,25 @@ class TurnWriter:
         self._turn_token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def write(self, chat: Chat, trained: list[int]) -> RenderedChat:
-        chat = self._as_text(chat)
+        chat = self._escape_turn_tokens(chat)
         spelled = list(map(self._template.spell, chat.messages))
         turns = [self._turn(chat, index) for index in trained]
-        turns = [turn for turn in turns if self._can_be_asked(chat, spelled, turn)]
+        turns = [turn for turn in turns if self._has_prompt(chat, spelled, turn)]
         if not turns:
             return RenderedChat(self._template.format, [], [])
-        self._check_nothing_is_left_out(chat, turns[-1])
+        self._check_all_messages_rendered(chat, turns[-1])
         documents = self._documents(chat, spelled, turns, WINDOW) or self._documents(chat, spelled, turns, MAX_MESSAGES)
-        documents[-1] += self._rest(chat, spelled, turns[-1], documents[-1])
+        documents[-1] += self._trailing_text(chat, spelled, turns[-1], documents[-1])
         return RenderedChat(self._template.format, documents, [turn.kwargs for turn in turns])
 
     def write_whole(self, chat: Chat) -> RenderedChat:
-        """Writes one document of the template's own text, all of it targets, as TRL does."""
-        chat = self._as_text(chat)
+        """Renders the whole chat as one sequence in which every token is a target, as TRL does."""
+        chat = self._escape_turn_tokens(chat)
         text = self._template.render(list(map(self._template.spell, chat.messages)), chat.tools, chat.kwargs)
         return RenderedChat(self._template.format, [[Segment(text, True)]], [chat.kwargs])
 
     def prompt(self, chat: Chat) -> str:
-        chat = self._as_text(chat)
+        chat = self._escape_turn_tokens(chat)
         return self._template.render(list(map(self._template.spell, chat.messages)), chat.tools, chat.kwargs, True)
 
     def _turn(self, chat: Chat, index: int) -> _Turn:
@@ -75,7 +75,7 @@ class TurnWriter:
         after_result = index > 0 and chat.messages[index - 1]["role"] == "tool"
         return _Turn(index, kwargs, self._answers.target(message, kwargs, after_result))
 
-    def _can_be_asked(self, chat: Chat, spelled: list[Row], turn: _Turn) -> bool:
+    def _has_prompt(self, chat: Chat, spelled: list[Row], turn: _Turn) -> bool:
         """Returns whether the template has a prompt for this turn. A greeting that opens a chat may have none."""
         if any(chat.messages[index]["role"] == "user" for index in range(turn.at)):
             return True
@@ -85,7 +85,7 @@ class TurnWriter:
             return False
 
     def _documents(self, chat: Chat, spelled: list[Row], turns: list[_Turn], window: int) -> list[list[Segment]]:
-        """Returns the documents, or none at all if leaving out the chat's start has changed a prompt."""
+        """Returns the sequences, or an empty list if omitting the chat's start changed a prompt."""
         system = spelled[:1] if spelled[0]["role"] == "system" else []
 
         def prompt_of(turn: _Turn, start: int) -> str:
@@ -107,7 +107,7 @@ class TurnWriter:
             prompt = prompt_of(turn, start)
             if documents and prompt.startswith(written):
                 documents[-1] += [Segment(prompt[len(written) :], False), Segment(turn.target, True)]
-            elif is_cut:  # and only counted as lost
+            elif is_cut:  # the turn lies past the context length, and is kept only to count its lost targets
                 documents[-1].append(Segment(turn.target, True))
             elif documents and len(documents[-1]) > 2 and not is_exact(documents[-1], last):
                 return []
@@ -120,10 +120,8 @@ class TurnWriter:
             last = turn
         return documents if is_exact(documents[-1], last) else []
 
-    def _rest(self, chat: Chat, spelled: list[Row], last: _Turn, document: list[Segment]) -> list[Segment]:
-        """Returns what the template writes after the last target, so that the document is its whole chat where it can
-        be.
-        """
+    def _trailing_text(self, chat: Chat, spelled: list[Row], last: _Turn, document: list[Segment]) -> list[Segment]:
+        """Returns the template's text after the last target, if the rendered chat continues this sequence."""
         try:
             whole = self._template.render(spelled, chat.tools, last.kwargs)
         except BadRow:
@@ -131,10 +129,10 @@ class TurnWriter:
         text = _text_of(document)
         return [Segment(whole[len(text) :], False)] if whole.startswith(text) else []
 
-    def _check_nothing_is_left_out(self, chat: Chat, last: _Turn) -> None:
+    def _check_all_messages_rendered(self, chat: Chat, last: _Turn) -> None:
         messages = chat.messages[: last.at]
         roles = "".join(message["role"][0] for message in messages)
-        if re.fullmatch("s?u(au)*", roles):  # which the template was tried on
+        if re.fullmatch("s?u(au)*", roles):  # the probe chats have already tested this order of roles
             return
         marks = {at: f"zq{at}mark" for at, each in enumerate(messages) if roles[at] != "a" and each["content"].strip()}
         marked = [each | {"content": each["content"] + marks.get(at, "")} for at, each in enumerate(messages)]
@@ -145,22 +143,22 @@ class TurnWriter:
                 role = messages[at]["role"]
                 raise BadRow("refused by the template", f"the chat template leaves out a {role} message.")
 
-    def _as_text(self, chat: Chat) -> Chat:
+    def _escape_turn_tokens(self, chat: Chat) -> Chat:
         """Escapes turn tokens in the messages, which could otherwise stop the model in mid-sentence or forge a turn."""
 
-        def parted(token: re.Match[str]) -> str:
+        def escape_token(token: re.Match[str]) -> str:
             word = re.search(r"(?<=.)\w", token[0])
             at = word.start() if word else 1
             return token[0][:at] + AS_TEXT + token[0][at:]
 
-        def inside(value: Any) -> Any:
+        def escape(value: Any) -> Any:
             if isinstance(value, dict):
-                return {inside(key): inside(item) for key, item in value.items()}
+                return {escape(key): escape(item) for key, item in value.items()}
             if isinstance(value, list):
-                return list(map(inside, value))
-            return self._turn_token.sub(parted, value) if isinstance(value, str) else value
+                return list(map(escape, value))
+            return self._turn_token.sub(escape_token, value) if isinstance(value, str) else value
 
-        return replace(chat, messages=inside(chat.messages), tools=inside(chat.tools))
+        return replace(chat, messages=escape(chat.messages), tools=escape(chat.tools))
 
 
 def _text_of(document: list[Segment]) -> str:

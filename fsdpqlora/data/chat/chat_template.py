@@ -1,4 +1,4 @@
-"""Chooses a chat template, renders it, and finds out by probe chats what it can write."""
+"""Chooses a chat template, renders it, and finds out what it supports by rendering small probe chats."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from fsdpqlora.data.chat.prompt_formats import is_prompt_format
 from fsdpqlora.data.readers.rows import BadRow, Row, as_json, shared_length
 from fsdpqlora.errors import UserError, first_line, short_list
 
-# Words and the end token, which every base model has been trained on.
+# The fallback template uses only words and the end token, which every base model has been trained on.
 PLAIN = (
     "{% for message in messages %}"
     "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
@@ -25,11 +25,11 @@ PLAIN = (
 # Some templates print today's date. The same rows must give the same tokens tomorrow, when the run resumes.
 TODAY = date(2024, 7, 26)
 NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-# Words that no template has of its own, to see what it does with each thing.
+# Probe words that occur in no template, to see where a template puts each part of a chat.
 SYSTEM, LATER, ASK, ANSWER, THOUGHT, TOOL, NAME, VALUE, RESULT = (f"zq{letter}probe" for letter in "slabtdnvr")
-# The variables that turn thinking on and off, with those two values.
+# Each entry is a variable that switches thinking, its "on" value and its "off" value.
 SWITCHES = (("enable_thinking", True, False), ("thinking", True, False), ("reasoning_effort", "high", "none"))
-# What stands before and after reasoning, for templates that name its last tag but do not write it for every answer.
+# The markup around reasoning, for templates that mention its closing tag but do not render it for every answer.
 REASONING_FORMS = {
     "<channel|>": ("<|channel>thought\n", "\n<channel|>"),
     "[/THINK]": ("[THINK]", "[/THINK]"),
@@ -42,14 +42,14 @@ TemplateSource = str | dict[str, str]  # some models have several templates, by 
 
 
 def own_template(tokenizer: Any) -> TemplateSource | None:
-    """Returns the tokenizer's chat template. One of our prompt formats for pairs does not count."""
+    """Returns the tokenizer's chat template, unless it is a prompt format that an earlier training stage saved."""
     source = tokenizer and tokenizer.chat_template
     return source if source and not is_prompt_format(source) else None
 
 
 def choose_template(config: DataConfig, tokenizer: Any, start: str) -> "ChatTemplate":
     """Returns the template to train with. `start` is what the tokenizer puts before a text by itself."""
-    source = _borrowed(config.chat_template) if config.chat_template else own_template(tokenizer)
+    source = _load_template(config.chat_template) if config.chat_template else own_template(tokenizer)
     if config.prompt_format == "plain" or not source:
         return ChatTemplate("plain", ("{{ " + json.dumps(start) + " }}" if start else "") + PLAIN, tokenizer)
     return ChatTemplate("chat", source, tokenizer)
@@ -67,7 +67,7 @@ def template_in(path: Path) -> TemplateSource | None:
     return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
 
 
-def _borrowed(name: str) -> TemplateSource:
+def _load_template(name: str) -> TemplateSource:
     path = Path(name).expanduser()
     try:
         if path.exists():
@@ -93,23 +93,25 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._named = source if isinstance(source, dict) else {"default": source}
         self._text = re.sub(r"\{#.*?#\}", "", "".join(self._named.values()), flags=re.S)  # without comments
-        self._dated = {name: NOW.sub(_as_of_today, text) for name, text in self._named.items()}
+        self._dated = {
+            name: NOW.sub(lambda call: json.dumps(TODAY.strftime(call[2])), text) for name, text in self._named.items()
+        }
 
     def render(self, spelled: list[Row], tools: list[Row], kwargs: Row, prompt: bool = False) -> str:
-        """Takes messages as `spell` gives them. With `prompt`, it ends where the assistant would start."""
-        return self._apply(spelled, tools, kwargs, prompt) + (self._lacking_prompt if prompt else "")
+        """Renders messages that `spell` has converted. With `prompt`, it appends the generation prompt."""
+        return self._apply(spelled, tools, kwargs, prompt) + (self._missing_generation_prompt if prompt else "")
 
     def spell(self, message: Row) -> Row:
         """Returns the message with the keys and the types that this template reads."""
         spelled: Row = {key: message[key] for key in ("role", "content", "name") if key in message}
-        if "think_tags" in message and self._reads_think_tags:
+        if "think_tags" in message and not self.writes_reasoning and self.reasoning_form == THINK_TAGS:
             opener, closer = message["think_tags"]
             spelled["content"] = opener + message["reasoning"] + closer + message["content"]
         elif "reasoning" in message:
             spelled |= dict.fromkeys(REASONING_KEYS, message["reasoning"])
         if "tool_calls" in message or "tool_call_id" in message:
-            spelled |= _styled(message, *self.call_style or (False, False))
-        return _in_parts(spelled) if self._wants_parts else spelled
+            spelled |= _with_call_style(message, *self.call_style or (False, False))
+        return _with_content_parts(spelled) if self._needs_content_parts else spelled
 
     def mode(self, thinks: bool) -> Row:
         if not self._switch:
@@ -124,22 +126,20 @@ class ChatTemplate:
             )
 
     def with_defaults(self, kwargs: Row) -> TemplateSource:
-        """Returns the source for a server that passes no kwargs, and must get the prompts that these gave."""
-        ask = [self.spell(probe_chat()[0])]
-        unset = self.render(ask, [], {}, True)
-        # It may be neither mode: MiniCPM5 then lets the model choose whether to think.
-        usual = next((mode for mode in map(self.mode, (True, False)) if self.render(ask, [], mode, True) == unset), {})
+        """Returns the template with `kwargs` as its defaults, for a server that passes no kwargs."""
+        unset = self._probe_prompt({})
+        # The default may be neither mode: MiniCPM5 then lets the model choose whether to think.
+        usual = next((mode for mode in map(self.mode, (True, False)) if self._probe_prompt(mode) == unset), {})
         before = "".join(
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}"
             for name, value in kwargs.items()
             if name.isidentifier() and name in self._text and (name, value) not in usual.items()
         )
-        lacking = json.dumps(self._lacking_prompt)
-        after = f"{{{{ {lacking} if add_generation_prompt }}}}" if self._lacking_prompt else ""
+        missing = json.dumps(self._missing_generation_prompt)
+        after = f"{{{{ {missing} if add_generation_prompt }}}}" if self._missing_generation_prompt else ""
         if not before and not after:
             return self.source
-        # Through an expression, as Jinja would drop a line break that follows a statement.
-        before += "{{ '' }}" if before else ""
+        before += "{{ '' }}" if before else ""  # Jinja would drop a line break right after a statement
         named = {name: before + text.removesuffix("\n") + after for name, text in self._named.items()}
         return named if isinstance(self.source, dict) else named["default"]
 
@@ -155,8 +155,8 @@ class ChatTemplate:
         return all(word in text for word in words)
 
     def has_rendered(self, text: str) -> bool:
-        """Returns whether the text opens as this template's chats do, and has its markup before an answer."""
-        if not any(markup in text for markup in self._before_an_answer):
+        """Returns whether this template already rendered the text, judging by its opening and its answer markup."""
+        if not any(markup in text for markup in self._answer_separators):
             return False
         without_system, with_system = self._openings
         if not with_system:  # a system prompt stands bare before the first turn
@@ -164,7 +164,7 @@ class ChatTemplate:
         return self._without_start(text).startswith((without_system, with_system))
 
     def with_start(self, rendered: str) -> str:
-        """Puts back the start token that the template writes. People remove it, as TRL's tokenizing adds another."""
+        """Restores the template's start token. Users remove it, because TRL's tokenization adds another."""
         return rendered if rendered.startswith(self._start) else self._start + rendered
 
     @cached_property
@@ -178,10 +178,8 @@ class ChatTemplate:
 
     @cached_property
     def _endings(self) -> list[tuple[str, Row]]:
-        """Returns what follows the question in each mode, if those differ. One may end with the other."""
-        ask = [self.spell(probe_chat()[0])]
-        modes = map(self.mode, (True, False))
-        endings = {self.render(ask, [], mode, prompt=True).partition(ASK)[2].rstrip(): mode for mode in modes}
+        """Returns each thinking mode's prompt ending, if they differ, longest first because one may end the other."""
+        endings = {self._probe_prompt(mode).partition(ASK)[2].rstrip(): mode for mode in map(self.mode, (True, False))}
         return sorted(endings.items(), key=lambda item: -len(item[0])) if len(endings) > 1 else []
 
     @cached_property
@@ -196,13 +194,15 @@ class ChatTemplate:
         return first, second
 
     @cached_property
-    def _before_an_answer(self) -> set[str]:
-        """Returns what parts a question from its answer in each mode, as far as an earlier turn has that too."""
-        ask = [self.spell(probe_chat()[0])]
-        prompts = [self.render(ask, [], self.mode(thinks), prompt=True).partition(ASK)[2] for thinks in (True, False)]
+    def _answer_separators(self) -> set[str]:
+        """Returns the markup between a question and its answer in each mode, as far as earlier turns have it too."""
+        prompts = [self._probe_prompt(self.mode(thinks)).partition(ASK)[2] for thinks in (True, False)]
         earlier_turn = self.try_render(probe_chat() * 2).partition(ASK)[2]
         shared = (prompt[: shared_length(prompt, earlier_turn or prompt)] for prompt in prompts)
         return {re.sub(r"<[^<>]*\Z", "", text).strip() for text in shared} - {""}
+
+    def _probe_prompt(self, kwargs: Row) -> str:
+        return self.render([self.spell(probe_chat()[0])], [], kwargs, prompt=True)
 
     def _without_start(self, text: str) -> str:
         return text.lstrip().removeprefix(self._tokenizer.bos_token or "").lstrip()
@@ -213,7 +213,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_form(self) -> tuple[str, str]:
-        """Returns what stands before reasoning, from the last tag on, and what stands between it and the answer."""
+        """Returns the markup that opens reasoning, and the markup between the reasoning and the answer."""
         if self.writes_reasoning:
             before, _, after = self.try_render(probe_chat(reasoning=THOUGHT)).partition(THOUGHT)
             return before[max(before.rfind("<"), before.rfind("[")) :], after.partition(ANSWER)[0]
@@ -221,21 +221,18 @@ class ChatTemplate:
 
     @cached_property
     def call_style(self) -> tuple[bool, bool] | None:
-        """Returns whether arguments must be text and whether ids must be short, or None if it cannot show calls."""
+        """Returns (arguments must be strings, ids must be short), or None if the template cannot render calls."""
         chat = probe_tool_chat()
         for style in ((False, False), (False, True), (True, False), (True, True)):
-            styled = [message | _styled(message, *style) for message in chat.messages]
+            styled = [message | _with_call_style(message, *style) for message in chat.messages]
             try:
-                text = self._apply(list(map(_in_parts, styled)) if self._wants_parts else styled, chat.tools, {}, False)
+                messages = list(map(_with_content_parts, styled)) if self._needs_content_parts else styled
+                text = self._apply(messages, chat.tools, {}, False)
             except BadRow:
                 continue
             if VALUE in text and RESULT in text:
                 return style
         return None
-
-    @cached_property
-    def _reads_think_tags(self) -> bool:
-        return not self.writes_reasoning and self.reasoning_form == THINK_TAGS
 
     @cached_property
     def _switch(self) -> tuple[str, Any, Any] | None:
@@ -251,7 +248,7 @@ class ChatTemplate:
         return None
 
     @cached_property
-    def _lacking_prompt(self) -> str:
+    def _missing_generation_prompt(self) -> str:
         """Returns the generation prompt for an old template that writes none itself."""
         ask, answer = map(self.spell, probe_chat())
         bare, prompted = (self._apply([ask], [], {}, prompt).partition(ASK)[2] for prompt in (False, True))
@@ -259,12 +256,13 @@ class ChatTemplate:
         return opening[len(bare) :].rstrip(" ") if prompted == bare and opening.startswith(bare) else ""
 
     @cached_property
-    def _wants_parts(self) -> bool:
-        """Returns whether it takes only typed parts, as the template of a vision-language model may."""
+    def _needs_content_parts(self) -> bool:
+        """Returns whether content must be a list of parts, as a vision-language model's template may require."""
         cause = "it leaves out their text."
         for in_parts in (False, True):
+            messages = list(map(_with_content_parts, probe_chat())) if in_parts else probe_chat()
             try:
-                text = self._apply(list(map(_in_parts, probe_chat())) if in_parts else probe_chat(), [], {}, False)
+                text = self._apply(messages, [], {}, False)
                 if ASK in text and ANSWER in text:
                     return in_parts
             except BadRow as problem:
@@ -296,23 +294,17 @@ def probe_tool_chat() -> Chat:
     """Returns a question, a call, its result and an answer."""
     properties = {"city": {"type": "string", "description": "A city"}}
     tool = {"name": NAME, "description": TOOL, "parameters": {"type": "object", "properties": properties}}
-    call = {
-        "role": "assistant",
-        "tool_calls": [{"id": "call_of_any_length", "name": NAME, "arguments": {"city": VALUE}}],
-    }
+    call = {"id": "call_of_any_length", "name": NAME, "arguments": {"city": VALUE}}
     ask, answer = probe_chat()
-    return read_chat([ask, call, {"role": "tool", "content": RESULT}, answer], [tool])
+    result = {"role": "tool", "content": RESULT}
+    return read_chat([ask, {"role": "assistant", "tool_calls": [call]}, result, answer], [tool])
 
 
-def _as_of_today(call: re.Match[str]) -> str:
-    return json.dumps(TODAY.strftime(call[2]))
-
-
-def _in_parts(message: Row) -> Row:
+def _with_content_parts(message: Row) -> Row:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
-def _styled(message: Row, as_text: bool, short_ids: bool) -> Row:
+def _with_call_style(message: Row, as_text: bool, short_ids: bool) -> Row:
     """Returns a message's calls, or the id of the call that it answers, in this style."""
 
     def styled_id(given: str) -> str:

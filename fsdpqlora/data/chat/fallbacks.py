@@ -1,4 +1,4 @@
-"""Rewrites a chat so that a template loses nothing of it: what it has no place for goes into turns that it has."""
+"""Moves the parts of a chat that a template does not support into turns that it does, so that nothing is lost."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ class ChatFallbacks:
             at = int(messages[0]["role"] == "system")
             messages = [*messages[:at], {"role": "system", "content": listed, "joins": True}, *messages[at:]]
             tools = []
-        return replace(chat, messages=_joined(self._with_systems_placed(messages, note)), tools=tools)
+        return replace(chat, messages=_merge_moved(self._with_systems_placed(messages, note)), tools=tools)
 
     def _with_systems_placed(self, messages: list[Row], note: Note) -> Iterator[Row]:
         is_at_the_top = True
@@ -50,13 +50,13 @@ class ChatFallbacks:
             elif is_at_the_top and self._takes_a_system:
                 yield message | {"joins": True}
             else:
-                note("The chat template has no place for a system prompt there, so that opens the user's turn")
+                note("The chat template has no place for this system prompt, so it is added to the user's turn")
                 yield message | {"role": "user", "joins": True}
 
     def _with_calls_placed(self, messages: list[Row], note: Note) -> list[Row]:
         is_native = self._template.call_style is not None
         if is_native and not self._takes_parallel_calls:
-            messages = _one_call_a_turn(messages)
+            messages = _split_parallel_calls(messages)
         placed: list[Row] = []
         follows_a_call = False
         for message in messages:
@@ -65,14 +65,14 @@ class ChatFallbacks:
             if message["role"] == "tool" and is_native and (follows_a_call or self._takes_any_result):
                 placed += _unwrapped(message) if self._wraps_results else [message]
             elif message["role"] == "tool":
-                note("The chat template has no place for some results of calls, so they are written as <tool_response>")
+                note("The chat template has no place for some tool results, so they are written as <tool_response>")
                 texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in _unwrapped(message))
                 placed += [{"role": "user", "content": text, "joins": True} for text in texts]
             elif follows_a_call and not is_native:
                 note("The chat template has no place for tool calls, so they are written as <tool_call>")
                 calls = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
                 content = "\n".join(filter(None, [message["content"], *calls]))
-                placed.append(_without(message, "tool_calls") | {"content": content})
+                placed.append({key: message[key] for key in message if key != "tool_calls"} | {"content": content})
             elif follows_a_call and message["content"] and self._text_is_reasoning:
                 reasoning = "\n\n".join(filter(None, (message.get("reasoning"), message["content"])))
                 placed.append(message | {"content": "", "reasoning": reasoning})
@@ -105,7 +105,7 @@ class ChatFallbacks:
 
     @cached_property
     def _takes_any_result(self) -> bool:
-        """Returns whether it shows a result even for a call that was written as text."""
+        """Returns whether the template renders a tool result even after a call that was written as text."""
         return self._template.shows([RESULT], [*probe_chat(), {"role": "tool", "content": RESULT}])
 
     @cached_property
@@ -115,16 +115,12 @@ class ChatFallbacks:
 
     @cached_property
     def _text_is_reasoning(self) -> bool:
-        """Returns whether, beside a call, it has one place for both text and reasoning, as gpt-oss has."""
+        """Returns whether a turn with a tool call has only one slot for text and reasoning, as in gpt-oss."""
         chat = probe_tool_chat()
         ask, call, *_ = chat.messages
         thinking = call | {"reasoning": THOUGHT}
         takes_both = self._template.shows([THOUGHT, ANSWER], [ask, thinking | {"content": ANSWER}], chat.tools)
         return not takes_both and self._template.shows([THOUGHT], [ask, thinking], chat.tools)
-
-
-def _without(message: Row, key: str) -> Row:
-    return {name: value for name, value in message.items() if name != key}
 
 
 def _unwrapped(result: Row) -> list[Row]:
@@ -134,15 +130,15 @@ def _unwrapped(result: Row) -> list[Row]:
     return [result | {"content": text} for text in WRAPPED_RESULT.findall(result["content"])]
 
 
-def _one_call_a_turn(messages: list[Row]) -> list[Row]:
-    """Splits parallel calls, so that each is followed by its own result."""
-    apart: list[Row] = []
+def _split_parallel_calls(messages: list[Row]) -> list[Row]:
+    """Gives each call its own turn, followed by its result."""
+    split: list[Row] = []
     at = 0
     while at < len(messages):
         message = messages[at]
         at += 1
         if len(message.get("tool_calls", ())) < 2:
-            apart.append(message)
+            split.append(message)
             continue
         results = []
         while at < len(messages) and messages[at]["role"] == "tool":
@@ -150,15 +146,15 @@ def _one_call_a_turn(messages: list[Row]) -> list[Row]:
             at += 1
         bare = {"role": "assistant", "content": "", "is_context": message.get("is_context")}
         for number, call in enumerate(message["tool_calls"]):
-            apart.append((bare if number else message) | {"tool_calls": [call]})
-            apart += [result for result in results if result.get("tool_call_id") == call["id"]]
+            split.append((bare if number else message) | {"tool_calls": [call]})
+            split += [result for result in results if result.get("tool_call_id") == call["id"]]
             results = [result for result in results if result.get("tool_call_id") != call["id"]]
-        apart += results
-    return apart
+        split += results
+    return split
 
 
-def _joined(messages: Iterator[Row]) -> list[Row]:
-    """Joins each message that was moved to its neighbours of the same role."""
+def _merge_moved(messages: Iterator[Row]) -> list[Row]:
+    """Merges each moved message with its neighbours of the same role."""
     joined: list[Row] = []
     last_joins = False
     for message in messages:

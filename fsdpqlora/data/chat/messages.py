@@ -1,4 +1,4 @@
-"""Brings the many ways of writing a chat into one."""
+"""Normalizes the many chat formats into one."""
 
 import re
 from collections.abc import Iterator
@@ -39,11 +39,11 @@ CONTENT_KEYS = ("content", "value", "text", "parts")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_calls", CALL)
 TOOL_KEYS = ("tools", "functions")
-TRAINS_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+TRAIN_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 MASK_KEYS = ("masked", "mask")
-KNOWN_KEYS = {*ROLE_KEYS, *CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS, *TOOL_KEYS, *TRAINS_KEYS, *MASK_KEYS, "name"}
-ASKING_KEYS = ("human", "user", "input", "question", "prompt", "instruction", "query")
-ANSWERING_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response")
+KNOWN_KEYS = {*ROLE_KEYS, *CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS, *TOOL_KEYS, *TRAIN_KEYS, *MASK_KEYS, "name"}
+QUESTION_KEYS = ("human", "user", "input", "question", "prompt", "instruction", "query")
+ANSWER_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response")
 # A part of a message's content is known by its type, or in Bedrock's and Gemini's by its key.
 PART_KINDS = {
     name: kind
@@ -62,18 +62,18 @@ INLINE_REASONING = re.compile(r"(\s*<think>\s*)(.*?)(</think>\s*)|()((?:(?!<thin
 
 @dataclass(frozen=True)
 class Chat:
-    """Holds a chat in one form. Each message has `role` and `content`, and may have `reasoning`, `tool_calls`,
-    `tool_call_id` and `name`.
+    """Holds a normalized chat.
 
-    An answer that is only context has `is_context`. One whose reasoning stood in its text has those `think_tags`.
-    One that `ends_with_a_tag` had only a closing tag, and no text after it.
+    Each message has `role` and `content`, and may have `reasoning`, `tool_calls`, `tool_call_id` and `name`.
+    An untrained answer has `is_context`. `think_tags` holds the tags of reasoning that was inside the content.
+    `ends_with_a_tag` marks an answer that had only a closing </think>, with no text after it.
     """
 
     messages: list[Row]
     tools: list[Row]
-    has_prompt: bool = False  # whether the row had a column for it
+    has_prompt: bool = False  # whether the prompt came from a column of its own
     kwargs: Row = field(default_factory=dict)  # for the template
-    blank_answers: int = 0  # that were to be trained, and are only context
+    blank_answers: int = 0  # answers that are not trained because they are blank
 
     @property
     def trained(self) -> list[int]:
@@ -82,13 +82,10 @@ class Chat:
 
 
 def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: int = 0, strict: bool = True) -> Chat:
-    """Reads a chat in any known form.
-
-    The first `context` turns are not trained on. Unless it is `strict`, unknown fields are skipped.
-    """
+    """Reads a chat in any known format. The first `context` turns are not trained. `strict` refuses unknown fields."""
     if len(turns) > MAX_MESSAGES:
         raise BadRow("too large", f"the chat has over {MAX_MESSAGES:,} messages, which is the limit. Split it.")
-    if all(isinstance(turn, str) and not turn.lstrip().startswith(("{", "[")) for turn in turns):  # as LIMA's
+    if all(isinstance(turn, str) and not turn.lstrip().startswith(("{", "[")) for turn in turns):  # as in LIMA
         turns = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
     messages: list[Row] = []
     listed = read_tools(tools)
@@ -97,7 +94,7 @@ def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: 
         for turn in _turns_in(written, name):
             listed += [tool for tool in read_tools(first_of(turn, *TOOL_KEYS)) if tool not in listed]
             for message in _messages_in(turn, name, strict):
-                if message["role"] == "assistant" and (index < context or not _is_to_train(turn, name)):
+                if message["role"] == "assistant" and (index < context or not _is_trained(turn, name)):
                     message["is_context"] = True
                 _append(messages, message)
     if messages and not is_empty(system):
@@ -107,7 +104,7 @@ def read_chat(turns: list[Any], tools: Any = None, system: Any = None, context: 
             messages.insert(0, message)
     pair_results_with_calls(messages)
     chat = Chat(messages, listed, has_prompt=context > 0)
-    return replace(chat, blank_answers=_pass_over_blank_answers(chat))
+    return replace(chat, blank_answers=_mask_blank_answers(chat))
 
 
 def holds_messages(cell: Any) -> bool:
@@ -116,14 +113,14 @@ def holds_messages(cell: Any) -> bool:
 
 
 def role_of(turn: Any) -> str | None:
-    """Returns a message's role in its plain form, or None if it has no known one."""
-    typed = first_of(_with_a_role(as_object(turn, "a message")), *ROLE_KEYS) if isinstance(turn, dict) else None
-    role = ROLES.get(str(typed).strip().lower())
+    """Returns a message's normalized role, or None if the role is unknown."""
+    raw_role = first_of(_with_a_role(as_object(turn, "a message")), *ROLE_KEYS) if isinstance(turn, dict) else None
+    role = ROLES.get(str(raw_role).strip().lower())
     return "assistant" if role == CALL else role
 
 
 def is_a_chat(cell: Any) -> bool:
-    """Tells messages from an answer in JSON, which may well have a `role` or a `from` of its own."""
+    """Distinguishes messages from an answer in JSON, which may also have a `role` or a `from` key."""
     first = cell[0] if isinstance(cell, list) and cell else cell
     if not holds_messages(first):
         return False
@@ -135,7 +132,7 @@ def ends_with_an_answer(cell: Any) -> bool:
 
 
 def _with_a_role(turn: Row) -> Row:
-    """Takes a speaker for the role, if it is one."""
+    """Renames a key such as `speaker` to `role`, if its value is a known role."""
     keys = [key for key in SPEAKER_KEYS if str(turn.get(key)).strip().lower() in ROLES]
     if not keys or not turn.keys().isdisjoint(ROLE_KEYS) or turn.keys().isdisjoint(("text", "content")):
         return turn
@@ -148,7 +145,7 @@ def _turns_in(written: Any, name: str) -> list[Row]:
     if isinstance(written, list) and len(written) == 2:
         written = {"user": written[0], "assistant": written[1]}
     turn = _with_a_role(as_object(written, name))
-    asking, answering = (next((key for key in keys if key in turn), "") for keys in (ASKING_KEYS, ANSWERING_KEYS))
+    asking, answering = (next((key for key in keys if key in turn), "") for keys in (QUESTION_KEYS, ANSWER_KEYS))
     if first_of(turn, *ROLE_KEYS) is not None or not (asking and answering):
         return [turn]
     system = turn.pop("system", None)
@@ -159,10 +156,10 @@ def _turns_in(written: Any, name: str) -> list[Row]:
 
 
 def _messages_in(turn: Row, name: str, strict: bool) -> Iterator[Row]:
-    """Yields the results of calls, which some APIs put into the user's turn, and then the turn itself."""
-    typed = first_of(turn, *ROLE_KEYS) or ("user" if "parts" in turn else None)  # Gemini's default
-    if (role := ROLES.get(str(typed).strip().lower())) is None:
-        found = f"the role {typed!r}" if typed is not None else f"no role (its keys are {', '.join(turn)})"
+    """Yields the turn's tool results, which some APIs put into the user's turn, and then the turn itself."""
+    raw_role = first_of(turn, *ROLE_KEYS) or ("user" if "parts" in turn else None)  # Gemini's default
+    if (role := ROLES.get(str(raw_role).strip().lower())) is None:
+        found = f"the role {raw_role!r}" if raw_role is not None else f"no role (its keys are {', '.join(turn)})"
         raise BadRow("unknown role", f"{name} has {found}. Give it system, user, assistant or tool.")
     content = first_of(turn, *CONTENT_KEYS)
     is_a_call_itself = role == CALL and content is None and "name" in turn
@@ -188,21 +185,21 @@ def _messages_in(turn: Row, name: str, strict: bool) -> Iterator[Row]:
     reasoning = [as_text(text, name) for text in (turn.get(key) for key in REASONING_KEYS) if not is_empty(text)]
     message = {
         "role": "assistant" if role == CALL else role,
-        "content": "".join(parts["text"]) if role == "assistant" else _as_lines(parts["text"]),
+        "content": "".join(parts["text"]) if role == "assistant" else _join_blocks(parts["text"]),
         "reasoning": "".join(dict.fromkeys(reasoning + parts["reasoning"])),
         "tool_calls": parts["call"] + [call for key in CALL_KEYS for call in read_calls(turn.get(key), name)],
         "tool_call_id": str(turn.get("tool_call_id") or "") if role == "tool" else "",
         "name": str(first_of(turn, "name", "tool_name") or "") if role != CALL else "",
     }
     if message["role"] == "assistant":
-        _take_out_reasoning(message)
+        _extract_reasoning(message)
     elif message["tool_calls"] or message["reasoning"]:
         raise BadRow("bad message", f"{name} has reasoning or a tool call, which only the assistant can have.")
     yield {key: value for key, value in message.items() if value or key == "content"}
 
 
 def _is_json(content: Any, role: str, name: str) -> bool:
-    """Tells a call's result or an answer in JSON from the parts of a message, which have a type or a known key."""
+    """Distinguishes a tool result or an answer in JSON from content parts, which have a type or a known key."""
     if role not in ("tool", "assistant") or not isinstance(content, list | dict):
         return False
     items = as_list(content, name)
@@ -218,7 +215,7 @@ def _is_json(content: Any, role: str, name: str) -> bool:
     return bool(items) and not any(are_parts)
 
 
-def _as_lines(texts: list[str]) -> str:
+def _join_blocks(texts: list[str]) -> str:
     """Joins the blocks of a question by line breaks, as a server does."""
     joined = "".join(texts[:1])
     for text in texts[1:]:
@@ -238,8 +235,8 @@ def _check_keys(turn: Row, name: str, also_known: set[str]) -> None:
         raise BadRow("unknown field", f"{name} has different texts under {keys}. Keep one.")
 
 
-def _is_to_train(turn: Row, name: str) -> bool:
-    marks = {key: as_truth(turn[key]) for key in (*TRAINS_KEYS, *MASK_KEYS) if not is_empty(turn.get(key))}
+def _is_trained(turn: Row, name: str) -> bool:
+    marks = {key: as_truth(turn[key]) for key in (*TRAIN_KEYS, *MASK_KEYS) if not is_empty(turn.get(key))}
     for key, mark in marks.items():
         if mark is None:
             raise BadRow("bad message", f"{name} has the {key} {turn[key]!r}. A turn is trained or not: write 1 or 0.")
@@ -266,7 +263,7 @@ def _sort_parts(content: list[Any], parts: dict[str, list[Any]], name: str) -> N
             found = written.get("type") or ", ".join(written) if isinstance(written, dict) else type(written).__name__
             raise BadRow("not text", f"{name} has a part of type {found}. Only text, reasoning and tools train.")
         part = as_object(written, name)
-        if not _is_to_train(part, name):
+        if not _is_trained(part, name):
             raise BadRow("bad message", f"{name} marks a part as not to train. Only a whole turn can be left out.")
         inner = first_of(part, "text", "value", *PART_KINDS)
         if kind == "call":
@@ -288,11 +285,8 @@ def _result(part: Row, name: str) -> Row:
     return message
 
 
-def _take_out_reasoning(message: Row) -> None:
-    """Moves reasoning out of the start of the text.
-
-    R1's kind writes only the closing tag, as its prompt has the other.
-    """
+def _extract_reasoning(message: Row) -> None:
+    """Moves leading reasoning out of the content. R1-style answers have only </think>, without the opening tag."""
     if "</think>" not in message["content"] or not (found := INLINE_REASONING.match(message["content"])):
         return
     opener, thought, closer = found.groups()[:3] if found[1] else found.groups()[3:]
@@ -320,8 +314,8 @@ def _append(messages: list[Row], message: Row) -> None:
         messages.append(message)
 
 
-def _pass_over_blank_answers(chat: Chat) -> int:
-    """Makes blank answers context, and returns how many there are."""
+def _mask_blank_answers(chat: Chat) -> int:
+    """Excludes blank answers from training, and returns how many there are."""
     answers = [chat.messages[index] for index in chat.trained]
     blank = [answer for answer in answers if not answer["content"].strip() and "tool_calls" not in answer]
     for answer in blank:

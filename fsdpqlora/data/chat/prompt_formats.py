@@ -1,7 +1,4 @@
-"""Defines the ways to write a pair without the model's chat template.
-
-Each is a template itself, which ships with its run.
-"""
+"""Defines prompt formats for pairs that do not use the model's chat template. A run saves its format as a template."""
 
 import json
 import re
@@ -12,8 +9,8 @@ from fsdpqlora.data.readers.rows import Row
 
 SIGNATURE_COMMENT = "{# A wording of fsdpqlora's for pairs. #}"
 GUANACO_MARKER = "### Assistant: "
-# In Alpaca's and the question's, a system message holds the input or the context.
-_GIVEN = "{% set given = messages[0].content if messages[0].role == 'system' else none %}"
+# In the alpaca and question formats, a system message holds the input or the context.
+_SET_INPUT = "{% set given = messages[0].content if messages[0].role == 'system' else none %}"
 _ALPACA = (
     "'Below is an instruction that describes a task'"
     " + (', paired with an input that provides further context' if given else '')"
@@ -24,7 +21,7 @@ _QUESTION = (
     "('###Context:\\n' + given + '\\n' if given is not none else '')"
     " + '###Question:\\n' + message.content + '\\n###Answer:\\n'"
 )
-# What each makes of a user's turn. Stanford Alpaca's and fsdp_qlora's are to the letter, as models are asked with them.
+# How each format renders a user's turn. Stanford Alpaca's and fsdp_qlora's are exact, because users prompt with them.
 USER_TURNS = {
     "alpaca": _ALPACA,
     "question": _QUESTION,
@@ -70,7 +67,7 @@ def as_chat_template(prompt_format: str, marker: str, start: str, joins_spaces: 
 
 def _source(prompt_format: str, marker: str) -> str:
     if prompt_format in TAKE_AN_INPUT:
-        preamble = _GIVEN
+        preamble = _SET_INPUT
         system = ""
     else:
         preamble = f"{{% set marker = {_literal(marker)} %}}" if marker else ""

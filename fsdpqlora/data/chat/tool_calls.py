@@ -1,4 +1,4 @@
-"""Tools, their calls and their results, from each maker's form into OpenAI's, which chat templates take."""
+"""Converts tools, calls and results from each vendor's format to OpenAI's, which chat templates expect."""
 
 import ast
 import json
@@ -38,11 +38,10 @@ def _call(call: Any, name: str) -> Row:
     call = as_object(call, name)
     function = as_object(call.get("function") or call, name)
     arguments = first_of(call | function, *ARGUMENT_KEYS)
-    if arguments is None and (
-        unknown := [key for key in function if isinstance(function[key], dict) and function[key]]
-    ):
+    unknown = [key for key, value in function.items() if isinstance(value, dict) and value]
+    if arguments is None and unknown:
         raise BadRow("bad tool call", f"{name} has the field {unknown[0]}. Put its arguments under arguments.")
-    for _ in range(2):  # some exports encode them twice
+    for _ in range(2):  # some exports JSON-encode the arguments twice
         arguments = {} if is_empty(arguments) else as_structure(arguments, f"the arguments of {name}")
     if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
         raise BadRow("bad tool call", f"{name} needs a name, and arguments that are a JSON object.")
@@ -71,10 +70,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 def pair_results_with_calls(messages: list[Row]) -> None:
-    """Fills in the ids and names that older data leaves out and some templates need.
-
-    Mistral's ids have nine characters.
-    """
+    """Fills in missing call ids and names, which some templates need. Mistral's ids must have nine characters."""
     waiting: dict[str, str] = {}
     count = 0
     for message in messages:

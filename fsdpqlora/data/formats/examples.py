@@ -15,13 +15,13 @@ class Pair:
     format: str
     prompt: str
     completion: str
-    is_ended: bool = False  # by a token of its own
-    is_common_start: bool = False  # whether the prompt is only what two whole texts begin with
+    is_ended: bool = False  # whether the completion already has its end token
+    is_common_start: bool = False  # whether the prompt is the common prefix of a chosen and a rejected text
 
 
 @dataclass(frozen=True)
 class PlainText:
-    """Holds a text that is all targets. It is made into windows where other rows are cut."""
+    """Holds a text in which every token is a target. A long text is split into windows instead of truncated."""
 
     text: str | Iterator[str]
     is_ended: bool = False
@@ -43,7 +43,7 @@ class SkippedRow:
 
 @dataclass(frozen=True)
 class Preference(Generic[Answer]):
-    """Holds a pair's two answers or a labelled one, each with its prompt."""
+    """Holds the two answers of a preference pair, or one labelled answer. Each answer includes its prompt."""
 
     answers: dict[Side, Answer]  # the chosen one first
 

@@ -1,4 +1,4 @@
-"""Decides what in a row of each shape is context, and what is target."""
+"""Parses a row into an example, and decides which of its text is prompt and which is target."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from fsdpqlora.config.sections import DataConfig
@@ -48,7 +49,7 @@ from fsdpqlora.data.readers.rows import (
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.shell import shell_word
 
-SHAPES_REMEMBERED = 1024
+SHAPE_CACHE_SIZE = 1024
 CHAT_AS_TEXT = re.compile(
     r"""\[\s*\{(?=.*["'](role|from)["']:\s*["'](user|human|system|assistant|gpt)["']).*\}\s*\]\Z""", re.S
 )
@@ -58,9 +59,9 @@ ONE_MESSAGE_AS_TEXT = re.compile(r"""\{\s*["'](role|from|content|value|messages)
 
 @dataclass
 class ParserState:
-    sample: Sample = field(default_factory=Sample)  # of the rows around the next one
+    sample: Sample = field(default_factory=Sample)  # the rows near the one being parsed
     shape: RowShape = field(default_factory=lambda: RowShape("", {}))  # of the last row
-    unused: set[str] = field(default_factory=set)  # the columns that have a role in that shape, and had none in the row
+    unused: set[str] = field(default_factory=set)  # columns with a role in `shape` that the last row did not use
 
 
 class ExampleParser:
@@ -85,27 +86,24 @@ class ExampleParser:
         if isinstance(row, list) and isinstance(row[0], dict):
             row = {"messages": row}
         if not isinstance(row, dict):
-            raise BadRow(
-                "not an object",
-                "the row is not a JSON object."
-                + (" --column_names names the items of a list." if isinstance(row, list) else ""),
-            )
+            hint = " --column_names names the items of a list." if isinstance(row, list) else ""
+            raise BadRow("not an object", f"the row is not a JSON object.{hint}")
         try:
             example = self._example(row)
             if isinstance(example, Preference):
                 return Preference({side: self._as_inherited(answer) for side, answer in example.answers.items()})
             return self._as_inherited(example)
         except BadRow as problem:
-            if problem.reason == "blank answer" and self._preset:  # which the user cannot fix
+            if problem.reason == "blank answer" and self._preset:  # the user cannot fix a preset dataset
                 return SkippedRow(problem.reason)
             if "columns" not in problem.reason or not self._advises:
                 raise
-            if tuple(row) not in self._advice and len(self._advice) < SHAPES_REMEMBERED:
-                self._advice[tuple(row)] = advise(problem.reason, row, self.state.sample, self.columns, self._works)
+            if tuple(row) not in self._advice and len(self._advice) < SHAPE_CACHE_SIZE:
+                self._advice[tuple(row)] = advise(problem.reason, row, self.state.sample, self.columns, self._parses)
             raise BadRow(problem.reason, f"{problem}{self._advice.get(tuple(row), '')}") from None
 
     def exchange_in(self, example: Example) -> tuple[str, str]:
-        """Returns the last trained answer as text, without its reasoning, and all that is said before it."""
+        """Returns the text before the last trained answer, and that answer without its reasoning."""
         example = next(iter(example.answers.values())) if isinstance(example, Preference) else example
         if isinstance(example, Pair):
             return example.prompt, example.completion.rpartition(THINK_TAGS[1])[2]
@@ -120,7 +118,7 @@ class ExampleParser:
             return self._style.as_inherited_pair(example)
         return example
 
-    def _works(self, row: Row, flags: Flags) -> bool:
+    def _parses(self, row: Row, flags: Flags) -> bool:
         try:
             changes: dict[str, Any] = flags
             other = ExampleParser(replace(self._config, **changes), self._tokenizer, None, lambda note: None)
@@ -144,15 +142,15 @@ class ExampleParser:
         cells = {part: row[column] for part, column in shape.parts.items()}
         main = [cells.get(part) for part in ("input_ids", "prompt_ids", "text", "messages", "rejected", *RAW_PAIR)]
         if all(map(is_empty, main)) and all(is_empty(row[column]) for column in shape.templated):
-            return self._among_the_other_columns(row)
+            return self._without_empty_columns(row)
         if shape.name == "tokenized":
             return self._tokenized(shape, cells)
         self._check_for_images(row, shape)
         may_be_chats = cells.keys() & {"text", "rejected", *RAW_PAIR}
-        cells |= {part: _parsed(cells[part], shape.parts[part]) for part in may_be_chats}
+        cells |= {part: _parse_chat(cells[part], shape.parts[part]) for part in may_be_chats}
         cells |= {part: template.render(row) for part, template in self.columns.templates.items()}
         if "rejected" in cells:
-            cells = self._with_both_answers_read(row, shape, cells)
+            cells = self._parse_preference_cells(row, shape, cells)
         for part in cells.keys() & {"completion", "rejected"}:
             cells[part] = self._json_as_text(cells[part], shape.parts.get(part, ""))
         if shape.name == "text" and not isinstance(cells["text"], list):
@@ -164,7 +162,7 @@ class ExampleParser:
         self.state.unused.update(filter(None, [shape.parts.get("weight")]))
         is_supervised = self._config.objective == "sft"
         if "rejected" in cells and not is_supervised:
-            return self._both_answers(row, shape, cells)
+            return self._preference_pair(row, shape, cells)
         if "rejected" in cells:
             self._note("The objective is sft, so the rejected answers are not used")
         if self._config.label_column and "verdict" in cells and is_empty(cells["verdict"]):
@@ -188,14 +186,13 @@ class ExampleParser:
         for path in [] if shape.is_trls else self.state.sample.images:
             cell = cell_at(row, path)
             is_wanted = self.columns.is_typed(path) or self.columns.is_ignored(path) or path in shape.templated
-            is_wanted |= shape.roles.get(path) in ("answer", "chosen", "rejected") or (
-                path in shape.roles and " " in str(cell)
-            )
+            is_wanted |= shape.roles.get(path) in ("answer", "chosen", "rejected")
+            is_wanted |= path in shape.roles and " " in str(cell)
             if cell is not ABSENT and is_image(path, cell) and not is_wanted:
                 raise not_text(path, cell)
 
     def _json_as_text(self, answer: Any, column: str) -> Any:
-        """Writes an answer that is an object or a list as JSON. An empty one is blank among texts or chats."""
+        """Serializes an object or a list as JSON. An empty value stays blank if its column holds texts or chats."""
         if not isinstance(answer, list | dict) or is_a_chat(answer):
             return answer
         others = [] if answer else self.state.sample.values(column)[:1]
@@ -204,22 +201,19 @@ class ExampleParser:
 
     def _verdict(self, shape: RowShape, cells: Row) -> bool | None:
         cell = cells.get("verdict")
-        is_typed = bool(self._config.label_column)
-        is_good = as_verdict(cell) if is_typed else as_truth(cell)
-        if is_good is None and (is_typed or self._config.check_columns) and not is_empty(cell):
+        is_explicit = bool(self._config.label_column)
+        is_good = as_verdict(cell) if is_explicit else as_truth(cell)
+        if is_good is None and (is_explicit or self._config.check_columns) and not is_empty(cell):
             column = shape.parts["verdict"]
-            fix = (
-                "A --filter can leave such rows out"
-                if is_typed
-                else f"If it is a class, pass --ignore_columns {shell_word(column)}"
-            )
+            ignore = f"If it is a class, pass --ignore_columns {shell_word(column)}"
+            fix = "A --filter can leave such rows out" if is_explicit else ignore
             raise BadColumn(f"{column} is {shown([cell])}, which is neither true nor false. {fix}.")
         return is_good
 
-    def _with_both_answers_read(self, row: Row, shape: RowShape, cells: Row) -> Row:
-        """Parses messages that a table or a template has made text of, and checks that the answers have a prompt."""
+    def _parse_preference_cells(self, row: Row, shape: RowShape, cells: Row) -> Row:
+        """Parses messages that are stored as text, and checks that the two answers have a prompt."""
         for part in cells.keys() & {"rejected", *RAW_PAIR}:
-            cell = _parsed(_parsed_message(cells[part]), self._name_of(part, shape))
+            cell = _parse_chat(_parse_message(cells[part]), self._name_of(part, shape))
             if part != "prompt" and isinstance(cell, dict) and holds_messages(cell.get("messages")):  # a whole example
                 cells = cells | {"tools": cell["tools"]} if cell.get("tools") else cells
                 cell = cell["messages"]
@@ -232,7 +226,7 @@ class ExampleParser:
             check_there_is_a_prompt(common_start(*answers), others)
         return cells
 
-    def _both_answers(self, row: Row, shape: RowShape, cells: Row) -> Preference[Supervised]:
+    def _preference_pair(self, row: Row, shape: RowShape, cells: Row) -> Preference[Supervised]:
         chosen = cells.get("completion")
         rejected = cells["rejected"]
         if shape.name == "whole" and not holds_messages(chosen):
@@ -241,7 +235,7 @@ class ExampleParser:
             cells = cells | {"prompt": prompt, "completion": texts[0][len(prompt) :]}
             cells["rejected"] = texts[1][len(prompt) :]
         good = self._answer(row, shape, cells)
-        if shape.name == "chat":  # whose last turn is the good answer
+        if shape.name == "chat":  # the chat's last turn is the chosen answer
             turns = _as_turns(rejected, "assistant")
             earlier = [] if _opens_a_chat(turns) else before_the_answer(as_list(cells["messages"], "the chat"))
             cells = cells | {"messages": earlier + turns}
@@ -262,7 +256,7 @@ class ExampleParser:
             return SkippedRow("marked bad")
         if "prompt_ids" not in cells:
             return _tokenized(cells)
-        prompt, *answers = (_whole_numbers(cells, name) for name in TOKENIZED_PAIR)
+        prompt, *answers = (_integers(cells, name) for name in TOKENIZED_PAIR)
         good, bad = (Tokens("tokenized", prompt + answer, [IGNORED] * len(prompt) + answer) for answer in answers)
         return good if self._config.objective == "sft" else Preference({Side.CHOSEN: good, Side.REJECTED: bad})
 
@@ -271,7 +265,7 @@ class ExampleParser:
         return f"--{template.flag}" if template else shape.parts.get(part, "the prompt")
 
     def _answer(self, row: Row, shape: RowShape, cells: Row, part: str = "completion") -> Pair | Chat:
-        """Parses the row with that part as its answer."""
+        """Parses the row with the column of `part` as its answer."""
         if (template := self.columns.templates.get(part)) and all(
             is_empty(row[column]) and not isinstance(row[column], list | dict) for column in template.columns_in(row)
         ):
@@ -285,7 +279,7 @@ class ExampleParser:
         if shape.name in ("chat", "text"):
             turns = cells.get("messages", cells.get("text"))
             if isinstance(turns, str) and turns.strip()[:1] not in "[{":
-                raise BadRow("bad message", "the chat is one text, and no list of messages. Part it into turns.")
+                raise BadRow("bad message", "the chat is one text instead of a list of messages. Split it into turns.")
             turns = as_list(turns, "the chat")
             if turns and role_of(turns[-1]) == "user" and not is_empty(cells["completion"]):
                 turns = turns + _as_turns(cells["completion"], "assistant")
@@ -303,7 +297,7 @@ class ExampleParser:
             return self._chat(prompt + completion, extra, context=len(prompt))
         return self._pair(shape, cells, extra, part)
 
-    def _among_the_other_columns(self, row: Row) -> Example:
+    def _without_empty_columns(self, row: Row) -> Example:
         """Parses a row without its empty columns, which come from joining data of several shapes."""
         filled = {column: value for column, value in row.items() if not is_empty(value)}
         try:
@@ -313,9 +307,9 @@ class ExampleParser:
         return self._example(filled) if len(filled) < len(row) else SkippedRow("empty")
 
     def _shape_of(self, row: Row) -> RowShape:
-        """Decides once for each set of columns, so that all of its rows are read alike."""
+        """Decides the roles once for each set of columns, so that all rows with those columns are read alike."""
         shape = self._shapes.get(tuple(row)) or or_bad_row(self.columns.shape_of, row, self.state.sample)
-        if len(self._shapes) < SHAPES_REMEMBERED:
+        if len(self._shapes) < SHAPE_CACHE_SIZE:
             self._shapes[tuple(row)] = shape
         if isinstance(shape, BadRow):
             raise BadRow(shape.reason, str(shape))
@@ -344,7 +338,7 @@ class ExampleParser:
         names = {"prompt": self._name_of("prompt", shape), "completion": self._name_of(answer, shape)}
         if is_empty(cells["completion"]):
             cause = "null" if cells["completion"] is None else "blank"
-            raise BadRow("blank answer", f"{names['completion']} is {cause}, which would teach saying nothing.")
+            raise BadRow("blank answer", f"{names['completion']} is {cause}, so there is no answer to train on.")
         if isinstance(cells["prompt"], list | dict):
             kind = "a list" if isinstance(cells["prompt"], list) else "an object"
             fix = "A dotted --prompt_column picks a part of it, and a --prompt_template joins its parts."
@@ -390,27 +384,28 @@ class ExampleParser:
             if self._config.train_on in ("completion", "last_turn"):
                 raise UserError("Plain text has no completion for --train_on to find.", "Pass a --response_template.")
             return PlainText(text)
-        text = text if isinstance(text, str) else _joined(text)
-        marker = self._marker if self._marker in text else self._marker.replace("\\n", "\n")  # as a shell passes it
+        text = text if isinstance(text, str) else _join_within_limit(text)
+        # A shell passes a line break as a literal backslash and n.
+        marker = self._marker if self._marker in text else self._marker.replace("\\n", "\n")
         if marker not in text:
             if self._preset:
                 return Pair("guanaco", text, "")
             raise BadRow("no response template", f"the text lacks the --response_template {self._marker!r}.")
         before, _, after = (text.rpartition if self._config.train_on == "last_turn" else text.partition)(marker)
         if not after.strip():
-            raise BadRow("blank answer", "nothing follows the --response_template, which would teach saying nothing.")
+            raise BadRow("blank answer", "nothing follows the --response_template, so the answer is blank.")
         return Pair("response" if self._config.response_template else "guanaco", before + marker, after)
 
 
-def _parsed(cell: Any, name: str) -> Any:
+def _parse_chat(cell: Any, name: str) -> Any:
     """Parses a chat that a table holds as text."""
     if not isinstance(cell, str) or not CHAT_AS_TEXT.match(cell):
         return cell
     return as_list(cell, name)
 
 
-def _parsed_message(cell: Any) -> Any:
-    """Parses one message that is held as text, or OpenAI's object around several. Any other JSON stays an answer."""
+def _parse_message(cell: Any) -> Any:
+    """Parses a message stored as text, or OpenAI's object with `messages`. Any other JSON stays an answer."""
     if isinstance(cell, str) and ONE_MESSAGE_AS_TEXT.match(cell):
         with suppress(BadRow):
             parsed = as_structure(cell, "a cell")
@@ -431,7 +426,7 @@ def _opens_a_chat(turns: list[Any]) -> bool:
     return role_of(turns[0]) in ("system", "user")
 
 
-def _joined(parts: Iterator[str]) -> str:
+def _join_within_limit(parts: Iterator[str]) -> str:
     held = []
     size = 0
     for part in parts:
@@ -442,23 +437,20 @@ def _joined(parts: Iterator[str]) -> str:
 
 
 def _tokenized(cells: Row) -> Tokens:
-    ids = _whole_numbers(cells, "input_ids")
-    lists = {name: _whole_numbers(cells, name) for name in MASKS if cells.get(name) not in (None, "")}
+    ids = _integers(cells, "input_ids")
+    lists = {name: _integers(cells, name) for name in MASKS if cells.get(name) not in (None, "")}
     for name, values in lists.items():
         if len(values) != len(ids):
             raise BadRow("bad tokens", f"{len(ids)} input_ids but {len(values)} {name}. Give one for each token.")
-    tokens = Tokens("tokenized", ids, lists.get("labels", ids))
+    labels = lists.get("labels", ids)
     for mask in (lists[name] for name in MASKS[2:] if name in lists and "labels" not in lists):
-        tokens = replace(
-            tokens, labels=[label if on else IGNORED for label, on in zip(tokens.labels, mask, strict=True)]
-        )
-    kept = [i for i, attended in enumerate(lists.get("attention_mask", ())) if attended]  # a batch has no padding
-    if "attention_mask" in lists:
-        tokens = Tokens("tokenized", [ids[i] for i in kept], [tokens.labels[i] for i in kept])
-    return tokens
+        labels = [label if on else IGNORED for label, on in zip(labels, mask, strict=True)]
+    if attended := lists.get("attention_mask"):  # drop the padding, because a micro-batch has none
+        ids, labels = list(compress(ids, attended)), list(compress(labels, attended))
+    return Tokens("tokenized", ids, labels)
 
 
-def _whole_numbers(cells: Row, name: str) -> list[int]:
+def _integers(cells: Row, name: str) -> list[int]:
     values = as_list(cells[name], name)
     if not set(map(type, values)) <= ({int} if name.endswith(("_ids", "labels")) else {int, bool}):
         raise BadRow("bad tokens", f"{name} must be a list of whole numbers.")

@@ -1,4 +1,4 @@
-"""Parts the answers of preference data from their prompt."""
+"""Separates the answers of preference data from their prompt."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ def equal_answers() -> BadRow:
 
 
 def common_start(chosen: str, rejected: str) -> str:
-    """Returns the prompt of two texts that each begin with it. Each keeps something to say, and its first space."""
+    """Returns the common prefix of two texts as their prompt. Each answer keeps its leading space and some text."""
     if chosen == rejected:
         raise equal_answers()
     most = min(len(chosen.rstrip()), len(rejected.rstrip())) - 1
@@ -21,14 +21,14 @@ def common_start(chosen: str, rejected: str) -> str:
 
 
 def check_there_is_a_prompt(prompt: str, unused: Row) -> None:
-    """Refuses two texts that are answers alone, which may still begin with the same few words."""
+    """Refuses two answers without a prompt. Their common prefix may be just a few words that both start with."""
     longer = [
         str(name)
         for name, cell in unused.items()
         if isinstance(cell, str) and len(cell) > len(prompt) and not BOOKKEEPING.fullmatch(plain_name(name))
     ]
     if longer or not prompt.strip():
-        cause = "it seems to have two answers, and they have no prompt, in a column of a known name or as their start."
+        cause = "it seems to have two answers but no prompt, either in a known column or as their common prefix."
         if len(longer) == 1:
             raise BadRow("no prompt", f"{cause} If {longer[0]} holds it, pass --prompt_column {shell_word(longer[0])}")
         raise BadRow("unnamed columns", cause)
@@ -59,18 +59,18 @@ def _last_turn(turns: Any) -> Row:
 
 
 def paired_chats(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
-    """Makes the turns that both have their prompt."""
-    said = [list(map(_without_mark, chat.messages)) for chat in (chosen, rejected)]
-    if said[0] == said[1]:
+    """Makes the turns that both chats share their prompt, so that only the later answers are trained."""
+    unmarked = [[message | {"is_context": None} for message in chat.messages] for chat in (chosen, rejected)]
+    if unmarked[0] == unmarked[1]:
         raise equal_answers()
-    common = shared_length(*said)
-    if any(len(messages) == common or messages[common]["role"] != "assistant" for messages in said):
+    common = shared_length(*unmarked)
+    if any(len(messages) == common or messages[common]["role"] != "assistant" for messages in unmarked):
         raise BadRow("different prompts", "the two chats must be the same up to an answer that both have.")
     return _trained_from(chosen, common), _trained_from(rejected, common)
 
 
 def last_turn_only(chat: Chat) -> Chat:
-    """Makes all up to the last question the prompt, unless a column holds that. A label is for one answer."""
+    """Trains only the answer to the last question, which the label rates, unless a column holds the prompt."""
     asked = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
     asked = [index for index in asked if index < max(chat.trained, default=0)]
     return chat if chat.has_prompt or not asked else _trained_from(chat, asked[-1])
@@ -82,7 +82,3 @@ def _trained_from(chat: Chat, first: int) -> Chat:
         for message in chat.messages[:first]
     ]
     return replace(chat, messages=earlier + chat.messages[first:], has_prompt=True)
-
-
-def _without_mark(message: Row) -> Row:
-    return {key: value for key, value in message.items() if key != "is_context"}

@@ -11,9 +11,9 @@ from fsdpqlora.data.formats.examples import Example, Pair, Preference, Tokens
 
 
 def prompt_key(example: Example) -> int | None:
-    """Returns a 64-bit hash of the example's prompt, or None if it has no prompt, as plain text has not.
+    """Returns a 64-bit hash of the example's prompt, or None if it has no prompt, as in plain text.
 
-    The hash is of the text and not of its tokens, which also depend on the answer's first word and thinking mode.
+    It hashes the text, because the tokens also depend on the answer's first word and on the thinking mode.
     """
     if not (prompt := _prompt_of(example)):
         return None
@@ -38,7 +38,7 @@ def _prompt_of(example: Example) -> list[Any]:
 
 
 def _first_prompt(chat: Chat) -> list[Any]:
-    """Returns all before the first trained answer to a user. Chats that share any later prompt share this one too."""
+    """Returns the turns before the first trained answer. Chats that share a later prompt share this one too."""
     roles = [message["role"] for message in chat.messages]
     if "user" not in roles:
         return []

@@ -32,9 +32,10 @@ class PromptStyle:
         if self._preset == "question" and not self.inherited:
             return "question"
         names = tuple(plain_name(shape.parts.get(part)) for part in ("prompt", "completion"))
-        is_trls = names == ("prompt", "completion") or (names == ("prompt", "chosen") and "rejected" in shape.parts)
-        stays_raw = is_trls and (asked == "trl" or not (self._has_template or self.inherited))
-        # The prompt of two whole texts is their common start, which is no user's turn.
+        is_trl_preference = names == ("prompt", "chosen") and "rejected" in shape.parts
+        has_trl_names = names == ("prompt", "completion") or is_trl_preference
+        stays_raw = has_trl_names and (asked == "trl" or not (self._has_template or self.inherited))
+        # The prompt of two whole texts is their common prefix, which is not a user's turn.
         if (stays_raw or shape.name == "whole") and not has_tools:
             return "raw"
         if self.inherited:
@@ -49,7 +50,7 @@ class PromptStyle:
         return None
 
     def as_inherited_pair(self, chat: Chat) -> Pair:
-        """Writes a chat in the first stage's prompt format, which has a place for one plain answer."""
+        """Renders a chat in the first stage's prompt format, which supports only one plain answer."""
         assert self.inherited
         *earlier, last = chat.messages
         is_plain = not any(message.keys() & {"tool_calls", "tool_call_id", "reasoning"} for message in chat.messages)
