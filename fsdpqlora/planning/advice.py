@@ -1,7 +1,6 @@
-"""Finds the nearest changes that would make a run fit. Each is planned before it is named."""
+"""Finds the smallest changes that would make a run fit. Each change is planned before it is suggested."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -31,34 +30,27 @@ def replan(planner: Planner, config: Config, workload: Workload, machine: Machin
     spec = planner.spec
     if structure := {flag: value for flag, value in changes.items() if flag in STRUCTURE_FLAGS}:
         precision = precision_named(structure.get("precision", spec.precision.name))
-        planner = Planner(
-            replace(spec, config=replace(spec.config, **structure), precision=precision), planner.objective
-        )
+        changed = replace(spec, config=replace(spec.config, **structure), precision=precision)
+        planner = Planner(changed, planner.objective)
     return planner.plan(plan_config, workload, machine)
 
 
 def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan: Plan) -> list[str]:
-    """Returns changes that each make the run fit. Those that keep the result come first."""
+    """Returns changes that each make the run fit. The changes that do not affect the result come first."""
     machine = plan.machine
     spec = planner.spec
     recipe = recipe_of(config)
     rows = workload.rows_per_step
 
-    def planned(workload: Workload = workload, machine: Machine = machine, **flags: Any) -> Plan:
-        return replan(planner, config, workload, machine, **flags)
-
     def fits(workload: Workload = workload, machine: Machine = machine, **flags: Any) -> bool:
-        return planned(workload, machine, **flags).fits
+        return replan(planner, config, workload, machine, **flags).fits
 
     def fits_on(gpus: int) -> bool:
         try:
-            larger = workload.under(config, gpus)
+            larger = workload.with_flags(config, gpus)
         except UserError:  # the flags fix the number of ranks
             return False
         return fits(larger, replace(machine, ranks=gpus, local_ranks=gpus))
-
-    def first(options: Iterator[str]) -> list[str]:
-        return list(islice(options, 1))
 
     found = []
     explicit = {flag: getattr(Config, flag) for flag in MEMORY_FLAGS if is_non_default(config, flag)}
@@ -78,7 +70,7 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     ranks = _halvings(config.lora_rank, 8) if recipe.adapter and not config.init_adapter else []
     with_more_ram = None
     for rank in ranks:
-        lower = planned(lora_rank=rank)
+        lower = replan(planner, config, workload, machine, lora_rank=rank)
         if lower.fits:
             found.append(f"--lora_rank {rank}")
             break
@@ -88,10 +80,10 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     if with_more_ram:
         found.append(with_more_ram)
     cuts = _halvings(workload.longest, 128)
-    found += first(f"--context_length {cut}" for cut in cuts if fits(workload.cut_to(cut, planner.objective)))
+    found += islice((f"--context_length {cut}" for cut in cuts if fits(workload.cut_to(cut, planner.objective))), 1)
     if machine.gpu_memory:
         more = (count for count in (2, 4, MAX_GPUS) if count > machine.ranks == machine.local_ranks)
-        found += first(f"{count} GPUs (--world_size {count})" for count in more if fits_on(count))
+        found += islice((f"{count} GPUs (--world_size {count})" for count in more if fits_on(count)), 1)
     gpu = math.ceil(plan.gpu_bytes / GIB)
     host = math.ceil(plan.host_bytes / GIB)
     sizes = []

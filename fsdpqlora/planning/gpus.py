@@ -1,4 +1,4 @@
-"""Lists the GPUs that a plan can name. Rates are the makers' dense 16-bit peaks; the rest is assumed."""
+"""Lists the GPUs that a plan can name. TFLOP/s are the makers' dense 16-bit peaks. The other figures are assumed."""
 
 import math
 import re
@@ -28,7 +28,7 @@ class GpuSpec:
     tflops: float
     memory_gbps: float
     links: Links = PCIE[16]
-    matmul_share: float = 0.75  # of its peak. A gaming card's tensor cores are slow enough to be kept busy
+    matmul_share: float = 0.75  # of `tflops`. A gaming card's slower tensor cores are easier to keep busy
     int8_factor: int = 2  # its INT8 peak, as a multiple of `tflops`
     has_bf16: bool = True
 
@@ -53,7 +53,7 @@ GPUS = (
     GpuSpec("H200", 139, 989, 4800, Links(NVLINK_GBPS, 45)),
     GpuSpec("MI210", 63.9, 181, 1600, int8_factor=1),
 )
-# These only rank one split of a step against another.
+# The planner uses these two specs only to compare ways of splitting a step.
 UNKNOWN_GPU = GPUS[1]
 CPU = GpuSpec("CPU", 0, 0.1, 10, Links(1, 10))
 BRAND_WORDS = {"nvidia", "geforce", "tesla", "blackwell", "amd", "sxm"}
@@ -68,12 +68,11 @@ def find_gpu(name: str) -> GpuSpec | None:
 
 
 def named_gpu(name: str) -> GpuSpec:
-    """Finds the GPU for `--gpu`. It refuses a word that is left over, which could mean another size."""
+    """Returns the GPU that `--gpu` names. An unmatched word is refused, because it could mean another memory size."""
     if gpu_spec := find_gpu(name):
         # A card is sold as up to a tenth more GB than the GiB that torch reports.
         sizes = {f"{size}gb" for size in range(math.ceil(gpu_spec.gib), math.floor(1.1 * gpu_spec.gib) + 1)}
         if _words(name) <= _words(gpu_spec.name) | sizes:
             return gpu_spec
-    raise UserError(
-        f"--gpu {name} is not one of {', '.join(gpu_spec.name for gpu_spec in GPUS)}.", "Pass --gpu_memory instead."
-    )
+    names = ", ".join(gpu_spec.name for gpu_spec in GPUS)
+    raise UserError(f"--gpu {name} is not one of {names}.", "Pass --gpu_memory instead.")

@@ -14,13 +14,13 @@ from fsdpqlora.planning.machine import Machine
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 
-TIMED_BYTES = 2**26  # enough to hide a launch, and half a second in all on four lanes
+TIMED_BYTES = 2**26  # large enough to hide the launch time. All timings take half a second on four PCIe lanes
 
 
 def with_links(machine: Machine, resumed: RunRecord | None, world: World) -> Machine:
     """Adds the links that a run plans with, which are the same on every rank. All ranks must call it.
 
-    A resumed run keeps those of its first start. Another timing could choose another split, which rounds differently.
+    A resumed run keeps its recorded speeds. A new timing could choose another split, which rounds differently.
     """
     if not _can_time(machine, world.device):
         return machine
@@ -49,17 +49,17 @@ def with_links_of_one_process(machine: Machine, resumed: RunRecord | None, devic
 
 def time_links(world: World, assumed: Links) -> Links:
     """Returns the slowest rank's speeds. A link that the mesh does not use keeps its `assumed` speed."""
-    world.barrier()  # the ranks copy at once, as in a step, since they may share lanes
+    world.barrier()  # the ranks may share PCIe lanes, so they copy at the same time, as they do in a step
     own = {"host_gbps": time_host_copy(world.device)}
     for dimension, group in enumerate(world.mesh.get_all_groups()):
         if group.size() > 1:
-            # The last dimension is of neighbouring ranks, and the first of two spans them all.
+            # The mesh's last dimension groups neighbouring ranks. The first dimension of a 2D mesh spans all ranks.
             span = group.size() if dimension == world.mesh.ndim - 1 else world.size
             own["gather_gbps" if span <= world.local_size else "network_gbps"] = _time_all_gather(group, world.device)
     world.reset_memory_stats()
-    everyones = world.all_gather_object(own)
-    slowest = {name: min(speeds[name] for speeds in everyones) for name in own}
-    if "network_gbps" in slowest:  # an all-gather across machines also passes through each
+    all_ranks = world.all_gather_object(own)
+    slowest = {name: min(speeds[name] for speeds in all_ranks) for name in own}
+    if "network_gbps" in slowest:  # an all-gather across machines also uses each machine's own links
         slowest.setdefault("gather_gbps", max(assumed.gather_gbps, slowest["network_gbps"]))
     return replace(assumed, **slowest)
 
@@ -81,7 +81,7 @@ def describe_links(links: Links, ranks: int, local_ranks: int) -> str:
 
 
 def _time_all_gather(group: dist.ProcessGroup, device: torch.device) -> float:
-    """Returns the GB/s at which a rank receives the others' parts."""
+    """Returns the GB/s at which a rank receives the other ranks' parts."""
     own = torch.zeros(TIMED_BYTES // 4 // group.size(), dtype=torch.float32, device=device)
     parts = [torch.empty_like(own) for _ in range(group.size())]
     seconds = time_call(lambda: dist.all_gather(parts, own, group=group), device, calls=3)
@@ -93,7 +93,7 @@ def _gbps(size: int, seconds: float) -> float:
 
 
 def _can_time(machine: Machine, device: torch.device) -> bool:
-    """Returns False for a CPU, and for a GPU without room for the buffers: the plan then says what does not fit."""
+    """Returns whether the device is a GPU with room for the buffers. Without room, the plan reports the shortage."""
     return device.type != "cpu" and (machine.gpu_memory or 0) - machine.context > 4 * TIMED_BYTES
 
 

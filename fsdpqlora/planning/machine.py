@@ -12,7 +12,7 @@ from fsdpqlora.planning.gpus import CPU, UNKNOWN_GPU, GpuSpec, Links, find_gpu, 
 from fsdpqlora.system.resources import GIB, free_memory, own_memory
 
 CONTEXT = int(0.75 * GIB)  # a GPU's context, with the code of its libraries and NCCL's buffers
-LATER_CONTEXT = int(0.15 * GIB)  # the part of that which comes only with the first step
+LATER_CONTEXT = int(0.15 * GIB)  # the part of CONTEXT that is allocated only in the first step
 MAX_HELD_BACK = GIB
 
 
@@ -22,7 +22,7 @@ class Machine:
     local_ranks: int
     host_memory: int  # bytes for all the ranks of one machine
     gpu_memory: int | None  # bytes of each GPU, or None for a run on the CPU
-    context: int = CONTEXT  # what of `gpu_memory` is not for tensors, with other programs' memory and `held_back`
+    context: int = CONTEXT  # bytes unavailable for tensors, including other programs' memory and `held_back`
     gpu_spec: GpuSpec | None = None
     is_even: bool = True  # whether every machine has equally many ranks
     held_back: int = 0  # bytes of each GPU that other programs on it may grow into
@@ -30,13 +30,13 @@ class Machine:
     known_links: Links | None = None  # measured, or given by `--pcie_lanes`
 
     @property
-    def rates(self) -> GpuSpec:
-        """Returns the GPU whose speed is planned with. It stands in for one that is not known."""
+    def assumed_spec(self) -> GpuSpec:
+        """Returns the spec whose speeds the plan assumes. An unknown GPU gets a stand-in."""
         return self.gpu_spec or (UNKNOWN_GPU if self.gpu_memory else CPU)
 
     @property
     def links(self) -> Links:
-        return self.known_links or self.rates.links
+        return self.known_links or self.assumed_spec.links
 
 
 def describes_a_gpu(config: MachineFlags) -> bool:
@@ -51,21 +51,21 @@ def find_machine(config: MachineFlags, device: torch.device, ranks: int, local_r
 def _measure(config: MachineFlags, device: torch.device, ranks: int, local_ranks: int, held: int) -> Machine:
     host = int(config.host_memory * GIB) if config.host_memory else free_memory() + held
     machine = Machine(ranks, local_ranks, host, None)
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        free, total = module.mem_get_info(device)
-        context = max(CONTEXT, total - free - module.memory_reserved(device) + LATER_CONTEXT)
-        # What is in use beyond our own context belongs to other programs, and a desktop's share grows during a run.
-        held_back = min(MAX_HELD_BACK, 2 * (context - CONTEXT))
-        machine = replace(
-            machine,
-            gpu_memory=total,
-            context=context + held_back,
-            held_back=held_back,
-            gpu_spec=find_gpu(module.get_device_name(device)),
-            has_bf16=module.is_bf16_supported(including_emulation=False),
-        )
-    return machine
+    if device.type == "cpu":
+        return machine
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    context = max(CONTEXT, total - free - module.memory_reserved(device) + LATER_CONTEXT)
+    # Memory in use beyond our own context belongs to other programs, and a desktop's share grows during a run.
+    held_back = min(MAX_HELD_BACK, 2 * (context - CONTEXT))
+    return replace(
+        machine,
+        gpu_memory=total,
+        context=context + held_back,
+        held_back=held_back,
+        gpu_spec=find_gpu(module.get_device_name(device)),
+        has_bf16=module.is_bf16_supported(including_emulation=False),
+    )
 
 
 def _as_described(machine: Machine, config: MachineFlags) -> Machine:
@@ -78,7 +78,7 @@ def _as_described(machine: Machine, config: MachineFlags) -> Machine:
 
 
 def agree_on_machine(config: MachineFlags, world: World) -> Machine:
-    """Returns the tightest of all ranks' views. The flags can make a real GPU smaller, and not larger."""
+    """Returns the smallest machine that any rank sees. The flags can make a real GPU smaller, and not larger."""
     world.warm_up_collectives()
     held = min(world.all_gather_object(own_memory())) * world.local_size
     with world.together():
@@ -95,15 +95,15 @@ def agree_on_machine(config: MachineFlags, world: World) -> Machine:
 
 @contextmanager
 def staying_within(machine: Machine, config: MachineFlags, device: torch.device) -> Iterator[None]:
-    """Makes a larger GPU run out of memory where the described one would."""
+    """Makes a larger GPU run out of memory where the GPU in the flags would."""
     if device.type == "cpu" or not describes_a_gpu(config) or machine.gpu_memory is None:
         yield
         return
     module = torch.get_device_module(device)
-    # The dry run allocates what is held back, so that must lie within the limit.
+    # The dry run allocates the held-back bytes, so the limit must include them.
     share = (machine.gpu_memory - machine.context + machine.held_back) / module.mem_get_info(device)[1]
     module.set_per_process_memory_fraction(min(1.0, max(0.0, share)), device)
     try:
         yield
-    finally:  # the process may be a caller's, and live on
+    finally:  # a caller's process may continue after the run
         module.set_per_process_memory_fraction(1.0, device)

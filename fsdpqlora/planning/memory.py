@@ -22,7 +22,7 @@ from fsdpqlora.planning.trace import Trace
 from fsdpqlora.system.resources import GIB
 from fsdpqlora.weights.writer import MAX_SHARD_BYTES
 
-# Python with torch and transformers, and on a GPU the libraries' code. The GPU's figure is assumed.
+# A process's RAM holds Python, torch, transformers and any GPU libraries. The GPU's figure is assumed.
 GPU_PROCESS = int(3.0 * GIB)
 CPU_PROCESS = int(0.9 * GIB)
 LAUNCHER = int(0.6 * GIB)
@@ -35,7 +35,7 @@ ALLOWANCES = ("allocator_pools", "cuda_context")
 class MemoryUse:
     """Lists bytes by what they are for."""
 
-    gpu: dict[str, int]  # of each, at its peak
+    gpu: dict[str, int]  # of each GPU, at its peak
     host: dict[str, int]  # of one machine
 
 
@@ -59,7 +59,7 @@ def _slab_bytes(sizes: Iterable[int]) -> int:
 
 
 class GroupSizes:
-    """Holds the bytes of a layer's weights, or of those outside the layers, on one rank."""
+    """Holds the bytes of a layer's weights, or of the weights outside the layers, on one rank."""
 
     def __init__(self, weights: WeightShapes, layout: ShardingLayout, cast_itemsize: int, is_layer: bool) -> None:
         shards = layout.shards
@@ -68,7 +68,7 @@ class GroupSizes:
         self.trained = sum(allocated(weight.shard_bytes(shards)) for weight in weights.trained)
         self.adapters = sum(allocated(weight.shard_bytes(shards)) for weight in weights.adapters)
         self.buffers = weights.buffer_bytes
-        # When offloaded, as `apply_fsdp` pins them. A trained weight has its gradient beside it.
+        # The pinned sizes of offloaded weights follow `apply_fsdp`. A trained weight's gradient is pinned too.
         self.in_slabs = [weight.shard_bytes(shards) for weight in weights.frozen if layout.fits_a_slab(weight.rows)]
         uneven = [weight for weight in weights.frozen if not layout.fits_a_slab(weight.rows)]
         self.pinned_alone = sum(power_of_two(weight.shard_bytes(shards)) for weight in uneven + 2 * weights.trained)
@@ -84,10 +84,10 @@ class GroupSizes:
 
 class MemoryModel:
     def __init__(self, proxy: ProxyModel, config: PlanConfig, machine: Machine) -> None:
-        self._proxy = proxy
-        self._config = config
+        self.proxy = proxy
+        self.config = config
         self._model = proxy.spec.config
-        self._machine = machine
+        self.machine = machine
         self.shards = count_shards(config.sharding_strategy, machine.ranks, machine.local_ranks)
         self.layout = ShardingLayout(config.sharding_strategy, machine.ranks, self.shards)
         sizes = partial(GroupSizes, layout=self.layout, cast_itemsize=proxy.spec.precision.frozen.itemsize)
@@ -95,7 +95,7 @@ class MemoryModel:
         self.layers = [by_kind[kind] for kind in proxy.kinds]
         self.outside = sizes(proxy.outside, is_layer=False)
         self.movable = movable_layers([bool(layer.trained) for layer in self.layers])
-        # No gradient flows through the layers before the first that trains, and they keep nothing.
+        # No gradient flows through the layers before the first trainable layer, so they save no activations.
         trains = [bool(group.trained or group.adapters) for group in (self.outside, *self.layers)]
         self.first_with_gradient = 0 if config.reentrant_checkpointing else max(0, trains.index(True) - 1)
         self.trainable_bytes = self.shards * sum(each.trained + each.adapters for each in (self.outside, *self.layers))
@@ -111,7 +111,7 @@ class MemoryModel:
         else:
             on_device.append(self.outside)
         trained = sum(group.trained for group in on_device) + sum(layer.adapters for layer in layers)
-        _, kept_copies, temporary_copies = self._config.optimizer
+        _, kept_copies, temporary_copies = self.config.optimizer
 
         saved = [self._saved_by(index, trace, policy) for index in range(len(layers))]
         snapshots = self._snapshots(trace, policy, saved, offloaded, trained, accumulates)
@@ -120,7 +120,7 @@ class MemoryModel:
         if self._model.int8_matmul:
             snapshots += self._exact_passes(snapshots, trace, trained, kept_copies)
         peak = max(snapshots, key=lambda snapshot: snapshot.total)
-        embedding_on_host = self._proxy.movable_embedding_bytes if policy.embedding_on_host else 0
+        embedding_on_host = self.proxy.movable_embedding_bytes if policy.embedding_on_host else 0
         gpu = {
             "frozen_layers": frozen,
             "embedding_and_head": self.outside.frozen - embedding_on_host,
@@ -131,12 +131,12 @@ class MemoryModel:
             "gathered_layers": peak.gathered + peak.collectives,
             "working": peak.working + SMALL_TENSORS,
             "allocator_pools": self._pools(snapshots, on_host, trained) - peak.total + FRAGMENTS,
-            "cuda_context": self._machine.context,
+            "cuda_context": self.machine.context,
         }
 
         activations = [saved[index] for index in policy.activation_layers(len(layers))]
-        if self._machine.gpu_memory is None:
-            return MemoryUse({}, self._all_on_the_host(gpu, on_host, sum(activations), kept_copies))
+        if self.machine.gpu_memory is None:
+            return MemoryUse({}, self._cpu_needs(gpu, on_host, sum(activations), kept_copies))
         pinned_activations = _slab_bytes([trace.hidden] * len(activations))
         if policy.recomputed < len(layers):
             pinned_activations = max(pinned_activations, 4 * sum(activations))  # many tensors, whose buffers grow
@@ -147,33 +147,33 @@ class MemoryModel:
             "offloaded_activations": pinned_activations,
             "processes": GPU_PROCESS,
         }
-        if embedding_on_host:  # with its looked-up rows, whose pinned buffers torch caches at every power of two
+        if embedding_on_host:  # torch also caches pinned buffers for the looked-up rows, at every power of two
             per_rank["embedding"] = embedding_on_host + 2 * power_of_two(trace.hidden)
-        host = {name: size * self._machine.local_ranks for name, size in per_rank.items()}
+        host = {name: size * self.machine.local_ranks for name, size in per_rank.items()}
         return MemoryUse(gpu, host | {"launcher": LAUNCHER, "saving": self._saving()})
 
     def _exact_passes(
         self, snapshots: list[MemorySnapshot], trace: Trace, trained: int, optimizer_copies: int
     ) -> list[MemorySnapshot]:
-        """Returns the peaks of what an INT8 run does with dense weights: its gradient check, and its evaluations."""
-        largest = max(math.prod(kind.shape) for kind in self._proxy.weight_kinds if not kind.experts)
-        larger_weight = largest * (self._proxy.spec.precision.compute.itemsize - 1)
+        """Returns the peaks of an INT8 run's gradient check and evaluations, which both use dense weights."""
+        largest = max(math.prod(kind.shape) for kind in self.proxy.weight_kinds if not kind.experts)
+        larger_weight = largest * (self.proxy.spec.precision.compute.itemsize - 1)
         peak = max(snapshots, key=lambda snapshot: snapshot.total)
-        # The check comes before the optimizer has any state. First it has the larger weight, then a second gradient.
+        # The check runs before any optimizer state exists. It holds a dense weight first, and then a second gradient.
         check = replace(peak, working=peak.working + max(larger_weight, trained) - optimizer_copies * trained)
         evaluation = MemorySnapshot(
             activations=trace.hidden,
             gathered=max(each.gathered for each in snapshots),
             collectives=2 * max(layer.gather_buffer for layer in self.layers),
-            working=max(layer.passing for layer in trace.layers.values()) + larger_weight,
+            working=max(layer.no_grad_peak for layer in trace.layers.values()) + larger_weight,
         )
         return [check, evaluation]
 
     def _pools(self, snapshots: list[MemorySnapshot], on_host: list[GroupSizes], trained: int) -> int:
-        """Adds up the allocator's pools. FSDP has streams of its own, and each keeps the most that it has ever held."""
+        """Adds up the allocator's pools. Each FSDP stream has its own pool, which stays at its peak size."""
         fsdp_pools = max(each.collectives for each in snapshots) + max(map(self._staged, on_host), default=0)
         if trained and any(layer.gradient for layer in self.layers):  # the reduced gradients are in FSDP's pool
-            # Under `ddp`, a micro-step's gradients lie beside those of earlier ones, so they exceed `trained`.
+            # Under `ddp`, a micro-step's gradients are held beside the accumulated gradients, and exceed `trained`.
             gradients = max(trained, *(each.gradients for each in snapshots))
             return fsdp_pools + gradients + max(each.total - each.collectives - each.gradients for each in snapshots)
         return fsdp_pools + max(each.total - each.collectives for each in snapshots)
@@ -184,7 +184,7 @@ class MemoryModel:
             return 0
         if index < policy.recomputed:
             return trace.hidden
-        return trace.layers[self._proxy.kinds[index]].kept
+        return trace.layers[self.proxy.kinds[index]].kept
 
     def _snapshots(
         self,
@@ -196,19 +196,17 @@ class MemoryModel:
         accumulates: bool,
     ) -> list[MemorySnapshot]:
         """Walks through a micro-step: the embedding, each layer in both passes, the loss, and the embedding again."""
-        config = self._config
+        config = self.config
         layers = self.layers
         outside = self.outside
         hidden = trace.hidden
         reshards = [self.layout.reshards_after_forward(index, len(layers)) for index in range(len(layers))]
-        activations_leave = set(policy.activation_layers(len(layers)))
+        activations_offloaded = set(policy.activation_layers(len(layers)))
 
         # Entry i of these lists counts the layers before layer i.
-        saved_on_device = (0 if index in activations_leave else size for index, size in enumerate(saved))
+        saved_on_device = (0 if index in activations_offloaded else size for index, size in enumerate(saved))
         activations_before = list(accumulate(saved_on_device, initial=trace.start.change))
-        streamed = (
-            sorted(layers[index].frozen for index in offloaded)[-2:] if not self.layout.has_layer_group(False) else []
-        )
+        streamed = [] if self.layout.has_layer_group(False) else sorted(layers[i].frozen for i in offloaded)[-2:]
         always_gathered = outside.gathered + sum(streamed)
         kept_gathered = (0 if reshards[index] else layer.gathered for index, layer in enumerate(layers))
         gathered_before = list(accumulate(kept_gathered, initial=always_gathered))
@@ -220,17 +218,17 @@ class MemoryModel:
         if accumulates and config.no_sync:  # FSDP then holds them unsharded
             gradients = [layer.gradient or own for layer, own in zip(layers, gradients, strict=True)]
             all_gradients = sum(gradients) + outside.gradient
-        old_gradients = all_gradients if accumulates else 0  # those of earlier micro-steps
+        old_gradients = all_gradients if accumulates else 0  # from earlier micro-steps
         new_gradients_from = list(accumulate(reversed(gradients), initial=0))[::-1]
 
         def gradients_from(index: int) -> int:
-            if self.shards < self._machine.ranks:  # FSDP keeps each all-reduce's result until the pass ends
+            if self.shards < self.machine.ranks:  # FSDP keeps each all-reduce's result until the pass ends
                 return old_gradients + new_gradients_from[index]
             return max(old_gradients, new_gradients_from[index])
 
-        # The embedding's output counts in `start` and again as the first layer's input. The traced loss frees one.
+        # The embedding's output counts in `start` and again as the first layer's input. The traced loss frees one copy.
         first_input = min(hidden, trace.start.change)
-        # What the backward pass carries from layer to layer: the hidden state's gradient, and the head's if it trains.
+        # The backward pass carries the hidden state's gradient between layers, and a trainable head's gradient.
         grad_hidden = hidden + max(0, trace.loss.change + first_input)
         snapshots = [
             MemorySnapshot(
@@ -240,14 +238,14 @@ class MemoryModel:
                 working=trace.start.rise,
             )
         ]
-        for index, (layer, kind) in enumerate(zip(layers, self._proxy.kinds, strict=True)):
+        for index, (layer, kind) in enumerate(zip(layers, self.proxy.kinds, strict=True)):
             traced = trace.layers[kind]
             gathered = gathered_before[index] + layer.gathered
             staged = max((self._staged(layers[near]) for near in offloaded & {index - 1, index, index + 1}), default=0)
 
             # The forward pass, while the next layer is prefetched.
             keeps_activations = index >= max(policy.recomputed, self.first_with_gradient)
-            working = max(traced.forward.rise if keeps_activations else traced.passing, staged)
+            working = max(traced.forward.rise if keeps_activations else traced.no_grad_peak, staged)
             if self.shards == 1:
                 working = max(working, layer.trained)
             snapshots.append(
@@ -262,9 +260,9 @@ class MemoryModel:
             if index < self.first_with_gradient:
                 continue
 
-            # The backward pass, while the layer before is prefetched and the one after is reduced.
+            # The backward pass, while the previous layer is prefetched and the next layer is reduced.
             activations = activations_before[index] - first_input
-            if index - 1 in activations_leave:
+            if index - 1 in activations_offloaded:
                 activations += saved[index - 1]
             prefetched = layers[index - 1].gather_buffer if index > 0 and reshards[index - 1] else 0
             being_reduced = next((each.gradient for each in layers[index + 1 :] if each.gradient), 0)
@@ -281,7 +279,7 @@ class MemoryModel:
                 collectives=prefetched + being_reduced,
                 working=grad_hidden + working,
             )
-            # And then this layer's own reduction.
+            # The reduction of this layer's gradients.
             working = grad_hidden + self._reducing(layer, max(0, traced.backward.change + traced.kept))
             reducing = replace(backward, gathered=gathered_before[index], collectives=prefetched, working=working)
             snapshots += [backward, reducing]
@@ -309,7 +307,7 @@ class MemoryModel:
         return [*snapshots, loss, embedding_backward, root_reduction]
 
     def _reducing(self, group: GroupSizes, own_gradient: int) -> int:
-        """Returns the bytes of a reduction: an fp32 buffer of the gradients, the last of them, and this rank's part."""
+        """Returns the bytes of a reduction: an fp32 gradient buffer, the last gradient, and this rank's part."""
         return group.gradient + max(own_gradient, group.gradient // self.shards + group.last_gradient)
 
     def _staged(self, group: GroupSizes) -> int:
@@ -318,16 +316,16 @@ class MemoryModel:
         return frozen + group.trained * 3 // 2
 
     def _loading(self) -> int:
-        largest = max((math.prod(kind.shape) for kind in self._proxy.weight_kinds), default=0)
-        return (quantizer_of(self._model) or QuantizedLinear).loading_bytes(largest, bool(self._machine.gpu_memory))
+        largest = max((math.prod(kind.shape) for kind in self.proxy.weight_kinds), default=0)
+        return (quantizer_of(self._model) or QuantizedLinear).loading_bytes(largest, bool(self.machine.gpu_memory))
 
     def _saving(self) -> int:
         """Returns the RAM for saving. An adapter is written in one piece, and anything else a file at a time."""
-        if not self._config.save_model:
+        if not self.config.save_model:
             return 0
         return self.trainable_bytes if recipe_of(self._model).adapter else min(self.trainable_bytes, MAX_SHARD_BYTES)
 
-    def _all_on_the_host(
+    def _cpu_needs(
         self, peak: dict[str, int], offloaded: list[GroupSizes], activations: int, copies: int
     ) -> dict[str, int]:
         """Returns the needs of a run on the CPU, whose device memory is RAM too."""
@@ -337,6 +335,6 @@ class MemoryModel:
         # What the heap holds between tensors, and gloo's own copy of a layer.
         per_rank["allocator_pools"] = (peak["activations"] + peak["working"]) // 4 + self.layers[-1].gather_buffer
         per_rank["processes"] = CPU_PROCESS
-        host = {name: size * self._machine.local_ranks for name, size in per_rank.items()}
+        host = {name: size * self.machine.local_ranks for name, size in per_rank.items()}
         freed_by_then = sum(host[name] for name in ("gradients", "activations", "working"))
         return host | {"launcher": LAUNCHER, "saving": max(0, self._saving() - freed_by_then)}

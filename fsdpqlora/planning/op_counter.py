@@ -24,12 +24,12 @@ MAX_OPERATORS = 20_000  # a recurrence that is written as a loop over the tokens
 
 
 def allocated(size: int) -> int:
-    """Returns what a GPU's allocator hands out for so many bytes."""
+    """Returns the bytes that a GPU's allocator reserves for a tensor of `size` bytes."""
     return math.ceil(size / 512) * 512
 
 
 def flash_attention_workspace(query: Tensor, key: Tensor, documents: int) -> int:
-    """Returns the bytes that its backward pass takes beside its results, which fake tensors do not show."""
+    """Returns the workspace bytes of FlashAttention's backward pass, which fake tensors do not show."""
     tokens, heads, head_size = query.shape
     # The query's gradient is summed in fp32, with each document padded by a block. One more float is a row's sum.
     floats = (tokens + 128 * documents) * heads * (math.ceil(head_size / 32) * 32 + 1)
@@ -48,16 +48,16 @@ def visible_keys(length: int, options: dict[str, Any]) -> float:
 
 @dataclass
 class PhaseStats:
-    """Counts one phase of a pass. Memory is counted from where it began."""
+    """Counts one phase of a pass. Memory is relative to the start of the phase."""
 
-    rise: int = 0  # the highest
-    change: int = 0  # at its end
+    rise: int = 0  # the peak bytes
+    change: int = 0  # the bytes at the end of the phase
     flops: int = 0
     int8_ops: int = 0
     grouped_flops: int = 0
-    traffic: int = 0  # bytes that all other operators read and write, but for dequantizing
-    dequantized: int = 0  # values
-    weight_traffic: int = 0  # their codes, and the weight in the compute dtype or in INT8
+    traffic: int = 0  # bytes that all other operators read and write, except for dequantizing
+    dequantized: int = 0  # the number of dequantized values
+    weight_traffic: int = 0  # bytes of the quantized codes, and of the weight in the compute dtype or in INT8
     operators: int = 0
 
 
@@ -96,7 +96,7 @@ class OpCounter(TorchDispatchMode):
         return call
 
     def weight_only(self, function: Callable[..., Int8Rows]) -> Callable[..., Int8Rows]:
-        """Wraps what makes an INT8 weight. As with dequantizing, its traffic does not grow with the tokens."""
+        """Wraps a function that builds an INT8 weight. The function's traffic does not grow with the tokens."""
 
         def call(weight: QuantizedWeight, *arguments: Any) -> Int8Rows:
             self._count_weight(weight, itemsize=1)
@@ -117,7 +117,7 @@ class OpCounter(TorchDispatchMode):
         return call
 
     def with_counted_groups(self, kernels: Kernels) -> Kernels:
-        """Wraps the grouped matmuls. A row meets one expert's matrix, but the matrices of all are read."""
+        """Wraps the grouped matmuls. Each row is multiplied by one expert's matrix, but every matrix is read."""
 
         def counted(function: Any, launches: int) -> Callable[..., Tensor]:
             def call(x: Tensor, other: Tensor | QuantizedStack, *arguments: Any) -> Tensor:

@@ -10,8 +10,6 @@ from typing import Any
 from fsdpqlora.config.flags import Strategy
 from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.errors import UserError
-from fsdpqlora.kernels.dispatch import TORCH_KERNELS
-from fsdpqlora.kernels.fake import gpu_kernels
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
@@ -19,12 +17,12 @@ from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel, MemoryUse
 from fsdpqlora.planning.proxy_model import ProxyModel
 from fsdpqlora.planning.speed import micro_step_seconds
-from fsdpqlora.planning.trace import Trace, Tracer
+from fsdpqlora.planning.trace import Trace, TraceInputs, Tracer
 from fsdpqlora.planning.workload import Workload, batch_sizes
 from fsdpqlora.weights.quant_methods import bytes_per_value
 
-WORTH_ANOTHER_STRATEGY = 1.1  # times full_shard's speed, which takes the least memory
-AS_FAST = 1.03  # times the best split's time: so small a gain is not worth the memory of larger micro-batches
+MIN_STRATEGY_SPEEDUP = 1.1  # another strategy must beat full_shard, which takes the least memory, by this factor
+MIN_SPEEDUP = 1.03  # a speed-up below this factor is not worth the memory of larger micro-batches
 SLICE_COUNTS = (2, 4, 8, 16, 32)
 MIN_SLICE_TOKENS = 512  # fewer would not keep the tensor cores busy
 
@@ -76,14 +74,14 @@ class Plan:
 
     @property
     def shortfall(self) -> float:
-        """Returns the bytes that each rank would have to do without, on its GPU and in RAM together."""
+        """Returns the bytes that each rank lacks, on its GPU and in RAM together."""
         machine = self.machine
         in_ram = max(0, self.host_bytes - machine.host_memory) / machine.local_ranks
         return in_ram + max(0, self.gpu_bytes - (machine.gpu_memory or 0))
 
     @property
     def working_bytes(self) -> int:
-        """Returns a rank's working memory, which is more than slices could save."""
+        """Returns a rank's working memory, which is an upper bound on what slicing can save."""
         return self.needs.gpu["working"] if self.needs.gpu else self.needs.host["working"] // self.machine.local_ranks
 
 
@@ -103,8 +101,11 @@ class Planner:
     def _tracer(self) -> Tracer:
         return Tracer(self.proxy, self.objective)
 
+    def _trace(self, inputs: TraceInputs) -> Trace:
+        return self._tracer.trace(inputs)
+
     def plan(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
-        """Returns the fastest settings that fit or, if none do, those that come closest."""
+        """Returns the fastest settings that fit or, if nothing fits, the settings that come closest."""
         if config.slice_tokens and not self.proxy.model.sliced_mlps:
             raise UserError(
                 "--slice_tokens needs experts or an MLP like Llama's, and this model has neither.", "Leave it out."
@@ -113,39 +114,38 @@ class Planner:
         plans = [self._plan_splits(replace(config, sharding_strategy=each), workload, machine) for each in strategies]
         if not (fitting := [plan for splits in plans for plan in splits if plan.fits]):
             return plans[0][-1]
-        limit = WORTH_ANOTHER_STRATEGY * _fastest(fitting).step_seconds
+        limit = MIN_STRATEGY_SPEEDUP * _fastest(fitting).step_seconds
         close = [plan for plan in fitting if plan.step_seconds < limit]
         best = _fastest([plan for plan in close if plan.strategy == strategies[0]] or close)
         alike = (plan for plan in close if plan.strategy == best.strategy)
-        as_fast = (plan for plan in alike if plan.step_seconds <= AS_FAST * best.step_seconds)
+        as_fast = (plan for plan in alike if plan.step_seconds <= MIN_SPEEDUP * best.step_seconds)
         return min(as_fast, key=lambda plan: plan.batch_size)
 
     def _plan_splits(self, config: PlanConfig, workload: Workload, machine: Machine) -> list[Plan]:
         """Plans one sharding strategy, from the largest micro-batches down."""
         memory = MemoryModel(self.proxy, config, machine)
-        sizes = (
-            batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if self.spec.probe.supports_varlen else [1]
-        )
+        supports_varlen = self.spec.probe.supports_varlen
         plans: list[Plan] = []
-        for size in sizes:
-            plan = self._plan_split(config, workload, machine, memory, size)
+        for size in batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if supports_varlen else [1]:
+            plan = self._plan_split(config, workload, memory, size)
             plans.append(plan)
             keeps_everything = plan.fits and plan.policy == MemoryPolicy(max_tokens=plan.policy.max_tokens)
-            if keeps_everything and plan.step_seconds > AS_FAST * _fastest([p for p in plans if p.fits]).step_seconds:
-                break  # smaller ones have nothing left to gain
+            if (
+                keeps_everything
+                and plan.step_seconds > MIN_SPEEDUP * _fastest([p for p in plans if p.fits]).step_seconds
+            ):
+                break  # smaller micro-batches cannot be faster
         return plans
 
-    def _plan_split(
-        self, config: PlanConfig, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
-    ) -> Plan:
-        """Plans one batch size. Each slice dequantizes the MLP again, so there are as few as will fit."""
+    def _plan_split(self, config: PlanConfig, workload: Workload, memory: MemoryModel, batch_size: int) -> Plan:
+        """Plans one batch size. Each slice dequantizes the MLP again, so the plan uses the fewest slices that fit."""
 
         def in_slices(slice_tokens: int) -> Plan:
-            return self._plan_offload(replace(config, slice_tokens=slice_tokens), workload, machine, memory, batch_size)
+            return self._plan_offload(replace(config, slice_tokens=slice_tokens), workload, memory, batch_size)
 
         plan = in_slices(config.slice_tokens or 0)
-        is_left_to_us = config.slice_tokens is None and config.use_gradient_checkpointing is not False
-        if not is_left_to_us or not self.proxy.model.sliced_mlps:
+        is_automatic = config.slice_tokens is None and config.use_gradient_checkpointing is not False
+        if not is_automatic or not self.proxy.model.sliced_mlps:
             return plan
         for count in SLICE_COUNTS:
             slice_tokens = math.ceil(plan.policy.max_tokens / count)
@@ -154,21 +154,19 @@ class Planner:
             plan = in_slices(slice_tokens)
         return plan
 
-    def _plan_offload(
-        self, config: PlanConfig, workload: Workload, machine: Machine, memory: MemoryModel, batch_size: int
-    ) -> Plan:
+    def _plan_offload(self, config: PlanConfig, workload: Workload, memory: MemoryModel, batch_size: int) -> Plan:
         """Plans what goes to the host."""
-        planned = partial(self._plan_policy, workload=workload, machine=machine, memory=memory, batch_size=batch_size)
+        planned = partial(self._plan_policy, workload=workload, memory=memory, batch_size=batch_size)
         plan = planned(config)
         if not plan.fits and plan.policy.activations_offloaded and config.use_activation_cpu_offload == "auto":
-            # Pinned, activations can take more RAM than weights would.
+            # Pinned activations can take more RAM than weights would.
             weights_only = replace(config, use_activation_cpu_offload=False)
             other = planned(weights_only)
             if other.fits_the_gpu and other.host_bytes < plan.host_bytes:
                 config = weights_only
                 plan = other
-        is_left_to_us = config.use_cpu_offload == "auto" and config.offload_layers is None
-        if is_left_to_us and plan.policy.offloaded and self.proxy.movable_embedding_bytes:
+        is_automatic = config.use_cpu_offload == "auto" and config.offload_layers is None
+        if is_automatic and plan.policy.offloaded and self.proxy.movable_embedding_bytes:
             other = planned(config, embedding_on_host=True)
             spares_a_layer = other.policy.offloaded < plan.policy.offloaded and other.step_seconds <= plan.step_seconds
             if other.fits and (spares_a_layer or not plan.fits):
@@ -179,29 +177,29 @@ class Planner:
         self,
         config: PlanConfig,
         workload: Workload,
-        machine: Machine,
         memory: MemoryModel,
         batch_size: int,
         embedding_on_host: bool = False,
     ) -> Plan:
+        machine = memory.machine
         rows = workload.rows_in_a_full_step
-        layers = len(memory.layers)
         tokens = workload.max_tokens(batch_size, machine.ranks)
         documents = workload.max_documents(tokens)
         micro_steps = math.ceil(rows / (batch_size * machine.ranks))
         on_gpu = machine.gpu_memory is not None
         shares = self.spec.probe.shares_prefixes and workload.shared > 0
         mean_length = workload.mean_length * (1 - workload.shared if shares else 1)
-        # A model that takes a sequence a call is traced as if they were one.
+        # Without variable-length attention, the trace treats all the tokens as one sequence.
         longest = min(tokens, workload.longest) if self.spec.probe.supports_varlen else tokens
         triton = config.kernels != "torch"
-        trace = self._traced(tokens, longest, documents, on_gpu, triton, machine.has_bf16, config.slice_tokens, shares)
+        slices = config.slice_tokens or 0
+        trace = self._traced(TraceInputs(tokens, longest, documents, slices, shares, on_gpu, triton, machine.has_bf16))
         disk = self._disk(config, memory)
 
         def plan_for(policy: MemoryPolicy) -> Plan:
             return Plan(
                 machine=machine,
-                layers=layers,
+                layers=len(memory.layers),
                 strategy=config.sharding_strategy,
                 policy=policy,
                 rows_per_step=workload.rows_per_step,
@@ -218,42 +216,23 @@ class Planner:
             plan = plan_for(policy)
             return plan.fits_the_gpu if machine.gpu_memory else plan.fits  # offloading more would only take more RAM
 
-        least = MemoryPolicy(
-            max_tokens=tokens, slice_tokens=config.slice_tokens or 0, embedding_on_host=embedding_on_host
-        )
-        policy = _fastest_policy(least, config, layers, len(memory.movable), bool(machine.gpu_memory), is_enough)
-        # With fewer rows than ranks, those without one wait.
+        least = MemoryPolicy(max_tokens=tokens, slice_tokens=slices, embedding_on_host=embedding_on_host)
+        policy = _fastest_policy(least, config, memory, is_enough)
+        # With fewer rows than ranks, the ranks without a row wait.
         usual = mean_length * max(1, rows / micro_steps / machine.ranks)
-        seconds = micro_step_seconds(
-            self.proxy, memory, trace, usual, policy, config, machine, workload.extra_forward_passes
-        )
+        seconds = micro_step_seconds(memory, trace, usual, policy, workload.extra_forward_passes)
         return replace(plan_for(policy), step_seconds=micro_steps * seconds)
 
-    def _trace(
-        self,
-        tokens: int,
-        longest: int,
-        documents: int,
-        on_gpu: bool,
-        triton: bool,
-        has_bf16: bool,
-        slice_tokens: int,
-        shares: bool,
-    ) -> Trace:
-        kernels = gpu_kernels(triton, has_bf16) if on_gpu else TORCH_KERNELS
-        return self._tracer.trace(tokens, longest, documents, kernels, slice_tokens, shares)
-
     def _disk(self, config: PlanConfig, memory: MemoryModel) -> int:
-        """Adds up the model's files, the result, and the checkpoints at the moment that a new one is complete."""
+        """Adds up the model's files, the result, and the checkpoints at the moment that a new checkpoint completes."""
         proxy = self.proxy
         pretrained = self.spec.pretrained
         itemsize = getattr(getattr(pretrained.hf_config, "dtype", None), "itemsize", 2)
         files = 0 if self.spec.config.random_weights else proxy.values * itemsize
         if files and pretrained.quantization:
             layers = [proxy.layers[kind] for kind in proxy.kinds]
-            packed = sum(
-                each.expert_values if pretrained.has_mxfp4_experts else each.quantized_values for each in layers
-            )
+            is_mxfp4 = pretrained.has_mxfp4_experts
+            packed = sum(layer.expert_values if is_mxfp4 else layer.quantized_values for layer in layers)
             files -= int(packed * (itemsize - bytes_per_value(pretrained.quantization)))
         checkpoints = (config.keep_checkpoints + 1) * (1 + config.optimizer.state_copies)
         results = 0
@@ -267,7 +246,7 @@ def _fastest(plans: list[Plan]) -> Plan:
 
 
 def _strategies(machine: Machine) -> list[Strategy]:
-    """Returns the strategies that `auto` chooses among. The first is kept unless another is clearly faster."""
+    """Returns the strategies that `auto` chooses among. The first strategy wins unless another is clearly faster."""
     strategies: list[Strategy] = ["full_shard"]
     if machine.ranks > 1:
         strategies += ["ddp", "shard_grad_op"]
@@ -277,14 +256,11 @@ def _strategies(machine: Machine) -> list[Strategy]:
 
 
 def _fastest_policy(
-    least: MemoryPolicy,
-    config: PlanConfig,
-    layers: int,
-    movable: int,
-    has_gpu: bool,
-    is_enough: Callable[[MemoryPolicy], bool],
+    least: MemoryPolicy, config: PlanConfig, memory: MemoryModel, is_enough: Callable[[MemoryPolicy], bool]
 ) -> MemoryPolicy:
-    """Recomputes every layer before it offloads any. Activations go before weights, as most batches have fewer."""
+    """Recomputes every layer before it offloads any. Activations go first, because most batches have few."""
+    layers = len(memory.layers)
+    movable = len(memory.movable)
     recompute = config.use_gradient_checkpointing
     activations = config.use_activation_cpu_offload
     offload = config.offload_layers
@@ -292,7 +268,7 @@ def _fastest_policy(
         offload = movable if config.use_cpu_offload else 0
     if (offload or 0) > movable:
         raise UserError(f"--offload_layers is {offload}, but this model has {movable} that can be offloaded.")
-    # With activations offloaded by hand, a layer that is not recomputed would send all that it keeps to the host.
+    # With activations offloaded explicitly, a layer that is not recomputed would send all that it keeps to the host.
     if recompute == "auto" and activations is True:
         recompute = True
     policy = replace(
@@ -304,9 +280,9 @@ def _fastest_policy(
     limits = {}  # of the settings that are left to the plan, in the order in which it raises them
     if recompute == "auto":
         limits["recomputed"] = layers
-    if activations == "auto" and has_gpu:
+    if activations == "auto" and memory.machine.gpu_memory:
         limits["activations_offloaded"] = layers - 2 if layers > 2 else layers  # the last two would save nothing
-    if offload is None and has_gpu:
+    if offload is None and memory.machine.gpu_memory:
         limits["offloaded"] = movable
     for setting, limit in limits.items():
         if limit and not is_enough(policy):

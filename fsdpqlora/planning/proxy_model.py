@@ -1,4 +1,4 @@
-"""Builds the engine's own model with one layer of each kind left in it, and measures its weights."""
+"""Builds the real model with only one layer of each kind, and measures its weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from fsdpqlora.model.parallel.block import Block
 from fsdpqlora.model.quantization.experts import QuantizedExperts
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.model.spec import ModelSpec
+
+QUANTIZED = (QuantizedLinear, QuantizedExperts)
 
 
 class WeightShape(NamedTuple):
@@ -30,7 +32,7 @@ class WeightShape(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightShapes:
-    """Holds the weights of a layer, or those outside the layers."""
+    """Holds the shapes of one layer's weights, or of the weights outside the layers."""
 
     frozen: list[WeightShape]
     trained: list[WeightShape]
@@ -43,20 +45,14 @@ class WeightShapes:
     def of(cls, modules: list[nn.Module], adapters: list[nn.Parameter]) -> "WeightShapes":
         in_order = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
         weights = [weight for weight in in_order if weight not in set(adapters)]
+        experts = [module.layout for module in modules if isinstance(module, Experts)]
         return cls(
             [WeightShape.of(weight) for weight in weights if not weight.requires_grad],
             [WeightShape.of(weight) for weight in weights if weight.requires_grad],
             [WeightShape.of(weight) for weight in adapters],
             sum(max(512, buffer.nbytes) for module in modules for buffer in module.buffers(recurse=False)),
-            sum(
-                math.prod(module.shape) for module in modules if isinstance(module, QuantizedLinear | QuantizedExperts)
-            ),
-            sum(
-                each.layout.num_experts * math.prod(shape)
-                for each in modules
-                if isinstance(each, Experts)
-                for shape in each.layout.shapes.values()
-            ),
+            sum(math.prod(module.shape) for module in modules if isinstance(module, QUANTIZED)),
+            sum(layout.num_experts * math.prod(shape) for layout in experts for shape in layout.shapes.values()),
         )
 
 
@@ -65,7 +61,7 @@ class ProxyModel:
         meta_model = build_meta_model(spec)
         self.spec = spec
         self.values = sum(weight.numel() for weight in meta_model.model.parameters())
-        self.kinds = _first_of_each_kind(meta_model, spec)  # for each layer, the one that stands for it
+        self.kinds = _first_of_each_kind(meta_model, spec)  # for each layer, the index of the first similar layer
         self.model = assemble(spec, _without_repeats(meta_model, self.kinds))
         self.blocks: dict[int, Block] = {kind: self.model.blocks[kind] for kind in self.kinds}
         self.layers = {
@@ -76,10 +72,7 @@ class ProxyModel:
         self.outside = WeightShapes.of([module for module in self.model.module.modules() if module not in inside], [])
         embedding = self.model.movable_embedding
         self.movable_embedding_bytes = embedding.weight.nbytes if embedding else 0
-        quantized = (
-            module for module in self.model.module.modules() if isinstance(module, QuantizedLinear | QuantizedExperts)
-        )
-        self.weight_kinds = sorted({module.kind for module in quantized})
+        self.weight_kinds = sorted({each.kind for each in self.model.module.modules() if isinstance(each, QUANTIZED)})
 
 
 def _first_of_each_kind(meta_model: MetaModel, spec: ModelSpec) -> list[int]:
@@ -99,7 +92,7 @@ def _first_of_each_kind(meta_model: MetaModel, spec: ModelSpec) -> list[int]:
     for index, layer in enumerate(layers):
         layer_type = types[index] if index < len(types) else None
         sharing = sharing_modes[index] if index < len(sharing_modes) else None
-        if sharing == "store":  # later layers read this very layer's keys and values, so no other can stand for it
+        if sharing == "store":  # later layers read this very layer's keys and values, so it is a kind of its own
             sharing = index
         weights = tuple(traits(index, name, weight) for name, weight in layer.named_parameters())
         kinds.append(first_with.setdefault((layer_type, sharing, weights), index))
@@ -107,7 +100,7 @@ def _first_of_each_kind(meta_model: MetaModel, spec: ModelSpec) -> list[int]:
 
 
 def _without_repeats(meta_model: MetaModel, kinds: list[int]) -> MetaModel:
-    """Empties the other layers. Their shells stay, since a decoder looks up a layer's settings by its index."""
+    """Empties the repeated layers. The empty modules stay, because a decoder finds a layer's settings by its index."""
     _, layers = find_layers(meta_model.model)
     for index, layer in enumerate(layers):
         if kinds[index] != index:

@@ -43,11 +43,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
 def sizes(plan: Plan) -> str:
     machine = plan.machine
     host = f"{plan.host_bytes / GIB:,.1f} of {machine.host_memory / GIB:,.1f} GiB of RAM"
-    return (
-        f"{plan.gpu_bytes / GIB:,.1f} of {machine.gpu_memory / GIB:,.1f} GiB per GPU, {host}"
-        if machine.gpu_memory
-        else host
-    )
+    if not machine.gpu_memory:
+        return host
+    return f"{plan.gpu_bytes / GIB:,.1f} of {machine.gpu_memory / GIB:,.1f} GiB per GPU, {host}"
 
 
 def settings(plan: Plan) -> str:
@@ -64,18 +62,13 @@ def settings(plan: Plan) -> str:
 
 
 def tables(plan: Plan) -> str:
-    lines = []
-    for title, total, parts in (
-        ("Each GPU", plan.gpu_bytes, plan.needs.gpu),
-        ("Host RAM", plan.host_bytes, plan.needs.host),
-    ):
-        if parts:
-            lines.append(f"{title:<26}{total / GIB:8.2f} GiB")
-            lines += [f"  {name.replace('_', ' '):<24}{size / GIB:8.2f}" for name, size in parts.items() if size]
-    for title, total in (
-        ("Disk", plan.disk),
-        ("Disk, with merge", plan.disk_with_merge),
-        ("Disk, with merge --gguf", plan.disk_with_gguf),
-    ):
-        lines.append(f"{title:<26}{total / GIB:8.2f} GiB")
+    def table(title: str, total: int, parts: dict[str, int]) -> list[str]:
+        rows = [f"  {name.replace('_', ' '):<24}{size / GIB:8.2f}" for name, size in parts.items() if size]
+        return [f"{title:<26}{total / GIB:8.2f} GiB", *rows]
+
+    lines = table("Each GPU", plan.gpu_bytes, plan.needs.gpu) if plan.needs.gpu else []
+    lines += table("Host RAM", plan.host_bytes, plan.needs.host)
+    lines += table("Disk", plan.disk, {})
+    lines += table("Disk, with merge", plan.disk_with_merge, {})
+    lines += table("Disk, with merge --gguf", plan.disk_with_gguf, {})
     return "\n".join(lines)

@@ -12,10 +12,7 @@ class PlannedRun(NamedTuple):
 
 
 def project(run: PlannedRun, short: PlannedRun | None, price: float | None) -> dict[str, Any] | None:
-    """Returns the figures.
-
-    Where the rows' lengths are not known, `run` has full rows and `short` gives a range's end.
-    """
+    """Returns the projection. For unknown row lengths, `run` has full rows and `short` gives each range's other end."""
     if not (run.plan.fits and (gpu_spec := run.plan.machine.gpu_spec)):
         return None
     figures = _figures(run, price)
@@ -44,9 +41,8 @@ def describe_projection(projection: dict[str, Any], short_row: int) -> list[str]
         ends = projection[f"{name}_range"] or [projection[name]]
         return " to ".join(dict.fromkeys(map(shown, ends)))
 
-    suffix, extent = (
-        ("", "in all") if projection["hours"] is not None else ("_per_million_tokens", "per million tokens")
-    )
+    suffix = "" if projection["hours"] is not None else "_per_million_tokens"
+    extent = "per million tokens" if suffix else "in all"
     lines = [
         f"Projection for the {projection['gpu']}, not a measurement:",
         f"  Speed  {span('tokens_per_second', '{:,.0f}'.format)} tokens/s",

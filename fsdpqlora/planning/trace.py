@@ -1,4 +1,4 @@
-"""Runs a micro-batch through the proxy model on fake tensors, to see what each kind of layer keeps and does."""
+"""Runs a micro-batch through the proxy model on fake tensors, to count each kind of layer's memory and work."""
 
 import logging
 import warnings
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from fsdpqlora.data.batch import worst_case_batch
 from fsdpqlora.errors import first_line
-from fsdpqlora.kernels.dispatch import Kernels
-from fsdpqlora.kernels.fake import with_fake_groups
+from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels
+from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.lm_head import CHUNK_BYTES
 from fsdpqlora.model.parallel.fsdp import allocate
@@ -32,10 +32,10 @@ from fsdpqlora.system.logging import log
 @dataclass(frozen=True)
 class LayerTrace:
     forward: PhaseStats
-    recompute: PhaseStats  # the forward pass up to the last tensor that it saves, where checkpointing stops
+    recompute: PhaseStats  # the forward pass up to the last tensor that it saves, where gradient checkpointing stops
     backward: PhaseStats
-    kept: int  # from the one pass to the other, with its input
-    passing: int  # the highest that the forward pass rises if it keeps nothing
+    kept: int  # bytes kept from the forward to the backward pass, including the layer's input
+    no_grad_peak: int  # the peak bytes of a forward pass that saves nothing
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,17 @@ class Trace:
     layers: dict[int, LayerTrace]
     loss: PhaseStats  # from the last layer's output to its gradient
     end: PhaseStats  # the embedding's backward pass
+
+
+class TraceInputs(NamedTuple):
+    tokens: int
+    longest: int  # the tokens in the longest sequence
+    documents: int
+    slice_tokens: int
+    shares_prefixes: bool
+    on_gpu: bool
+    triton: bool
+    has_bf16: bool
 
 
 class Tracer:
@@ -77,37 +88,29 @@ class Tracer:
             else:
                 block.forward = lambda *args, **kwargs: self._output  # type: ignore[method-assign]
 
-    def trace(
-        self,
-        tokens: int,
-        longest: int,
-        documents: int,
-        kernels: Kernels,
-        slice_tokens: int,
-        shares_prefixes: bool = False,
-    ) -> Trace:
-        self._proxy.model.use_slices(slice_tokens)
+    def trace(self, inputs: TraceInputs) -> Trace:
+        kernels = gpu_kernels(inputs.triton, inputs.has_bf16) if inputs.on_gpu else TORCH_KERNELS
+        self._proxy.model.use_slices(inputs.slice_tokens)
         logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it prints an error before raising it
         try:
             with warnings.catch_warnings(action="ignore"):
-                return self._trace(tokens, longest, documents, kernels, shares_prefixes)
-        except Exception as error:  # code that looks at values, or loops over the tokens
+                return self._trace(inputs, kernels)
+        except Exception as error:  # the model's code reads tensor values, or loops over the tokens
             log.debug(f"The trace failed: {first_line(error)}", exc_info=True)
-            log.warning(
-                "This architecture's activations cannot be traced, so the plan's figure for them is a rough one."
-            )
-            return _guess(self._proxy, tokens)
+            log.warning("This architecture's activations cannot be traced, so the plan only estimates them roughly.")
+            return _guess(self._proxy, inputs.tokens)
 
-    def _trace(self, tokens: int, longest: int, documents: int, kernels: Kernels, shares_prefixes: bool) -> Trace:
+    def _trace(self, inputs: TraceInputs, kernels: Kernels) -> Trace:
         model = self._proxy.model
-        counter = OpCounter(longest, documents)
+        counter = OpCounter(inputs.longest, inputs.documents)
         self._counter = counter
         objective = self._objective
-        step = objective.dummy_step([worst_case_batch(tokens, longest, vocab_size=2, shares_prefixes=shares_prefixes)])
+        largest = worst_case_batch(inputs.tokens, inputs.longest, vocab_size=2, shares_prefixes=inputs.shares_prefixes)
+        step = objective.dummy_step([largest])
         batch = step.micro_batches[0].map(torch.tensor)
         kernels = replace(kernels, dequantize=counter.dequantizing(kernels.dequantize))
-        has_tritons_dot = kernels.name == "triton" and kernels.try_dropped is not None
-        kernels = counter.with_counted_groups(with_fake_groups(kernels, has_tritons_dot))
+        has_triton_dot = kernels.name == "triton" and kernels.try_dropped is not None
+        kernels = counter.with_counted_groups(with_fake_groups(kernels, has_triton_dot))
         if self._proxy.spec.precision.compute == torch.float32:
             kernels = replace(kernels, delta_rule=None)
         int8_weight = counter.weight_only(kernels.int8_weight)
@@ -129,20 +132,20 @@ class Tracer:
         for kind in self._proxy.blocks:
             forward = found["forward", kind]
             kept = forward.change - dropped[kind]
-            passing = found["passing", kind].rise
-            layers[kind] = LayerTrace(forward, self._recomputes[kind], found["backward", kind], kept, passing)
+            no_grad_peak = found["no_grad_peak", kind].rise
+            layers[kind] = LayerTrace(forward, self._recomputes[kind], found["backward", kind], kept, no_grad_peak)
         hidden = max(size for size, _ in self._inputs.values())
-        return Trace(tokens, hidden, found["start"], layers, found["loss"], found["end"])
+        return Trace(inputs.tokens, hidden, found["start"], layers, found["loss"], found["end"])
 
     def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden, *rest = args or [kwargs.pop("hidden_states")]
         if index == 0:
             self._counter.begin("between")
-            # It stands for later layers too, whose input has a gradient.
+            # The first layer also represents later layers, whose input needs a gradient.
             hidden = hidden + hidden.new_zeros((), requires_grad=True)
             hidden.register_hook(lambda gradient: self._counter.begin("end"))
         self._inputs[index] = hidden.nbytes, weakref.ref(hidden.untyped_storage())
-        self._counter.begin(("passing", index))
+        self._counter.begin(("no_grad_peak", index))
         with torch.no_grad():
             forward(hidden, *rest, **kwargs)
         self._counter.begin(("forward", index))
@@ -164,24 +167,18 @@ def _guess(proxy: ProxyModel, tokens: int) -> Trace:
     size = proxy.spec.precision.frozen.itemsize
     layers = {}
     for kind, block in proxy.blocks.items():
-        shapes = [module.shape[-2:] for module in block.layer.modules() if hasattr(module, "codes")]
-        shapes += [
-            weight.shape[-2:]
-            for name, weight in block.layer.named_parameters()
-            if weight.ndim > 1 and "codes" not in name
-        ]
-        shapes += 7 * [
-            shape
-            for module in block.layer.modules()
-            if isinstance(module, Experts)
-            for shape in module.layout.shapes.values()
-        ]  # a token visits several
+        weights = block.layer.named_parameters()
+        shapes = [weight.shape[-2:] for name, weight in weights if weight.ndim > 1 and "codes" not in name]
+        for module in block.layer.modules():
+            if hasattr(module, "codes"):
+                shapes.append(module.shape[-2:])
+            if isinstance(module, Experts):
+                shapes += 7 * list(module.layout.shapes.values())  # a token visits several experts
         kept = 2 * tokens * size * sum(map(sum, shapes))
         values = [rows * columns for rows, columns in shapes] or [0]
         work = PhaseStats(kept + 8 * max(values), kept, flops=2 * tokens * sum(values), traffic=4 * kept, operators=100)
         layers[kind] = LayerTrace(work, work, replace(work, rise=kept // 2 + 8 * max(values)), kept, work.rise)
     hidden = tokens * size * proxy.spec.pretrained.hidden_size
     logits = min(CHUNK_BYTES, tokens * size * proxy.spec.pretrained.vocab_size)
-    return Trace(
-        tokens, hidden, PhaseStats(hidden, hidden), layers, PhaseStats(4 * (logits + hidden)), PhaseStats(hidden)
-    )
+    loss = PhaseStats(4 * (logits + hidden))
+    return Trace(tokens, hidden, PhaseStats(hidden, hidden), layers, loss, PhaseStats(hidden))

@@ -1,4 +1,4 @@
-"""Describes the rows that a plan is for, and the ways in which a step of them may be split."""
+"""Describes the data that a plan is for, and the ways to split a step. A row is an example, or a pack of examples."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,8 +15,8 @@ from fsdpqlora.errors import UserError
 from fsdpqlora.objectives.base import Objective
 
 MAX_ROWS = 2**20
-MAX_GPUS = 8  # that advice looks at
-EPOCHS_LOOKED_AT = 8  # a longer run is planned for its longest rows meeting
+MAX_GPUS = 8  # the most GPUs that the advice suggests
+MAX_PLANNED_EPOCHS = 8  # a run with more epochs is planned as if its longest rows shared a step
 
 
 def count_steps(config: StepFlags, rows: int, rows_per_step: int) -> int:
@@ -38,11 +38,11 @@ def batch_sizes(config: PlanConfig, rows_per_step: int, ranks: int) -> list[int]
 @dataclass(frozen=True)
 class Workload:
     rows_per_step: int
-    default_rows_per_step: int  # what it would be with no flag for it
+    default_rows_per_step: int  # the step size without explicit flags
     passes: list[np.ndarray]  # the rows' lengths in their order, for each epoch and then for the evaluation
     mean_length: float
-    longest: int  # of the sequences. A row may have several
-    documents_per_row: int = 1  # at most, and counting each sequence
+    longest: int  # the tokens in the longest sequence. A row may have several sequences
+    documents_per_row: int = 1  # the maximum, where each sequence counts as a document
     shared: float = 0  # the share of the tokens that are in a prefix which another sequence has too
     extra_forward_passes: float = 0  # as the objective declares them
 
@@ -50,7 +50,7 @@ class Workload:
     def of_equal_rows(
         cls, config: StepFlags, objective: Objective, length: int, rows: int | None, explicit_rows: int | None
     ) -> "Workload":
-        """Takes each sequence to have this `length`, and a pair's two to share nothing."""
+        """Assumes that every sequence has `length` tokens, and that a pair's sequences share no prefix."""
         sequences = _sequences_per_row(objective)
         row = sequences * length
         default = default_rows_per_step(config, rows, row, objective.min_rows_per_step)
@@ -71,13 +71,13 @@ class Workload:
         all_stats = [training.stats, *(rows.stats for rows in data.held_out.values())]
         longest = max(2, *(stats.longest_sequence for stats in all_stats))
         sequences = max(stats.most_sequences for stats in all_stats)
-        if isinstance(training, StreamingSampler):  # whose later rows may not have been seen
+        if isinstance(training, StreamingSampler):  # a stream's later rows may not have been read yet
             row = training.stats.longest
             if config.max_steps != -1 or data.encoder.config.packing:
                 longest = max(2, data.encoder.context_length)
                 row = max(row, _sequences_per_row(objective) * data.encoder.context_length)
             passes = [_equal_lengths(row, max(rows_per_step, default))]
-        elif epochs > EPOCHS_LOOKED_AT:
+        elif epochs > MAX_PLANNED_EPOCHS:
             passes = [np.full(training.rows, training.lengths(0).max())]
         else:
             passes = [training.lengths(epoch) for epoch in range(epochs)]
@@ -101,7 +101,7 @@ class Workload:
         return max(max_tokens(each, batch_size, min(self.rows_per_step, len(each)), ranks) for each in self.passes)
 
     def max_documents(self, tokens: int) -> int:
-        """Returns the most documents that a micro-batch of up to so many `tokens` can have."""
+        """Returns the most documents that a micro-batch of up to `tokens` tokens can have."""
         rows = max(max_rows(each, tokens, min(self.rows_per_step, len(each))) for each in self.passes)
         return min(tokens, rows * self.documents_per_row)
 
@@ -109,7 +109,7 @@ class Workload:
         passes = [np.minimum(lengths, length * _sequences_per_row(objective)) for lengths in self.passes]
         return replace(self, passes=passes, mean_length=float(passes[0].mean()), longest=min(length, self.longest))
 
-    def under(self, config: StepFlags, ranks: int) -> "Workload":
+    def with_flags(self, config: StepFlags, ranks: int) -> "Workload":
         """Returns the same rows, in the steps that other flags or another number of ranks would make."""
         return replace(self, rows_per_step=explicit_rows_per_step(config, ranks) or self.default_rows_per_step)
 
@@ -121,7 +121,6 @@ def _sequences_per_row(objective: Objective) -> int:
 
 def _equal_lengths(length: int, rows_per_step: int) -> np.ndarray:
     if rows_per_step > MAX_ROWS:
-        raise UserError(
-            f"A step of {rows_per_step:,} rows cannot be planned.", "Lower --rows_per_step or --batch_size."
-        )
+        fix = "Lower --rows_per_step or --batch_size."
+        raise UserError(f"A step of {rows_per_step:,} rows cannot be planned.", fix)
     return np.full(rows_per_step * MAX_GPUS, length)

@@ -305,7 +305,7 @@ def test_no_flags_are_within_a_tenth_of_the_best_strategy_and_split(plan, monkey
     speeds = {}
     for strategy, size in product(("full_shard", "shard_grad_op", "ddp"), range(1, 9)):
         typed = replace(config, sharding_strategy=strategy, batch_size=size, rows_per_step=16)
-        if (other := real(planner, typed, workload.under(typed, 2), machine)).fits:
+        if (other := real(planner, typed, workload.with_flags(typed, 2), machine)).fits:
             speeds[strategy] = max(speeds.get(strategy, 0), other.tokens_per_second)
     assert (found["rows_per_step"], found["faster"]) == (16, None)
     assert found["projection"]["tokens_per_second"] >= 0.9 * max(speeds.values())
@@ -347,7 +347,7 @@ def test_the_typed_flags_that_cost_speed_are_named_with_the_figure(plan, short_r
     slow, fast = (plan(LLAMA_8B, f"{flags} {more}") for more in ("--batch_size 1", ""))
     speeds = [found["projection"]["tokens_per_second"] for found in (slow, fast)]
     assert slow["faster"].startswith(f"--batch_size 1 costs {1 - speeds[0] / speeds[1]:.0%} of the projected speed")
-    assert "16 rows in place of 2" in slow["faster"] and fast["faster"] is None
+    assert "16 rows instead of 2" in slow["faster"] and fast["faster"] is None
     assert plan(LLAMA_8B, f"{flags} --precision fp32")["faster"].startswith("--precision fp32 costs")
     accumulating = plan(LLAMA_8B, f"{flags} --gradient_accumulation_steps 8")
     assert accumulating["faster"].startswith("--gradient_accumulation_steps 8 costs")
