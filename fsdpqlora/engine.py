@@ -1,4 +1,4 @@
-"""Runs a training job from top to bottom, as every rank goes through it."""
+"""Runs a training job from start to finish. Every rank runs this code."""
 
 import os
 import time
@@ -58,7 +58,7 @@ def run(config: Config, world: World) -> RunRecord:
         resources.enter_context(staying_within(machine, job.machine, world.device))
         plan, kernels, world = preflight(job, machine, world)
         model = assemble_from_files(job.spec, kernels, world)
-        if untrained := world.run_on_main(lambda: check_weights(job, model)):  # only the weights show these tokens
+        if untrained := world.run_on_main(lambda: check_weights(job, model)):  # finding these needs the weights
             job = job.with_trainable_tokens(untrained)
             plan, kernels, world = preflight(job, machine, world)
             model = assemble_from_files(job.spec, kernels, world)
@@ -68,7 +68,7 @@ def run(config: Config, world: World) -> RunRecord:
         world.run_on_main(lambda: folder.start(record, resources, from_scratch=not resume, overwrite=config.overwrite))
         resources.callback(folder.end_if_running, "failed", {os.getpid()})
         if config.overwrite:
-            log.info("--overwrite starts over every time. Should this run be stopped, leave it out to resume")
+            log.info("--overwrite starts over every time. If this run is stopped, leave the flag out to resume")
         log.info(announcement(record, job.steps))
 
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Defines a checkpoint's files: torch.distributed.checkpoint's own, and a manifest with the checksum of each."""
+"""Defines a checkpoint's files: torch.distributed.checkpoint's own, and a manifest with their checksums."""
 
 import hashlib
 import io
@@ -25,10 +25,10 @@ from fsdpqlora.runs.migrations import CHECKPOINT_VERSION, migrate_manifest
 from fsdpqlora.weights.lazy import LazyStateDict
 
 FILE_BYTES = 2**28
-# A key is one of these, and then the tensor's name in the saved result.
+# A key is one of these prefixes, followed by the tensor's name in the saved result.
 WEIGHTS_PREFIX = "weights/"
 OPTIMIZER_PREFIX = "optimizer/"
-# All that the index, which torch pickles, may name.
+# torch pickles the index. Unpickling accepts only these names.
 PLAIN_DATA = {
     "torch": {"Size", "float32"},
     "torch.serialization": {"_get_layout"},
@@ -80,12 +80,12 @@ def _own_checksum(content: dict[str, Any]) -> str:
 
 class CheckpointWriter(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
-        """Writes several files, since torch keeps a pinned copy of all that goes into one until it is closed."""
+        """Writes several files, because torch keeps a pinned copy of a file's tensors until the file is closed."""
         parts = [list[Any]()]
         size = 0
         for item in plan.items:
             if size > FILE_BYTES:
-                parts = [*parts, []]
+                parts.append([])
                 size = 0
             parts[-1].append(item)
             size += 4 * item.tensor_data.chunk.sizes.numel() if item.tensor_data else 0
@@ -109,9 +109,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class CheckpointReader(dcp.FileSystemReader):
-    """Reads a checkpoint safely. torch reads the tensors with `weights_only`, but would unpickle whatever the index
-    holds.
-    """
+    """Restricts what the index may unpickle. torch applies `weights_only` only to the tensors."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -125,18 +123,18 @@ class CheckpointReader(dcp.FileSystemReader):
             if not all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
                 raise ValueError("it lists more than tensors")
         except Exception as error:  # unpickling can raise anything
-            raise UserError(f"The index of the checkpoint {self.path} is not opened: {first_line(error)}.") from None
+            raise UserError(f"The index of the checkpoint {self.path} cannot be opened: {first_line(error)}.") from None
         return index
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.index
 
     def whole(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        """Returns a full tensor. The last one is cached, as its chunks are asked for in turn."""
+        """Returns a full tensor. The last tensor is cached, because callers read its chunks in turn."""
         with self._lock:
             if key not in self._last:
                 self._last = {key: torch.empty(shape)}
-                with warnings.catch_warnings(action="ignore"):  # that it reads in a single process
+                with warnings.catch_warnings(action="ignore"):  # torch warns about reading in a single process
                     dcp.load(self._last, storage_reader=self, no_dist=True)
             return self._last[key]
 
@@ -163,9 +161,7 @@ def trained_tensors(folder: Path) -> LazyStateDict:
     try:
         verify(folder, read_manifest(folder)["files"].items())
     except DamagedCheckpoint as damage:
-        raise UserError(f"The checkpoint {folder} is damaged: {damage}.", "Pass another one.") from None
+        raise UserError(f"The checkpoint {folder} is damaged: {damage}.", "Pass another checkpoint.") from None
     reader = CheckpointReader(folder)
-    return {
-        name: CheckpointTensor(reader, WEIGHTS_PREFIX + name, shape)
-        for name, shape in reader.shapes(WEIGHTS_PREFIX).items()
-    }
+    shapes = reader.shapes(WEIGHTS_PREFIX)
+    return {name: CheckpointTensor(reader, WEIGHTS_PREFIX + name, shape) for name, shape in shapes.items()}

@@ -18,7 +18,7 @@ class OptimizerState:
     shards: dict[str, Tensor]  # this rank's part of each weight, which is what the optimizer knows
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns the state's own memory, sharded as the weights are."""
+        """Returns views of the optimizer's state tensors, sharded like the weights."""
         tensors = {}
         for name, shard in self.shards.items():
             for key, value in self.optimizer.state.get(shard, {}).items():
@@ -27,10 +27,9 @@ class OptimizerState:
         return tensors
 
     def allocate(self, keys: Iterable[str]) -> None:
-        """Allocates what the optimizer would make on its first step, without taking one."""
+        """Allocates the state that the optimizer's first step would create."""
         for name, key in (each.rsplit("/", 1) for each in keys):
             shard = self.shards[name]
-            count_on = shard.device if self.optimizer.defaults.get("fused") else "cpu"
-            self.optimizer.state[shard][key] = (
-                torch.zeros((), device=count_on) if key == "step" else torch.zeros_like(shard)
-            )
+            step_device = shard.device if self.optimizer.defaults.get("fused") else "cpu"
+            value = torch.zeros((), device=step_device) if key == "step" else torch.zeros_like(shard)
+            self.optimizer.state[shard][key] = value

@@ -36,23 +36,21 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]  # the step, the position in the data and the loss scale
 
-    def load(self, folder: RunFolder, weights: dict[str, Tensor], optimizer: OptimizerState, world: World) -> None:
+    def load(self, folder: RunFolder, optimizer: OptimizerState, world: World) -> None:
         with _on_every_machine(folder.checkpoint_path(self.state["step"]), folder, world) as path:
             with world.together():
                 reader = CheckpointReader(path)
-                shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+                shapes = {name: tuple(weight.shape) for name, weight in optimizer.weights.items()}
                 if mismatched := {name for name, _ in shapes.items() ^ reader.shapes(WEIGHTS_PREFIX).items()}:
-                    raise UserError(
-                        f"{self.path} does not fit this model, in {short_list(mismatched)}.",
-                        "Pass the one it was made on.",
-                    )
+                    cause = f"{self.path} does not fit this model, in {short_list(mismatched)}."
+                    raise UserError(cause, "Pass the model that the checkpoint was trained on.")
             optimizer.allocate(reader.shapes(OPTIMIZER_PREFIX))
             with _explaining(f"{self.path} cannot be read"):
-                dcp.load(_state_dict(weights, optimizer), storage_reader=reader, process_group=world.cpu_group)
+                dcp.load(_state_dict(optimizer), storage_reader=reader, process_group=world.cpu_group)
 
 
 def find_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """Returns the newest complete checkpoint. Damaged ones after it are set aside, but never deleted."""
+    """Returns the newest complete checkpoint. Newer damaged checkpoints are set aside, but never deleted."""
     damaged: dict[Path, DamagedCheckpoint] = {}
     for path in reversed(folder.checkpoints()):
         try:
@@ -72,17 +70,9 @@ def find_checkpoint(folder: RunFolder) -> Checkpoint | None:
 
 
 def save_checkpoint(
-    folder: RunFolder,
-    state: dict[str, Any],
-    weights: dict[str, Tensor],
-    optimizer: OptimizerState,
-    describe: Callable[[Path], None],
-    world: World,
+    folder: RunFolder, state: dict[str, Any], optimizer: OptimizerState, describe: Callable[[Path], None], world: World
 ) -> None:
-    """Saves the training state atomically.
-
-    `describe` adds what `merge` and `generate` need. A failure raises `UserError` on all ranks.
-    """
+    """Saves the state atomically, or raises `UserError` on all ranks. `describe` adds the files that `merge` needs."""
     path = folder.checkpoint_path(state["step"])
     partial = partial_folder(path)
     failure = f"The checkpoint of step {state['step']} cannot be written"
@@ -92,14 +82,13 @@ def save_checkpoint(
                 if os.path.lexists(path):
                     raise UserError(f"{failure}: {path} is someone else's.")
                 describe(start_folder(path))
-        own = _write_shards(_state_dict(weights, optimizer), partial, folder, failure, world)
+        own = _write_shards(_state_dict(optimizer), partial, folder, failure, world)
         checksums = {name: value for part in world.all_gather_object(own) for name, value in part.items()}
         with world.together(), explaining_write_errors(failure):
             if world.is_main:
                 small = (file for file in partial.rglob("*") if file.is_file() and file.name not in checksums)
-                write_manifest(
-                    partial, state, checksums | {str(file.relative_to(partial)): checksum(file) for file in small}
-                )
+                checksums |= {str(file.relative_to(partial)): checksum(file) for file in small}
+                write_manifest(partial, state, checksums)
                 commit_folder(path)
     except UserError:
         world.run_on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
@@ -109,7 +98,7 @@ def save_checkpoint(
 def _write_shards(
     state_dict: dict[str, Tensor], partial: Path, folder: RunFolder, failure: str, world: World
 ) -> dict[str, str]:
-    """Returns the checksums of this rank's files, which all end up with rank 0's."""
+    """Writes this rank's files into rank 0's partial folder, and returns their checksums."""
     remote_ranks = ranks_without_shared_disk(folder.path, world)
     destination = scratch_in(folder.path, f"rank-{world.rank}") if world.rank in remote_ranks else partial
     try:
@@ -120,8 +109,7 @@ def _write_shards(
             for error in [send_files(files, rank, 0, partial, world) for rank in remote_ranks]:
                 if error:
                     raise error
-            checksums = {file.name: checksum(file) for file in files}
-        return checksums
+            return {file.name: checksum(file) for file in files}
     finally:
         if destination != partial:
             shutil.rmtree(destination, ignore_errors=True)
@@ -146,8 +134,8 @@ def _on_every_machine(path: Path, folder: RunFolder, world: World) -> Iterator[P
         shutil.rmtree(copy, ignore_errors=True)
 
 
-def _state_dict(weights: dict[str, Tensor], optimizer: OptimizerState) -> dict[str, Tensor]:
-    groups = {WEIGHTS_PREFIX: weights, OPTIMIZER_PREFIX: optimizer.tensors()}
+def _state_dict(optimizer: OptimizerState) -> dict[str, Tensor]:
+    groups = {WEIGHTS_PREFIX: optimizer.weights, OPTIMIZER_PREFIX: optimizer.tensors()}
     return {prefix + name: tensor.detach() for prefix, group in groups.items() for name, tensor in group.items()}
 
 
@@ -155,7 +143,7 @@ def _state_dict(weights: dict[str, Tensor], optimizer: OptimizerState) -> dict[s
 def _explaining(failure: str) -> Iterator[None]:
     try:
         yield
-    except dcp.CheckpointException as error:  # which every rank gets, with the first rank's cause in it
+    except dcp.CheckpointException as error:  # every rank gets this error, with each failed rank's cause
         cause = first_line(next(iter(error.failures.values()))[0])
         cause = "the disk is probably full" if "unexpected pos" in cause or "file write failed" in cause else cause
         raise UserError(f"{failure} ({cause}).") from None

@@ -28,11 +28,11 @@ class Objective(ABC):
     """An objective's loss is a sum, so a step's gradient does not depend on how the step is split."""
 
     examples: Literal["pairs", "labelled"] | None = None  # the kind of preference data that it trains on
-    defaults: ClassVar[dict[str, Any]] = {}  # for each preference flag that it takes
-    adapter_lr = 2e-4
-    weight_lr = 1e-5  # where the model's own weights train
-    min_rows_per_step = 1  # bounds the default step
-    may_lower_likelihood = False  # of the good answers, in a healthy run
+    defaults: ClassVar[dict[str, Any]] = {}  # one entry for each preference flag that the objective takes
+    adapter_lr = 2e-4  # the default learning rate for adapters
+    weight_lr = 1e-5  # the default learning rate for the model's own weights
+    min_rows_per_step = 1  # a lower bound for the default --rows_per_step
+    may_lower_likelihood = False  # whether a healthy run may make the good answers less likely
     uses_model_dropout = True
 
     def __init__(self, flags: PreferenceFlags) -> None:
@@ -41,7 +41,7 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, logprobs: Tensor, batch: Any, step: Any) -> Loss:
-        """Takes `logprobs` [targets], which `batch.target_counts` splits. The batch and step are `make_step`'s."""
+        """Returns a micro-batch's sums from `logprobs` [targets]. `batch` and `step` come from `make_step`."""
 
     @abstractmethod
     def normalizer(self, step: Step) -> float:
@@ -53,7 +53,7 @@ class Objective(ABC):
 
     @property
     def weighs_targets_equally(self) -> bool:
-        """True promises that every target gets the same gradient. A trainable head then saves a matmul."""
+        """Returns whether every target token gets the same gradient, which saves a trainable head one matmul."""
         return False
 
     @property
@@ -62,7 +62,7 @@ class Objective(ABC):
         return ()
 
     def extra_forward_passes(self, epochs: int) -> float:
-        """Tells the planner how many forward passes an example needs beside each one that trains it."""
+        """Returns the number of extra forward passes per training pass, for the planner."""
         return 0
 
     def check_data(self, stats: DataStats) -> None:
@@ -76,7 +76,7 @@ class Objective(ABC):
         return loader.deal(rows)
 
     def dummy_step(self, batches: list[MicroBatch[Any]]) -> Step:
-        """Makes a step of made-up batches that `loss` accepts, for the dry run and the planner's trace."""
+        """Returns a step of dummy batches that `loss` accepts, for the dry run and the planner's trace."""
         from fsdpqlora.data.batch import Step
 
         return Step(batches, tokens=1, target_tokens=1, examples=1)
@@ -85,5 +85,5 @@ class Objective(ABC):
         """Prepares for `run.steps` steps, before any checkpoint is loaded. A later call may ask for more steps."""
 
     def prepare(self, runner: ModelRunner, step: Any, check: Callable[[], None]) -> Step:
-        """Adds what the loss needs to know of the whole step, before its first micro-batch."""
+        """Returns the step with any step-wide values that the loss needs. It runs before the first micro-batch."""
         return step

@@ -1,6 +1,6 @@
 """Implements Kahneman-Tversky optimization. With x an answer's `log p - log p_ref`:
 
-kl = max(0, the step's mean x of each prompt with another row's answer), without a gradient
+kl = max(0, the step's mean x of each prompt with another example's answer), without a gradient
 a good answer costs  desirable_weight * (1 - sigmoid(beta * (x - kl)))
 a bad answer costs   undesirable_weight * (1 - sigmoid(beta * (kl - x)))
 """
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from fsdpqlora.data.stats import DataStats
     from fsdpqlora.model.runner import ModelRunner
 
-MAX_IMBALANCE = 1.5  # between the counts of good and bad answers, before a warning
-SPARES_SOUGHT_IN = 2**13  # documents
+MAX_IMBALANCE = 1.5  # a larger ratio between the counts of good and bad answers gets a warning
+SPARE_SEARCH_LIMIT = 2**13  # the number of documents that `_find_spares` reads at most
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Kto(PreferenceObjective):
     adapter_lr = 2e-4
     min_rows_per_step = 4
     needs_reference = True
-    same_answers_each_epoch = False  # each epoch mismatches them anew
+    same_answers_each_epoch = False  # each epoch pairs prompts with different mismatched answers
 
     def __init__(self, flags: PreferenceFlags) -> None:
         super().__init__(flags)
@@ -80,7 +80,7 @@ class Kto(PreferenceObjective):
         return Loss((weights * (1 - gains.sigmoid())).sum(), metrics)
 
     def means(self, sums: dict[str, float], normalizer: float) -> dict[str, float]:
-        """Takes each side's figures as means over its own answers, or as 0 if there are none."""
+        """Averages the chosen and the rejected metrics over their own answers. A side without answers gets 0."""
         means = super().means(sums, normalizer)
         del means["good_answers"]
         for name in ("reward", "logprob"):
@@ -106,7 +106,7 @@ class Kto(PreferenceObjective):
     def check_step_size(self, rows_per_step: int, packing: bool) -> None:
         if rows_per_step == 1 and not packing:
             raise UserError(
-                "KTO's baseline gives each prompt another row's answer, and a step has only one row.",
+                "KTO's baseline gives each prompt another example's answer, and a step has only one row.",
                 "Pass --rows_per_step 4 or more.",
             )
 
@@ -140,9 +140,9 @@ class Kto(PreferenceObjective):
 def _find_spares(sampler: Sampler) -> list[_Example]:
     """Returns two examples for the steps that have only one prompt, with different prompts if the data has any.
 
-    They come from the start of the data and not from an earlier step, so that a resumed run finds the same two.
+    The examples come from the start of the data instead of an earlier step, so a resumed run finds the same two.
     """
-    examples = map(_split, islice(sampler.documents(), SPARES_SOUGHT_IN))
+    examples = map(_split, islice(sampler.documents(), SPARE_SEARCH_LIMIT))
     first = second = next(examples)
     for other in examples:
         if not np.array_equal(other.prompt, first.prompt):

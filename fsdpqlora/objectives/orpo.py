@@ -1,7 +1,7 @@
 """Implements odds ratio preference optimization, which has no reference. With p an answer's mean `log p` per token:
 
 log_odds = p - log(1 - exp(p))
-loss = -beta * log sigmoid(chosen log_odds - rejected log_odds), beside the supervised loss
+loss = -beta * log sigmoid(chosen log_odds - rejected log_odds), plus the supervised loss
 """
 
 from __future__ import annotations

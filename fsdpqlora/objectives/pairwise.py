@@ -1,6 +1,6 @@
 """Holds what the objectives on pairs have in common: `loss = mean over pairs + sft_weight * supervised loss`.
 
-The supervised loss is the mean of `-log p` over the step's tokens of chosen answers, and for ORPO of their prompts.
+The supervised loss is the mean of `-log p` over the step's chosen answers' tokens. ORPO includes their prompts.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class PairwiseObjective(PreferenceObjective):
     def rewards(self, answers: Answers) -> Tensor: ...
 
     def loss(self, logprobs: Tensor, batch: AnswerBatch[Tensor], step: PairStep) -> Loss:
-        sums, of_prompts = sum_by_answer(logprobs, batch)
+        sums, prompt_logprobs = sum_by_answer(logprobs, batch)
         chosen = Answers(sums[0::2], batch.answer_lengths[0::2], batch.ref_logprobs[0::2])
         rejected = Answers(sums[1::2], batch.answer_lengths[1::2], batch.ref_logprobs[1::2])
         total = self.pair_losses(chosen, rejected).sum()
@@ -65,8 +65,8 @@ class PairwiseObjective(PreferenceObjective):
             "logprob_rejected": rejected.logprobs.sum(),
         }
         if weight := self.settings.get("sft_weight"):
-            # The step divides every sum by its pairs, and this one is a mean over its tokens.
-            metrics["sft_loss"] = -(chosen.logprobs.sum() + of_prompts) * (step.examples / step.sft_targets)
+            # The step divides every sum by the number of pairs, so rescale this sum to a mean over tokens.
+            metrics["sft_loss"] = -(chosen.logprobs.sum() + prompt_logprobs) * (step.examples / step.sft_targets)
             total = total + weight * metrics["sft_loss"]
         return Loss(total, metrics)
 

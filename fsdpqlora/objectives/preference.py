@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerBatch(MicroBatch[Array]):
-    """Groups the targets by answer. A pair is its chosen answer and then its rejected one."""
+    """Groups the targets by answer. A pair is its chosen answer and then its rejected answer."""
 
-    answer_keys: tuple[int, ...]  # hashes, by which the reference is looked up
+    answer_keys: tuple[int, ...]  # hashes that look up the reference log-probabilities
     answer_lengths: Array  # [answers]
     is_chosen: Array  # [answers]
     ref_logprobs: Array  # [answers], zeros for an objective without a reference
@@ -38,7 +38,7 @@ class PreferenceObjective(Objective):
     adapter_lr = 5e-5
     weight_lr = 1e-6
     may_lower_likelihood = True
-    uses_model_dropout = False  # its noise would drown the difference between two answers
+    uses_model_dropout = False  # dropout noise would drown the difference between two answers
     needs_reference = False
     same_answers_each_epoch = True  # if so, the reference pass covers only the first epoch
     reference: ReferenceTable | None = None  # on rank 0, after `setup`
@@ -54,7 +54,7 @@ class PreferenceObjective(Objective):
         return 1 / epochs if self.needs_reference else 0
 
     def collate(self, documents: list[Document], salt: int, shares_prefixes: bool) -> AnswerBatch[np.ndarray]:
-        """Builds a micro-batch. An answer may consist of several sequences."""
+        """Returns a micro-batch. An answer may consist of several sequences."""
         counts = []
         keys = []
         is_chosen = []

@@ -1,4 +1,4 @@
-"""Keeps the log-probabilities that the model gave each answer when the run began, so that no second model is held."""
+"""Stores each answer's log-probability under the initial model, so that no reference model stays in memory."""
 
 import io
 import json
@@ -17,28 +17,28 @@ from fsdpqlora.runs.file_names import REFERENCE
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.own_files import checksum_of
 from fsdpqlora.runs.record import RunRecord
-from fsdpqlora.runs.resume import PATHS
+from fsdpqlora.runs.resume import PATH_FLAGS
 from fsdpqlora.system.logging import log
 
-# Apart, as under --int8_matmul the same answer is computed in two ways.
+# The tables are separate because --int8_matmul computes training answers in INT8 and held-out answers exactly.
 TABLES = ("training", "held_out")
 
 
 class ReferenceTable:
-    """Lives on rank 0, and in a file of the run's folder."""
+    """Holds the reference log-probabilities on rank 0, and saves them in the run's folder."""
 
     def __init__(self, folder: RunFolder, save_minutes: float, is_resumed: bool) -> None:
-        """Takes what an earlier start has left, even one with other flags, if that had the same model."""
+        """Loads the folder's saved table if it came from the same model, even under other flags."""
         self.tables: dict[str, dict[int, float]] = {name: {} for name in TABLES}  # by the answers' keys
-        self.covered_steps = 0  # how many training steps have all their answers in it
+        self.covered_steps = 0  # how many training steps have all their answers in the table
         self._folder = folder
         self._save_seconds = 60 * (save_minutes or math.inf)
         self._saved_at = time.monotonic()
         self._has_changed = False
-        self._model = _model_of(folder.record)
+        self._model = _model_hash(folder.record)
         if REFERENCE in folder.record.files:
             self._load()
-        if not is_resumed:  # its steps may be others
+        if not is_resumed:  # a new run's steps may have different answers
             self._has_changed = self.covered_steps > 0
             self.covered_steps = 0
 
@@ -49,9 +49,8 @@ class ReferenceTable:
         try:
             return [self.table(split)[key] for key in keys]
         except KeyError:
-            raise UserError(
-                "The data now has a row that it did not have when the reference was computed.", "Pass the same data."
-            ) from None
+            cause = "The data has an example that it did not have when the reference was computed."
+            raise UserError(cause, "Pass the same data.") from None
 
     def add(self, split: str, logprobs: dict[int, float]) -> None:
         for key, value in logprobs.items():
@@ -95,9 +94,9 @@ class ReferenceTable:
         log.warning(f"{path} cannot be read, and is computed again.")
 
 
-def _model_of(record: RunRecord) -> str:
-    """Returns a hash of all that decides the model before training."""
+def _model_hash(record: RunRecord) -> str:
+    """Returns a hash of everything that determines the model before training."""
     flags = [field.name for group in (ModelFlags, AdapterFlags) for field in fields(group)]
-    facts = [getattr(record.config, flag) for flag in (*flags, "seed") if flag not in (*PATHS, "revision")]
+    facts = [getattr(record.config, flag) for flag in (*flags, "seed") if flag not in (*PATH_FLAGS, "revision")]
     facts += [record.model_fingerprint, record.init_adapter_fingerprint]
     return checksum_of(json.dumps(facts).encode())

@@ -25,13 +25,13 @@ class ReferencePass:
     def __init__(self, objective: PreferenceObjective, run: RunContext) -> None:
         self._objective = objective
         self._run = run
-        self._table: Any = objective.reference  # only rank 0 has one
+        self._table: Any = objective.reference  # only rank 0 has a table
         if run.world.is_main and not self._table:
             self._table = ReferenceTable(run.folder, run.save_minutes, is_resumed=run.resume is not None)
         self._has_begun = False
 
     def run(self) -> ReferenceTable | None:
-        """Returns the table on rank 0. Whatever has been computed is saved, however the pass ends."""
+        """Returns the table on rank 0. The computed values are saved even if the pass fails."""
         run = self._run
         world = run.world
         if run.resume and not run.resume.checkpoints:  # training starts again from --init_adapter
@@ -54,7 +54,7 @@ class ReferencePass:
         run = self._run
         known = set(self._table.table(split)) if self._table else set()
         source = replace(run.source, make_step=partial(self._batches_missing_ref_logprobs, known))
-        run.watchdog.pause()  # a stream first reads its first examples
+        run.watchdog.pause()  # a stream may take long to yield its first examples
         with Progress(LABEL, count) as progress:
             for step in source.steps(split, select):
                 if step.micro_batches:
@@ -63,7 +63,7 @@ class ReferencePass:
                 progress.advance()
 
     def _batches_missing_ref_logprobs(self, known: set[int], loader: Loader, rows: StepRows, split: str) -> list[Step]:
-        """Keeps whole micro-batches as training will have them, so that both round alike and the first margin is 0."""
+        """Returns whole training micro-batches, so that both passes round alike and the first margin is 0."""
         steps = self._objective.deal(loader, rows)
         missing = []
         for batches in zip(*map(self._objective.scored_batches, steps), strict=True):
@@ -103,6 +103,6 @@ class ReferencePass:
             if not has_fingerprint(adapter.tensors, run.resume.record.init_adapter_fingerprint):
                 raise UserError(
                     f"The run's reference needs --init_adapter {config.init_adapter}, which has changed.",
-                    f"Put the earlier one back. {START_OVER}",
+                    f"Restore the original adapter. {START_OVER}",
                 )
         adapter.under_our_names(run.model.adapter_spec.saved_names).fill(run.model.added_tensors())

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from fsdpqlora.system.files import read_json_or_empty
 
-SIGNATURE = "Trained with fsdpqlora"  # in each card of ours
+SIGNATURE = "Trained with fsdpqlora"  # marks every model card that fsdpqlora writes
 MANIFEST = "checkpoint.json"
 REFERENCE = "reference.npz"
-# The run's own account of itself, which grows while it trains. All else that it writes is its result.
+# These files grow during training. Every other file that a run writes belongs to its result.
 LOGS = ("run.json", "metrics.jsonl", "loss.png", ".wandb-step", REFERENCE)
 # Loaders look for weights under these names.
 WEIGHTS = re.compile(
@@ -19,7 +19,7 @@ WEIGHTS = re.compile(
 
 
 def own_code(folder: Path) -> set[str]:
-    """Returns the modules that a model or tokenizer brings: those of its `auto_map`, and what they import."""
+    """Returns the files of a model's or tokenizer's custom code: the `auto_map` modules and their imports."""
     maps = [read_json_or_empty(folder / name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
     modules = {folder / f"{module}.py" for module in re.findall(r'([\w-]+)\.\w+"', json.dumps(maps))}
     for module in list(modules):

@@ -10,21 +10,21 @@ from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.files import read_json
 
-OF_THE_TOKENIZER = ("tokenizer_name", "add_tokens", "eos_token")
+TOKENIZER_FLAGS = ("tokenizer_name", "add_tokens", "eos_token")
 OF_THE_FROZEN_WEIGHTS = ("train_type", "n_bits", "double_quant")
 
 
 def with_first_stage(config: Config) -> Config:
-    """Returns the config with the adapter's base, tokenizer and template variables, where no flag names others."""
+    """Returns the config with the adapter's base model, tokenizer and template kwargs. Explicit flags win."""
     if not config.init_adapter or (not config.overwrite and RunFolder(folder_of(config)).holds_work()):
         return config  # a run that resumes has its own settings, and its adapter may be gone
     explicit = explicit_flags(config)
     folder = Path(config.init_adapter).expanduser()
     record = read_record(folder)
-    kept = list(OF_THE_TOKENIZER) if "tokenizer_name" not in explicit else []
+    kept = list(TOKENIZER_FLAGS) if "tokenizer_name" not in explicit else []
     if keeps_template(config):
         kept.append("chat_template_kwargs")
-    if not explicit.keys() & {"model_name", "train_type"}:  # the base is also how it was quantized
+    if not explicit.keys() & {"model_name", "train_type"}:  # the base model includes its quantization
         kept += OF_THE_FROZEN_WEIGHTS
     flags = {flag: getattr(record.config, flag) for flag in kept if record and is_non_default(record.config, flag)}
     if "model_name" not in explicit:
@@ -33,7 +33,7 @@ def with_first_stage(config: Config) -> Config:
 
 
 def keeps_template(config: DataFlags) -> bool:
-    """Returns whether no flag asks for another template than the first stage's."""
+    """Returns whether the flags leave the first stage's template in use."""
     return config.prompt_format in ("auto", "trl") and not config.chat_template
 
 
@@ -43,13 +43,13 @@ def _base_of(folder: Path, record: RunRecord | None) -> dict[str, Any]:
     adapter = read_json(folder / "adapter_config.json")
     base = record.base_model if record else adapter.get("base_model_name_or_path")
     if not base or not isinstance(base, str):
-        raise UserError(f"--init_adapter {folder} does not name its base model.", "Pass that as --model_name.")
+        raise UserError(f"--init_adapter {folder} does not name its base model.", "Pass it as --model_name.")
     if Path(base).expanduser().is_dir():
         return {"model_name": base}
     was_a_folder = not record.model_commit if record else base.startswith(("/", ".", "~"))
     if was_a_folder:
         raise UserError(
             f"--init_adapter {folder} was trained on the folder {base}, which is not here.",
-            "Pass --model_name where it is.",
+            "Pass the base model's current location as --model_name.",
         )
     return {"model_name": base, "revision": record.model_commit if record else adapter.get("revision")}

@@ -17,26 +17,26 @@ from fsdpqlora.config.flags import logs_to
 from fsdpqlora.config.sections import ModelConfig, TrainerConfig
 from fsdpqlora.errors import UserError, explaining_write_errors, short_list
 from fsdpqlora.runs.file_names import LOGS, REFERENCE, WEIGHTS
-from fsdpqlora.runs.own_files import has_been_edited, holds_a_result, is_a_checkpoint_of_ours, others_in, own_files
+from fsdpqlora.runs.own_files import foreign_files, has_been_edited, holds_a_result, is_own_checkpoint, own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.runs.subfolders import partial_folder, recover_folder, remove_folder
 from fsdpqlora.system.atomic import atomic_write, move_files, staging_folder, sync, sync_folder, write_json
 from fsdpqlora.system.files import check_writable, names_in
 
-# A loader would take these along with a result, whether or not it has them itself.
+# transformers and PEFT would load these files with a result, even if the result did not write them.
 LOADED_WITH_A_RESULT = ("adapter_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
-STAGE = "result"  # it is written under this name's partial folder, and then moved in
+STAGE = "result"  # a result is written into this name's partial folder, and then moved into the run's folder
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best = self.path / "best"
-        self.record = RunRecord()  # of this start, once `start` has written it
-        self._is_held = False
+        self.record = RunRecord()  # empty until `start` writes the record
+        self._is_locked = False
 
     def read(self) -> RunRecord | None:
-        """Returns the run's record. Each checkpoint has a copy, in case the folder's own is lost."""
+        """Returns the run's record. Each checkpoint has a copy, in case `run.json` is lost."""
         return next(filter(None, map(read_record, (self.path, *reversed(self.checkpoints())))), None)
 
     def checkpoint_path(self, step: int) -> Path:
@@ -47,10 +47,10 @@ class RunFolder:
         found = sorted(self._named_as_checkpoints())
         if before_step is not None:
             found = [(step, path) for step, path in found if step < before_step]
-        return [path for _, path in found if is_a_checkpoint_of_ours(path)]
+        return [path for _, path in found if is_own_checkpoint(path)]
 
     def set_aside(self, checkpoints: Iterable[Path], cause: str = "damaged") -> None:
-        """Renames them so that no run resumes from them. A number is added to a name that is taken."""
+        """Renames checkpoints so that no run resumes from them. A number is added to a name that is taken."""
         for checkpoint in checkpoints:
             target = checkpoint.with_name(f"{cause}-{checkpoint.name}")
             numbers = count(1)
@@ -59,7 +59,7 @@ class RunFolder:
             checkpoint.rename(target)
 
     def prune_checkpoints(self, keep: int, first_suspect_step: int | None) -> None:
-        """Removes old checkpoints, but for that of the folder's result and the last one before any suspect step."""
+        """Removes old checkpoints, except the result's checkpoint and the last checkpoint before a suspect step."""
         spared = [self.checkpoint_path(self.record.result_steps or 0), *self.checkpoints(first_suspect_step)[-1:]]
         for old in self.checkpoints()[:-keep]:
             if old not in spared:
@@ -74,24 +74,22 @@ class RunFolder:
         return bool(self.checkpoints() or self.holds_a_result() or (best and best.steps))
 
     def check_usable(self, config: ModelConfig, run: ExitStack) -> None:
-        """Takes the lock at once if the folder has a run, so that what is read of it stays true."""
+        """Checks that a run may write here. An existing run is locked at once, so it cannot change while it is read."""
         check_writable(self.path, "output_dir")
         ours = {path.resolve() for path in (self.path, self.best, *self.checkpoints())}
         for flag in ("model_name", "init_adapter", "llama_pro_path"):
             if (source := getattr(config, flag)) and Path(source).expanduser().resolve() in ours:
-                raise UserError(
-                    f"--output_dir is, or holds, the folder that --{flag} reads.", "Pass another --output_dir."
-                )
+                cause = f"--output_dir is, or holds, the folder that --{flag} reads."
+                raise UserError(cause, "Pass another --output_dir.")
         if (self.path / ".lock").is_file() or self.read():
             self._lock(run)
 
     def check_names_are_free(
         self, config: TrainerConfig, result: list[str], also: Iterable[str], after_step: int
     ) -> None:
-        """Refuses to start if the run needs a name that someone else's file has.
+        """Refuses to start if the run, continuing from `after_step`, would overwrite a file that it did not write.
 
-        `result` lists the result's file names, without the weight files, and `also` the objective's. A checkpoint
-        will follow `after_step`.
+        `result` lists the result's files except the weights, and `also` lists the objective's files.
         """
         record = self.read() or RunRecord(status="finished")
         names = ["run.json", "metrics.jsonl", "loss.png", *also, *([".wandb-step"] if logs_to(config, "wandb") else [])]
@@ -99,25 +97,25 @@ class RunFolder:
             names += [*result, *LOADED_WITH_A_RESULT, *filter(WEIGHTS.fullmatch, self._names())]
         taken = self._taken(names, record)
         checkpoints = self.path / "checkpoints"
-        stages = [*self._stages(), self.path / ".best.previous"]
+        stages = [partial_folder(self.path / STAGE), partial_folder(self.best), self.path / ".best.previous"]
         if not checkpoints.is_dir():
             taken.append(checkpoints)
         if (self.path / ".lock").is_dir():
             taken.append(self.path / ".lock")
-        was_cut_short = record.status != "finished"  # only that leaves a stage behind
+        was_cut_short = record.status != "finished"  # only an unfinished run leaves staging folders behind
         taken += [path for path in stages if not (was_cut_short and path.is_dir())]
         for step, path in self._named_as_checkpoints():
-            if step > after_step and (not is_a_checkpoint_of_ours(path) or (config.overwrite and others_in(path))):
+            if step > after_step and (not is_own_checkpoint(path) or (config.overwrite and foreign_files(path))):
                 taken.append(path)
-        is_ours = read_record(self.best) and not (config.overwrite and others_in(self.best))
+        is_ours = read_record(self.best) and not (config.overwrite and foreign_files(self.best))
         if config.keeps_best and not is_ours:
             taken.append(self.best)
-        self._refuse(taken, "Move that away, or pass another --output_dir.")
+        self._refuse(taken, "Move the listed files away, or pass another --output_dir.")
 
     def start(self, record: RunRecord, run: ExitStack, from_scratch: bool, overwrite: bool = False) -> None:
         """Writes the first `run.json`. The folder is locked until `run` closes or the process dies."""
         with explaining_write_errors(f"{self.path} cannot be written"):
-            if not self._is_held:
+            if not self._is_locked:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock(run)
                 if self.holds_work() and not overwrite:
@@ -144,21 +142,21 @@ class RunFolder:
 
     @contextmanager
     def replacing_the_result(self, step: int) -> Iterator[Path]:
-        """Yields an empty folder. Only once all is written there do its files replace the old result's."""
+        """Yields an empty folder. Its files replace the old result only after all of them are written."""
         with staging_folder(partial_folder(self.path / STAGE)) as stage:
             yield stage
             names = names_in(stage)
             sync_folder(stage)
-            self._refuse(self._taken(names, self.record), "Move that away, and run the same command again.")
+            self._refuse(self._taken(names, self.record), "Move the listed files away, and run the same command again.")
             stale = [name for name in self._result_names() if name not in names]
-            self._claim(names, result_steps=None)  # for a moment its files are of two steps
+            self._claim(names, result_steps=None)  # the files briefly come from two different steps
             move_files(names, stage, self.path)
             for path in own_files(self.path, stale):
                 path.unlink()
             sync(self.path)
             self.update(files=[name for name in self.record.files if name not in stale], result_steps=step)
 
-    def remove_the_result(self) -> None:
+    def remove_result(self) -> None:
         names = self._result_names()
         self.update(result_steps=None)
         for path in own_files(self.path, names):
@@ -166,14 +164,14 @@ class RunFolder:
         self.update(files=[name for name in self.record.files if name not in names])
 
     def update(self, **facts: Any) -> RunRecord:
-        """Adds facts to `run.json`. A full disk is no reason to stop: the checkpoints say where a run stands."""
+        """Updates and returns the record. A failed write is ignored, because the checkpoints record the progress."""
         self.record = replace(self.record, **facts)
         with suppress(OSError):
             self._write(self.record)
         return self.record
 
     def end_if_running(self, status: str, pids: set[int]) -> None:
-        """Records how a run ended that could not say so itself, if one of these processes was among its ranks."""
+        """Sets the status of a run that ended without recording it, if one of `pids` was among the run's ranks."""
         with suppress(UserError):
             record = read_record(self.path) or RunRecord()
             here = {rank["pid"] for rank in record.ranks if rank["host"] == socket.gethostname()}
@@ -186,7 +184,7 @@ class RunFolder:
         return [name for name in self.record.files if name not in (*LOGS, "README.md")]
 
     def _claim(self, names: list[str], **facts: Any) -> None:
-        """Lists files before they are written, so that no crash leaves a file of ours that is not listed."""
+        """Lists files before they are written, so that a crash never leaves an unlisted file."""
         if facts or not set(names) <= set(self.record.files):
             self._write(replace(self.record, **facts, files=sorted({*self.record.files, *names})))
 
@@ -209,11 +207,8 @@ class RunFolder:
         names = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.path.glob("checkpoints/step-*"))
         return [(int(name[1]), self.checkpoint_path(int(name[1]))) for name in names if name]
 
-    def _stages(self) -> list[Path]:
-        return [partial_folder(self.path / STAGE), partial_folder(self.best)]
-
     def _remove_leftovers(self, record: RunRecord) -> None:
-        """Removes what is left of writes that a kill cut short."""
+        """Removes the partial files that a killed run left behind."""
         recover_folder(self.best)
         recover_folder(self.path / STAGE)
         for path in self.path.glob("checkpoints/.step-*.partial"):
@@ -225,11 +220,9 @@ class RunFolder:
 
     def _clear(self, record: RunRecord, kept: list[str]) -> None:
         """Removes the earlier run. A model card that has been edited stays, and is no longer the run's."""
-        set_aside = (
-            path for cause in ("damaged", "diverged") for path in self.path.glob(f"checkpoints/{cause}-step-*")
-        )
+        set_aside = [*self.path.glob("checkpoints/damaged-step-*"), *self.path.glob("checkpoints/diverged-step-*")]
         for path in (*self.checkpoints(), *set_aside, self.best):
-            if is_a_checkpoint_of_ours(path):
+            if is_own_checkpoint(path):
                 remove_folder(path)
         for path in own_files(self.path, record.files):
             is_edited = path.name == "README.md" and has_been_edited(path, record)
@@ -246,9 +239,8 @@ class RunFolder:
         except BlockingIOError:
             ranks = (read_record(self.path) or RunRecord()).ranks
             who = f" (process {ranks[0]['pid']} on {ranks[0]['host']})" if ranks else ""
-            raise UserError(
-                f"Another run{who} is writing to {self.path}.", "Stop it, or pass another --output_dir."
-            ) from None
+            fix = "Stop it, or pass another --output_dir."
+            raise UserError(f"Another run{who} is writing to {self.path}.", fix) from None
         except OSError:
             pass  # some network file systems have no locks
-        self._is_held = True
+        self._is_locked = True

@@ -1,4 +1,4 @@
-"""Holds all that is known about earlier formats. It rewrites them as today's plain settings."""
+"""Converts the earlier file formats to current settings. No other module knows about an earlier format."""
 
 import hashlib
 import math
@@ -20,8 +20,8 @@ CHECKPOINT_VERSION = 2  # of checkpoint.json
 # Format 1's defaults, where they differ from today's.
 FORMAT_1_ADAPTER = {"lora_rank": 64, "lora_alpha": 16, "lora_dropout": 0.1}
 FORMAT_1_DEFAULTS = FORMAT_1_ADAPTER | {"lr_scheduler": "constant"}
-# Where a flag's default is not what runs did before there was such a flag.
-AS_BEFORE_THE_FLAG = {"template_tokens": "none", "objective": "sft", "reasoning_column": "any", "check_columns": False}
+# These values reproduce what runs did before each flag existed, which differs from the flag's default.
+PRE_FLAG_VALUES = {"template_tokens": "none", "objective": "sft", "reasoning_column": "any", "check_columns": False}
 UNLISTED_MERGE_FILES = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|README\.md|chat_template\.jinja|tokenizer\.json"
     r"|((generation|tokenizer|processor|preprocessor)_)?config\.json"
@@ -33,7 +33,7 @@ def is_run_json(content: dict[str, Any]) -> bool:
 
 
 def read_run_json(folder: Path) -> dict[str, Any]:
-    """Returns the folder's `run.json` in the present format, or an empty dict if it has none of ours."""
+    """Returns the folder's `run.json` in the current format, or an empty dict if fsdpqlora wrote none."""
     record = read_json_or_empty(folder / "run.json")
     _refuse_later_format(record, FORMAT_VERSION, folder)
     if not is_run_json(record):
@@ -69,9 +69,8 @@ def find_folder(settings: dict[str, Any], explicit: dict[str, Any], named_after:
             return earlier
     # Format 1 left its own defaults out of the name.
     changed = {flag: value for flag, value in explicit.items() if flag in FORMAT_1_DEFAULTS}
-    old = named_after(
-        {flag: each for flag, each in (settings | changed).items() if each != FORMAT_1_DEFAULTS.get(flag)}
-    )
+    merged = settings | changed
+    old = named_after({flag: value for flag, value in merged.items() if value != FORMAT_1_DEFAULTS.get(flag)})
     new = named_after(settings)
     in_old, in_new = (read_run_json(folder).get("config") for folder in (old, new))
     if in_old and changed.items() <= in_old.items():
@@ -103,7 +102,7 @@ def _refuse_later_format(content: dict[str, Any], latest: int, name: Path) -> No
 
 def _defaults() -> dict[str, Any]:
     """Returns the values for flags that a run's release did not have."""
-    return vars(Flags()) | AS_BEFORE_THE_FLAG
+    return vars(Flags()) | PRE_FLAG_VALUES
 
 
 def _from_format_3(record: dict[str, Any]) -> dict[str, Any]:
@@ -129,16 +128,16 @@ def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
         config["eval_steps"] = "never"
     if config["wd"] and not RECIPES[config["train_type"]].adapter:
         config["decay_norms_and_biases"] = True
-    if config["apply_gradient_clipping"] is False:  # a norm beside it had no effect, and would now be refused
+    if config["apply_gradient_clipping"] is False:  # --grad_norm then had no effect, and would now be refused
         config["grad_norm"] = None
     return record | {"config": config}
 
 
 def _format_2_prompt_format(config: dict[str, Any], formats: list[str]) -> str:
     if config["init_adapter"] and formats in (["chat"], ["plain"], ["alpaca"]):
-        return formats[0]  # today it would take its adapter's format
+        return formats[0]  # `auto` would now take the adapter's format
     if formats == ["plain"] and not config["eval_dataset"]:
-        return "plain"  # today it would take the format of a model that was itself tuned without a template
+        return "plain"  # `auto` would now take the format of a model that was itself tuned without a template
     may_have_raw_rows = "raw" in formats or ("chat" in formats and config["eval_dataset"])
     return "trl" if may_have_raw_rows else "auto"
 
@@ -148,9 +147,9 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     config = _defaults() | FORMAT_1_DEFAULTS | {"reasoning_column": None} | record["config"]  # it read no such column
     defaults = _format_1_optimizer(config) | {"rows_per_step": record.get("rows_per_step")}
     config |= {flag: default for flag, default in defaults.items() if config[flag] is None}
-    if not RECIPES[config["train_type"]].adapter:  # they had no effect, and would now be refused
+    if not RECIPES[config["train_type"]].adapter:  # the adapter flags had no effect, and would now be refused
         config |= {flag: getattr(Flags, flag) for flag in FORMAT_1_ADAPTER}
-    return {"result_steps": record.get("steps")} | record | {"config": config}  # the earliest records lack that key
+    return {"result_steps": record.get("steps")} | record | {"config": config}  # early records lack this key
 
 
 def _format_1_optimizer(config: dict[str, Any]) -> dict[str, Any]:
@@ -171,13 +170,13 @@ def _format_1_optimizer(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _files_of_format_1(folder: Path, record: dict[str, Any]) -> list[str]:
-    """Finds them by the exact names that format 1 wrote for such a run, as it kept no list."""
+    """Returns a run's files by the exact names that format 1 wrote, because format 1 kept no list."""
     config = record["config"]
-    recipe = RECIPES[record["config"]["train_type"]]
+    recipe = RECIPES[config["train_type"]]
     names = ["run.json", "metrics.jsonl", "loss.png", *([".wandb-step"] if config["log_to"] == "wandb" else [])]
     with suppress(OSError):
         names += ["README.md"] if SIGNATURE.encode() in (folder / "README.md").read_bytes() else []
-    # It would not start beside another's weights, and an export that broke off left no step on record.
+    # Any weights here are the run's: format 1 refused to start beside others, and a failed export recorded no step.
     if record["result_steps"] is None and not any(map(WEIGHTS.fullmatch, os.listdir(folder))):
         return [name for name in names if (folder / name).is_file()]
     if recipe.adapter:

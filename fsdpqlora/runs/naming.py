@@ -24,6 +24,6 @@ def folder_of(config: Config) -> Path:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         return output_root() / f"{model}-{digest[:8]}"
 
-    # Leaving out the defaults keeps a run's name when a later release adds a flag.
+    # Leaving out the defaults keeps a run's name when a new flag is added.
     settings = {flag: getattr(config, flag) for flag in RESULT_FLAGS if is_non_default(config, flag)}
     return find_folder(settings, explicit_flags(config), named_after)

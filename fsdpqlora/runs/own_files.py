@@ -1,4 +1,4 @@
-"""Knows which files in a folder a run has written. It replaces, deletes and publishes no others."""
+"""Finds the files that a run has written. A run never replaces, deletes or publishes any other file."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from fsdpqlora.system.files import read_json_or_empty
 
 
 def own_files(folder: Path, files: Iterable[str]) -> list[Path]:
-    """Returns those of a record's `files` that exist. A record from anywhere cannot name a file outside its folder."""
+    """Returns the listed files that exist. Paths outside the folder are ignored, because a record may be untrusted."""
     names = (name for name in files if not os.path.isabs(name) and ".." not in Path(name).parts)
     return [folder / name for name in names if (folder / name).is_file()]
 
@@ -26,12 +26,12 @@ def holds_a_result(folder: Path, files: Iterable[str]) -> bool:
     return any(WEIGHTS.fullmatch(path.name) for path in own_files(folder, files))
 
 
-def is_a_checkpoint_of_ours(folder: Path) -> bool:
+def is_own_checkpoint(folder: Path) -> bool:
     return "checksum" in read_json_or_empty(folder / MANIFEST) or bool(read_record(folder))
 
 
-def others_in(folder: Path) -> list[Path]:
-    """Returns what someone else has put into a checkpoint or into best/."""
+def foreign_files(folder: Path) -> list[Path]:
+    """Returns the entries of a checkpoint or of `best/` that the run did not write."""
     listed = read_json_or_empty(folder / MANIFEST).get("files") or listed_files(folder)
     ours = {Path(name).parts[0] for name in (*listed, "run.json", MANIFEST, ".metadata")}
     return [path for path in folder.iterdir() if path.name not in ours and path.suffix != ".distcp"]

@@ -25,9 +25,9 @@ class RunRecord:
     precision: str = ""
     plan: dict[str, Any] = field(default_factory=dict)
     rows_per_step: int = 0
-    rows_per_step_typed: bool = False  # whether flags set it, and not the data
+    rows_per_step_typed: bool = False  # whether explicit flags set `rows_per_step`, instead of the data
 
-    # What tells this run from another.
+    # The identity of the model and the data.
     base_model: str = ""
     model_commit: str | None = None
     model_fingerprint: str | None = None
@@ -57,7 +57,7 @@ class RunRecord:
     allowances_gib: dict[str, float] = field(default_factory=dict)
     wandb_id: str | None = None
     pushed_to: str | None = None
-    files: list[str] = field(default_factory=list)  # each is listed before it is written
+    files: list[str] = field(default_factory=list)  # each file is listed before it is written
     card_checksums: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)  # all other keys, such as `reward_accuracy`
 
@@ -69,12 +69,12 @@ class RunRecord:
         return {"unquantized_linears": tuple(self.unquantized_linears), "quantized_experts": self.quantized_experts}
 
 
-# A resumed run keeps these facts from its earlier start.
+# A resumed run keeps these facts from its earlier record.
 KEPT_ON_RESUME = ("rows_per_step_typed", "eval_fingerprint", "int8_gradient_error")
 
 
 def read_record(folder: Path) -> RunRecord | None:
-    """Returns None if the folder has no `run.json` of ours."""
+    """Returns the folder's record, or None if the folder has no `run.json` from fsdpqlora."""
     if not (content := read_run_json(folder)):
         return None
     known = {each.name: content.pop(each.name) for each in fields(RunRecord) if each.name in content.keys() - {"extra"}}

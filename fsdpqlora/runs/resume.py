@@ -1,4 +1,4 @@
-"""Decides whether a folder's run is the one that the flags describe, and so can be resumed."""
+"""Decides whether the flags describe the run in a folder, so that the run can resume."""
 
 import os
 from collections.abc import Callable
@@ -25,34 +25,20 @@ from fsdpqlora.system.logging import log
 from fsdpqlora.system.shell import shell_command
 
 START_OVER = "Pass another --output_dir, or --overwrite to start over."
-PATHS = ("model_name", "tokenizer_name", "llama_pro_path", "init_adapter")
-SET_BY_AN_ADAPTER = ("lora_rank", "lora_alpha", "lora_target_modules", "expert_lora_rank")
-# Files may move, and may need another flag to be read as they were. The tokens that they give are compared instead.
-IN_THE_TOKENS: tuple[str, ...] = (
-    "dataset",
-    "chat_template",
-    "encoding",
-    "prompt_format",
-    "ignore_columns",
-    "text_column",
-)
-IN_THE_TOKENS += ("column_names", "reasoning_column", "options_column", "label_column")
-LENGTH = {"max_steps", "num_epochs"}  # they say one thing in two ways, so passing either replaces both
-INHERITED = {
-    *RESULT_FLAGS,
-    *(field.name for field in fields(EvaluationFlags)),
-    "max_steps",
-    "num_epochs",
-    "on_bad_rows",
-    "check_divergence",
-    "check_columns",
-}
-INHERITED -= {"trust_remote_code"}  # a folder from anywhere must not decide that
+PATH_FLAGS = ("model_name", "tokenizer_name", "llama_pro_path", "init_adapter")
+ADAPTER_SHAPE_FLAGS = ("lora_rank", "lora_alpha", "lora_target_modules", "expert_lora_rank")
+# Data files may move, or need a new flag to be read as before. A resume compares the tokens instead of these flags.
+DATA_READING_FLAGS: tuple[str, ...] = ("dataset", "chat_template", "encoding", "prompt_format", "ignore_columns")
+DATA_READING_FLAGS += ("text_column", "column_names", "reasoning_column", "options_column", "label_column")
+LENGTH_FLAGS = {"max_steps", "num_epochs"}  # both set the run's length, so passing either replaces both
+INHERITED_FLAGS = {*RESULT_FLAGS, *LENGTH_FLAGS, "on_bad_rows", "check_divergence", "check_columns"}
+INHERITED_FLAGS |= {field.name for field in fields(EvaluationFlags)}
+INHERITED_FLAGS -= {"trust_remote_code"}  # an untrusted folder must not turn this flag on
 
 
 @dataclass(frozen=True)
 class ResumeState:
-    """Describes the run that a folder holds, if it has done anything that could be lost."""
+    """Describes the run that a folder holds, if the run has a checkpoint or a result."""
 
     folder: str
     record: RunRecord
@@ -76,21 +62,21 @@ class ResumeState:
         saved = self.record.config
         explicit = _explicit(config)
         if explicit.get("prompt_format") == "trl" and saved.prompt_format != "auto":
-            del explicit["prompt_format"]  # `sft`, `dpo` and `kto` pass it unasked, so it yields to a named format
-        # A whole command without a length, after a short trial with one, asks for the usual length.
+            del explicit["prompt_format"]  # `sft`, `dpo` and `kto` always pass `trl`, so the saved format wins
+        # After a finished trial with --max_steps, a full command without a length asks for the default length.
         is_after_a_trial = self.record.status == "finished" and "dataset" in explicit and saved.max_steps != -1
-        replaced = set(LENGTH) if LENGTH & explicit.keys() or is_after_a_trial else set()
+        replaced = set(LENGTH_FLAGS) if LENGTH_FLAGS & explicit.keys() or is_after_a_trial else set()
         if explicit.get("eval_dataset", saved.eval_dataset) != saved.eval_dataset:
-            replaced.add("eval_split")  # which was a split of the other
-        return Config(**{flag: getattr(saved, flag) for flag in INHERITED - replaced} | explicit)
+            replaced.add("eval_split")  # the saved split belongs to the previous --eval_dataset
+        return Config(**{flag: getattr(saved, flag) for flag in INHERITED_FLAGS - replaced} | explicit)
 
     def _check_explicit_flags(self, config: Config) -> None:
         saved = self.record.config
         explicit = _explicit(config) | {"trust_remote_code": config.trust_remote_code}
-        passed_over = {"context_length", *IN_THE_TOKENS}  # the model may still lower the first
+        skipped = {"context_length", *DATA_READING_FLAGS}  # the model may still lower --context_length
         if saved.init_adapter:
-            passed_over.update(SET_BY_AN_ADAPTER)
-        self.check_flags({flag: explicit[flag] for flag in RESULT_FLAGS if flag in explicit.keys() - passed_over})
+            skipped.update(ADAPTER_SHAPE_FLAGS)
+        self.check_flags({flag: explicit[flag] for flag in RESULT_FLAGS if flag in explicit.keys() - skipped})
 
     def check_flags(self, values: dict[str, Any]) -> None:
         saved = self.record.config
@@ -99,18 +85,23 @@ class ResumeState:
             for flag, value in values.items()
             if _comparable(flag, getattr(saved, flag)) != _comparable(flag, value)
         ]:
-            raise UserError(f"{self.folder} holds a run with other settings: {'; '.join(changes)}.", START_OVER)
+            raise self._conflict(f"a run with other settings: {'; '.join(changes)}")
+
+    def _conflict(self, existing: str) -> UserError:
+        return UserError(f"{self.folder} holds {existing}.", START_OVER)
 
     def check_data(self, config: Config, fingerprint: str, formats: list[str]) -> None:
         if self.record.data_fingerprint == fingerprint:
             return
         before = self.record.prompt_formats
         if before == formats:
-            reason = "Its content, the tokenizer or the template has changed, or how rows are read: see CHANGELOG.md."
+            reason = (
+                "Its content, the tokenizer or the template has changed, or how examples are read: see CHANGELOG.md."
+            )
         else:
-            reason = f"Its rows were written as {' and '.join(before)}, and now are as {' and '.join(formats)}."
+            reason = f"Its examples were formatted as {' and '.join(before)}, and now as {' and '.join(formats)}."
         if before == ["alpaca"] and formats != before:
-            reason += " --prompt_format alpaca writes them as before, with --ignore_columns for any that it left out."
+            reason += " --prompt_format alpaca formats them as before, with --ignore_columns for any unused columns."
         raise UserError(
             f"{self.folder} holds a run on other data: --dataset {_shown(config.dataset)} does not give the tokens "
             f"that {_shown(self.record.config.dataset)} gave. {reason}",
@@ -121,23 +112,19 @@ class ResumeState:
         trained = str(self.checkpoints[-1]) if self.checkpoints else self.folder
         if not recipe_of(config).adapter:
             merge = shell_command(["fsdpqlora", "merge", trained, "--output_dir", f"{self.folder}-merged"])
-            return (
-                f"To keep what it has learned, pass the folder that this writes as a new run's --model_name:\n{merge}"
-            )
+            return f"To keep what it has learned, merge it and pass the output as a new run's --model_name:\n{merge}"
         command = ["fsdpqlora", "train", "--config", os.path.join(trained, "run.json")]
-        for flag in IN_THE_TOKENS:
+        for flag in DATA_READING_FLAGS:
             if (value := getattr(config, flag)) not in (None, getattr(self.record.config, flag)):
                 command += [f"--{flag}", *listed(value)]
         command += ["--init_adapter", trained, "--output_dir", f"{self.folder}-2"]
         return f"This starts a new run from what it has learned:\n{shell_command(command)}"
 
-    def check_weights(self, model_name: str, have_fingerprint: Callable[[str | None], bool]) -> None:
-        if not have_fingerprint(self.record.model_fingerprint):
-            raise UserError(
-                f"{self.folder} holds a run on other weights than --model_name {model_name} has now.", START_OVER
-            )
+    def check_weights(self, model_name: str, has_fingerprint: Callable[[str | None], bool]) -> None:
+        if not has_fingerprint(self.record.model_fingerprint):
+            raise self._conflict(f"a run on other weights than --model_name {model_name} has now")
 
-    def with_its_rows_per_step(self, config: Config, ranks: int) -> Config:
+    def with_saved_rows_per_step(self, config: Config, ranks: int) -> Config:
         kept = self.record.rows_per_step
         implied = explicit_rows_per_step(replace(config, rows_per_step=None), ranks)
         if (asked := config.rows_per_step or implied) not in (None, kept):
@@ -147,37 +134,29 @@ class ResumeState:
         return replace(config, rows_per_step=kept, batch_size=batch_size, gradient_accumulation_steps=accumulation)
 
     def at_its_commit(self, config: ModelConfig) -> ModelConfig:
-        """Pins a model on the hub to the run's commit, as it may have been changed since."""
+        """Pins a model on the hub to the run's commit, because the model may have changed since."""
         commit = self.record.model_commit
         return replace(config, revision=commit) if commit and not os.path.isdir(config.model_name) else config
 
     def check_flags_match_finished_run(self, explicit: Config, config: Config, steps: int, ranks: int) -> None:
-        """Refuses flags that ask for another run than the finished one. Its own are fine on any number of GPUs."""
+        """Refuses flags that differ from the finished run's. The run's own flags pass on any number of GPUs."""
         saved = self.record.config
-        asked = explicit_flags(explicit) | {flag: getattr(config, flag) for flag in LENGTH}
+        asked = explicit_flags(explicit) | {flag: getattr(config, flag) for flag in LENGTH_FLAGS}
 
         def differ(*flags: str) -> bool:
             return any(asked[flag] != getattr(saved, flag) for flag in flags if flag in asked)
 
-        had = self.record.rows_per_step
+        saved_rows = self.record.rows_per_step
+        step_size = f"{counted(saved_rows, 'row')} per step"
         rows = explicit_rows_per_step(explicit, ranks)
-        if differ("batch_size", "gradient_accumulation_steps", "rows_per_step") and rows not in (None, had):
-            raise UserError(
-                f"{self.folder} holds a finished run with {counted(had, 'row')} per step, and these flags ask for "
-                f"{rows}.",
-                START_OVER,
-            )
-        was_explicit = self.record.rows_per_step_typed
-        if was_explicit and rows is None and not explicit.output_dir:  # where the flags alone say which run is meant
-            raise UserError(
-                f"{self.folder} holds a finished run whose flags set {counted(had, 'row')} per step.", START_OVER
-            )
-        if differ(*LENGTH) and steps < self.record.steps:
-            raise UserError(
-                f"{self.folder} holds a finished run of {counted(self.record.steps, 'step')}, and these flags ask "
-                f"for {steps:,}.",
-                START_OVER,
-            )
+        if differ("batch_size", "gradient_accumulation_steps", "rows_per_step") and rows not in (None, saved_rows):
+            raise self._conflict(f"a finished run with {step_size}, and these flags ask for {rows}")
+        # Without --output_dir, the flags alone identify the run.
+        if self.record.rows_per_step_typed and rows is None and not explicit.output_dir:
+            raise self._conflict(f"a finished run whose flags set {step_size}")
+        if differ(*LENGTH_FLAGS) and steps < self.record.steps:
+            length = counted(self.record.steps, "step")
+            raise self._conflict(f"a finished run of {length}, and these flags ask for {steps:,}")
 
     def is_done(self, config: Config, steps: int, eval_fingerprint: str | None) -> bool:
         """Returns whether nothing is left to do. It raises if work is left and there is no checkpoint."""
@@ -189,16 +168,15 @@ class ResumeState:
         if is_trained and is_evaluated and (is_saved or not config.save_model):
             return True
         if self.has_result and not self.checkpoints:
-            raise UserError(
-                f"{self.folder} holds a trained model, but no checkpoint to resume from. To train it further, pass it "
-                "as --init_adapter or --model_name.",
-                START_OVER,
+            raise self._conflict(
+                "a trained model, but no checkpoint to resume from. "
+                "To train it further, pass it as --init_adapter or --model_name"
             )
         return False
 
 
 def inherit_flags(config: Config, resume: ResumeState | None) -> Config:
-    """Gives a resumed run its own values for the flags that are not explicit, and says which those are."""
+    """Returns the config with a resumed run's values for the flags that are not explicit, and logs those values."""
     if not resume:
         return config
     inherited = resume.with_its_settings(config)
@@ -212,7 +190,7 @@ def warn_of_inherited_lr(explicit: Config, inherited: Config, steps: int) -> Non
     if explicit.lr is None and (inherited.lr or 0) > 1.2 * usual:
         log.warning(
             f"The run keeps its --lr {inherited.lr:g}. A new run of {counted(steps, 'step')} would get {usual:g}: "
-            "pass --overwrite or another --output_dir for that."
+            "pass --overwrite or another --output_dir to start one."
         )
 
 
@@ -234,7 +212,7 @@ def _shown(value: Any) -> str:
 
 
 def _comparable(flag: str, value: Any) -> Any:
-    """Returns the same for two spellings of one path."""
-    if flag in PATHS and value and os.path.exists(os.path.expanduser(value)):
+    """Returns a value that is equal for two spellings of one path."""
+    if flag in PATH_FLAGS and value and os.path.exists(os.path.expanduser(value)):
         return os.path.realpath(os.path.expanduser(value))
     return value

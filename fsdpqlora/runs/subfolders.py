@@ -1,10 +1,10 @@
-"""Replaces and removes a run's checkpoints and `best/` atomically, and keeps what others have put into them."""
+"""Replaces and removes a run's checkpoints and `best/` atomically, and keeps any files that the user put into them."""
 
 import shutil
 from pathlib import Path
 
 from fsdpqlora.runs.file_names import MANIFEST
-from fsdpqlora.runs.own_files import others_in
+from fsdpqlora.runs.own_files import foreign_files
 from fsdpqlora.system.atomic import sync, sync_folder
 
 
@@ -19,7 +19,7 @@ def start_folder(path: Path) -> Path:
 
 
 def commit_folder(path: Path) -> None:
-    """Puts the partial folder in the place of `path`."""
+    """Replaces `path` with its partial folder."""
     partial = partial_folder(path)
     sync_folder(partial)
     if path.exists():
@@ -30,15 +30,12 @@ def commit_folder(path: Path) -> None:
 
 
 def recover_folder(path: Path) -> None:
-    """Finishes or undoes a replacement that a crash cut short.
-
-    What others had put into the old folder moves to the new.
-    """
+    """Finishes or undoes a replacement that a crash interrupted. The user's files move to the new folder."""
     previous = _previous(path)
     if previous.exists() and not path.exists():
         previous.rename(path)
     elif previous.exists():
-        for other in others_in(previous):
+        for other in foreign_files(previous):
             other.rename(path / other.name)
         previous.rename(previous.with_suffix(".discarded"))
     for leftover in (partial_folder(path), previous.with_suffix(".discarded")):
@@ -46,14 +43,14 @@ def recover_folder(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Removes it so that a crash leaves no half under its name. It stays for anything that others have put into it."""
+    """Removes the folder atomically. If the folder holds the user's files, only the run's files are removed."""
     recover_folder(path)
-    if not (others := others_in(path)):
+    if not (foreign := foreign_files(path)):
         path.rename(partial_folder(path))
         shutil.rmtree(partial_folder(path), ignore_errors=True)
         return
-    ours = [each for each in path.iterdir() if each not in others]
-    for each in sorted(ours, key=lambda each: each.name in ("run.json", MANIFEST)):  # those tell which are ours
+    ours = [each for each in path.iterdir() if each not in foreign]
+    for each in sorted(ours, key=lambda each: each.name in ("run.json", MANIFEST)):  # the file lists go last
         if each.is_dir():
             shutil.rmtree(each)
         else:

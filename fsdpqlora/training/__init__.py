@@ -1,1 +1,1 @@
-"""Trains a model: the setup, the preflight, the training loop and what it reports."""
+"""Trains a model: the setup, the preflight, the training loop and its callbacks."""

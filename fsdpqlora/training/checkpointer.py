@@ -29,18 +29,18 @@ class Checkpointer:
 
     def load(self, checkpoint: Checkpoint) -> None:
         state = self._state
-        checkpoint.load(state.folder, state.train_step.weights, state.train_step.optimizer_state, state.world)
+        checkpoint.load(state.folder, state.train_step.optimizer_state, state.world)
         state.train_step.grad_scaler.restore(checkpoint.state["guard"])
         state.emit("on_resume", checkpoint.state)
         log.info(f"Resuming after step {state.step:,}, from {checkpoint.path}")
         steps = counted(state.steps, "step")
         if state.steps < state.step:
-            log.warning(f"The run is already past {steps}, so it ends where it stands.")
+            log.warning(f"The run is already past {steps}, so it trains no further.")
         elif state.steps != checkpoint.state["schedule_steps"]:
-            log.info(f"The schedule is recomputed for {steps} in place of {checkpoint.state['schedule_steps']:,}")
+            log.info(f"The schedule is recomputed for {steps} instead of {checkpoint.state['schedule_steps']:,}")
 
     def save(self, prune: bool = True) -> bool:
-        """Returns whether the present step is now in a checkpoint."""
+        """Saves the current step unless a callback rejects it. Returns whether the step is now in a checkpoint."""
         state = self._state
         if state.step == self.saved_step:
             return True
@@ -53,13 +53,12 @@ class Checkpointer:
         else:
             state.watchdog.feed()
             try:
-                weights = train_step.weights
-                save_checkpoint(state.folder, saved, weights, train_step.optimizer_state, self._describe, state.world)
+                save_checkpoint(state.folder, saved, train_step.optimizer_state, self._describe, state.world)
                 self.saved_step = state.step
                 if prune:
                     self.prune()
             except UserError as error:
-                kept = f"That of step {self.saved_step:,} is kept" if self.saved_step else "The run has none yet"
+                kept = f"Step {self.saved_step:,} is still saved" if self.saved_step else "No step is saved yet"
                 log.warning(f"{error} {kept}. Make room in {state.folder.path}.")
             state.watchdog.feed()
         self._saved_at = time.monotonic()
@@ -73,12 +72,12 @@ class Checkpointer:
                 state.folder.prune_checkpoints(state.job.trainer.keep_checkpoints, suspect)
 
     def discard_this_step(self) -> None:
-        """Sets the present step's checkpoint aside, and removes its result. It runs on rank 0."""
+        """Sets the current step's checkpoint aside and removes the step's result, on rank 0."""
         folder = self._state.folder
         if (checkpoint := folder.checkpoint_path(self._state.step)) in folder.checkpoints():
             folder.set_aside([checkpoint], "diverged")
         if folder.record.result_steps == self._state.step:
-            folder.remove_the_result()
+            folder.remove_result()
 
     def _describe(self, checkpoint: Path) -> None:
         """Adds the small files with which `merge` and `generate` can open a checkpoint."""
@@ -86,7 +85,7 @@ class Checkpointer:
         state.history.sync()
         record = state.folder.update(steps=state.step)
         state.exporter.describe(checkpoint)
-        # This copy replaces the folder's run.json if that is lost, so it also lists the files that are still to come.
+        # This copy replaces a lost run.json, so it also lists the files that the run has yet to write.
         coming = [*LOGS, *self._result_names, *(WEIGHT_NAMES if state.job.trainer.save_model else ())]
         unwritten = [name for name in coming if not (state.folder.path / name).exists()]
         write_json(checkpoint / "run.json", record.as_json() | {"files": sorted({*record.files, *unwritten})})

@@ -1,4 +1,4 @@
-"""Keeps a loss or gradient that is not finite away from the weights, and steers fp16's loss scale."""
+"""Skips steps whose loss or gradient is not finite, and adjusts the loss scale for fp16."""
 
 import math
 from collections import deque
@@ -7,16 +7,16 @@ from typing import Any
 from fsdpqlora.errors import Diverged, UserError
 from fsdpqlora.system.logging import log
 
-# Behind a norm, ruined weights can still give a finite loss, and a finite gradient on some rows.
+# Skips are counted over a window, because a norm layer lets diverged weights give finite values on some examples.
 RECENT_STEPS = 10
-SKIPS_TO_DISTRUST = 3
+SKIPS_TO_REJECT = 3
 SKIPS_TO_STOP = 5
 FIRST_SCALE = 2.0**12
 STEPS_BEFORE_GROWTH = 1000
 
 
 class GradScaler:
-    """Works on the numbers that the step has already read, so unlike torch's it never waits for the device."""
+    """Uses numbers that the step has already read, so it never waits for the device as torch's GradScaler does."""
 
     def __init__(self, scales_loss: bool) -> None:
         self._scales_loss = scales_loss
@@ -52,7 +52,7 @@ class GradScaler:
         return False
 
     def is_unstable(self) -> bool:
-        return sum(self._recent_skips) >= SKIPS_TO_DISTRUST
+        return sum(self._recent_skips) >= SKIPS_TO_REJECT
 
     def describe_skips(self) -> str:
         return f"{sum(self._recent_skips)} of the last {len(self._recent_skips)} steps were not finite."
@@ -68,7 +68,7 @@ class GradScaler:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Restores the counts. The scale stays new unless both starts use fp16: on another GPU, `auto` may differ."""
+        """Restores the counts. Restores the scale only from fp16 to fp16, because `auto` depends on the GPU."""
         self.updates = state["updates"]
         self._updates_in_a_row = state["updates_in_a_row"]
         self._recent_skips.extend(state["recent_skips"])
@@ -86,4 +86,4 @@ class GradScaler:
             return f"The model probably overflows fp16: use --precision bf16 or fp32.{or_diverged}"
         if self.updates:
             return "Training has probably diverged: lower --lr, or clip with --grad_norm."
-        return "As no update was made yet, the model's or the adapter's files probably hold a NaN or an infinity."
+        return "No update was made yet, so the model's or the adapter's files probably hold a NaN or an infinity."

@@ -14,7 +14,7 @@ REWARDS = ("reward_accuracy", "reward_margin")
 
 
 def read_history(folder: Path, steps: int) -> list[Line]:
-    """Returns the lines up to a checkpoint's step. The resumed run makes the later lines again."""
+    """Returns the lines up to a checkpoint's step. The resumed run writes the later lines again."""
     lines = []
     with suppress(OSError):
         for text in (folder / FILE).read_bytes().splitlines():

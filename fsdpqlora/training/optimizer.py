@@ -23,7 +23,7 @@ def make_optimizer(
 
 
 def learning_rate(config: OptimizerConfig, steps_done: int) -> float:
-    """Follows the same curves as transformers' schedules, so the first step of a warm-up has a rate of zero."""
+    """Returns the learning rate. It is zero on the first warm-up step, as in transformers' schedules."""
     warmup = config.lr_warmup_steps
     if steps_done < warmup:
         return config.lr * steps_done / warmup

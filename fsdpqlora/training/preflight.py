@@ -1,4 +1,4 @@
-"""Settles a run's kernels and memory settings, and proves them on its GPUs, before any weight is fetched."""
+"""Chooses a run's kernels and memory settings, and tries them on the GPUs before any weight is downloaded."""
 
 import gc
 import re
@@ -31,14 +31,14 @@ from fsdpqlora.training.callbacks.base import callbacks_for
 from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.step import TrainStep
 
-HEADROOM = 2**27  # held back in the dry run, since batches of other sizes leave other gaps
+HEADROOM = 2**27  # bytes that the dry run holds back, because other batch sizes fragment memory differently
 
 
 class DryRunResult(IntEnum):
     """Orders the outcomes from the best to the worst."""
 
     FITS = 0
-    THRASHES = 1  # it ends, but only as the allocator frees its cache again and again, which makes every step slow
+    THRASHES = 1  # the allocator must free its cache repeatedly, which makes every step slow
     RUNS_OUT = 2
 
 
@@ -53,18 +53,19 @@ def preflight(job: TrainingJob, machine: Machine, world: World) -> tuple[Plan, K
     with world.together():
         if world.local_rank == 0:
             spec.pretrained.files.check_room()
-            _check_a_cpu_can_stand_in(plan, world)
+            _check_ram_for_gpu_plan(plan, world)
         check_quantizer(spec.config, world.device)
     world.run_on_main(lambda: _warn_of_slowdowns(planner, job, plan))
     kinds = world.run_on_main(lambda: planner.proxy.weight_kinds)
     kernels = kernels_for_training(config.kernels, spec, kinds, plan.policy.max_tokens, world, resumed)
-    if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:  # they take more memory
+    # The torch kernels need more memory, so a fallback to them needs a new plan.
+    if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:
         config = replace(config, kernels="torch")
         plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     log.info(f"Plan: {report.settings(plan)}. That should take {report.sizes(plan)}")
 
     world = world.sharded_by(plan.strategy)
-    if machine.gpu_memory:  # a CPU that runs out of memory is killed, so there is nothing to learn from trying
+    if machine.gpu_memory:  # a dry run is useless on a CPU, where running out of memory kills the process
         plan, world = _dry_run_until_it_fits(planner, config, job, plan, kernels, world)
     return plan, kernels, world
 
@@ -75,13 +76,13 @@ def _dry_run_until_it_fits(
     margin = GIB // 2
     slow_but_working = None
     while True:
-        own = _try(job, plan, kernels, world.with_fake_process_group())
-        result = max(world.all_gather_object(own))
+        own_result = _try_dry_run(job, plan, kernels, world.with_fake_process_group())
+        result = max(world.all_gather_object(own_result))
         if result == DryRunResult.FITS:
             return plan, world
         if result == DryRunResult.THRASHES:
             slow_but_working = slow_but_working or plan
-        safer = world.run_on_main(partial(_safer, planner, config, job, plan, margin))
+        safer = world.run_on_main(partial(_smaller_plan, planner, config, job, plan, margin))
         if not safer and slow_but_working:
             log.warning(
                 f"GPU memory is so tight that steps will be slow. Continuing with {report.settings(slow_but_working)}. "
@@ -96,7 +97,7 @@ def _dry_run_until_it_fits(
         problem = (
             "ran out of GPU memory" if result == DryRunResult.RUNS_OUT else "left too little GPU memory to be fast"
         )
-        log.warning(f"That {problem}. Continuing with {report.settings(safer)}.")
+        log.warning(f"The dry run {problem}. Continuing with {report.settings(safer)}.")
         plan = safer
         world = world.sharded_by(plan.strategy)
         margin *= 2
@@ -104,12 +105,9 @@ def _dry_run_until_it_fits(
 
 def _warn_of_slowdowns(planner: Planner, job: TrainingJob, plan: Plan) -> None:
     is_resumed = job.resume is not None
-    for note in (
-        slow_flags(planner, job.flags, job.workload, plan, is_resumed),
-        idle_gpus(plan, is_resumed),
-    ):
-        if note:
-            log.warning(note)
+    notes = slow_flags(planner, job.flags, job.workload, plan, is_resumed), idle_gpus(plan, is_resumed)
+    for note in filter(None, notes):
+        log.warning(note)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -119,12 +117,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def flags_to_change(config: PlanConfig) -> str:
     """Returns advice for a run that is short of GPU memory."""
-    explicit = [
-        f"--{flag}" for flag in MEMORY_FLAGS if is_non_default(config, flag) and getattr(config, flag) is not True
-    ]
+    explicit = [flag for flag in MEMORY_FLAGS if is_non_default(config, flag) and getattr(config, flag) is not True]
     advice = []
     if explicit:
-        advice.append(f"leave out {' and '.join(explicit)}")
+        advice.append(f"leave out --{' and --'.join(explicit)}")
     if config.batch_size not in ("auto", 1):
         advice.append("pass --batch_size auto")
     advice.append("lower --context_length or --lora_rank")
@@ -140,8 +136,8 @@ def _plan_or_refuse(planner: Planner, config: PlanConfig, job: TrainingJob, mach
     raise UserError(f"This run does not fit: it needs {report.sizes(plan)}.", f"It would with: {changes}.")
 
 
-def _check_a_cpu_can_stand_in(plan: Plan, world: World) -> None:
-    """Refuses a CPU run that tries a GPU's settings, if that GPU's tensors do not fit the RAM."""
+def _check_ram_for_gpu_plan(plan: Plan, world: World) -> None:
+    """Refuses a CPU run that was planned for a GPU, if the GPU's tensors do not fit in RAM."""
     tensors = sum(size for name, size in plan.needs.gpu.items() if name not in ALLOWANCES) * world.local_size
     if world.device.type == "cpu" and tensors > (free := free_memory()):
         raise UserError(
@@ -151,8 +147,8 @@ def _check_a_cpu_can_stand_in(plan: Plan, world: World) -> None:
         )
 
 
-def _safer(planner: Planner, config: PlanConfig, job: TrainingJob, failed: Plan, margin: int) -> Plan | None:
-    """Plans for less than the plan that failed, by enough to change something."""
+def _smaller_plan(planner: Planner, config: PlanConfig, job: TrainingJob, failed: Plan, margin: int) -> Plan | None:
+    """Returns a different plan that needs less GPU memory than the failed plan, or None."""
     for room in range(failed.gpu_bytes - margin, -2 * margin, -margin):
         plan = planner.plan(config, job.workload, replace(failed.machine, gpu_memory=max(1, room)))
         if plan.host_bytes > failed.machine.host_memory:
@@ -164,7 +160,7 @@ def _safer(planner: Planner, config: PlanConfig, job: TrainingJob, failed: Plan,
     return None
 
 
-def _try(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> DryRunResult:
+def _try_dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> DryRunResult:
     log.info("Dry run of the largest micro-batch")
     retries = world.allocation_retries()
     try:
@@ -174,11 +170,11 @@ def _try(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> DryRun
         if not is_out_of_memory(error):
             raise
         result = DryRunResult.RUNS_OUT
-    for _ in range(2):  # a model refers to itself in many ways, and a failed pass's thread lets go of it late
-        torch.get_device_module(world.device).synchronize()  # copies may still be using its memory
+    for _ in range(2):  # a model's objects form cycles, and the thread of a failed pass releases the model late
+        torch.get_device_module(world.device).synchronize()  # copies may still use the model's memory
         gc.collect()
     world.reset_memory_stats()
-    if result != DryRunResult.FITS:  # the next plan pins buffers of other sizes. Only CUDA's builds of torch have this
+    if result != DryRunResult.FITS:  # the next plan pins other sizes. Only CUDA builds can empty this cache
         getattr(torch._C, "_host_emptyCache", lambda: None)()
     return result
 
@@ -186,7 +182,7 @@ def _try(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> DryRun
 def _dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> None:
     """Runs a step of the real model in its real memory, but with no weights loaded."""
     spec = job.spec
-    vocab_size = job.spec.pretrained.vocab_size
+    vocab_size = spec.pretrained.vocab_size
     held_back = min(HEADROOM, plan.gpu_bytes // 100) + plan.machine.held_back
     headroom = torch.empty(held_back, dtype=torch.uint8, device=world.device)
     model = assemble(spec, build_meta_model(spec))
@@ -200,7 +196,7 @@ def _dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> No
     with ExitStack() as stack:
         for callback in callbacks_for(job):
             stack.enter_context(callback.dry_run(train_step, job.objective.dummy_step([largest])))
-        # The first update creates the optimizer's state, beside which the largest micro-batch must fit.
+        # The first update creates the optimizer state, and the largest micro-batch must fit alongside it.
         for batches in ([smallest], [smallest, largest] if plan.micro_steps > 1 else [largest]):
             train_step.zero_grad()
             train_step.accumulate_gradients(0, job.objective.dummy_step(batches))

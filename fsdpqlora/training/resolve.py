@@ -37,7 +37,7 @@ from fsdpqlora.system.logging import log
 from fsdpqlora.training.template_tokens import with_template_tokens
 from fsdpqlora.weights.stop_tokens import stop_tokens
 
-MAX_CONTEXT_LENGTH = 2**17  # the default grows up to this, for a model that states no limit
+MAX_CONTEXT_LENGTH = 2**17  # bounds the default context length of a model that states no limit
 
 T = TypeVar("T")
 Command = Literal["train", "plan", "data"]
@@ -57,7 +57,7 @@ class OneProcess:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    flags: Config  # as they were given or inherited. Only the record and advice about flags read these
+    flags: Config  # as given or inherited. Components read their section instead
     model: ModelConfig
     plan: PlanConfig
     optimizer: OptimizerConfig
@@ -70,8 +70,8 @@ class Job:
     resume: ResumeState | None
     data: TrainingData | None  # only on rank 0, and for `plan` only if it is local
     workload: Workload
-    rows: int | None  # of an epoch. None if `plan` cannot know
-    steps: int  # 0 if `plan` cannot know
+    rows: int | None  # in an epoch, or None if `plan` cannot count them
+    steps: int  # 0 if `plan` cannot count them
 
 
 class _DataFacts(NamedTuple):
@@ -85,13 +85,13 @@ class _DataFacts(NamedTuple):
 def resolve(
     command: Command, flags: Config, resume: ResumeState | None, ranks: int | None, world: World | OneProcess
 ) -> Job:
-    """Takes flags that have been through `inherit_flags`. Without `ranks`, the data decides the size of a step."""
+    """Returns the job for flags from `inherit_flags`. Without `ranks`, the data decides the size of a step."""
     if resume and ranks:
-        flags = resume.with_its_rows_per_step(flags, ranks)
+        flags = resume.with_saved_rows_per_step(flags, ranks)
     explicit_rows = explicit_rows_per_step(flags, ranks) if ranks else None
     data_config = section(DataConfig, flags)
     world.run_on_main(lambda: find_sources(data_config))
-    _comment_on_flags(flags, command)
+    _log_default_and_ignored_flags(flags, command)
 
     model = ModelConfig.of(flags, **resume.record.quantization() if resume and recipe_of(flags).quantizer else {})
     pinned = resume.at_its_commit(model) if resume else model
@@ -141,13 +141,13 @@ def _open_data(config: DataConfig, pretrained: Pretrained, length: int, counts_a
 
 
 def _open_local_data(config: DataConfig, pretrained: Pretrained, length: int) -> TrainingData | None:
-    """Downloads nothing, and reads only the start of a stream."""
+    """Returns the data if it is local, or else None. Only the start of a stream is read."""
     sources = find_sources(config)
     if all(isinstance(source.rows, FileRows) for source in (*sources.training, *sources.evaluation)):
         try:
             return _open_data(config, pretrained, length, counts_a_stream=False)
         except NoTokenizer:
-            log.warning("The rows are not measured: pass a --tokenizer_name to read them with.")
+            log.warning("The examples are not measured. Pass --tokenizer_name to tokenize them.")
     return None
 
 
@@ -159,13 +159,12 @@ def _measure(
     step_flags = section(StepFlags, flags)
     if data:
         objective.check_data(data.training.stats)
-    if not data or (command == "plan" and flags.streaming):  # every example is then taken to fill the context
+    if not data or (command == "plan" and flags.streaming):  # assume that every example fills the context
         counts = [source.samples or 0 for source in find_sources(section(DataConfig, flags)).training]
         is_unpacked = not flags.packing or flags.dataset == DUMMY
         rows = sum(counts) if all(counts) and not flags.dataset_weights and is_unpacked else None
-        return _DataFacts(
-            name, length, Workload.of_equal_rows(step_flags, objective, length, rows, explicit_rows), rows
-        )
+        workload = Workload.of_equal_rows(step_flags, objective, length, rows, explicit_rows)
+        return _DataFacts(name, length, workload, rows)
     workload = Workload.of(step_flags, objective, data, explicit_rows)
     rows = data.training.rows
     steps = count_steps(step_flags, rows, workload.rows_per_step)
@@ -175,7 +174,7 @@ def _measure(
 
 
 def _resumed_adapters(config: ModelConfig, resume: ResumeState | None) -> AdapterSettings | None:
-    """Takes the adapters' shape from a checkpoint, because --init_adapter may have changed or gone since."""
+    """Returns the adapter settings from a checkpoint, because --init_adapter may have changed or been deleted."""
     for checkpoint in reversed(resume.checkpoints if resume and config.init_adapter else []):
         with suppress(DamagedCheckpoint):
             checksums = read_manifest(checkpoint)["files"]
@@ -184,19 +183,19 @@ def _resumed_adapters(config: ModelConfig, resume: ResumeState | None) -> Adapte
     return None
 
 
-def _comment_on_flags(flags: Config, command: Command) -> None:
+def _log_default_and_ignored_flags(flags: Config, command: Command) -> None:
     for flag in ("model_name",) if command == "plan" else ("model_name", "dataset"):
         if not is_non_default(flags, flag) and not (flag == "model_name" and flags.llama_pro_path):
             log.info(f"Using the default --{flag}, {getattr(flags, flag)}")
-    # These are not refused, because people switch one flag on and off and leave its companions in their scripts.
-    idle: dict[str, str] = {}
+    # An ignored flag is only a warning, because people toggle a feature and leave its other flags in their scripts.
+    ignored: dict[str, str] = {}
     if not logs_to(flags, "wandb"):
-        idle |= dict.fromkeys(("project_name", "name", "group", "entity", "wandb_log_model"), "--log_to wandb")
+        ignored |= dict.fromkeys(("project_name", "name", "group", "entity", "wandb_log_model"), "--log_to wandb")
     if not flags.profile:
-        idle |= {field.name: "--profile" for field in fields(ProfileFlags)}
+        ignored |= {field.name: "--profile" for field in fields(ProfileFlags)}
     if flags.use_gradient_checkpointing is False:
-        idle["reentrant_checkpointing"] = "--use_gradient_checkpointing"
-    for flag, needed in idle.items():
+        ignored["reentrant_checkpointing"] = "--use_gradient_checkpointing"
+    for flag, needed in ignored.items():
         if is_non_default(flags, flag):
             log.warning(f"--{flag} has no effect without {needed}.")
 

@@ -20,7 +20,7 @@ from fsdpqlora.planning.report import as_json
 from fsdpqlora.runs.record import KEPT_ON_RESUME, RunRecord
 from fsdpqlora.system.version import VERSION
 from fsdpqlora.training.setup import TrainingJob
-from fsdpqlora.training.template_tokens import as_flag
+from fsdpqlora.training.template_tokens import template_tokens_flag
 from fsdpqlora.weights.fingerprint import fingerprint
 from fsdpqlora.weights.quant_methods import quant_method
 
@@ -66,16 +66,16 @@ def describe_run(job: TrainingJob, model: Model, plan: Plan, kernels: Kernels, s
 
 
 def _resolved_flags(job: TrainingJob, model: Model) -> Flags:
-    """Fills in every default that depends on the data, the model or other flags, so that later starts keep it."""
+    """Returns the flags with every computed default filled in, so that a resumed run keeps the same values."""
     flags = job.flags
     resolved = optimizer_defaults(flags, job.steps) | job.objective.settings
     resolved |= {"batch_size": job.plan.batch_size, "rows_per_step": job.workload.rows_per_step}
     resolved |= {"context_length": job.model.context_length, "reasoning_column": job.summary.reasoning_column}
-    resolved["template_tokens"] = as_flag(job.model, job.pretrained)
+    resolved["template_tokens"] = template_tokens_flag(job.model, job.pretrained)
     formats = job.summary.template.formats
     is_mixed = flags.prompt_format == "auto" and "raw" in formats and len(formats) > 1
     if is_mixed and not (flags.chat_template or job.pretrained.tokenizer.chat_template):
-        resolved["prompt_format"] = "trl"  # or `eval` would read the raw examples through the template that is saved
+        resolved["prompt_format"] = "trl"  # otherwise `eval` would apply the saved template to the raw examples
     if model.adapter_spec:
         resolved |= {"lora_rank": model.adapter_spec.settings.rank, "lora_alpha": model.adapter_spec.settings.alpha}
     if model.experts:

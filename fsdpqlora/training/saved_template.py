@@ -20,13 +20,13 @@ class FirstStage(NamedTuple):
 
 
 class SavedTemplate(NamedTuple):
-    source: TemplateSource | None  # None leaves the model's own
-    formats: list[str]  # that the result was trained in, over both stages
-    end_tokens: list[int]  # likewise. The first is the one that ends the saved template's answers
+    source: TemplateSource | None  # None keeps the model's own template
+    formats: list[str]  # the prompt formats of both stages
+    end_tokens: list[int]  # of both stages. The first token ends the saved template's answers
 
 
 def find_first_stage(config: ModelConfig, data: DataConfig, resume: ResumeState | None) -> FirstStage | None:
-    """Returns the template of `--init_adapter`, if it applies. A run's checkpoint stands in for one that is gone."""
+    """Returns the template of `--init_adapter`, if it applies. If the adapter is gone, a checkpoint supplies it."""
     if not config.init_adapter:
         return None
     adapter = Path(config.init_adapter).expanduser()
@@ -40,32 +40,32 @@ def find_first_stage(config: ModelConfig, data: DataConfig, resume: ResumeState 
         template = template_in(folder)
     except (OSError, ValueError) as error:
         raise UserError(f"The chat template in {folder} cannot be read ({first_line(error)}).") from None
-    # A flag that asks for chats gets the base's template in the place of a prompt format.
+    # A flag that asks for chats gets the base model's template instead of a prompt format.
     if not template or (is_prompt_format(template) and not keeps_template(data)):
         return None
     return FirstStage(template, record)
 
 
 def template_to_save(data: TrainingData, first: FirstStage | None) -> SavedTemplate:
-    """Returns the first stage's template with its mode, unless a flag asks for another, and else this run's."""
+    """Returns the first stage's template if the flags keep it and its kwargs, and otherwise this run's template."""
     config = data.encoder.config
     own = SavedTemplate(data.template_to_ship(), data.formats, data.end_tokens())
     if not first or not keeps_template(config):
         return own
     if first.record:
         is_same_mode = config.chat_template_kwargs == first.record.config.chat_template_kwargs
-        if not (first.record.has_own_template and is_same_mode):  # without one, it trained no prompts
+        if not (first.record.has_own_template and is_same_mode):  # no template means no prompts were trained
             return own
-    elif TEMPLATED & set(data.formats):  # an adapter from elsewhere does not say which mode it was trained in
+    elif TEMPLATED & set(data.formats):  # an adapter from elsewhere does not record its template kwargs
         return own
     prompt_format = prompt_format_of(first.template)
-    asked_in = prompt_format.name if prompt_format else "chat"
-    if others := sorted(set(data.formats) & set(BY_PREFERENCE) - {asked_in}):
+    saved_format = prompt_format.name if prompt_format else "chat"
+    if others := sorted(set(data.formats) & set(BY_PREFERENCE) - {saved_format}):
         log.warning(
-            f"Some rows are trained as {' and '.join(others)}, but the result keeps the template of --init_adapter. "
-            "--prompt_format chat trains rows through a chat template."
+            f"Some examples are trained as {' and '.join(others)}, but the result keeps --init_adapter's template. "
+            "--prompt_format chat trains examples through a chat template."
         )
     encoder = data.encoder
     stops = [] if prompt_format else encoder.tokenizer.convert_tokens_to_ids(encoder.answers.stops)
     end_tokens = dict.fromkeys([*(first.record.end_tokens if first.record else stops), *own.end_tokens])
-    return SavedTemplate(first.template, sorted({*data.formats, asked_in}), list(end_tokens))
+    return SavedTemplate(first.template, sorted({*data.formats, saved_format}), list(end_tokens))

@@ -1,4 +1,4 @@
-"""Adds to a resolved job what only training needs, and checks it before any weight is read."""
+"""Extends a resolved job with what only training needs, and checks the job before training starts."""
 
 import math
 from dataclasses import dataclass, replace
@@ -63,7 +63,7 @@ def set_up_training(job: Job, precision: Precision, world: World) -> TrainingJob
     summary = world.run_on_main(lambda: _summarize(job))
     rows_per_step = job.workload.rows_per_step
     job.objective.check_step_size(rows_per_step, job.flags.packing)
-    # A run that ends within its first epoch needs only that epoch to be the same.
+    # A run that ends within its first epoch can resume if the first epoch's data is unchanged.
     is_one_epoch = job.steps <= (summary.steps_per_epoch or 0)
     if job.resume and not (is_one_epoch and job.resume.record.data_fingerprint == summary.first_epoch_fingerprint):
         job.resume.check_data(job.flags, summary.fingerprint, summary.template.formats)
@@ -72,7 +72,7 @@ def set_up_training(job: Job, precision: Precision, world: World) -> TrainingJob
     if not probe.supports_varlen and job.plan.batch_size != 1 and rows_per_step != 1:
         log.info("This model cannot use variable-length attention, so each row gets a micro-step of its own")
     if job.model.random_weights:
-        log.warning("The weights are random, so this run shows speed and memory, and its result is of no use.")
+        log.warning("The weights are random, so this run only shows speed and memory. Its result is useless.")
     spec = ModelSpec(job.model, pretrained, probe, precision, job.resumed_adapters)
     return TrainingJob(**vars(replace(job, pretrained=pretrained)), spec=spec, summary=summary)
 
@@ -94,16 +94,16 @@ def _summarize(job: Job) -> DataSummary:
 
 
 def check_weights(job: Job, model: Model) -> list[str]:
-    """Checks the base model on rank 0. Returns the template's tokens that it has never seen and that should train."""
+    """Checks the base model on rank 0, and returns the untrained template tokens that should become trainable."""
     config = job.model
     if model.stored and job.resume:
         job.resume.check_weights(config.model_name, partial(has_fingerprint, model.stored))
     elif model.stored and config.init_adapter:
-        its_run = read_record(Path(config.init_adapter).expanduser())
-        if its_run and not has_fingerprint(model.stored, its_run.model_fingerprint):
+        record = read_record(Path(config.init_adapter).expanduser())
+        if record and not has_fingerprint(model.stored, record.model_fingerprint):
             log.warning(
-                f"--init_adapter {config.init_adapter} was trained on {its_run.base_model}, whose weights "
-                f"are not those of --model_name {config.model_name}. It may not do here what it learned."
+                f"--init_adapter {config.init_adapter} was trained on {record.base_model}, whose weights "
+                f"are not those of --model_name {config.model_name}. The adapter may not work on this model."
             )
     return untrained_tokens(job.data, model) if job.data else []
 

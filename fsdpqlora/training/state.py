@@ -20,7 +20,7 @@ class TrainState(RunContext):
     train_step: TrainStep
     history: History
     exporter: Exporter
-    checkpoint: Checkpoint | None  # that this start resumes from
+    checkpoint: Checkpoint | None  # the checkpoint that the run resumes from
     resources: ExitStack  # closed when training ends, however it ends
     callbacks: list[Any] = field(default_factory=list)
 
@@ -33,9 +33,9 @@ class TrainState(RunContext):
             getattr(callback, event)(*arguments)
 
     def rejection(self) -> UserError | None:
-        """Returns the first reason that a callback has against saving the present weights."""
+        """Returns the first callback's reason not to save the current weights, or None."""
         return next(filter(None, (callback.reject_weights() for callback in self.callbacks)), None)
 
     def is_logged(self, line: Line) -> bool:
-        """Returns whether --logging_steps lets this line of the history through."""
+        """Returns whether --logging_steps selects this line of the history."""
         return "loss" not in line or line["step"] % self.job.trainer.logging_steps == 0 or line["step"] == self.steps

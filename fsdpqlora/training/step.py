@@ -48,7 +48,7 @@ class TrainStep:
             _turn_off_dropout(self._module)
 
     def step(self, number: int, step: Step, check: Check = lambda: None) -> Metrics:
-        """Calls `check` before each micro-step. If that raises, only the gradients have changed."""
+        """Trains one step and returns its metrics. If `check` raises between micro-steps, no weight has changed."""
         started = time.perf_counter()
         loss_scale = self.grad_scaler.loss_scale
         step = self._objective.prepare(self.runner, step, check)
@@ -61,8 +61,9 @@ class TrainStep:
         grad_norm = math.hypot(*shard_norms) / math.sqrt(self._world.replicas) / loss_scale
         means = self._objective.means(sum_over_ranks(ranks), self._objective.normalizer(step))
         lr = learning_rate(self._config, number - 1)
-        if number == 1:
-            self._warn_of_unused_weights()
+        if number == 1 and (unused := [name for name, weight in self.weights.items() if weight.grad is None]):
+            names = short_list(unused)
+            log.warning(f"The model does not use these trainable weights, so they will not change: {names}.")
         if self.grad_scaler.admits(number, means["loss"], grad_norm):
             self.update(lr, min(1.0, self._config.max_grad_norm / (grad_norm + 1e-6)) / loss_scale)
         self.zero_grad()
@@ -143,19 +144,13 @@ class TrainStep:
     def gradients(self) -> list[Tensor]:
         return [local_tensor(weight.grad) for weight in self.weights.values() if weight.grad is not None]
 
-    def _warn_of_unused_weights(self) -> None:
-        if unused := [name for name, weight in self.weights.items() if weight.grad is None]:
-            log.warning(
-                f"The model does not use these trainable weights, so they will not change: {short_list(unused)}."
-            )
-
 
 def sum_over_ranks(ranks: Sequence[Metrics]) -> Metrics:
     return {name: sum(rank[name] for rank in ranks) for name in ranks[0]}
 
 
 def _turn_off_dropout(root: nn.Module) -> None:
-    """Turns off the model's own dropout, and not the adapters'."""
+    """Turns off the base model's dropout. The adapters keep their dropout."""
     for module in root.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0

@@ -1,6 +1,6 @@
-"""Finds the chat template's tokens that the model has never seen, so that their rows train (`--template_tokens`).
+"""Finds the chat template's tokens that the model has never seen, for `--template_tokens`.
 
-An adapter cannot teach a model to write a token whose row is like many others, so the model would never stop.
+An untrained token's embedding resembles many others, so an adapter alone cannot teach the model to stop with it.
 """
 
 from fsdpqlora.config.flags import recipe_of
@@ -31,25 +31,23 @@ def with_template_tokens(
         return pretrained.with_tokens(names)
     if not data.chat_template:
         return pretrained
-    # A borrowed template may end a turn with a tag that this tokenizer spells in pieces, which can stop nothing.
+    # Another model's template may end a turn with a tag that this tokenizer splits. A split tag cannot stop generation.
     ends = Encoder(data, tokenizer).answers.ends
     return pretrained.with_tokens([end for end in ends if end not in tokenizer.get_vocab()])
 
 
 def untrained_tokens(data: TrainingData, model: Model) -> list[str]:
-    """Returns the tokens whose rows are yet to be made trainable. Where the flags forbid that, it warns."""
+    """Returns the tokens whose embedding rows must become trainable. It only warns if the flags forbid training."""
     config = model.spec.config
     pretrained = model.spec.pretrained
     tokens = {token: index for token, index in data.template_tokens().items() if index not in pretrained.added_ids}
-    # A full fine-tune trains every row anyway. It names the untrained ones only so that they start at the mean.
+    # A full fine-tune trains every embedding row. It lists untrained tokens only to start their rows at the mean.
     if not tokens or config.random_weights or (recipe_of(config).trains_all and config.template_tokens != "auto"):
         return []
     untrained = untrained_rows(model.embedding, list(tokens.values()), data.encoder.added_tokens.values())
     names = sorted(token for token in tokens if tokens[token] in untrained)
-    has_its_rows = bool(
-        model.adapter_spec and model.adapter_spec.init_adapter and model.adapter_spec.init_adapter.token_ids
-    )
-    if names and (config.template_tokens != "auto" or has_its_rows):
+    init_adapter = model.adapter_spec.init_adapter if model.adapter_spec else None
+    if names and (config.template_tokens != "auto" or (init_adapter and init_adapter.token_ids)):
         log.warning(
             f"The model has not been trained on the template's {', '.join(names)}, and may never learn to stop. "
             "A new run without --template_tokens and --init_adapter trains their rows."
@@ -60,10 +58,10 @@ def untrained_tokens(data: TrainingData, model: Model) -> list[str]:
     return names
 
 
-def as_flag(config: ModelConfig, pretrained: Pretrained) -> str | list[str]:
-    """Returns the value that gives the same tokens again."""
+def template_tokens_flag(config: ModelConfig, pretrained: Pretrained) -> str | list[str]:
+    """Returns the --template_tokens value that selects the same tokens again."""
     if config.template_tokens != "auto" or pretrained.tokenizer is None:
         return config.template_tokens
-    typed = token_names(config.add_tokens)
-    names = [token for token in pretrained.tokenizer.convert_ids_to_tokens(pretrained.added_ids) if token not in typed]
-    return names or "none"
+    explicit = token_names(config.add_tokens)
+    added = pretrained.tokenizer.convert_ids_to_tokens(pretrained.added_ids)
+    return [token for token in added if token not in explicit] or "none"

@@ -1,4 +1,4 @@
-"""Runs the training loop from wherever a run stands. `callbacks/` holds what happens at its events."""
+"""Runs the training loop, from the start or from a checkpoint, and sends its events to the callbacks."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -32,7 +32,7 @@ def start_state(
     world: World,
     resources: ExitStack,
 ) -> TrainState:
-    """Builds a run's parts. From here until `resources` closes, a signal makes the run save and stop."""
+    """Returns the initial state. Until `resources` closes, a signal makes the run save and stop."""
     step = checkpoint.state["step"] if checkpoint else 0
     lines = world.run_on_main(lambda: read_history(folder.path, step) if checkpoint else [])
     evaluated_on = world.run_on_main(lambda: folder.record.eval_fingerprint)
@@ -89,7 +89,7 @@ class Trainer:
         except Stopped:
             raise self._save_and_stop() from None
         finally:
-            state.watchdog.pause()  # a logger may take its time to close
+            state.watchdog.pause()  # a logger may be slow to close
 
     def _train(self) -> None:
         state = self._state
@@ -118,7 +118,7 @@ class Trainer:
 
     def _steps(self) -> Iterator[Step]:
         state = self._state
-        state.watchdog.pause()  # a stream first reads up to its position
+        state.watchdog.pause()  # a stream may take long to reach the saved position
         try:
             yield from state.source.training(state.position, max(0, state.steps - state.step))
         except UserError:  # such as a bad example late in a stream, or a lost connection
@@ -136,9 +136,8 @@ class Trainer:
         state = self._state
         if split not in state.held_out_steps or (split == "eval" and state.step in state.history.evaluations):
             return
-        metrics = state.train_step.evaluate(
-            state.source.steps(split), state.held_out_steps[split], state.watchdog.check
-        )
+        count = state.held_out_steps[split]
+        metrics = state.train_step.evaluate(state.source.steps(split), count, state.watchdog.check)
         if split == "eval":
             state.emit("on_evaluate", metrics)
         self._log({"step": state.step} | {f"{split}_{name}": value for name, value in metrics.items()})
@@ -148,11 +147,11 @@ class Trainer:
         self._state.emit("on_log", line)
 
     def _save_result(self) -> None:
-        """Saves a checkpoint first, because evaluating may take long. Older ones stay until the evaluation passes."""
+        """Saves a checkpoint before the slow evaluation, and keeps older checkpoints until the evaluation passes."""
         state = self._state
         self._checkpoints.save(prune=False)
         was_rejected = state.rejection() is not None
-        # If no earlier result exists, there is none to lose, so export before evaluating.
+        # Export before evaluating, unless the export would replace an earlier result or the weights are suspect.
         exports_first = not (state.resume and state.resume.has_result) and not was_rejected
         if self._config.save_model and exports_first:
             state.exporter.save_result(state.step)

@@ -208,7 +208,7 @@ def test_an_old_run_whose_rows_are_now_read_otherwise_opens_whole(ranks, stopped
     expected = oracle.with_adapter(oracle.dequantized_model("model"), "run").merge_and_unload().cpu()
     torch.testing.assert_close(oracle.plain_model("merged").cpu().state_dict(), expected.state_dict())
 
-    with pytest.raises(UserError, match="written as alpaca, and now are as chat") as error:
+    with pytest.raises(UserError, match="formatted as alpaca, and now as chat") as error:
         ranks.call(1, fsdpqlora.train, parse("--output_dir run --num_epochs 2 --device cpu"))
     command = str(error.value).rpartition("\nfsdpqlora train ")[2]
     assert "--init_adapter run/checkpoints/step-2" in command

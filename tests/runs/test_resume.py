@@ -221,7 +221,7 @@ def test_a_checkpoint_cannot_run_code(train, tmp_path):
 
 def test_a_full_disk_keeps_the_last_good_checkpoint_and_the_run(train):
     run = train(toys.TWO, FullDisk(good=1), max_steps=3, save_steps=1, keep_checkpoints=1, **SMALL)
-    assert "step 2 cannot be written ([Errno 28] No space left on device). That of step 1 is kept" in run.output
+    assert "step 2 cannot be written ([Errno 28] No space left on device). Step 1 is still saved" in run.output
     assert (run.record["status"], checkpoints(run.folder)) == ("finished", ["step-1"])
 
 

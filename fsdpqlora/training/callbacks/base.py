@@ -12,7 +12,7 @@ from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.state import TrainState
 from fsdpqlora.training.step import Metrics, TrainStep
 
-# Each event goes to them in this order.
+# The callbacks get each event in this order.
 CALLBACKS = [
     "int8_check:Int8Check",
     "expert_load:ExpertLoad",
@@ -33,26 +33,26 @@ class Callback:
 
     @staticmethod
     def applies_to(job: TrainingJob) -> bool:
-        """Runs on every rank before any weight is read, and may refuse the job."""
+        """Returns whether the job uses this callback. It runs before any weight is read, and may refuse the job."""
         return True
 
     @staticmethod
     @contextmanager
     def dry_run(train_step: TrainStep, largest: Step) -> Iterator[None]:
-        """Wraps the dry run, to take any GPU memory that the callback will need beyond a step's."""
+        """Wraps the dry run, so that the callback can allocate any GPU memory that it needs beyond a step's."""
         yield
 
     def __init__(self, state: TrainState) -> None:
         self.state = state
 
     def on_start(self) -> None:
-        """The model has its initial weights. Neither the objective's setup nor loading a checkpoint has happened."""
+        """The model has its initial weights. The objective is not set up yet, and no checkpoint is loaded."""
 
     def on_resume(self, saved: dict[str, Any]) -> None:
         """A checkpoint has been loaded. `saved` has what `on_save` added to it."""
 
     def on_train_begin(self) -> None:
-        """The first step of this start comes next."""
+        """The loop is about to take its first step, in a new or a resumed run."""
 
     def on_step_end(self, step: Step, metrics: Metrics) -> None:
         """A step is done. Whatever a callback adds to `metrics` is logged."""
@@ -67,17 +67,17 @@ class Callback:
         """A checkpoint is about to be written, with `saved` as its JSON state."""
 
     def reject_weights(self) -> UserError | None:
-        """Returns why the present weights must not become a checkpoint or the result."""
+        """Returns why the current weights must not become a checkpoint or the result."""
         return None
 
     def on_train_end(self) -> None:
-        """The last step is done, and nothing of it has been saved."""
+        """The last step is done, and is not saved yet."""
 
     def on_end(self) -> None:
         """The result and the finished record have been written."""
 
     def on_error(self, error: UserError) -> None:
-        """The run is failing with this error. A callback may raise a more helpful one."""
+        """The run is failing with this error. A callback may raise a more helpful error."""
 
 
 def callbacks_for(job: TrainingJob) -> list[type[Callback]]:

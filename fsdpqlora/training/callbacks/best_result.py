@@ -38,14 +38,13 @@ class BestResult(Callback):
         best = read_record(state.folder.best)
         if best and best.eval_loss is not None and best.eval_fingerprint == state.job.summary.eval_fingerprint:
             return loss < best.eval_loss
-        # The best on other data may hold weights that are nowhere else, so only further training replaces it.
-        return loss < math.inf and (
-            not best or state.step > (state.checkpoint.state["step"] if state.checkpoint else 0)
-        )
+        # A best result from other evaluation data may be the only copy of its weights. Only new steps replace it.
+        first_step = state.checkpoint.state["step"] if state.checkpoint else 0
+        return loss < math.inf and (not best or state.step > first_step)
 
 
 def point_to_best(folder: RunFolder) -> None:
-    """Names `best/` if it evaluated better than the result."""
+    """Tells the user about `best/` if its evaluation loss is lower than the result's."""
     record = folder.record
     best = read_record(folder.best)
     if not best or best.eval_fingerprint != record.eval_fingerprint:

@@ -7,8 +7,8 @@ from fsdpqlora.system.logging import can_draw_bars, log
 from fsdpqlora.training.callbacks.base import Callback
 from fsdpqlora.training.history import Line, seconds_of
 
-# These have their own place in a step's line, or there is no room for them.
-NOT_APPENDED = ("step", "loss", "lr", "grad_norm", "tokens", "target_tokens", "tokens_per_second", "peak_memory_gib")
+# These metrics have a fixed place in a step's line or are not shown. All other metrics are appended.
+STEP_METRICS = ("step", "loss", "lr", "grad_norm", "tokens", "target_tokens", "tokens_per_second", "peak_memory_gib")
 
 
 class ConsoleLogger(Callback):
@@ -16,7 +16,7 @@ class ConsoleLogger(Callback):
 
     def on_start(self) -> None:
         state = self.state
-        self._steps: list[Line] = []  # since this start
+        self._steps: list[Line] = []  # the latest steps of this process
         self._bar = None
         if not logs_to(state.job.trainer, "stdout") and can_draw_bars():
             shape = "step {n}/{total} |{bar}| {desc}"
@@ -50,5 +50,5 @@ class ConsoleLogger(Callback):
 
 def _other_metrics(line: Line, prefix: str = "") -> str:
     metrics = {name.removeprefix(prefix): value for name, value in line.items()}
-    names = (name for name in metrics if name not in NOT_APPENDED and not name.endswith(("_chosen", "_rejected")))
+    names = (name for name in metrics if name not in STEP_METRICS and not name.endswith(("_chosen", "_rejected")))
     return "".join(f"  {name} {metrics[name]:.4g}" for name in names)

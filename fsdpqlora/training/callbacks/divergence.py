@@ -27,7 +27,7 @@ class DivergenceGuard(Callback):
         state = self.state
         if not state.job.trainer.check_divergence:
             return
-        state.watchdog.pause()  # a stream first reads its first examples
+        state.watchdog.pause()  # a stream may take long to yield its first examples
         source = replace(state.source, make_step=lambda loader, rows, split: loader.deal(rows))
         if sample := list(source.steps("train", _sample_steps)):
             # Where likelihoods may fall in a healthy run, the loss may rise by half the loss of random guessing.
@@ -54,10 +54,10 @@ class DivergenceGuard(Callback):
         saved["sample_loss"] = self.sample_loss.state(self.state.step) if self.sample_loss else None
 
     def reject_weights(self) -> UserError | None:
-        # An evaluation loss that was never finite shows bad examples and not bad training, so it does not count.
+        # An evaluation loss that was never finite points to bad examples instead of divergence, so it is ignored.
         losses = list(self.state.history.evaluations.values())
         if any(loss is not None for loss in losses) and losses[-1] is None:
-            return self._diverged(self._no_finite_loss())
+            return self._no_finite_loss()
         return self.sign_of_divergence()
 
     def on_train_end(self) -> None:
@@ -71,25 +71,22 @@ class DivergenceGuard(Callback):
             raise UserError(error.cause, f"{error.fix} {last_good}") from None
 
     def sign_of_divergence(self) -> Diverged | None:
-        """Returns what the training data shows to be wrong with the weights, if anything."""
+        """Returns an error if the training data shows that the weights have diverged."""
         sample = self.sample_loss
         scaler = self.state.train_step.grad_scaler
         if not self._gives_finite_loss() or (sample and sample.is_no_longer_finite(self.state.step)):
-            return self._diverged(self._no_finite_loss())
+            return self._no_finite_loss()
         if sample and (cause := sample.cause(self.state.step)):
-            return self._diverged(cause)
-        return self._diverged(scaler.describe_skips()) if scaler.is_unstable() else None
+            return Diverged(cause, scaler.likely_cause())
+        return Diverged(scaler.describe_skips(), scaler.likely_cause()) if scaler.is_unstable() else None
 
     def _stop_if_ruined(self) -> None:
         if self.sample_loss and (cause := self.sample_loss.cause(self.state.step)):
-            raise Diverged(
-                cause, "Training has probably diverged: lower --lr. --check_divergence false accepts such weights."
-            )
+            fix = "Training has probably diverged: lower --lr. --check_divergence false accepts such weights."
+            raise Diverged(cause, fix)
 
-    def _no_finite_loss(self) -> str:
-        return f"After step {self.state.step:,} the weights no longer give a finite loss."
-
-    def _diverged(self, cause: str) -> Diverged:
+    def _no_finite_loss(self) -> Diverged:
+        cause = f"After step {self.state.step:,} the weights no longer give a finite loss."
         return Diverged(cause, self.state.train_step.grad_scaler.likely_cause())
 
     def _gives_finite_loss(self) -> bool:
@@ -103,12 +100,12 @@ class DivergenceGuard(Callback):
         return self._loss_is_finite
 
     def _cross_entropy(self, steps: list[Step]) -> float:
-        """Returns the mean over the targets whose loss is finite, because training skips the others too."""
+        """Returns the mean loss over the target tokens. Like training, it skips losses that are not finite."""
         runner = self.state.runner
         sums = {"loss": 0.0, "targets": 0.0}
         with runner.evaluating():
             for batch in (batch for step in steps for batch in step.micro_batches):
-                self.state.watchdog.feed()  # and not `check`: after a signal, the last checkpoint is still measured
+                self.state.watchdog.feed()  # `check` would raise after a signal, before the last save
                 logprobs = runner.forward(batch)[0].logprobs.cpu()
                 finite = logprobs[logprobs.isfinite()]
                 sums["loss"] -= finite.sum().item()
@@ -117,7 +114,7 @@ class DivergenceGuard(Callback):
         return sums["loss"] / sums["targets"] if sums["targets"] else math.nan
 
     def _last_good_state(self) -> str:
-        """Names what the folder holds that was measured as good, and is from before any skipped steps."""
+        """Returns a message that lists the saved states that passed the check and precede any skipped steps."""
         folder = self.state.folder
         suspect = self.state.train_step.grad_scaler.first_suspect_step
         checkpoints = folder.checkpoints(before_step=suspect)
@@ -127,7 +124,7 @@ class DivergenceGuard(Callback):
             places.append(f"the result of step {steps:,} in {folder.path}")
         if (best := read_record(folder.best)) and best.steps:
             is_measured = self.sample_loss and self.sample_loss.is_good(best.steps, best.extra.get("sample_loss"))
-            if is_measured or not self.state.job.objective.examples:  # a supervised evaluation is such a measurement
+            if is_measured or not self.state.job.objective.examples:  # a supervised evaluation is also a check
                 places.append(f"the best result in {folder.best}")
         message = "No state is known to be good."
         if places:
@@ -135,7 +132,7 @@ class DivergenceGuard(Callback):
         elif checkpoints:
             message += f" The last checkpoint with a finite loss is {checkpoints[-1]}."
         if suspect is not None and folder.holds_work():
-            message += f" What else was saved from step {suspect:,} on may hold ruined weights."
+            message += f" Anything else saved from step {suspect:,} on may hold ruined weights."
         return message
 
     def _is_good(self, checkpoint: Path) -> bool:

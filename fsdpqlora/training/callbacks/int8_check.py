@@ -1,4 +1,4 @@
-"""Compares the INT8 gradient with the exact one before the first step, and refuses a model that INT8 harms."""
+"""Compares the INT8 gradient with the exact gradient before the first step, and refuses a model that INT8 harms."""
 
 import math
 from collections.abc import Iterator
@@ -43,16 +43,16 @@ class Int8Check(Callback):
         (first,) = state.source.training(START, 1)
         error = self._relative_error(replace(first, micro_batches=first.micro_batches[:1]))
         if error is None:
-            log.warning("--int8_matmul is not checked, as the exact gradient on the first rows is zero or not finite.")
+            log.warning("--int8_matmul is not checked, because the first batch's exact gradient is zero or not finite.")
             return
-        finding = f"With --int8_matmul, the gradient on the first rows is off by {error:.3f} of the exact one's norm"
+        finding = f"With --int8_matmul, the first batch's gradient is off by {error:.3f} of the exact gradient's norm"
         if not error <= MAX_ERROR:
-            raise UserError(f"{finding}, and the limit is {MAX_ERROR}.", "Leave it out for this model.")
+            raise UserError(f"{finding}, and the limit is {MAX_ERROR}.", "Leave the flag out for this model.")
         log.info(finding)
         state.world.run_on_main(lambda: state.folder.update(int8_gradient_error=error))
 
     def _relative_error(self, step: Step) -> float | None:
-        """Returns None if the exact gradient is itself zero or not finite."""
+        """Returns the INT8 gradient's relative error, or None if the exact gradient is zero or not finite."""
         state = self.state
         scaler = state.train_step.grad_scaler
         loss_scale = scaler.loss_scale
@@ -68,7 +68,7 @@ class Int8Check(Callback):
 
 
 def _gradient_norms(train_step: TrainStep, step: Step, check: Check) -> Tensor:
-    """Returns two norms of this rank's shards: of the two gradients' difference, and of the exact gradient."""
+    """Returns the norms of `int8_grad - exact_grad` and of `exact_grad`, over this rank's shards."""
     with exact_matmuls(train_step.runner.module):
         train_step.accumulate_gradients(1, step, check)
     exact = train_step.gradients()

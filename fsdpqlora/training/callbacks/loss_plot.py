@@ -16,7 +16,7 @@ class LossPlot(Callback):
         self._pending.callback(self._plot)
 
     def on_end(self) -> None:
-        self._pending.close()  # now, so that a later callback can upload the plot
+        self._pending.close()  # draws now, so that a later callback can upload the plot
 
     def _plot(self) -> None:
         history = self.state.history

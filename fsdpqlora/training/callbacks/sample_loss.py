@@ -1,4 +1,4 @@
-"""Finds weights that are ruined but finite, by their loss on a fixed sample of the training data.
+"""Detects weights that have diverged but are still finite, by their loss on a fixed sample of the training data.
 
 The loss is the cross-entropy of the good answers under every objective. A preference loss would not do: a ruined model
 can still rank its pairs.
@@ -33,7 +33,7 @@ def fixed_sample(sampler: Sampler) -> list[Document]:
 
 
 def _candidates(sampler: Sampler) -> Iterator[Document]:
-    """Yields twice the examples that are needed, because rejected answers are of no use. A file may be sorted."""
+    """Yields twice the needed examples, because rejected answers are dropped. They span a file, which may be sorted."""
     if isinstance(sampler, StreamingSampler):
         yield from islice(sampler.documents(), 2 * SAMPLE_EXAMPLES)
         return
@@ -43,37 +43,37 @@ def _candidates(sampler: Sampler) -> Iterator[Document]:
 
 
 class SampleLoss:
-    """Compares the weights' loss with a baseline: the loss at the start, or that of a worse, unchecked result.
+    """Compares the weights' loss with a baseline: the initial loss, or an unchecked earlier result's higher loss.
 
-    States that pass do not raise the baseline, or a run could be ruined a little at each checkpoint.
+    A passed check does not raise the baseline. Otherwise a run could be ruined a little at each checkpoint.
     """
 
     def __init__(self, measure: Callable[[], float], margin: float) -> None:
-        """`measure` returns the sample's loss under the present weights. `margin` is the rise that is allowed."""
+        """`measure` returns the sample's loss under the current weights. `margin` is the rise that is allowed."""
         self._measure = measure
         self._margin = margin
         self._losses: dict[int, float] = {}  # by step
         self._start = math.nan
         self._baseline = math.nan
-        self._failing_since: int | None = None  # the first step of the present series of failed checks
+        self._failing_since: int | None = None  # the first step of the current series of failed checks
 
     def begin(self, saved: dict[str, Any] | None) -> None:
-        """Takes a checkpoint's `state`, if it has one. Call this before that checkpoint's weights are loaded."""
+        """Sets the baseline from a saved `state`, or else measures it. Call this before a checkpoint is loaded."""
         self._start = saved["start"] if saved else self.loss(0)
         self._baseline = saved["baseline"] if saved else self._start
 
     def accept(self, step: int) -> None:
-        """Makes the present weights the baseline if they are worse than the start."""
+        """Raises the baseline to the current weights' loss, if their loss is higher."""
         self._baseline = max(self._baseline, self.loss(step))
 
     def loss(self, step: int) -> float:
-        """Measures the present weights, which are those after `step`."""
+        """Returns the sample's loss after `step`, which must be the current step."""
         if step not in self._losses:
             self._losses[step] = self._measure()
         return self._losses[step]
 
     def cause(self, step: int) -> str | None:
-        """Returns how the present weights are much worse than the baseline, if they are."""
+        """Returns a message if the current loss is far above the baseline, or else None."""
         if not (loss := self.loss(step)) > self._limit(self._baseline):
             return None
         earlier = f" and {self._baseline:.3g} in the earlier result" if self._baseline > self._start else ""
@@ -83,7 +83,7 @@ class SampleLoss:
         )
 
     def has_not_recovered(self, step: int) -> bool:
-        """Returns whether the checks have failed for so long that it is no spike. Call it for each checkpoint."""
+        """Returns whether the checks have failed for longer than a spike lasts. Call this for each checkpoint."""
         self._failing_since = (self._failing_since or step) if self.cause(step) else None
         return step - (self._failing_since or step) >= STEPS_TO_RECOVER
 
@@ -91,7 +91,7 @@ class SampleLoss:
         return math.isfinite(self._start) and not math.isfinite(self.loss(step))
 
     def is_good(self, step: int, saved: dict[str, Any] | None) -> bool:
-        """Returns whether that step's weights were measured, now or for their checkpoint, as close to the start."""
+        """Returns whether the step's loss, from this process or from `saved`, is close to the initial loss."""
         loss = self._losses.get(step, saved["loss"] if saved else math.inf)
         return loss <= self._limit(self._start)
 

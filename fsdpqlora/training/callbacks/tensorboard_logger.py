@@ -1,4 +1,4 @@
-"""Writes a run's figures for TensorBoard. No failure to write stops a run."""
+"""Writes a run's metrics for TensorBoard. A failed write never stops the run."""
 
 import math
 from contextlib import suppress
@@ -21,7 +21,7 @@ class TensorBoardLogger(Callback):
         return logs_to(job.trainer, "tensorboard")
 
     def on_start(self) -> None:
-        """Hides what earlier starts wrote, and logs again the history that still holds."""
+        """Purges the events from before a resume, and logs the kept history again."""
         try:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -37,7 +37,7 @@ class TensorBoardLogger(Callback):
             for name, value in line.items() if self._writer and self.state.is_logged(line) else ():
                 if name != "step" and value is not None and math.isfinite(value):
                     self._writer.add_scalar(_tag(name), value, line["step"])
-        except Exception as error:  # a full disk, which its thread hands on
+        except Exception as error:  # the writer's thread passes on errors such as a full disk
             self._give_up(error)
 
     def _close(self) -> None:
