@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fsdpqlora
+from fsdpqlora.model.context import ForwardContext, forward_context
 from fsdpqlora.model.parallel.host_embedding import HostEmbedding
 from fsdpqlora.model.parallel.host_memory import HOST, HostMemory, pack_slabs
 from fsdpqlora.planning.planner import Planner
@@ -45,7 +46,7 @@ def with_the_embedding_on_the_host(config):
         found = plan(*arguments)
         return replace(found, policy=replace(found.policy, embedding_on_host=True))
 
-    with patch.object(Planner, "plan", changed), spy(HostEmbedding, "_look_up") as look_up:
+    with patch.object(Planner, "plan", changed), spy(HostEmbedding, "_host_ids") as look_up:
         return fsdpqlora.train(config) | {"looked_up": look_up.called}
 
 
@@ -74,7 +75,8 @@ def test_its_rows_leave_the_activations_their_reserved_buffers(train, tmp_path):
 def test_ids_that_a_decoder_has_changed_are_read_back():
     embedding = torch.nn.Embedding(9, 4).requires_grad_(False)
     ids = torch.tensor([3, 1, 4])
-    HostEmbedding(embedding, HOST).expect(ids, ids.numpy().copy())
-    for change in (lambda: ids[None], lambda: ids[None, 1:], lambda: ids[None] + 1, lambda: ids.add_(1)[None]):
-        asked = change()
-        assert torch.equal(embedding(asked), embedding.weight[asked])
+    look_up = HostEmbedding(embedding, HOST)
+    with forward_context(ForwardContext((3,), ids, host_input_ids=ids.numpy().copy(), input_version=ids._version)):
+        for change in (lambda: ids[None], lambda: ids[None, 1:], lambda: ids[None] + 1, lambda: ids.add_(1)[None]):
+            asked = change()
+            assert torch.equal(look_up(asked), embedding.weight[asked])
