@@ -1,1 +1,1 @@
-"""Builds the sharded model in short passes, whose order is in `build.py`."""
+"""Builds the sharded model in short passes. `build.py` runs them in order."""

@@ -64,13 +64,13 @@ from fsdpqlora.weights.readers import list_tensors
 
 @dataclass(frozen=True)
 class MetaModel:
-    model: Any  # transformers' own, with any new layers and tokens, and what is to train unfrozen
+    model: Any  # transformers' model, with any new layers and tokens, and with its trainable weights unfrozen
     hf_config: Any
     sources: LazyStateDict
     experts: dict[str, ExpertsLayout]
     adapter_spec: AdapterSpec | None
     aux_loss_coef: float
-    token_rows: LazyStateDict = field(default_factory=dict)  # trained ones, where no adapter brings them
+    token_rows: LazyStateDict = field(default_factory=dict)  # trained token rows that are not part of an adapter
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Model:
         use_kernels(self.module, kernels)
 
     def use_slices(self, slice_tokens: int) -> None:
-        """Makes the layers work through so many tokens at a time, or with 0 through all at once."""
+        """Makes the layers process `slice_tokens` tokens at a time. 0 turns slicing off."""
         self.module.slice_tokens = slice_tokens
         for mlp in self.sliced_mlps:
             mlp.use_slices(slice_tokens)
@@ -129,7 +129,7 @@ def use_kernels(root: nn.Module, kernels: Kernels) -> None:
 
 
 def stored_tensors(spec: ModelSpec) -> LazyStateDict:
-    """Lists the tensors in the model's files, and downloads the files if need be, once their index fits the model."""
+    """Lists the tensors in the model's files. Missing files are downloaded once their index is checked."""
     pretrained = spec.pretrained
     files = pretrained.files
     if keys := files.keys_before_download():
@@ -139,7 +139,7 @@ def stored_tensors(spec: ModelSpec) -> LazyStateDict:
 
 
 def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, device: Any = HOST) -> MetaModel:
-    """Runs stage 1. Without `stored` tensors, the weights are random ones, drawn for `device`."""
+    """Runs stage 1. Without `stored` tensors, the weights are drawn at random for `device`."""
     config = spec.config
     pretrained = spec.pretrained
     recipe = recipe_of(config)
@@ -178,7 +178,7 @@ def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, devic
 
 
 def file_layout_of(spec: ModelSpec, stored: LazyStateDict | None) -> FileLayout:
-    """Returns how to write this model so that its files look like those of its base."""
+    """Returns the layout with which this model's saved files look like its base model's files."""
     config = spec.config
     hf_config = spec.pretrained.hf_config
     model = init_on_meta(hf_config, spec.precision.frozen, "eager", config.trust_remote_code)
@@ -198,8 +198,14 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
     patch_mixers(model)
     patch_rope(model)
     replace_experts(model, meta_model.experts, dtype)
-    experts = [model.get_submodule(name) for name in meta_model.experts]
-    unquantized_linears = _quantize(model, meta_model, spec) if recipe.quantizer else []
+    experts = {name: model.get_submodule(name) for name in meta_model.experts}
+    unquantized_linears = []
+    if recipe.quantizer:
+        nonstandard = spec.probe.nonstandard_linears
+        unquantized_linears = quantize(model, sources, spec.config, dtype, nonstandard, spec.pretrained.bnb_settings)
+        if spec.config.quantized_experts:
+            quantize_experts(experts, sources, spec.config, spec.pretrained.has_mxfp4_experts)
+        warn_of_dense_weights(model)
     if spec.config.int8_matmul:
         apply_int8(model)
     load_targets = list_load_targets(model, sources)
@@ -216,6 +222,7 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
     patch_modules(model)
     blocks = make_blocks(model)
     module = CausalLM(model, dtype, dropout_keys, meta_model.aux_loss_coef)
+    mlps = [SlicedMlp(block.layer, spec.precision) for block in blocks if can_slice(block.layer)]
     return Model(
         spec=spec,
         module=module,
@@ -225,31 +232,17 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
         load_targets=load_targets,
         adapter_spec=adapter_spec,
         adapters=adapters,
-        experts=experts,
+        experts=list(experts.values()),
         token_rows=token_rows,
         embedding=embedding,
         movable_embedding=movable_embedding(model.get_input_embeddings(), module),
-        sliced_mlps=[*(SlicedMlp(block.layer, spec.precision) for block in blocks if can_slice(block.layer)), *experts],
+        sliced_mlps=[*mlps, *experts.values()],
         unquantized_linears=unquantized_linears,
     )
 
 
-def _quantize(model: Any, meta_model: MetaModel, spec: ModelSpec) -> list[str]:
-    config = spec.config
-    pretrained = spec.pretrained
-    sources = meta_model.sources
-    unquantized_linears = quantize(
-        model, sources, config, spec.precision.compute, spec.probe.nonstandard_linears, pretrained.bnb_settings
-    )
-    if config.quantized_experts:
-        experts = {name: model.get_submodule(name) for name in meta_model.experts}
-        quantize_experts(experts, sources, config, pretrained.has_mxfp4_experts)
-    warn_of_dense_weights(model)
-    return unquantized_linears
-
-
 def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Model:
-    """Runs stages 1 and 2. It downloads the weights once on each machine, and refuses any that do not fit."""
+    """Runs stages 1 and 2. It downloads the weights once on each machine, and checks them against the model."""
     stored = None
     if not spec.config.random_weights:
         stored = world.local_main_first(lambda: stored_tensors(spec))
@@ -278,14 +271,14 @@ def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load:
     apply_fsdp(model.module, blocks, offloaded, host, recipe_of(config).trains_all, spec.precision, world)
     if load:
         load_weights(model.load_targets, world.device, world.mesh.size(-1), config.loading_workers, config.read_ahead)
-        world.barrier()  # for a rank with a slower disk
+        world.barrier()  # another rank may have a slower disk
     unsharded = [index for index in offloaded if not isinstance(blocks[index].layer, FSDPModule)]
     offloader = WeightOffloader(blocks, unsharded, world.device) if unsharded else None
     if load:
         initialize_added_weights(model, offloader, config.seed)
     if config.int8_matmul:
         calibrate_int8(model.module, spec, world.device)
-    model.use_slices(policy.slice_tokens)  # only now, as calibrating must see its whole text at once
+    model.use_slices(policy.slice_tokens)  # after the calibration, which must see its whole text at once
     if load:
         model.load_init_adapter()
         log.debug(str(model.module))

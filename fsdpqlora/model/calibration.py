@@ -10,7 +10,7 @@ from fsdpqlora.model.parallel.fsdp import reshard
 from fsdpqlora.model.quantization.int8 import int8_matmuls
 from fsdpqlora.model.spec import ModelSpec
 
-# A fixed text and not the data, so that the outliers depend neither on the rows nor on how a step is split.
+# The text is fixed, so that the outliers depend neither on the training data nor on how a step is split.
 SENTENCE = (
     'On 12 March, the harbour master wrote: "High tide is at 6:45, so 3 of the 14 boats (about 21%) must wait."\n\n'
     "Question: How many boats can leave? Answer: 14 - 3 = 11, and they left before the rain began."

@@ -34,7 +34,7 @@ class CausalLM(nn.Module):
         text_config = model.config.get_text_config()
         self.decoder = find_decoder(model)
         self.head = LMHead(model.get_output_embeddings(), text_config, dtype)
-        self.dropout_keys = dropout_keys  # here so that its buffer moves to the device
+        self.dropout_keys = dropout_keys  # registered here so that its buffer moves to the device
         self.kernels = TORCH_KERNELS
         self.slice_tokens = 0
         self.aux_loss_coef = aux_loss_coef
@@ -55,7 +55,7 @@ class CausalLM(nn.Module):
             self._text_config._attn_implementation = previous
 
     def forward(self, batch: MicroBatch[Tensor], uniform_grad: bool = False) -> ModelOutput:
-        """`LMHead.logprobs` explains `uniform_grad`."""
+        """Returns the target tokens' log-probabilities. `LMHead.logprobs` explains `uniform_grad`."""
         options = {"output_router_logits": True} if self.aux_loss_coef and self.training else {}
         calls = [self.decode(context, **options) for context in self._contexts(batch)]
         aux_loss = None
@@ -77,7 +77,7 @@ class CausalLM(nn.Module):
             return self.decoder(input_ids=context.input_ids[None], use_cache=False, **options)
 
     def _contexts(self, batch: MicroBatch[Tensor]) -> Iterator[ForwardContext]:
-        """Yields one for the whole batch, or one for each sequence if the decoder cannot keep sequences apart."""
+        """Yields one context for the whole batch, or one per sequence if the decoder cannot keep sequences apart."""
         common: dict[str, Any] = {"kernels": self.kernels, "slice_tokens": self.slice_tokens}
         if self._supports_varlen or len(batch.seq_lens) == 1:
             shared = {each.name: vars(batch)[each.name] for each in fields(ForwardContext) if each.name in vars(batch)}

@@ -1,4 +1,4 @@
-"""Carries a micro-batch's facts to the modules inside transformers' layers, most of which get only their input."""
+"""Carries a micro-batch's metadata to the modules inside transformers' layers, most of which get only their input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,9 +32,9 @@ class ForwardContext:
 
     @cached_property
     def int64_cu_seqlens(self) -> tuple[Tensor, Tensor]:
-        """Returns them on the device and on the host. All layers must get the same tensors, for fla's cache."""
-        on_the_host = torch.tensor([0, *accumulate(self.seq_lens)])
-        return on_the_host.to(self.position_ids.device, non_blocking=True), on_the_host
+        """Returns `cu_seqlens` on the device and on the host. fla's cache needs the same tensors in every layer."""
+        on_host = torch.tensor([0, *accumulate(self.seq_lens)])
+        return on_host.to(self.position_ids.device, non_blocking=True), on_host
 
 
 _CURRENT: ContextVar[ForwardContext | None] = ContextVar("fsdpqlora.forward_context", default=None)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 
-CHUNK_BYTES = 2**28  # of logits: enough rows that reading the head again for each chunk costs little
-# What models do to their logits, by its names in their configs. The start-up probe catches any that is not here.
+CHUNK_BYTES = 2**28  # of logits. A chunk this large makes reading the head once per chunk cheap
+# The config keys by which models scale or cap their logits. The start-up probe catches a model that uses another key.
 MULTIPLIERS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 DIVISORS = ("logits_scaling",)
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -36,7 +36,7 @@ class LMHead(nn.Module):
     def logprobs(self, hidden: Tensor, targets: Tensor, uniform_grad: bool) -> Tensor:
         """Maps `hidden` [targets, hidden_size] to the log-probability of each target.
 
-        With `uniform_grad`, the caller promises that all of them will get the same gradient.
+        With `uniform_grad`, the caller promises that every log-probability will get the same gradient.
         """
         if torch.is_grad_enabled():
             return _ChunkedLogprobs.apply(hidden, targets, self, uniform_grad, *self.trainable_weights())
@@ -72,10 +72,7 @@ class LMHead(nn.Module):
 
 
 def _setting(text_config: Any, names: tuple[str, ...]) -> float | None:
-    for name in names:
-        if value := getattr(text_config, name, None):
-            return value
-    return None
+    return next(filter(None, (getattr(text_config, name, None) for name in names)), None)
 
 
 class _Chunk(NamedTuple):
@@ -93,8 +90,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         grad_hidden = g[:, None] * (D @ W)
         grad_W      = (g[:, None] * D).T @ hidden
 
-    So g only rescales the rows of `D @ W`, which the forward pass can compute. It can compute grad_W too if g is one
-    number. Otherwise the backward pass of a trainable head computes the logits again.
+    So g only rescales the rows of `D @ W`, which the forward pass can compute. It can compute grad_W too if g is
+    uniform. Otherwise the backward pass of a trainable head computes the logits again.
     """
 
     @staticmethod
@@ -126,7 +123,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_weights = ctx.recompute(grad_losses)
         else:
             for grad_weight in grad_weights:
-                grad_weight.mul_(grad_losses[:1].sum())  # the one number, or zero without targets
+                grad_weight.mul_(grad_losses[:1].sum())  # the uniform gradient, or zero without targets
         return grad_hidden.mul_(grad_losses[:, None]), None, None, None, *grad_weights
 
 
@@ -145,7 +142,7 @@ def _weight_gradients(
 
 
 def _zeros_for(weights: Sequence[Tensor]) -> list[Tensor]:
-    """Even a rank without targets needs these, as it must join the reduction of the gradients."""
+    """Returns zero gradients. Even a rank without targets needs them, because it must join the gradient reduction."""
     return [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
 
 

@@ -35,18 +35,16 @@ class LoadTarget:
 
 
 def list_load_targets(model: Any, sources: LazyStateDict) -> list[LoadTarget]:
-    """Returns one for each weight of the text model. Call it before adapters and blocks change the modules' names."""
-    waiting = {id(tensor) for tensor in text_modules(model).state_dict(keep_vars=True).values()}
+    """Returns a target for each weight of the text model. Call it before adapters and blocks rename the modules."""
+    pending = {id(tensor) for tensor in text_modules(model).state_dict(keep_vars=True).values()}
     load_targets = []
     for name, tensor in model.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
-        comes_with_the_codes = isinstance(module, QuantizedLinear | QuantizedExperts) and attribute not in (
-            "codes",
-            "bias",
-        )
-        if id(tensor) in waiting and not comes_with_the_codes:
-            waiting.remove(id(tensor))  # a tied weight is loaded once
+        is_quantized = isinstance(module, QuantizedLinear | QuantizedExperts)
+        is_written_with_codes = is_quantized and attribute not in ("codes", "bias")
+        if id(tensor) in pending and not is_written_with_codes:
+            pending.remove(id(tensor))  # a tied weight is loaded once
             load_targets.append(LoadTarget(name, sources[name], module, attribute))
     return load_targets
 
@@ -59,21 +57,21 @@ def load_weights(
     read_ahead: int,
     label: str | None = "Loading weights",
 ) -> None:
-    # Like weights side by side, so that ranks which take turns at them have like work.
+    # Sorting puts similar weights together, so that ranks that take turns quantizing get equal work.
     load_targets = sorted(load_targets, key=lambda target: (target.attribute, target.source.shape))
     writers = [_writers_for(target, device, turn) for turn, target in enumerate(load_targets)]
     reads = (partial(source.read, piece) for source, writer in chain(*writers) for piece in _pieces(source, writer))
     total = sum(math.prod(target.source.shape) for target in load_targets)
     with ThreadPoolExecutor(workers) as pool, Progress(label, total) as progress:
         values = _read_ahead(pool, reads, depth=workers * read_ahead)
-        # Finishing can wait for other ranks, so each first does its share of a whole round.
+        # Finishing can wait for other ranks, so each rank first does its share of a whole round.
         for first in range(0, len(load_targets), shards):
             turns = range(len(load_targets))[first : first + shards]
             for turn in turns:
                 for source, writer in writers[turn]:
                     for piece in _pieces(source, writer):
                         writer.write(piece.start - writer.span.start, next(values))
-                    if writer is not writers[turn][-1][1]:  # an expert's, which waits for nobody
+                    if writer is not writers[turn][-1][1]:  # an expert's writer never waits for other ranks
                         writer.finish()
             for turn in turns:
                 writers[turn][-1][1].finish()
@@ -94,7 +92,7 @@ class _DenseWriter:
 
 
 def _writers_for(target: LoadTarget, device: torch.device, turn: int) -> list[tuple[LazyTensor, ShardWriter]]:
-    """Returns each with its source. Only a mixture's experts have more than one."""
+    """Returns the target's writers, each with its source. Only an MoE's experts have several writers."""
     if isinstance(target.module, QuantizedExperts):
         return target.module.shard_writers(target.source, device)
     if isinstance(target.module, QuantizedLinear) and target.attribute == "codes":
@@ -103,7 +101,7 @@ def _writers_for(target: LoadTarget, device: torch.device, turn: int) -> list[tu
 
 
 def _pieces(source: LazyTensor, writer: ShardWriter) -> list[range]:
-    if isinstance(source, Transposed) and writer.span:  # which would read all of itself for each piece
+    if isinstance(source, Transposed) and writer.span:  # a transposed source would be read whole for each piece
         return [writer.span]
     return chunk_ranges(writer.span)
 

@@ -35,10 +35,7 @@ def precision_named(name: str) -> Precision:
 
 
 def choose_precision(name: str, device: torch.device, gather: Callable[[bool], list[bool]] | None = None) -> Precision:
-    """Resolves `--precision`.
-
-    `gather` brings every rank's answer, since ranks on different GPUs must use the same dtype.
-    """
+    """Resolves `--precision`. `gather` collects every rank's bf16 support, because all ranks need the same dtype."""
     has_bf16 = device.type == "cpu" or torch.get_device_module(device).is_bf16_supported(including_emulation=False)
     has_bf16 = all(gather(has_bf16)) if gather else has_bf16
     if name == "auto" and device.type == "cpu":

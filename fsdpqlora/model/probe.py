@@ -1,6 +1,6 @@
-"""Tries our way of computing on a tiny copy of the architecture, against the model's own forward pass.
+"""Checks our patched model on a tiny copy of the architecture, against the model's own forward pass.
 
-This is what lets any architecture train without a file of its own: what agrees is used, and what does not is refused.
+The check lets an architecture train without code of its own. An architecture whose results differ is refused.
 """
 
 import math
@@ -42,22 +42,22 @@ from fsdpqlora.model.tiny_config import VOCABULARY, tiny_configs
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.lazy import HeldTensor, LazyStateDict, read_full
 
-LENGTHS = (9, 3, 6)  # around the tiny window
-SHARED = 4  # tokens of a prefix
+LENGTHS = (9, 3, 6)  # both longer and shorter than the tiny model's sliding window
+PREFIX_TOKENS = 4
 MAX_WEIGHTS = 2 * 10**8
-# A deep random model amplifies rounding, most of all in its gradients. A path that they miss is a gross error.
+# A deep random model amplifies rounding, most of all in its gradients. A missed gradient path gives a far larger error.
 TOLERANCE = 1e-3
 GRADIENT_TOLERANCE = 5e-2
-MOST_AMPLIFIED = 4  # times those, for a model whose logits move nearly as far with its input's last bit
+UNSTABLE_TOLERANCE_FACTOR = 4  # multiplies both tolerances for numerically unstable models
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    attention: str  # ours, or else one of transformers', which gets one document a call
-    # Linear layers, by their names within a decoder layer:
-    nonstandard_linears: frozenset[str]  # those that do more than multiply, and are left as they are
-    unused_linears: frozenset[str]  # those that are not called, where an adapter would do nothing
-    shares_prefixes: bool  # whether nothing but attention passes from token to token, at any length of the run
+    attention: str  # our varlen attention, or else an implementation of transformers', called once per document
+    # Both sets name linear layers within a decoder layer.
+    nonstandard_linears: frozenset[str]  # layers that do more than multiply, and are left unchanged
+    unused_linears: frozenset[str]  # layers that are never called, so an adapter on them would do nothing
+    shares_prefixes: bool  # whether sequences can share a prefix: only attention mixes tokens, and RoPE is constant
 
     @property
     def supports_varlen(self) -> bool:
@@ -71,7 +71,7 @@ def probe_model(hf_config: Any, config: ModelConfig) -> ProbeResult:
 
 @contextmanager
 def tiny_copies(hf_config: Any, config: ModelConfig) -> Iterator[Callable[[str], Any]]:
-    """Yields what makes a tiny copy of transformers' own model with a given attention, always of the same weights."""
+    """Yields a function that builds a tiny unpatched model with a given attention. Every copy has the same weights."""
     with _probing(hf_config):
         yield _Probe(hf_config, config).tiny_copy
 
@@ -121,18 +121,20 @@ class _Probe:
         prefix = find_layers(model)[0]
         for name, linear in linear_layers(model).items():
             linear.register_forward_hook(partial(self._note_if_nonstandard, within_layer(name, prefix)))
-        self._expected = _measure(model, partial(_own_logits, model), self._documents)
+        self._expected = _logits_and_gradient(model, partial(_reference_logits, model), self._documents)
 
     @cached_property
     @torch.no_grad()
-    def _slack(self) -> float:
+    def _tolerance_factor(self) -> float:
         """Returns how much wider the tolerances must be for a model that amplifies rounding, as Gemma 3n does."""
         embedding = self._model.get_input_embeddings().weight
         exact = embedding.clone()
         embedding.copy_(exact.nextafter(torch.randn_like(exact)))
-        moved = torch.cat([_own_logits(self._model, ids) for ids in self._documents])
+        moved = torch.cat([_reference_logits(self._model, ids) for ids in self._documents])
         embedding.copy_(exact)
-        return MOST_AMPLIFIED if _differ(moved, self._expected[0], TOLERANCE / MOST_AMPLIFIED) else 1
+        return (
+            UNSTABLE_TOLERANCE_FACTOR if _differ(moved, self._expected[0], TOLERANCE / UNSTABLE_TOLERANCE_FACTOR) else 1
+        )
 
     def _note_if_nonstandard(self, name: str, linear: Any, inputs: tuple[Any, ...], output: Any) -> None:
         """Notes a subclass of Linear that does more than multiply, such as a router."""
@@ -152,7 +154,9 @@ class _Probe:
         model = self._model
         ids = self._documents[0]
         with torch.no_grad():
-            if _differ(_own_logits(model, torch.cat([ids[:-4], ids[:4]]))[:-4], self._expected[0][: len(ids) - 4]):
+            if _differ(
+                _reference_logits(model, torch.cat([ids[:-4], ids[:4]]))[:-4], self._expected[0][: len(ids) - 4]
+            ):
                 raise ValueError("its tokens see later ones")
         if any(weight.ndim == 0 for weight in text_modules(model).parameters()):
             raise ValueError("FSDP cannot shard its scalar weights")
@@ -177,16 +181,14 @@ class _Probe:
         _fill(model, weights)
         nonstandard_linears = frozenset(self._nonstandard)
         prefix = find_layers(model)[0]
-        recorders = {
-            name: _RecordingLinear(linear) for name, linear in linear_layers(model, nonstandard_linears).items()
-        }
+        linears = linear_layers(model, nonstandard_linears)
+        recorders = {name: _RecordingLinear(linear) for name, linear in linears.items()}
         for name, recorder in recorders.items():
             model.set_submodule(name, recorder)
         patch_modules(model)
         blocks = make_blocks(model)
-        apply_checkpointing(
-            blocks if config.use_gradient_checkpointing is not False else [], config.reentrant_checkpointing
-        )
+        if config.use_gradient_checkpointing is not False:
+            apply_checkpointing(blocks, config.reentrant_checkpointing)
         ours = CausalLM(model, torch.float32)
 
         def logits(documents: list[Tensor]) -> Tensor:
@@ -195,17 +197,17 @@ class _Probe:
             return ours.head(ours.decode(context)[0][0])
 
         calls = [self._documents] if attention == VARLEN_ATTENTION else [[ids] for ids in self._documents]
-        actual = _measure(model, logits, calls)
-        if _differ(actual[0], self._expected[0], self._slack * TOLERANCE):
+        actual = _logits_and_gradient(model, logits, calls)
+        if _differ(actual[0], self._expected[0], self._tolerance_factor * TOLERANCE):
             raise ValueError("new layers would change its output" if expands else "our logits differ from its own")
-        if _differ(actual[1], self._expected[1], self._slack * GRADIENT_TOLERANCE):
+        if _differ(actual[1], self._expected[1], self._tolerance_factor * GRADIENT_TOLERANCE):
             raise ValueError("our gradients differ from its own; --use_gradient_checkpointing false may help")
         if any(recorder.weight._version for recorder in recorders.values()):
             raise ValueError("it changes its own weights as it runs")
         for recorder in recorders.values():
             recorder.called = False
         with torch.no_grad():
-            ours.train()  # which can take another path
+            ours.train()  # training mode can call other layers
             logits(calls[0])
         names = {name: within_layer(name, prefix) for name in recorders}
         called = {names[name] for name, recorder in recorders.items() if recorder.called}
@@ -214,7 +216,7 @@ class _Probe:
 
     @torch.no_grad()
     def _shares_prefixes(self, ours: CausalLM) -> bool:
-        """Tries a second sequence that goes on from the middle of the first, which a recurrent state cannot do."""
+        """Tries a second sequence that continues from the middle of the first, which a recurrent state cannot do."""
         if any(isinstance(module, nn.Conv1d) for module in ours.modules()):
             return False
         # Under LongRoPE, a short and a long sequence rotate the same prefix differently.
@@ -222,14 +224,14 @@ class _Probe:
         if not RopeLengths.of(self._tiny).are_constant_up_to(min(self._config.context_length or limit, limit)):
             return False
         first, *_, last = self._documents
-        second = torch.cat([first[:SHARED], last])
+        second = torch.cat([first[:PREFIX_TOKENS], last])
         tokens = torch.arange(len(first) + len(last))
-        own = torch.arange(SHARED, len(second))
+        own = torch.arange(PREFIX_TOKENS, len(second))
         context = ForwardContext(
             seq_lens=(len(first), len(second)),
             input_ids=torch.cat([first, last]),
             position_ids=torch.cat([tokens[: len(first)], own]),
-            unshare_indices=torch.cat([tokens[: len(first)], tokens[:SHARED], tokens[len(first) :]]),
+            unshare_indices=torch.cat([tokens[: len(first)], tokens[:PREFIX_TOKENS], tokens[len(first) :]]),
             share_indices=torch.cat([tokens[: len(first)], len(first) + own]),
         )
         try:
@@ -237,7 +239,7 @@ class _Probe:
         except Exception as error:
             log.debug(f"With a shared prefix: {first_line(error)}")
             return False
-        return not _differ(ours.head(hidden[len(first) :]), _own_logits(self._model, second)[SHARED:])
+        return not _differ(ours.head(hidden[len(first) :]), _reference_logits(self._model, second)[PREFIX_TOKENS:])
 
     def tiny_copy(self, attention: str) -> Any:
         model = self._meta_model(self._tiny, attention)
@@ -250,7 +252,7 @@ class _Probe:
 
 
 class _RecordingLinear(nn.Module):
-    """Offers a model no more than a quantized or adapted layer does, and notes whether it is called."""
+    """Exposes only the attributes that a quantized or adapted layer has, and records whether it is called."""
 
     def __init__(self, linear: Any) -> None:
         super().__init__()
@@ -292,11 +294,11 @@ def _fill(model: Any, weights: LazyStateDict) -> None:
             setattr(model.get_submodule(owner), attribute, weight)
 
 
-def _own_logits(model: Any, ids: Tensor) -> Tensor:
+def _reference_logits(model: Any, ids: Tensor) -> Tensor:
     return model(input_ids=ids[None], use_cache=False).logits[0]
 
 
-def _measure(model: Any, logits_of: Callable[[Any], Tensor], calls: list[Any]) -> tuple[Tensor, Tensor]:
+def _logits_and_gradient(model: Any, logits_of: Callable[[Any], Tensor], calls: list[Any]) -> tuple[Tensor, Tensor]:
     """Returns the logits, and the embedding's gradient, which has come back through every layer."""
     embedding = model.get_input_embeddings().weight.requires_grad_()
     logits = torch.cat([logits_of(call) for call in calls])
@@ -307,6 +309,6 @@ def _measure(model: Any, logits_of: Callable[[Any], Tensor], calls: list[Any]) -
 
 
 def _differ(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    """Compares them against what varies from token to token, as a deep random model adds much that does not."""
+    """Measures the error against the variation between tokens, because a deep random model adds a large constant."""
     varying = expected - expected.mean(-2, keepdim=True) if expected.shape[-2] > 1 else expected
     return actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * varying.norm()

@@ -1,4 +1,4 @@
-"""Settles which kernels a run uses, after trying and timing them on its device at the model's own shapes."""
+"""Chooses which kernels a run uses, after trying and timing them on its device at the model's own shapes."""
 
 import re
 from collections.abc import Callable
@@ -25,8 +25,8 @@ from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 
-WORTH_TIMING = 512  # the width of a model whose matmuls matter on a CPU
-TIMED_SHAPE = (1792, 640)  # as in such a model's MLP
+WORTH_TIMING = 512  # the smallest hidden size at which a CPU's matmuls are worth timing
+TIMED_SHAPE = (1792, 640)  # the shape of an MLP weight in a small model
 
 
 def kernels_for_training(
@@ -34,7 +34,7 @@ def kernels_for_training(
 ) -> Kernels:
     dtype = spec.precision.compute
     int8 = spec.config.int8_matmul
-    kept = _matmuls_to_keep(resumed, spec.precision.name, world) if resumed else None
+    kept = _resumed_matmuls(resumed, spec.precision.name, world) if resumed else None
     kernels = choose_kernels(requested, kinds, spec.pretrained.hidden_size, max_tokens, dtype, world, kept, int8)
     if has_delta_nets(spec.pretrained.hf_config):
         kernels = with_delta_rule(kernels, dtype, world)
@@ -43,7 +43,7 @@ def kernels_for_training(
     return kernels
 
 
-def _matmuls_to_keep(record: RunRecord, precision: str, world: World) -> dict[str, str] | None:
+def _resumed_matmuls(record: RunRecord, precision: str, world: World) -> dict[str, str] | None:
     """Returns a resumed run's choice of matmuls. Timing them again could choose others, which round differently."""
     is_same_device = set(world.all_gather_object(world.device_name())) == {record.device_name}
     was_timed = world.device.type == "cpu" or record.kernels == "triton"
@@ -65,14 +65,12 @@ def choose_kernels(
     An `int8` run does not fall back on PyTorch's kernels, where it would have INT8's error without its speed.
     """
     if world.device.type == "cpu" and requested != "triton":
-        return _for_a_cpu(requested, kinds, dtype, world, resumed) if hidden_size >= WORTH_TIMING else TORCH_KERNELS
+        return _cpu_kernels(requested, kinds, dtype, world, resumed) if hidden_size >= WORTH_TIMING else TORCH_KERNELS
     inputs = RandomInputs(dtype, world.device)
     to_time = max_tokens if world.is_main and resumed is None else 0
     kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, inputs, world, int8)
     if resumed is not None:
-        kernels = replace(
-            kernels, choices={case: name for case, name in resumed.items() if name in kernels.fused_matmuls}
-        )
+        kernels = _with_choices(kernels, resumed)
     if world.device.type == "cpu":
         return kernels
     flash = all(world.all_gather_object(flash_attention_works(inputs, verify_flash_attention)))
@@ -81,7 +79,11 @@ def choose_kernels(
     return replace(kernels, flash_attention=flash, flash_sinks=sinks)
 
 
-def _for_a_cpu(
+def _with_choices(kernels: Kernels, choices: dict[str, str]) -> Kernels:
+    return replace(kernels, choices={case: name for case, name in choices.items() if name in kernels.fused_matmuls})
+
+
+def _cpu_kernels(
     requested: str, kinds: list[WeightKind], dtype: torch.dtype, world: World, resumed: dict[str, str] | None
 ) -> Kernels:
     plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
@@ -95,7 +97,7 @@ def _for_a_cpu(
     name = fastest_cpu_matmul(candidates, _typical_weight(kinds)) if resumed is None else resumed.get("dense")
     name = world.all_gather_object(name)[0]
     kernels = candidates[name if all(world.all_gather_object(name in candidates)) else None]
-    if lost := sorted({way for _, way in (resumed or {}).items() - kernels.matmuls.items()}):
+    if lost := sorted({name for _, name in (resumed or {}).items() - kernels.matmuls.items()}):
         log.warning(
             f"This run began with {' and '.join(lost)} kernels that it cannot use here (--verbose says why). "
             "It continues without them, which rounds differently."
@@ -136,12 +138,9 @@ def check_int8(kernels: Kernels, kinds: list[WeightKind], dtype: torch.dtype, wo
         if kernels.name == "triton" and not kernels.fused_matmuls:
             raise int8_needs_sm_80()
         try:
-            verify_int8(
-                kernels,
-                [kind for kind in kinds if fits_int8(kind.shape) and not kind.experts],
-                RandomInputs(dtype, world.device),
-            )
-        except Exception as error:  # a compiler's, a driver's, or a wrong result
+            int8_kinds = [kind for kind in kinds if fits_int8(kind.shape) and not kind.experts]
+            verify_int8(kernels, int8_kinds, RandomInputs(dtype, world.device))
+        except Exception as error:  # a compiler error, a driver error or a wrong result
             cause = f"The INT8 kernels do not work here ({explain_triton_error(error)})."
             raise UserError(cause, "Leave out --int8_matmul.") from None
     world.reset_memory_stats()
@@ -204,11 +203,10 @@ def _try_triton(
         kernels = _checked_triton(kinds, max_tokens, inputs)
     except Exception as error:  # a missing C compiler, a driver's refusal, a wrong result: the fallback is the same
         problem = explain_triton_error(error)
-    with suppress(RuntimeError):  # a fault of the GPU's comes again here, and must not hide the message
+    with suppress(RuntimeError):  # a GPU fault is raised again here, and must not hide the message
         world.reset_memory_stats()
     if (problem := next(filter(None, world.all_gather_object(problem)), None)) is None:
-        chosen = world.all_gather_object(dict(kernels.choices))[0].items()
-        return replace(kernels, choices={case: name for case, name in chosen if name in kernels.fused_matmuls})
+        return _with_choices(kernels, world.all_gather_object(dict(kernels.choices))[0])
     message = f"The Triton kernels do not work here ({problem})."
     if int8:
         raise UserError(

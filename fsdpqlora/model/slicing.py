@@ -1,4 +1,4 @@
-"""Applies a function of single tokens to a slice of the tokens at a time, and saves only its inputs."""
+"""Applies a per-token function to a slice of the tokens at a time, and saves only its inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def in_slices(
     """Returns an output with the shape of `inputs[0]`. Each input is [..., tokens, width].
 
     `function(rows, is_backward, *parts)` computes the tokens `rows`. In the backward pass only its graph is used, so it
-    may skip its last matmul. With `overwrites_input`, the gradient of `inputs[0]` takes that tensor's memory.
+    may skip its last matmul. With `overwrites_input`, the gradient of `inputs[0]` overwrites `inputs[0]`.
     """
     slices = [slice(first, first + slice_tokens) for first in range(0, inputs[0].shape[-2], slice_tokens)]
     out = _Slices.apply((function, slices, dtype, overwrites_input, len(inputs)), *inputs, *weights)

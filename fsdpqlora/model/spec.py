@@ -1,4 +1,4 @@
-"""Gathers all that decides a model's structure."""
+"""Defines `ModelSpec`, which holds everything that decides a model's structure."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,8 @@ from fsdpqlora.model.probe import ProbeResult
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Holds all that decides a model's structure."""
-
     config: ModelConfig
     pretrained: Pretrained
     probe: ProbeResult
     precision: Precision
-    resumed_adapters: AdapterSettings | None = None  # a continued run's, in the place of its --init_adapter's
+    resumed_adapters: AdapterSettings | None = None  # a resumed run's settings, used instead of --init_adapter's

@@ -8,8 +8,8 @@ from typing import Any
 VOCABULARY = 96
 WINDOW = 4
 
-# Each rule is a pattern of settings' names, and what becomes of a whole number of such a name.
-ALWAYS = {
+# Each rule maps a pattern of config keys to a function that shrinks their integer values.
+COMMON_RULES = {
     r"^vocab_size": lambda size: min(size, VOCABULARY),
     r"^(pad|bos|eos)_token_id$|^pad_index$": lambda token: min(token, 1),
     r"(window|window_size|chunk_size|^floor_scale)$": lambda size: size and WINDOW,
@@ -25,17 +25,17 @@ WIDTHS = r"^(hidden_size|n_embd|d_model|lru_width|mamba_d_ssm|word_embed_proj_di
 
 
 def tiny_configs(hf_config: Any) -> Iterator[Any]:
-    """Yields ever larger ones, as an architecture may tie its sizes together in ways that the smaller ones break."""
+    """Yields tiny configs from the smallest up, because shrinking can break an architecture's size constraints."""
     settings = vars(hf_config.get_text_config())
     counts = (settings.get(name) for name in ("num_attention_heads", "n_head", "n_heads", "num_heads"))
     heads = next((count for count in counts if type(count) is int), max(1, settings.get("hidden_size", 1) // 64))
-    factor = heads // 2 if heads % 2 == 0 else heads  # heads keep their width, and two are left if that divides
+    factor = heads // 2 if heads % 2 == 0 else heads  # heads keep their width. An even count leaves two heads
     narrow = {f"{HEADS}|{WIDTHS}": lambda size: size and max(1, size // factor)}
     for rules in (narrow | FEED_FORWARD | EXPERTS, narrow | FEED_FORWARD, FEED_FORWARD | EXPERTS, {}):
-        yield _changed(hf_config, ALWAYS | rules)
+        yield _apply_rules(hf_config, COMMON_RULES | rules)
 
 
-def _changed(hf_config: Any, rules: dict[str, Any]) -> Any:
+def _apply_rules(hf_config: Any, rules: dict[str, Any]) -> Any:
     tiny = copy.deepcopy(hf_config)
     settings = vars(tiny.get_text_config())
     for name, value in settings.items():

@@ -8,15 +8,13 @@ from torch.nn.functional import normalize
 
 from fsdpqlora.weights.lazy import LazyTensor
 
-COMPARED = 256  # rows
-TWINS = 0.999
-FAINT = 0.01
+MAX_COMPARED_ROWS = 256
+DUPLICATE_COSINE = 0.999
+NEAR_ZERO_NORM_RATIO = 0.01
 
 
 def untrained_rows(table: LazyTensor, wanted: Collection[int], special: Collection[int]) -> set[int]:
-    """Returns the rows that never got a gradient of their own: they have decayed to nothing, or all drifted the same
-    way.
-    """
+    """Returns the `wanted` rows that look untrained: they have decayed to zero, or drifted along with another row."""
     size, width = table.shape
 
     def read(rows: Collection[int]) -> torch.Tensor:
@@ -24,12 +22,12 @@ def untrained_rows(table: LazyTensor, wanted: Collection[int], special: Collecti
 
     if not wanted:
         return set()
-    ids = [*wanted, *sorted(row for row in special if row < size and row not in wanted)[:COMPARED]]
+    ids = [*wanted, *sorted(row for row in special if row < size and row not in wanted)[:MAX_COMPARED_ROWS]]
     rows = read(ids)
-    usual = read(range(0, size, math.ceil(size / 16))).norm(dim=1).median()
-    likeness = (normalize(rows[: len(wanted)]) @ normalize(rows).T).fill_diagonal_(0).amax(1)
+    typical_norm = read(range(0, size, math.ceil(size / 16))).norm(dim=1).median()
+    similarities = (normalize(rows[: len(wanted)]) @ normalize(rows).T).fill_diagonal_(0).amax(1)
     return {
         row
-        for row, values, alike in zip(wanted, rows, likeness, strict=False)
-        if alike > TWINS or values.norm() < FAINT * usual
+        for row, values, similarity in zip(wanted, rows, similarities, strict=False)
+        if similarity > DUPLICATE_COSINE or values.norm() < NEAR_ZERO_NORM_RATIO * typical_norm
     }

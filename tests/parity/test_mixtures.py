@@ -134,7 +134,7 @@ def test_a_typed_rank_is_obeyed_or_refused(train, llama, tmp_path):
     with pytest.raises(UserError, match="PEFT has no --lora_dropout"):
         train(model_name=base, expert_lora_rank=3, lora_dropout=0.1)
     for flags in ({"expert_lora_rank": 3}, {"router_aux_loss_coef": 0.1}):
-        with pytest.raises(UserError, match="needs a mixture"):
+        with pytest.raises(UserError, match="needs an MoE model"):
             train(model_name=llama, **flags)
     with pytest.raises(UserError, match="would get no gradient"):
         train(model_name=base, train_type="full", reentrant_checkpointing=True)

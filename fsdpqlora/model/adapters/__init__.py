@@ -1,1 +1,1 @@
-"""Adds what is trained to a frozen model: LoRA, DoRA, new tokens and new layers."""
+"""Adds the trainable parts to a frozen model: LoRA, DoRA, new tokens and new layers."""

@@ -15,8 +15,6 @@ from fsdpqlora.model.adapters.lora import AdapterSettings, Lora
 from fsdpqlora.model.hf.modules import linear_shape
 
 SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-
 ADAPTERS: dict[str, type[Lora]] = {"lora": Lora, "dora": Dora}
 
 
@@ -28,7 +26,7 @@ def adapter_kinds() -> dict[str, type[Lora]]:
 def apply_adapters(
     model: nn.Module, names: list[str], settings: AdapterSettings, dtype: torch.dtype
 ) -> tuple[dict[str, Lora], DropoutKeys]:
-    """Attaches them, and returns them by the names of their linear layers."""
+    """Attaches the adapters. Returns them by linear layer name, and the dropout keys that they share."""
     bases = {name: model.get_submodule(name) for name in names}
     keys = DropoutKeys(max((linear_shape(base)[1] for base in bases.values()), default=1))
     adapters = {}

@@ -39,13 +39,11 @@ class Dora(Lora):
         super().merge_into(weight, saved)
         weight *= (saved["magnitude"] / torch.linalg.vector_norm(weight, dim=1).clamp_min(1e-12))[:, None]
 
-    @torch.no_grad()  # as the DoRA paper and PEFT have it
+    @torch.no_grad()  # the DoRA paper and PEFT treat the norms as constants
     def _row_norms(self, base: nn.Module) -> Tensor:
-        """Returns the norm of each row by |w + bA|² = |w|² + b·(2Aw + AAᵀb), which takes only matmuls of the adapter's
-        rank.
-        """
+        """Returns each row's norm by |w + bA|² = |w|² + b·(2Aw + AAᵀb), which needs only low-rank matmuls."""
         b = self.b * self.scale
-        with exact_matmuls(base):  # A is no activation, and has none of their outliers
+        with exact_matmuls(base):  # INT8's outliers were calibrated on activations, and do not apply to A
             cross = self.multiply_frozen(self.a.to(self.compute_dtype), base).T.float()
         squares = self.frozen_squares + (b * (2 * cross + b @ (self.a @ self.a.T))).sum(1)
         return squares.clamp_min(1e-24).sqrt()

@@ -9,7 +9,7 @@ from fsdpqlora.model.context import current_context
 
 
 class DropoutKeys(nn.Module):
-    """Holds a key for each input feature. All adapters share it, and differ by a salt."""
+    """Holds a key for each input feature. All adapters share the keys, and each adapter has its own salt."""
 
     columns: Tensor
 

@@ -1,4 +1,4 @@
-"""Implements LoRA on a mixture's experts, in the form of PEFT's `target_parameters`."""
+"""Implements LoRA on an MoE's experts, in the form of PEFT's `target_parameters`."""
 
 import math
 import re
@@ -20,14 +20,14 @@ from fsdpqlora.model.hf.moe import ExpertsLayout
 class ExpertTarget:
     module: str
     projection: str
-    peft_name: str  # PEFT's wrappers nest, so the earlier projection's is a `base_layer` of the later one's
+    peft_name: str  # PEFT's wrappers nest, so the first projection's wrapper is the second's `base_layer`
     rank: int
     alpha: float
 
 
 @dataclass(frozen=True)
 class ExpertSettings:
-    """Holds what PEFT's config says of adapters on parameters."""
+    """Holds the settings of PEFT's config that apply to `target_parameters`."""
 
     targets: tuple[str, ...]
     rank: int
@@ -45,7 +45,7 @@ class ExpertSettings:
         return cls(tuple(targets), config["r"], config["lora_alpha"], ranks, alphas, bool(config.get("use_rslora")))
 
     def select(self, layouts: dict[str, ExpertsLayout], saved_name: Any) -> list[ExpertTarget]:
-        """Returns the projections that it names. `saved_name` gives the name that PEFT knows a module by."""
+        """Returns the projections that `targets` match. `saved_name` maps a module's name to its name in PEFT."""
         selected = []
         for module, layout in layouts.items():
             names = {projection: f"{saved_name(module)}.{projection}" for projection in layout.shapes}
@@ -54,11 +54,9 @@ class ExpertSettings:
                 rank = _by_pattern(self.rank_pattern, names[projection], self.rank)
                 alpha = _by_pattern(self.alpha_pattern, names[projection], self.alpha)
                 peft_name = module + ".base_layer" * (len(wanted) - 1 - index)
-                selected.append(
-                    ExpertTarget(
-                        module, projection, peft_name, rank, alpha * math.sqrt(rank) if self.use_rslora else alpha
-                    )
-                )
+                if self.use_rslora:
+                    alpha *= math.sqrt(rank)
+                selected.append(ExpertTarget(module, projection, peft_name, rank, alpha))
         return selected
 
 
@@ -69,7 +67,7 @@ def _by_pattern(patterns: dict[str, Any], name: str, default: Any) -> Any:
 def expert_peft_config(
     targets: list[ExpertTarget], layouts: dict[str, ExpertsLayout], saved_name: Any
 ) -> dict[str, Any]:
-    """Returns the entries of adapter_config.json. Like layers share a name, such as `mlp.experts.down_proj`."""
+    """Returns the entries of adapter_config.json. Identical layers share a name, such as `mlp.experts.down_proj`."""
     if not targets:
         return {}
     full = {f"{saved_name(target.module)}.{target.projection}": target for target in targets}
@@ -99,7 +97,7 @@ class ExpertLora(nn.Module):
         self.experts = layout.num_experts
         self.compute_dtype = dtype
         self.kernels = TORCH_KERNELS
-        self._is_swapped = layout.is_llama4  # PEFT takes its [in, out] for [out, in]
+        self._is_swapped = layout.is_llama4  # PEFT reads Llama 4's [in, out] weights as [out, in]
         out_features, in_features = layout.shapes[target.projection][:: -1 if self._is_swapped else 1]
         self.a = nn.Parameter(torch.empty(layout.num_experts * target.rank, in_features, device="meta"))
         self.b = nn.Parameter(torch.empty(out_features, target.rank * layout.num_experts, device="meta"))
@@ -110,27 +108,27 @@ class ExpertLora(nn.Module):
         local_tensor(self.b).zero_()
 
     def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns views of [experts, in, rank] and [experts, rank, out]."""
+        """Returns the two factors as views of shape [experts, in, rank] and [experts, rank, out]."""
         a = a.unflatten(0, (self.experts, -1))
         b = b.unflatten(1, (-1, self.experts)).permute(2, 1, 0)
         return (b.mT, a) if self._is_swapped else (a.mT, b)
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         down, up = self.factors(self.a, self.b)
-        # The long side goes innermost, for the kernels' loads.
+        # The long dimension goes innermost, so that the kernels' loads are contiguous.
         down = down.mT.to(self.compute_dtype, copy=True, memory_format=torch.contiguous_format).mT
         up = up.to(self.compute_dtype, copy=True, memory_format=torch.contiguous_format)
         narrow = GroupedLinear.apply(x, down, groups, self.kernels)
         return GroupedLinear.apply(narrow * self.scale, up, groups, self.kernels)
 
     def merge_into(self, weight: Tensor, expert: int, saved: dict[str, Tensor]) -> None:
-        """Changes one expert's frozen matrix, [out, in]."""
+        """Adds the `saved` adapter to one expert's frozen matrix [out, in], in place."""
         down, up = self.factors(saved["a"], saved["b"])
         weight.addmm_(up[expert].T, down[expert].T, alpha=self.scale)
 
 
 def apply_expert_adapters(model: nn.Module, targets: list[ExpertTarget], dtype: torch.dtype) -> dict[str, ExpertLora]:
-    """Attaches them, and returns them by PEFT's names."""
+    """Attaches the experts' adapters, and returns them by their names in PEFT."""
     adapters = {}
     for target in targets:
         experts: Any = model.get_submodule(target.module)

@@ -1,4 +1,4 @@
-"""Runs frozen linear layers with their adapters, and those that share an input together."""
+"""Runs frozen linear layers with their adapters. Layers that share an input run together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +12,16 @@ from fsdpqlora.model.adapters.lora import Lora
 LINEAR_ATTRIBUTES = ("weight", "bias", "in_features", "out_features")
 
 
-class _Recipe(NamedTuple):
+class _Recomputation(NamedTuple):
     function: Callable[[Tensor], Tensor]
     source: Tensor
     version: int  # of the result, which the model must not have changed in place
 
 
 def recomputable(function: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    """Returns `function(source)`. Adapters that take it save `source` in its place, and recompute it from that."""
+    """Returns `function(source)`. An adapter saves `source` instead of the result, and recomputes the result."""
     result: Any = function(source)
-    result.recipe = _Recipe(function, source.detach(), result._version)
+    result.recomputation = _Recomputation(function, source.detach(), result._version)
     return result
 
 
@@ -29,21 +29,20 @@ class AdaptedLinear(nn.Module):
     def __init__(self, base: nn.Module, adapter: Lora) -> None:
         super().__init__()
         self.base: Any = base
-        # In a tuple, and so not a submodule: the adapter belongs to another FSDP group than the frozen layer.
+        # The tuple keeps the adapter from being a submodule, because it is not in the frozen layer's FSDP group.
         self._adapter = (adapter,)
         self.group = LinearGroup([self])
-        self.output_is_unused = False  # whether it runs only to build the graph for a backward pass
+        self.output_is_unused = False  # true while the layer runs only to build the graph for a backward pass
 
     @property
     def adapter(self) -> Lora:
         return self._adapter[0]
 
     def __getattr__(self, name: str) -> Any:
-        """Passes on the weight, the bias and the sizes, which some models look at."""
+        """Forwards the weight, the bias and the sizes to the base layer, because some models read them."""
         return getattr(self.base, name) if name in LINEAR_ATTRIBUTES else super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Maps [..., in_features] to [..., out_features]."""
         return self.group.output_of(self, x)
 
 
@@ -55,8 +54,6 @@ class LinearGroup:
 
     def __init__(self, members: list[AdaptedLinear]) -> None:
         self.members = members
-        self._adapters = [member.adapter for member in members]
-        self._bases = [member.base for member in members]
         self._input: Tensor | None = None
         self._version = 0
         self._outputs: dict[AdaptedLinear, Tensor] = {}
@@ -75,22 +72,22 @@ class LinearGroup:
         return out
 
     def _compute(self, x: Tensor) -> list[Tensor]:
-        adapters = self._adapters
-        bases = self._bases
+        adapters = [member.adapter for member in self.members]
+        bases = [member.base for member in self.members]
         rows = x.to(adapters[0].compute_dtype).reshape(-1, x.shape[-1])
         masks = [adapter.dropout_mask(rows) for adapter in adapters]
         if masks[0] is None:
             masks = [None]
         weights = [adapter.a for adapter in adapters] + [adapter.b for adapter in adapters]
-        recipe = getattr(x, "recipe", None)
-        if recipe and recipe.version != x._version:
-            recipe = None
-        adapter_outputs = _LoraMatmuls.apply(rows, recipe, adapters, bases, masks, *weights)
+        recomputation = getattr(x, "recomputation", None)
+        if recomputation and recomputation.version != x._version:
+            recomputation = None
+        adapter_outputs = _LoraMatmuls.apply(rows, recomputation, adapters, bases, masks, *weights)
 
         rows = rows.detach()
         outputs = []
         for member, adapter, base, out in zip(self.members, adapters, bases, adapter_outputs, strict=True):
-            # After the function has saved its tensors, where recomputation stops: so a layer's last matmul is skipped.
+            # Recomputation stops at the last saved tensor, so multiplying after `apply` skips a layer's last matmul.
             if adapter.rescales or not member.output_is_unused:
                 adapter.multiply_frozen(rows, base, into=out.detach())
             out = adapter.rescale(out, base)
@@ -101,7 +98,7 @@ class LinearGroup:
 
 
 class _LoraMatmuls(torch.autograd.Function):
-    """Returns each adapter's part, to which the caller adds its frozen layer's. The gradient is that of their sum.
+    """Returns each adapter's output. The caller adds the frozen layer's output, and the gradient covers that sum.
 
     With x [tokens, in], W [out, in], A [rank, in], B [out, rank] and s = alpha / rank / (1 - dropout):
 
@@ -118,7 +115,7 @@ class _LoraMatmuls(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        recipe: _Recipe | None,
+        recomputation: _Recomputation | None,
         adapters: list[Lora],
         bases: list[Any],
         masks: list[Mask | None],
@@ -133,8 +130,8 @@ class _LoraMatmuls(torch.autograd.Function):
         a, bs = _stack_and_cast(weights[:count], weights[count:], x.dtype)
         parts = zip(_split(a, len(masks), dim=0), masks, strict=True)
         hidden = _join([kernels.dropped_matmul(x, part.T, mask, "x") for part, mask in parts]).mul_(ctx.scale)
-        ctx.recompute = recipe.function if recipe else None
-        ctx.save_for_backward(recipe.source if recipe else x, hidden, a, *bs)
+        ctx.recompute = recomputation.function if recomputation else None
+        ctx.save_for_backward(recomputation.source if recomputation else x, hidden, a, *bs)
         hiddens = _split(hidden, count, dim=1)
         return tuple(kernels.dense_matmul(part, b.T, None) for part, b in zip(hiddens, bs, strict=True))
 
@@ -148,7 +145,7 @@ class _LoraMatmuls(torch.autograd.Function):
         grad_bs = []
         for grad_out, part, b in zip(grad_outs, _split(hidden, len(bs), dim=1), bs, strict=True):
             grad_hiddens.append(kernels.dense_matmul(grad_out, b, None))
-            if x.is_cpu and x.dtype == torch.float32:  # a CPU is faster this way round, which costs a copy
+            if x.is_cpu and x.dtype == torch.float32:  # a CPU is faster with the transposed product, despite a copy
                 grad_bs.append(kernels.dense_matmul(part.T, grad_out, None).T)
             else:
                 grad_bs.append(kernels.dense_matmul(grad_out.T, part, None))
@@ -171,7 +168,7 @@ class _LoraMatmuls(torch.autograd.Function):
 def _stack_and_cast(
     a_list: Sequence[Tensor], b_list: Sequence[Tensor], dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor]]:
-    """Returns the As as one matrix, and the Bs, in one launch."""
+    """Returns the As stacked into one matrix, and the Bs, all cast to `dtype` in one kernel launch."""
     if dtype == torch.float32:
         return _join(a_list, dim=0), list(b_list)
     rank, in_features = a_list[0].shape
@@ -182,7 +179,7 @@ def _stack_and_cast(
 
 
 def _in_fp32(gradients: list[Tensor]) -> list[Tensor]:
-    """Casts them in one launch, where autograd would take one for each."""
+    """Casts the gradients in one kernel launch. Autograd would launch one cast per tensor."""
     if gradients[0].dtype == torch.float32:
         return gradients
     results = [gradient.new_empty(gradient.shape, dtype=torch.float32) for gradient in gradients]

@@ -12,9 +12,11 @@ from fsdpqlora.model.hf.modules import find_layers
 from fsdpqlora.model.hf.weight_mapping import FileLayout
 from fsdpqlora.weights.lazy import Constant, LazyStateDict
 
+BLOCKS = "llama_pro_blocks"
+BLOCKS_CONFIG = "llama_pro_config.json"
 LLAMA_PRO_KEY = "llama_pro_layers"  # in an expanded model's config: the indices of the new layers
-# What writes into the residual stream, by its names in the architectures that we know.
-OUTPUTS = re.compile(
+# The layers that write to the residual stream, by their names in the known architectures.
+OUTPUT_PROJECTIONS = re.compile(
     r"(^|\.)(o_proj|down_proj|c_proj|out_proj|dense|dense_4h_to_h|fc2|fc_out|w2)(\.weight|\.bias|_bias)?$"
 )
 LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -26,12 +28,12 @@ OUTPUT_NORMS = (
 
 @dataclass(frozen=True)
 class Expansion:
-    origins: list[int]  # for each layer of the expanded model, the layer that it is or copies
+    origins: list[int]  # for each layer of the expanded model, the index of the original layer behind it
 
     @classmethod
-    def of(cls, hf_config: Any, rate: float) -> "Expansion":
+    def of(cls, hf_config: Any, expansion_rate: float) -> "Expansion":
         layers = hf_config.get_text_config().num_hidden_layers
-        added = max(1, int(round(layers * rate, 6)))
+        added = max(1, int(round(layers * expansion_rate, 6)))
         every = layers // added
         return cls(sorted([*range(layers), *range(every - 1, every * added, every)]))
 
@@ -54,14 +56,16 @@ class Expansion:
         prefix, layers = find_layers(model)
         expanded = {name: source for name, source in original.items() if not name.startswith(f"{prefix}.")}
         for index, origin in enumerate(self.origins):
-            silenced = _silencing_values(layers[origin]) if index in self.new_layers else {}
+            overrides = _identity_overrides(layers[origin]) if index in self.new_layers else {}
             for name in layers[origin].state_dict():
                 source = original[f"{prefix}.{origin}.{name}"]
-                expanded[f"{prefix}.{index}.{name}"] = Constant(source, silenced[name]) if name in silenced else source
+                if name in overrides:
+                    source = Constant(source, overrides[name])
+                expanded[f"{prefix}.{index}.{name}"] = source
         return expanded
 
     def expand_layout(self, original: FileLayout, model: Any) -> FileLayout:
-        """Does the same for the files' layout. A draft head that is stored as one more layer stays behind the last."""
+        """Returns the expanded model's file layout. A draft head that is stored as an extra layer stays last."""
         prefix, layers = find_layers(model)
         parts = {name: copies for name, copies in original.parts.items() if not name.startswith(f"{prefix}.")}
         for index, origin in enumerate(self.origins):
@@ -69,14 +73,13 @@ class Expansion:
                 if name.startswith(f"{prefix}.{origin}."):
                     moved = [[part._replace(key=_in_layer(part.key, index)) for part in copy] for copy in copies]
                     parts[name.replace(f"{prefix}.{origin}.", f"{prefix}.{index}.", 1)] = moved
-        stem = LAYER_NUMBER.split(
-            next(original.parts[name] for name in original.parts if name.startswith(f"{prefix}."))[0][0].key
-        )[0]
+        first_copies = next(copies for name, copies in original.parts.items() if name.startswith(f"{prefix}."))
+        stem = LAYER_NUMBER.split(first_copies[0][0].key)[0]
         others = {}
         for key, source in original.others.items():
             if not key.startswith(stem) or not (number := LAYER_NUMBER.match(key, len(stem))):
                 others[key] = source
-            elif int(number[0]) >= len(layers):  # the others are constants that models now compute
+            elif int(number[0]) >= len(layers):  # extra keys of real layers are constants that models now compute
                 others[_in_layer(key, int(number[0]) + len(self.new_layers))] = source
         return FileLayout(parts, others)
 
@@ -85,20 +88,16 @@ def _in_layer(key: str, index: int) -> str:
     return LAYER_NUMBER.sub(str(index), key, count=1)
 
 
-def _silencing_values(layer: nn.Module) -> dict[str, float]:
+def _identity_overrides(layer: nn.Module) -> dict[str, float]:
     """Returns the weights to overwrite so that the layer adds nothing to the residual stream."""
     for norms in OUTPUT_NORMS:
         if all(hasattr(layer, norm) for norm in norms):
             # A norm would blow a zeroed projection's first small update up to full size, so its gain is zeroed instead.
             return {f"{norm}.weight": _weight_of_zero_gain(layer.get_submodule(norm)) for norm in norms}
-    return {name: 0.0 for name in layer.state_dict() if OUTPUTS.search(name)}
+    return {name: 0.0 for name in layer.state_dict() if OUTPUT_PROJECTIONS.search(name)}
 
 
 def _weight_of_zero_gain(norm: Any) -> float:
-    """Returns the weight for which a norm gives zero. Gemma's multiply by 1 + weight."""
+    """Returns the weight for which a norm gives zero. Gemma's norms multiply by 1 + weight."""
     zeros = torch.zeros(norm.weight.shape)
     return -1.0 if torch.func.functional_call(norm, {"weight": zeros}, (zeros + 1,)).any() else 0.0
-
-
-BLOCKS = "llama_pro_blocks"
-BLOCKS_CONFIG = "llama_pro_config.json"

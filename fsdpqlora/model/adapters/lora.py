@@ -28,10 +28,7 @@ class AdapterSettings:
 
 
 class Lora(nn.Module):
-    """Adds `alpha / rank * B @ A` to a frozen weight.
-
-    A and B are fp32: in bf16, small updates would round to nothing.
-    """
+    """Adds `alpha / rank * B @ A` to a frozen weight. A and B are fp32, because bf16 would round small updates away."""
 
     title = "LoRA"
     peft_switch: str | None = None  # the key that is true in PEFT's config for this kind
@@ -50,10 +47,10 @@ class Lora(nn.Module):
         self.b = nn.Parameter(torch.empty(out_features, settings.rank, device="meta"))
 
     def read_frozen_weight(self, base: nn.Module) -> None:
-        """Runs once if it `needs_frozen_weight`, while the frozen layer is gathered and before `initialize`."""
+        """Runs once before `initialize` if `needs_frozen_weight` is set, while the frozen layer is gathered."""
 
     def initialize(self, generator: torch.Generator) -> None:
-        # Drawn whole and then sliced, so that it is the same on any number of ranks.
+        # A is drawn whole and then sliced, so that it does not depend on the number of ranks.
         bound = self.a.shape[1] ** -0.5
         copy_local_shard(self.a, torch.empty(self.a.shape).uniform_(-bound, bound, generator=generator))
         local_tensor(self.b).zero_()
@@ -69,7 +66,7 @@ class Lora(nn.Module):
         return self.kernels.dense_matmul(x, weight if backward else weight.T, into)
 
     def rescale(self, out: Tensor, base: Any) -> Tensor:
-        """Takes the sum of the frozen layer's and the adapter's outputs, before the bias."""
+        """Lets a subclass change `out`, the sum of the frozen layer's and the adapter's outputs before the bias."""
         return out
 
     @property
@@ -77,7 +74,7 @@ class Lora(nn.Module):
         return type(self).rescale is not Lora.rescale
 
     def merge_into(self, weight: Tensor, saved: dict[str, Tensor]) -> None:
-        """Makes the frozen weight, outputs by inputs, compute what it did with the `saved` parameters."""
+        """Merges the `saved` adapter parameters into the frozen weight [out, in], in place."""
         weight.addmm_(saved["b"], saved["a"], alpha=self.scale)
 
 

@@ -1,4 +1,4 @@
-"""Reads and writes adapters as PEFT's folders."""
+"""Reads and writes adapter folders in PEFT's format."""
 
 import math
 import re
@@ -28,11 +28,10 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 ROWS = TrainableTokens.peft_names["rows"]
-# These change what the same tensors compute, and PEFT cannot merge them. Options that add tensors are refused by the
-# tensors' names.
+# These options change what the tensors compute, and PEFT cannot merge them. `_why_unsupported` catches added tensors.
 UNSUPPORTED_OPTIONS = ("layer_replication", "alora_invocation_tokens", "use_qalora")
-CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-MERGE_BY_PEFT = (
+INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+PEFT_MERGE_SCRIPT = (
     "import sys, peft, transformers; adapter, tokenizer, merged = sys.argv[1:]; "
     "peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(merged); "
     "transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(merged)"
@@ -40,15 +39,15 @@ MERGE_BY_PEFT = (
 
 
 def must_be_merged(folder: Path, reason: str) -> UserError:
-    """Returns the error for an adapter that only PEFT can apply, with the command that makes a model of it."""
+    """Returns the error for an adapter that only PEFT can apply, with the command that merges it into its base."""
     adapter = folder.resolve()
     has_tokenizer = (adapter / "tokenizer_config.json").exists()
     tokenizer = adapter if has_tokenizer else read_json(adapter / CONFIG_FILE).get("base_model_name_or_path") or "BASE"
-    command = shell_command(["python", "-c", MERGE_BY_PEFT, str(adapter), str(tokenizer), f"{adapter}-merged"])
+    command = shell_command(["python", "-c", PEFT_MERGE_SCRIPT, str(adapter), str(tokenizer), f"{adapter}-merged"])
     return UserError(
         f"--init_adapter {folder} {reason}, so its training cannot be continued here.",
         "Merge it into its base first, which needs `pip install peft` and RAM for the whole model. Then pass "
-        f"--model_name {shell_word(f'{adapter}-merged')} in the place of --init_adapter. To merge: {command}",
+        f"--model_name {shell_word(f'{adapter}-merged')} instead of --init_adapter. To merge: {command}",
     )
 
 
@@ -63,7 +62,7 @@ def peft_tensors(parts: dict[str, Lora | ExpertLora | TrainableTokens]) -> dict[
 def peft_config(model: Any, settings: AdapterSettings, targets: list[str]) -> dict[str, Any]:
     """Returns the content of adapter_config.json, for the model as transformers built it."""
     short = sorted({name.rpartition(".")[2] for name in targets})
-    # Weights count too: PEFT takes a short name such as `down_proj` to mean a mixture's fused experts as well.
+    # Weights count too: PEFT takes a short name such as `down_proj` to mean an MoE's fused experts as well.
     names = [*dict(model.named_modules()), *dict(model.named_parameters())]
     selected_by_short = {name for name in names if any(is_named_by(name, target) for target in short)}
     return {
@@ -85,13 +84,13 @@ def write_adapter(folder: Path, tensors: dict[str, Tensor], saved_names: SavedNa
     save_tensors(named, folder / WEIGHTS_FILE)
 
 
-def _why_not_plain(config: dict[str, Any], targets: tuple[str, ...], tensors: LazyStateDict) -> str | None:
-    for option in ("rank_pattern", "alpha_pattern"):  # they may name an MoE's experts, which are no `targets`
+def _why_unsupported(config: dict[str, Any], targets: tuple[str, ...], tensors: LazyStateDict) -> str | None:
+    for option in ("rank_pattern", "alpha_pattern"):  # a pattern that matches only an MoE's experts is allowed
         if any(re.fullmatch(rf"(.*\.)?({key})", name) for key in config.get(option) or () for name in targets):
             return f"uses {option}"
-    start = str(config.get("init_lora_weights"))
-    if start.lower().startswith(CHANGE_THE_BASE):
-        return f"began with {start}, which changes the base model"
+    init = str(config.get("init_lora_weights"))
+    if init.lower().startswith(INITS_THAT_CHANGE_THE_BASE):
+        return f"began with {init}, which changes the base model"
     known = (ROWS, *(suffix for kind in adapter_kinds().values() for suffix in kind.peft_names.values()))
     if others := [key.removeprefix(PREFIX) for key in tensors if not key.endswith(known)]:
         return f"{'uses modules_to_save and ' if config.get('modules_to_save') else ''}holds {short_list(others)}"
@@ -108,8 +107,7 @@ class SavedAdapter:
     @classmethod
     def open(cls, name: str, dropout: float) -> "SavedAdapter":
         folder = Path(name).expanduser()
-        needed = [CONFIG_FILE] if is_checkpoint(folder) else [CONFIG_FILE, WEIGHTS_FILE]
-        for file in needed:
+        for file in [CONFIG_FILE] if is_checkpoint(folder) else [CONFIG_FILE, WEIGHTS_FILE]:
             if not (folder / file).is_file():
                 raise UserError(f"--init_adapter {name} has no {file}.", "Pass the folder of a PEFT adapter.")
         tensors = trained_tensors(folder) if is_checkpoint(folder) else list_tensors([folder / WEIGHTS_FILE])
@@ -127,7 +125,7 @@ class SavedAdapter:
             raise UserError(
                 f"--init_adapter {name} uses {short_list(used)}, which is not supported.", "Pass a plain adapter."
             )
-        if reason := _why_not_plain(config, targets, tensors):
+        if reason := _why_unsupported(config, targets, tensors):
             raise must_be_merged(folder, reason)
         if config.get("use_rslora"):
             alpha *= math.sqrt(rank)  # the same scale, in plain LoRA's terms
@@ -144,18 +142,15 @@ class SavedAdapter:
     def token_names(self) -> list[str] | None:
         """Returns the tokens of `token_ids`, if the folder's tokenizer has them all."""
         path = self.folder / "tokenizer.json"
-        added = (
-            {token["id"]: token["content"] for token in read_json(path).get("added_tokens", [])}
-            if path.exists()
-            else {}
-        )
+        added_tokens = read_json(path).get("added_tokens", []) if path.exists() else []
+        added = {token["id"]: token["content"] for token in added_tokens}
         return [added[token] for token in self.token_ids] if added.keys() >= set(self.token_ids) else None
 
     def check_fits(self, wanted: dict[str, Tensor]) -> None:
-        """Refuses tensors that do not match the model's. Token rows that it lacks are initialized anew."""
+        """Refuses tensors that do not match the model's. The adapter may lack token rows, which then start afresh."""
         needed = {key for key in wanted if self.token_ids or not key.endswith(ROWS)}
-        if odd := needed ^ self.tensors.keys():
-            raise UserError(f"--init_adapter {self.folder} is no plain adapter: {short_list(odd)} has no counterpart.")
+        if unmatched := needed ^ self.tensors.keys():
+            raise UserError(f"--init_adapter {self.folder} and the model do not both have {short_list(unmatched)}.")
         for key, source in self.tensors.items():
             if source.shape != wanted[key].shape:
                 raise UserError(

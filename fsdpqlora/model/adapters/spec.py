@@ -1,4 +1,4 @@
-"""Settles the adapters' shape and places from the flags or from `--init_adapter`, before any weight is fetched."""
+"""Resolves the adapters' settings and targets from the flags or from `--init_adapter`, before any weight is fetched."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,7 +40,7 @@ def resolve_adapters(
     pretrained: Pretrained,
     resumed: AdapterSettings | None,
 ) -> AdapterSpec:
-    """Settles the adapters for transformers' `model`. Linear layers of the `excluded` names get none."""
+    """Resolves the adapters for transformers' `model`. The linear layers named in `excluded` get no adapter."""
     names = tuple(str(config.lora_target_modules).split(","))
     kind = adapter_kinds()[config.train_type]
     settings = AdapterSettings(config.lora_rank, config.lora_alpha, config.lora_dropout, names, kind)
@@ -56,7 +56,7 @@ def resolve_adapters(
     else:
         projections = [f"{module}.{projection}" for module, layout in experts.items() for projection in layout.shapes]
         projections = list(map(saved_names.name, projections))
-        named = tuple(name for name in names if _names_any(name, projections) and not _names_any(name, linears))
+        named = tuple(name for name in names if _matches_any(name, projections) and not _matches_any(name, linears))
         settings = replace(settings, targets=tuple(name for name in names if name not in named))
         settings = replace(settings, experts=_new_expert_settings(model, experts, named, settings, config))
 
@@ -66,8 +66,10 @@ def resolve_adapters(
     model_type = model.config.get_text_config().model_type
     on_linears = tuple(name for name in settings.targets if name not in on_experts)
     # PEFT can also adapt the head, a router's weight or a vision tower.
-    if init_adapter and (elsewhere := _modules_among(set(on_linears) - set(linears), model, saved_names)):
-        raise must_be_merged(init_adapter.folder, f"adapts {short_list(elsewhere)}")
+    if init_adapter:
+        modules = {name for each in (model, saved_names.model) for name, _ in each.named_modules()}
+        if elsewhere := (set(on_linears) - set(linears)) & modules:
+            raise must_be_merged(init_adapter.folder, f"adapts {short_list(elsewhere)}")
     targets = select_targets(linears, on_linears, model_type)
     if not targets and not expert_targets:
         raise UserError(f"An adapter would have no linear layer to train in the model_type {model_type}.")
@@ -76,12 +78,8 @@ def resolve_adapters(
     return AdapterSpec(settings, targets, expert_targets, saved_config, init_adapter, saved_names)
 
 
-def _names_any(target: str, names: list[str]) -> bool:
+def _matches_any(target: str, names: list[str]) -> bool:
     return any(is_named_by(name, target) for name in names)
-
-
-def _modules_among(names: set[str], model: Any, saved_names: SavedNames) -> set[str]:
-    return names & {name for each in (model, saved_names.model) for name, _ in each.named_modules()}
 
 
 def _why_no_expert_adapters(settings: AdapterSettings) -> str | None:
@@ -97,12 +95,12 @@ def _new_expert_settings(
     settings: AdapterSettings,
     config: ModelConfig,
 ) -> ExpertSettings | None:
-    """`named` are the targets that name experts' projections. Without any, it is all of them or none."""
+    """Returns the settings for the `named` expert projections. If none is named, all or none of them are adapted."""
     rank = config.expert_lora_rank
     if named and rank == 0:
         raise UserError(f"--lora_target_modules {named[0]} contradicts --expert_lora_rank 0.", "Remove one of them.")
     if rank and not experts:
-        raise UserError("--expert_lora_rank needs a mixture of experts, and this model is none.", "Leave it out.")
+        raise UserError("--expert_lora_rank needs an MoE model, and this model is dense.", "Leave it out.")
     takes_all = settings.targets in (("all",), ("all-linear",))
     if rank is None and experts and (named or (takes_all and not _why_no_expert_adapters(settings))):
         top_k = experts_per_token(model.config.get_text_config()) or settings.rank
@@ -135,15 +133,15 @@ def _check_expert_targets(
 
 
 def _check_against_flags(
-    start: SavedAdapter, asked: AdapterSettings, config: ModelConfig, pretrained: Pretrained
+    init_adapter: SavedAdapter, requested: AdapterSettings, config: ModelConfig, pretrained: Pretrained
 ) -> None:
-    saved = start.settings
+    saved = init_adapter.settings
     name = f"--init_adapter {config.init_adapter}"
-    if saved.kind is not asked.kind:
-        fitting = ", ".join(train_type for train_type, kind in adapter_kinds().items() if kind is saved.kind)
-        raise UserError(f"{name} is a {saved.kind.title} adapter.", f"Pass one of these as --train_type: {fitting}.")
-    if ids := start.token_ids:
-        names = start.token_names()
+    if saved.kind is not requested.kind:
+        allowed = ", ".join(train_type for train_type, kind in adapter_kinds().items() if kind is saved.kind)
+        raise UserError(f"{name} is a {saved.kind.title} adapter.", f"Pass one of these as --train_type: {allowed}.")
+    if ids := init_adapter.token_ids:
+        names = init_adapter.token_names()
         if ids != pretrained.added_ids or (names and names != pretrained.tokenizer.convert_ids_to_tokens(ids)):
             raise UserError(
                 f"{name} has trained the tokens {names or ids}.", "Pass the same --add_tokens as its run did."

@@ -8,7 +8,7 @@ MODEL_TYPE_DEFAULTS = {
     "phi": ("q_proj", "v_proj", "fc1", "fc2"),
     "nemotron_h": ("q_proj", "k_proj", "v_proj", "o_proj"),
 }
-# Their fused GPU kernels go around `out_proj`, so PEFT refuses an adapter that has it.
+# The fused GPU kernels of these model types bypass `out_proj`, so PEFT refuses an adapter on it.
 MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 

@@ -24,7 +24,7 @@ def with_vocab_size(hf_config: Any, vocab_size: int) -> Any:
 
 
 def grow_sources(model: Any, sources: LazyStateDict) -> None:
-    """Gives a source to the rows that the model has and its files lack."""
+    """Extends `sources` with the vocabulary rows that the files lack. Each new row is the mean of the stored rows."""
     grown: dict[int, LazyTensor] = {}
     for name, tensor in model.state_dict().items():
         source = sources[name]
@@ -34,7 +34,7 @@ def grow_sources(model: Any, sources: LazyStateDict) -> None:
 
 
 def start_untrained_rows_at_the_mean(model: Any, sources: LazyStateDict, pretrained: Pretrained) -> None:
-    """Makes added tokens start as appended ones do, where the files have a row for them that was never trained.
+    """Starts an added token at the mean row, like an appended token, if its row in the files was never trained.
 
     A padded vocabulary's spare rows are often zero, and a norm's gradient at zero is huge. Call it only on the model
     that a run begins with: rows that have trained for a few steps may still look untrained.
@@ -60,7 +60,7 @@ def start_untrained_rows_at_the_mean(model: Any, sources: LazyStateDict, pretrai
 
 
 class TrainableTokens(nn.Module):
-    """Holds rows that take the place of some of a frozen table's."""
+    """Holds trainable rows that override some rows of a frozen embedding or head."""
 
     peft_names: ClassVar[dict[str, str]] = {"rows": ".token_adapter.trainable_tokens_delta"}
     ids: Tensor
@@ -89,15 +89,14 @@ class TrainableTokens(nn.Module):
 
 
 def train_token_rows(model: Any, ids: list[int], sources: LazyStateDict) -> dict[str, TrainableTokens]:
-    """Attaches the rows, and returns them by the names of their tables. A tied head shares the embedding's."""
+    """Attaches the rows, and returns them by the names of their tables. A tied head shares the embedding's rows."""
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
-    rows = {
-        name: TrainableTokens(ids, sources[f"{name}.weight"]) for name in (name_of(model, table) for table in tables)
-    }
-    embedding.token_rows = next(iter(rows.values()))
-    head.token_rows = next(reversed(rows.values()))
+    names = [name_of(model, table) for table in tables]
+    rows = {name: TrainableTokens(ids, sources[f"{name}.weight"]) for name in names}
+    embedding.token_rows = rows[names[0]]
+    head.token_rows = rows[names[-1]]
     embedding.register_forward_hook(embedding.token_rows.embed)
     head.register_forward_hook(head.token_rows.project)
     return rows

@@ -1,1 +1,1 @@
-"""A mixture's experts: their grouped matmuls, and how evenly the router uses them."""
+"""Runs an MoE's experts as grouped matmuls, and measures how evenly the router uses them."""

@@ -1,4 +1,4 @@
-"""Measures how evenly a mixture's routers use their experts, and gives the loss that evens it out."""
+"""Measures how evenly an MoE's routers use their experts, and computes the load-balancing loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def aux_loss_coef(model: Any, adapted: Sequence[str], config: ModelConfig) -> fl
     )
     coef = config.router_aux_loss_coef
     if coef and not has_loss:
-        raise UserError("--router_aux_loss_coef needs a mixture that has a balancing loss.", "Leave it out.")
+        raise UserError("--router_aux_loss_coef needs an MoE model that has a balancing loss.", "Leave it out.")
     if coef is None:
         routers = {name: module for name, module in modules_of_layers(model).items() if is_router(model, name)}
         is_unfrozen = any(weight.requires_grad for router in routers.values() for weight in router.parameters())
@@ -66,5 +66,5 @@ def take_loads(layers: Sequence[Any]) -> Tensor:
 
 
 def busiest_expert(loads: Tensor) -> float:
-    """Returns the busiest expert's tokens over the average expert's, as a mean over the layers. 1 is even."""
+    """Returns the busiest expert's load divided by the mean load, averaged over the layers. 1 means an even load."""
     return float((loads.amax(1) / loads.double().mean(1)).nanmean())

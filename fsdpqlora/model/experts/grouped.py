@@ -1,4 +1,4 @@
-"""Gives autograd the operations on rows that are sorted by expert. None waits for the device or adds atomically."""
+"""Defines autograd functions on rows that are sorted by expert. They never synchronize or add atomically."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from fsdpqlora.kernels.grouped_reference import Groups
 
 
 class Routing(NamedTuple):
-    """A row is one token's visit to one expert. Choice `token * top_k + i` is the token's i-th."""
+    """A row is one token's visit to one expert. A token's i-th choice of expert has the index `token * top_k + i`."""
 
-    choices: Tensor  # [rows]: the choice that each row is
+    choices: Tensor  # [rows]: each row's choice index
     rows: Tensor  # [tokens, top_k]: the row of each choice
     experts: Tensor  # [rows]
     groups: Groups
@@ -83,7 +83,7 @@ class GroupedLinear(torch.autograd.Function):
 
 
 class FrozenGroupedLinear(torch.autograd.Function):
-    """Adds `multiply(x)` to any `into`. It keeps no weight: by the backward pass, FSDP has gathered that anew."""
+    """Adds `multiply(x)` to `into`. It saves no weight, because FSDP gathers it again for the backward pass."""
 
     @staticmethod
     def forward(

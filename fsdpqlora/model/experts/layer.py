@@ -1,4 +1,4 @@
-"""Takes the place of transformers' experts, with a few launches a layer however many there are."""
+"""Replaces transformers' experts. A layer takes a few kernel launches, however many experts it has."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,9 +24,9 @@ def replace_experts(model: nn.Module, layouts: dict[str, ExpertsLayout], dtype: 
 
 
 class Experts(nn.Module):
-    """Has the weights under transformers' names. All get a gradient, whichever a rank's tokens reach."""
+    """Holds the weights under transformers' names. Every expert gets a gradient, even if no token reaches it."""
 
-    load: Tensor  # each expert's tokens, since the step last took them
+    load: Tensor  # each expert's token count since the last `take_loads`
     down_proj_bias: Tensor
 
     def __init__(self, original: Any, layout: ExpertsLayout, dtype: torch.dtype) -> None:
@@ -34,7 +34,9 @@ class Experts(nn.Module):
         self.layout = layout
         self.compute_dtype = dtype
         self.kernels = TORCH_KERNELS
-        self.adapters: dict[str, Any] = {}  # by projection. Not registered, as they are in the block's own FSDP group
+        self.adapters: dict[
+            str, Any
+        ] = {}  # by projection. They belong to the block's FSDP group, so are not submodules
         self.slice_tokens = 0
         self._activation = _activation_of(original, layout)
         self.register_buffer("load", torch.zeros(layout.num_experts, dtype=torch.int64), persistent=False)
@@ -63,16 +65,16 @@ class Experts(nn.Module):
         layout = self.layout
         routing = Routing.of(top_k_index, layout.num_experts)
         if self.training:
-            self.load += routing.groups.offsets.diff()  # recomputing counts all experts again, which changes no share
+            self.load += routing.groups.offsets.diff()  # recomputation counts tokens twice, which keeps the shares
         weights = top_k_weights.flatten().index_select(0, routing.choices)[:, None].to(x.dtype)
         rows = Dispatch.apply(x, routing)
         inner = self._project(layout.up, rows * weights if layout.is_llama4 else rows, routing.groups)
         del rows
         if layout.has_bias:
-            inner += _rows_of(getattr(self, f"{layout.up}_bias"), routing.experts).to(x.dtype)
+            inner += _bias_per_row(getattr(self, f"{layout.up}_bias"), routing.experts).to(x.dtype)
         inner = self._activation(inner).to(x.dtype)
         if not layout.is_llama4:
-            inner = inner * weights  # before the last projection, whose output then need not be kept for their gradient
+            inner = inner * weights  # weighting first means that `down_proj`'s output need not be saved
         bias = None
         if layout.has_bias:
             by_expert = x.new_zeros(len(x), layout.num_experts).scatter(1, top_k_index, top_k_weights.to(x.dtype))
@@ -80,7 +82,7 @@ class Experts(nn.Module):
         is_frozen = not getattr(self.down_proj, "requires_grad", False)
         rows = self._project("down_proj", inner, routing.groups, defers=True)
         out = Combine.apply(rows, routing)
-        # All has been saved by now, so a checkpointed layer may stop recomputing before the frozen matmul.
+        # Every tensor has been saved by now, so a checkpointed layer may stop recomputing before the frozen matmul.
         if not output_is_unused:
             with torch.no_grad():
                 if is_frozen:
@@ -91,7 +93,7 @@ class Experts(nn.Module):
         return out if bias is None else out.add_(bias)
 
     def _project(self, name: str, x: Tensor, groups: Groups, defers: bool = False) -> Tensor:
-        """If it `defers`, the result lacks a frozen weight's product. Its gradient is that of the whole."""
+        """Applies a projection. With `defers`, the caller adds the frozen product, which the gradient still covers."""
         weight = getattr(self, name)
         if isinstance(weight, Tensor) and weight.requires_grad:
             return GroupedLinear.apply(x, self._dense(name), groups, self.kernels)
@@ -99,7 +101,7 @@ class Experts(nn.Module):
         return FrozenGroupedLinear.apply(x, adapted, partial(self._multiply, name, groups, defers))
 
     def _dense(self, name: str) -> Tensor:
-        """Returns [experts, in, out]."""
+        """Returns the projection's weight as [experts, in, out]."""
         weight = getattr(self, name).to(self.compute_dtype)
         return weight if self.layout.is_transposed else weight.mT
 
@@ -115,8 +117,8 @@ class Experts(nn.Module):
         return out if into is None else into.add_(out)
 
 
-def _rows_of(bias: Tensor, experts: Tensor) -> Tensor:
-    # A trainable one's gradient is a sum over many rows, which 16 bits would round.
+def _bias_per_row(bias: Tensor, experts: Tensor) -> Tensor:
+    # A trainable bias's gradient is a sum over many rows, which 16 bits would round.
     return (bias.float() if bias.requires_grad else bias).index_select(0, experts)
 
 

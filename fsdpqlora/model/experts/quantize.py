@@ -1,4 +1,4 @@
-"""Replaces a mixture's frozen projections by quantized ones."""
+"""Replaces an MoE's frozen projections with quantized ones."""
 
 from dataclasses import replace
 
@@ -19,33 +19,31 @@ from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor
 from fsdpqlora.weights.random_init import RandomTensor
 
 
-def quantize_experts(
-    mixtures: dict[str, Experts], sources: LazyStateDict, config: ModelConfig, has_mxfp4: bool
-) -> None:
-    """Adds a source for the `codes` of each. `has_mxfp4` is what config.json says, for weights that are made up."""
+def quantize_experts(modules: dict[str, Experts], sources: LazyStateDict, config: ModelConfig, has_mxfp4: bool) -> None:
+    """Quantizes each projection and adds a source for its `codes`. `has_mxfp4` picks the format of random weights."""
     quantizer = quantizer_of(config)
     assert quantizer
     matrices = {
         (name, projection): _matrices(sources[f"{name}.{projection}"], experts.layout, projection)
-        for name, experts in mixtures.items()
+        for name, experts in modules.items()
         for projection in experts.layout.shapes
         if not getattr(experts, projection).requires_grad
     }
-    # transformers cannot quantize experts, so only files with some in 4 bits have left the others out on purpose.
+    # transformers cannot quantize experts, so 16-bit experts are deliberate only if other experts are in 4 bits.
     in_4_bits = {key: parts for key, parts in matrices.items() if isinstance(parts[0], BnbTensor)}
     for (name, projection), parts in (in_4_bits or matrices).items():
-        experts = mixtures[name]
+        experts = modules[name]
         source = sources[f"{name}.{projection}"]
         first = parts[0]
         linear = nn.Linear(first.shape[1], first.shape[0], bias=False, device="meta")
         with torch.device("meta"):
             if isinstance(source, Mxfp4Tensor) or (has_mxfp4 and isinstance(source, RandomTensor)):
                 matrix: QuantizedLinear = Mxfp4Linear(linear, experts.compute_dtype)
-            elif isinstance(first, BnbTensor):
-                as_stored = replace(config, double_quant=first.nested is not None)
-                matrix = quantizer.replacing(linear, as_stored, experts.compute_dtype)
             else:
-                matrix = quantizer.replacing(linear, config, experts.compute_dtype)
+                settings = config
+                if isinstance(first, BnbTensor):
+                    settings = replace(config, double_quant=first.nested is not None)
+                matrix = quantizer.replacing(linear, settings, experts.compute_dtype)
         quantized = QuantizedExperts(matrix, len(parts), experts.layout.num_experts)
         delattr(experts, projection)
         experts.add_module(projection, quantized)
@@ -53,7 +51,7 @@ def quantize_experts(
 
 
 def _matrices(source: LazyTensor, layout: ExpertsLayout, projection: str) -> tuple[LazyTensor, ...]:
-    """Returns what is quantized one by one, as [out, in]. A gate and an up half are apart, as in most files."""
+    """Returns the matrices [out, in] to quantize one by one. The gate and up halves are separate, as in most files."""
     out_features, in_features = layout.shapes[projection]
     if isinstance(source, Mxfp4Tensor):
         return tuple(map(source.matrix, range(layout.num_experts)))

@@ -1,4 +1,4 @@
-"""Computes causal attention over documents that lie end to end, none of which sees another. No full mask is built."""
+"""Computes causal attention over packed documents, each of which attends only to itself. No full mask is built."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +16,9 @@ from fsdpqlora.kernels.gpu.varlen_attention import can_attend, varlen_attention
 from fsdpqlora.model.context import ForwardContext
 
 VARLEN_ATTENTION = "fsdpqlora_documents"
-HARMLESS = ("position_ids", "cache_position")
+IGNORED_TENSORS = ("position_ids", "cache_position")
 QUERY_BLOCK = 512
-# All but cuDNN, which builds a new plan for every length that it meets.
+# cuDNN is left out, because it builds a new plan for every sequence length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
@@ -44,9 +44,9 @@ def document_attention(
     """
     context = forward_context
     others["attention_mask"] = attention_mask
-    if unknown := [name for name, other in others.items() if isinstance(other, Tensor) and name not in HARMLESS]:
+    if unknown := [name for name, other in others.items() if isinstance(other, Tensor) and name not in IGNORED_TENSORS]:
         raise NotImplementedError(f"the model's attention also takes {unknown[0]}")  # such as a bias
-    # Under autocast, the rotation leaves these two in fp32.
+    # Under autocast, the rotation leaves the query and the key in fp32.
     query = query.to(value.dtype)
     key = key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -89,7 +89,7 @@ def _varlen_attention(
             and can_attend_short(q, k, v, context.seq_lens, scale)
         ):
             return attend_short(q, k, v, context.seq_lens, scale)[None]
-    # Only flash attention shares keys between heads; asking the others to would fall back on quadratic memory.
+    # Only FlashAttention supports grouped queries. Asking another backend for them would take quadratic memory.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
     documents = zip(*(states.split(list(context.seq_lens), dim=2) for states in (query, key, value)), strict=True)
@@ -119,7 +119,7 @@ def _attend_in_blocks(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Does what SDPA has no option for. Only one block of queries has its scores at a time, in either pass."""
+    """Attends with a soft cap or sinks, which SDPA lacks. Scores exist for one block of queries at a time."""
     length = q.shape[2]
     window = min(window or length, length)
 

@@ -19,7 +19,7 @@ def has_delta_nets(hf_config: Any) -> bool:
 def init_on_meta(
     hf_config: Any, dtype: torch.dtype, attention: str | None, trust_remote_code: bool, with_vision: bool = False
 ) -> Any:
-    """Parameters are frozen and on the meta device. Buffers, such as rotary frequencies, keep their real values."""
+    """Returns the model with frozen meta parameters. Buffers, such as rotary frequencies, keep their real values."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(torch.empty_like(parameter, device="meta"))

@@ -25,7 +25,7 @@ CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")  # in transformers 
 
 
 def patch_mixers(model: Any) -> None:
-    """Call it before the linear layers are replaced. The probe checks the result."""
+    """Patches the mixers, which must still have their original linear layers. The probe checks the result."""
     for module in modules_of_layers(model).values():
         if not any(isinstance(child, nn.Conv1d) for child in module.children()):
             continue
@@ -35,13 +35,14 @@ def patch_mixers(model: Any) -> None:
         inputs = sorted(name for name in linears if name.startswith("in_proj"))
         if convolution and hasattr(module, "conv1d") and global_of(forward, DELTA_RULE):
             replacements = {
-                convolution: partial(_with_gaps, module, global_of(forward, convolution)),
+                convolution: partial(_convolve_with_gaps, module, global_of(forward, convolution)),
                 DELTA_RULE: partial(_delta_rule, module, global_of(forward, DELTA_RULE)),
             }
             module.forward = MethodType(with_globals(forward, replacements), module)
             module.kernels = TORCH_KERNELS
         elif inputs and linears == {*inputs, "out_proj"}:
-            unfused = with_globals(forward, {FUSED_MAMBA: _declined})  # it would go around `out_proj` and its adapter
+            # The fused kernel would bypass `out_proj` and its adapter.
+            unfused = with_globals(forward, {FUSED_MAMBA: _kernel_unavailable})
             module.forward = partial(_by_document, module, MethodType(unfused, module), inputs)
 
 
@@ -53,19 +54,19 @@ def _each_document(context: ForwardContext, function: Callable[..., Tensor], *fl
     return torch.cat([function(*part) for part in parts], dim=1)
 
 
-def _with_gaps(mixer: Any, convolution: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _convolve_with_gaps(mixer: Any, convolution: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Convolves [1, channels, tokens] with zeros between the documents, as many as the kernel looks back."""
     context = current_context()
     if context is None or len(context.seq_lens) == 1:
         return convolution(*args, **kwargs)
-    place = next(index for index, argument in enumerate(args) if isinstance(argument, Tensor))
-    x = args[place].mT
+    position = next(index for index, argument in enumerate(args) if isinstance(argument, Tensor))
+    x = args[position].mT
     gap = mixer.conv1d.kernel_size[0] - 1
     earlier_documents = (context.position_ids.to(x.device) == 0).cumsum(0) - 1
     rows = torch.arange(x.shape[1], device=x.device) + gap * earlier_documents
     spread = x.new_zeros(1, x.shape[1] + gap * (len(context.seq_lens) - 1), x.shape[2])
     spread[:, rows] = x
-    return convolution(*args[:place], spread.mT, *args[place + 1 :], **kwargs).mT.index_select(1, rows).mT
+    return convolution(*args[:position], spread.mT, *args[position + 1 :], **kwargs).mT.index_select(1, rows).mT
 
 
 def _delta_rule(
@@ -84,7 +85,7 @@ def _delta_rule(
 
 
 def _by_document(mixer: Any, forward: Callable[..., Tensor], inputs: list[str], *args: Any, **kwargs: Any) -> Tensor:
-    """Runs the model's own code for each document, between input projections and an `out_proj` that take all."""
+    """Runs the model's own code once per document. The input projections and `out_proj` run once on all tokens."""
     context = current_context()
     if context is None or len(context.seq_lens) == 1:
         return forward(*args, **kwargs)
@@ -92,8 +93,8 @@ def _by_document(mixer: Any, forward: Callable[..., Tensor], inputs: list[str], 
     kwargs.pop("forward_context", None)
 
     def one_document(hidden: Tensor, *projected: Tensor) -> Tensor:
-        stand_ins = {name: _Computed(value) for name, value in zip(inputs, projected, strict=True)}
-        with _replaced(mixer, stand_ins | {"out_proj": _Skipped()}):
+        stand_ins = {name: lambda x, out=out: out for name, out in zip(inputs, projected, strict=True)}
+        with _replaced(mixer, stand_ins | {"out_proj": _IdentityLinear()}):
             return forward(hidden, *rest, **kwargs)
 
     out = _each_document(context, one_document, hidden, *(getattr(mixer, name)(hidden) for name in inputs))
@@ -111,21 +112,13 @@ def _replaced(module: nn.Module, stand_ins: dict[str, Any]) -> Iterator[None]:
             del vars(module)[name]
 
 
-class _Computed:
-    def __init__(self, value: Tensor) -> None:
-        self._value = value
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._value
-
-
-class _Skipped:
-    weight = None  # which the model offers to the fused kernel
+class _IdentityLinear:
+    weight = None  # the model passes `weight` and `bias` to the fused kernel
     bias = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x
 
 
-def _declined(*args: Any, **kwargs: Any) -> None:
-    """Answers as transformers does for a fused kernel that is not installed."""
+def _kernel_unavailable(*args: Any, **kwargs: Any) -> None:
+    """Returns None, as transformers does for a fused kernel that is not installed."""

@@ -20,17 +20,17 @@ def find_decoder(model: Any) -> Any:
 
 
 def text_modules(model: Any) -> nn.ModuleList:
-    """Returns all that text passes through. A vision tower is no part of it, and is never loaded."""
+    """Returns the decoder and the head. A vision tower is left out, and is never loaded."""
     return nn.ModuleList([find_decoder(model), model.get_output_embeddings()])
 
 
 def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
-    """Returns the list of decoder layers, and its name in the model."""
+    """Returns the name of the list of decoder layers, and the list."""
     decoder = find_decoder(model)
     lists = {name: module for name, module in decoder.named_children() if isinstance(module, nn.ModuleList)}
     if not lists:
         raise ValueError("it has no list of decoder layers")
-    if "_layers_name" not in vars(decoder):  # the largest, found once: later passes shrink the layers
+    if "_layers_name" not in vars(decoder):  # the largest list is remembered, because later passes shrink the layers
         decoder._layers_name = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
     layers = lists[decoder._layers_name]
     return name_of(model, layers), layers
@@ -47,7 +47,7 @@ def within_layer(name: str, model_prefix: str) -> str:
 
 
 def is_transposed(linear: nn.Module) -> bool:
-    """Returns whether it stores its weight as [in_features, out_features], as GPT-2's layers do."""
+    """Returns whether the layer stores its weight as [in_features, out_features], as GPT-2's layers do."""
     return isinstance(linear, Conv1D)
 
 
@@ -56,13 +56,13 @@ def linear_shape(linear: Any) -> tuple[int, int]:
     return (linear.nf, linear.nx) if is_transposed(linear) else (linear.out_features, linear.in_features)
 
 
-def linear_layers(model: Any, besides: frozenset[str] = frozenset()) -> dict[str, Any]:
-    """Returns the linear layers inside decoder layers, `besides` those of these names within a layer."""
+def linear_layers(model: Any, excluded: frozenset[str] = frozenset()) -> dict[str, Any]:
+    """Returns the linear layers inside decoder layers, except any whose name within its layer is `excluded`."""
     prefix = find_layers(model)[0]
     return {
         name: module
         for name, module in modules_of_layers(model).items()
-        if isinstance(module, nn.Linear | Conv1D) and within_layer(name, prefix) not in besides
+        if isinstance(module, nn.Linear | Conv1D) and within_layer(name, prefix) not in excluded
     }
 
 

@@ -1,4 +1,4 @@
-"""Finds a mixture's fused experts in transformers' model, and says how they are laid out."""
+"""Finds an MoE's fused experts in transformers' model, and says how they are laid out."""
 
 import re
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ class ExpertsLayout(NamedTuple):
     shapes: dict[str, tuple[int, int]]  # of the two projections, as (out, in), in the module's order
     is_transposed: bool  # stored as [experts, in, out]
     has_bias: bool
-    is_llama4: bool  # whose experts have an interface of their own
+    is_llama4: bool  # Llama 4's experts have their own interface
 
     @property
     def up(self) -> str:
@@ -21,7 +21,7 @@ class ExpertsLayout(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Returns whether its files have a gate, an up and a down matrix for each expert, or could have."""
+        """Returns whether the weights can be stored as a gate, an up and a down matrix for each expert."""
         return self.up == "gate_up_proj" and not (self.is_transposed or self.has_bias)
 
 

@@ -1,4 +1,4 @@
-"""Puts kernels in the place of norms, SwiGLU and RoPE, wherever a model's code for them is that of a known one."""
+"""Replaces norms, SwiGLU and RoPE with kernels, wherever a model's code for them matches a known implementation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ def patch_modules(model: Any) -> None:
 
 
 def _code_of(family: str) -> Any:
-    """Imports one of transformers' models, which takes a moment, only for a module that looks like its own."""
+    """Imports a model family's code. The import is slow, so callers first check that a module may match."""
     return import_module(f"transformers.models.{family}.modeling_{family}")
 
 
@@ -43,16 +43,16 @@ def _fused_norm(module: Any) -> Callable[..., Tensor] | None:
         return None
     if hasattr(module, "with_scale") and has_code_of(_code_of("gemma4").Gemma4RMSNorm):
         return partial(_norm, module, getattr(module, "variance_epsilon", None) or module.eps, False)
-    if has_code_of(_code_of("gemma").GemmaRMSNorm) and module.weight.ndim == 1:  # as Qwen3.5's is too
+    if has_code_of(_code_of("gemma").GemmaRMSNorm) and module.weight.ndim == 1:  # Qwen3.5 has the same norm
         return partial(_norm, module, module.eps, True)
     return None
 
 
 def _norm(norm: Any, epsilon: float, adds_one: bool, hidden_states: Tensor) -> Tensor:
     weight = getattr(norm, "weight", None)
-    if weight is not None and hidden_states.dtype != weight.dtype:  # under autocast, where torch's is not fused
+    if weight is not None and hidden_states.dtype != weight.dtype:  # under autocast, where torch's norm is not fused
         return type(norm).forward(norm, hidden_states)
-    with torch.autocast(hidden_states.device.type, enabled=False):  # CUDA's would make it fp32
+    with torch.autocast(hidden_states.device.type, enabled=False):  # CUDA's autocast would return fp32
         out = norm.kernels.rms_norm(hidden_states, hidden_states.shape[-1:], None if adds_one else weight, epsilon)
         return torch.addcmul(out, out, norm.weight) if adds_one else out  # 16 bits would round `1 + weight`
 
@@ -89,7 +89,7 @@ def _with_fused_rope(module: Any) -> Callable[..., Any] | None:
     forward = type(module).forward
     if not (original := global_of(forward, ROTATE)):
         return None
-    if any(same_code(original, getattr(code, ROTATE)) for code in (llama, gpt_neox)):  # the second's is Qwen3.5's too
+    if any(same_code(original, getattr(code, ROTATE)) for code in (llama, gpt_neox)):  # Qwen3.5 uses GPT-NeoX's code
         rotate: Callable[..., Any] = partial(_rotate_both, module, original)
     elif (
         isinstance(original, FunctionType)
@@ -111,9 +111,8 @@ def _rotate_both(attention: Any, original: Any, *args: Any, **kwargs: Any) -> tu
     if width == query.shape[3] == key.shape[3]:
         return _Rope.apply(cos[0], sin[0], attention.kernels, 2, query, key)
     rotated = _Rope.apply(cos[0], sin[0], attention.kernels, 2, query[..., :width], key[..., :width])
-    return tuple(
-        torch.cat([part, whole[..., width:]], dim=3) for part, whole in zip(rotated, (query, key), strict=True)
-    )
+    pairs = zip(rotated, (query, key), strict=True)
+    return tuple(torch.cat([part, whole[..., width:]], dim=3) for part, whole in pairs)
 
 
 def _rotate_one(attention: Any, original: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tensor:

@@ -27,24 +27,24 @@ MISTRAL_MODEL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 class Pretrained:
     files: ModelFiles
     hf_config: Any  # transformers' config
-    tokenizer: Any  # with the added tokens. None if the model has none and can do without
+    tokenizer: Any  # with the added tokens. None if the model has no tokenizer and the run needs none
     added_ids: list[int]
     quantization: dict[str, Any]  # config.json's `quantization_config`
-    shipped_template: str | dict[str, str] | None = None  # saved in the place of the tokenizer's own
+    shipped_template: str | dict[str, str] | None = None  # the chat template to save instead of the tokenizer's own
 
     @classmethod
     def open(cls, config: ModelConfig, description_only: bool = False) -> "Pretrained":
         """Opens the model's files. For a plan or for random weights, config.json is enough."""
         description_only |= config.random_weights
         files = ModelFiles.locate(config, description_only)
-        described = read_json(files.folder / "config.json")
-        quantization = described.get("quantization_config") or {}
+        config_json = read_json(files.folder / "config.json")
+        quantization = config_json.get("quantization_config") or {}
         if quant_method(quantization) == "bitsandbytes":
             _check_flags_suit_4_bit_files(config, files.name)
         hf_config = load_hf_config(files, config)
         _turn_layerdrop_off(hf_config)
         try:
-            tokenizer = _load_tokenizer(files, config, described.get("model_type"))
+            tokenizer = _load_tokenizer(files, config, config_json.get("model_type"))
         except UserError:
             if config.tokenizer_name or not description_only:
                 raise
@@ -69,17 +69,17 @@ class Pretrained:
 
     @property
     def shipped_tokenizer(self) -> Any:
-        tokenizer = copy.copy(self.tokenizer)  # a stream is still being read with this one
+        tokenizer = copy.copy(self.tokenizer)  # a streamed dataset may still be using the original
         tokenizer.chat_template = self.shipped_template or tokenizer.chat_template
         return tokenizer
 
     def with_tokens(self, tokens: list[str]) -> "Pretrained":
-        """Returns a copy in which these tokens are trained too. Any that is new joins the tokenizer."""
+        """Returns a copy in which these tokens are trained too. New tokens are added to the tokenizer."""
         return replace(self, added_ids=sorted({*self.added_ids, *_add_tokens(self.tokenizer, tokens)}))
 
     @property
     def vocab_size(self) -> int:
-        """Returns the size with room for the added tokens."""
+        """Returns the vocabulary size, with room for the added tokens."""
         return max(self.hf_config.get_text_config().vocab_size, max(self.added_ids, default=0) + 1)
 
     @property
@@ -103,7 +103,7 @@ def _check_flags_suit_4_bit_files(config: ModelConfig, name: str) -> None:
     if recipe_of(config).quantizer != "bnb":
         raise UserError(
             f"{name} is already quantized by bitsandbytes, so --train_type {config.train_type} cannot use it.",
-            "Pass the original model, or train it by qlora, bnb_dora or bnb_llama_pro.",
+            "Pass the original model, or use --train_type qlora, bnb_dora or bnb_llama_pro.",
         )
     if is_non_default(config, "double_quant"):
         log.warning(f"--double_quant does not apply: {name} is already quantized, and is loaded as it is.")
@@ -125,7 +125,7 @@ def _load_tokenizer(files: ModelFiles, config: ModelConfig, model_type: str | No
         )
     source = (os.path.expanduser(config.tokenizer_name), None) if config.tokenizer_name else (files.name, files.commit)
     tokenizer = _load(AutoTokenizer, "tokenizer", *source, config)
-    # Mistral's files have a wrong regex. transformers tells that for sure only of a folder, and fixes it only if asked.
+    # Mistral's files have a wrong regex. transformers detects it reliably only in a folder, and fixes it only if asked.
     if model_type in MISTRAL_MODEL_TYPES and not config.tokenizer_name:
         tokenizer = _load(AutoTokenizer, "tokenizer", str(files.folder), None, config, fix_mistral_regex=True)
     elif config.tokenizer_name and getattr(tokenizer, "fix_mistral_regex", None) is False:
@@ -135,24 +135,24 @@ def _load_tokenizer(files: ModelFiles, config: ModelConfig, model_type: str | No
             if path := cached_file(source[0], "chat_template.json", revision=source[1]):
                 tokenizer.chat_template = read_json(Path(path)).get("chat_template")
     if not set(tokenizer("a", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
-        # That is what transformers builds from no files at all.
+        # Without tokenizer files, transformers builds a tokenizer that has only special tokens.
         raise UserError(f"{source[0]} has no tokenizer files.", "Pass a model that has them as --tokenizer_name.")
     return tokenizer
 
 
 def _has_only_tekken(files: ModelFiles) -> bool:
-    has_the_usual = any(map(files.fetch_file, ("tokenizer_config.json", "tokenizer.json")))
-    return not has_the_usual and files.fetch_file("tekken.json") is not None
+    has_standard_files = any(map(files.fetch_file, ("tokenizer_config.json", "tokenizer.json")))
+    return not has_standard_files and files.fetch_file("tekken.json") is not None
 
 
 def _new_tokens(config: ModelConfig) -> list[str]:
-    typed = token_names(config.add_tokens)
-    of_the_template = [] if config.template_tokens in ("auto", "none") else listed(config.template_tokens)
-    return list(dict.fromkeys([*typed, *of_the_template]))
+    explicit = token_names(config.add_tokens)
+    from_template = [] if config.template_tokens in ("auto", "none") else listed(config.template_tokens)
+    return list(dict.fromkeys([*explicit, *from_template]))
 
 
 def _add_tokens(tokenizer: Any, tokens: list[str]) -> list[int]:
-    """Returns their ids. A token that the tokenizer already has, such as a reserved one, keeps its id."""
+    """Returns the tokens' ids. A token that the tokenizer already has, such as a reserved one, keeps its id."""
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
     return sorted(tokenizer.convert_tokens_to_ids(tokens))

@@ -1,4 +1,4 @@
-"""Gives each sequence the RoPE angles that it would have alone, where those depend on its length.
+"""Gives each sequence the RoPE angles that it would have alone, in models whose angles depend on the length.
 
 transformers picks LongRoPE's factors and dynamic NTK's base by the longest sequence of a call, and the dynamic kind
 keeps its base for later calls.
@@ -24,7 +24,7 @@ class RopeLengths:
     """Says at which sequence lengths a model's RoPE frequencies change."""
 
     longrope: tuple[int, ...]  # the longest sequence that gets the short factors, for each kind of layer
-    dynamic: float  # every longer sequence has a base of its own
+    dynamic: float  # every longer sequence gets its own dynamic NTK base
 
     @classmethod
     def of(cls, hf_config: Any) -> "RopeLengths":
@@ -38,7 +38,7 @@ class RopeLengths:
         )
 
     def longest_like(self, length: float) -> float:
-        """Returns the greatest length that has the same frequencies as this one. It may be infinite."""
+        """Returns the greatest length that has the same frequencies as `length`. The result may be infinite."""
         return min([max(length, self.dynamic), *(limit for limit in self.longrope if limit >= length)])
 
     def are_constant_up_to(self, length: float) -> bool:
@@ -46,7 +46,7 @@ class RopeLengths:
 
 
 def patch_rope(model: Any) -> None:
-    """Call it while the model's buffers are on the host and it has not yet run."""
+    """Patches the rotary modules. The model must not have run yet, and its buffers must be on the host."""
     lengths = RopeLengths.of(model.config)
     if lengths.are_constant_up_to(math.inf):
         return
@@ -62,9 +62,9 @@ def _fresh_copy(rotary: Any) -> Any:
 def _angles(
     rotary: Any, on_host: Any, lengths: RopeLengths, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """Returns what `rotary` does, usually a cosine and a sine of shape [1, tokens, width].
+    """Returns `rotary`'s output, usually a cosine and a sine of shape [1, tokens, width].
 
-    A copy on the host computes them, as the model's code reads the largest position, which would wait for a GPU.
+    A copy on the host computes it, because the model's code reads the largest position, which would wait for a GPU.
     """
     if (context := current_context()) is None:
         return type(rotary).forward(rotary, x, position_ids, *args, **kwargs)
@@ -79,11 +79,9 @@ def _angles(
 
     with _disable_current_modes():  # the memory plan's fake tensors have no values to read
         like_x = torch.empty(0, dtype=x.dtype)
-        tables = {
-            key: _fresh_copy(on_host)(
-                like_x, torch.arange(length).expand(*position_ids.shape[:-1], -1), *args, **kwargs
-            )
-            for key, length in longest.items()
-        }
+        tables = {}
+        for key, length in longest.items():
+            positions = torch.arange(length).expand(*position_ids.shape[:-1], -1)
+            tables[key] = _fresh_copy(on_host)(like_x, positions, *args, **kwargs)
         angles = tree_map(joined, *(tables[lengths.longest_like(length)] for length in context.seq_lens))
     return tree_map(on_device, angles)

@@ -29,10 +29,7 @@ def _same_function(one: FunctionType, other: FunctionType) -> bool:
 
 
 def same_code(one: Any, other: Any) -> bool:
-    """Compares them instruction by instruction, and likewise the functions that they name.
-
-    A module stands for its `forward`.
-    """
+    """Compares two functions' bytecode, and that of the functions they name. A module stands for its `forward`."""
     one, other = (type(each).forward if isinstance(each, nn.Module) else each for each in (one, other))
     if one is other:
         return True
@@ -45,10 +42,7 @@ def global_of(forward: Any, name: str) -> nn.Module | FunctionType | None:
 
 
 def with_globals(function: Any, values: dict[str, Any]) -> FunctionType:
-    """Returns a copy, with its decorators, in which some global names mean something else.
-
-    Other models keep the original.
-    """
+    """Returns a copy of a function and its decorators with some globals replaced. Other models keep the original."""
     namespace = function.__globals__
     cells = function.__closure__
     if inner := getattr(function, "__wrapped__", None):

@@ -1,4 +1,4 @@
-"""Joins experts that files store one by one, for the families whose tables in transformers expect them fused."""
+"""Joins experts that files store one by one, for model families that transformers loads only with fused experts."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.(?P<expert>\d+)\.(?P<half>gat
 
 
 def fused_keys(key: str) -> list[str]:
-    """Returns the keys of the fused tensors that this one may be a part of, in a gated MLP and in a plain one."""
+    """Returns the keys of the fused tensors that `key` may be a part of, in a gated or an ungated MLP."""
     if not (found := ONE_EXPERT.fullmatch(key)):
         return []
     projections = {"gate": ["gate_up"], "up": ["gate_up", "up"], "down": ["down"]}[found["half"]]
@@ -24,7 +24,7 @@ def fused_keys(key: str) -> list[str]:
 
 
 def join_experts(model: Any, name: str, parts: dict[str, LazyTensor]) -> LazyTensor:
-    """Returns the model's weight `name`, made of these linear layers' tensors and laid out as its module has it."""
+    """Returns the model's weight `name`, joined from the separate experts' `parts` in its module's layout."""
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
     experts, *shape = getattr(module, attribute).shape

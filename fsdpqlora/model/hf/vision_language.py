@@ -1,6 +1,7 @@
-"""Maps module names between a vision-language model and its text half, which is all that transformers builds of some.
+"""Maps module names between a vision-language model and its text half.
 
-Their users load the whole model, so a saved adapter has the whole model's names.
+For some of these models, transformers builds only the text half for training. Users load the whole model, so a saved
+adapter has the whole model's names.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from fsdpqlora.model.hf.modules import find_decoder, name_of
 
 
 def is_vision_language(hf_config: Any) -> bool:
-    """Returns whether its files are those of the whole model."""
+    """Returns whether the files hold a whole vision-language model, and not only its text half."""
     if type(hf_config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return False
     return any(not name.endswith("ForCausalLM") for name in hf_config.architectures or ())
@@ -23,7 +24,7 @@ def is_vision_language(hf_config: Any) -> bool:
 @dataclass(frozen=True)
 class SavedNames:
     model: Any
-    prefixes: dict[str, str]  # of the decoder and of the head, by those in the model that we build
+    prefixes: dict[str, str]  # maps our prefixes of the decoder and the head to the saved prefixes
 
     @classmethod
     def around(cls, model: Any, hf_config: Any) -> "SavedNames":
@@ -40,10 +41,7 @@ class SavedNames:
         return _renamed(ours, self.prefixes)
 
     def our_name(self, name: str) -> str:
-        """Returns our name for a saved one.
-
-        A name that is ours already stays, as in a checkpoint.
-        """
+        """Returns our name for a saved name. A name that is already ours, as in a checkpoint, is unchanged."""
         return _renamed(name, {theirs: ours for ours, theirs in self.prefixes.items()})
 
 

@@ -15,9 +15,9 @@ from fsdpqlora.model.hf.separate_experts import fused_keys, join_experts
 from fsdpqlora.weights.bnb_checkpoint import BnbTensor
 from fsdpqlora.weights.lazy import Joined, LazyStateDict, LazyTensor, Transposed, chunk_ranges, numel, parts_of
 
-FIX = "Check that config.json and the weights belong to the same model."
+MISMATCH_FIX = "Check that config.json and the weights belong to the same model."
 # Constants that older files hold and models now compute.
-COMPUTED = (r"\.inv_freq$", r"\.masked_bias$", r"\.position_ids$")
+COMPUTED_BUFFERS = (r"\.inv_freq$", r"\.masked_bias$", r"\.position_ids$")
 
 
 class Part(NamedTuple):
@@ -27,10 +27,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class FileLayout:
-    """Records how a model's files hold it, so that it can be written in the same way."""
+    """Records how a model's files store its weights, so that an export can store them in the same way."""
 
     parts: dict[str, list[list[Part]]]  # by a weight's first name: the tensors that make it up, for each stored copy
-    others: LazyStateDict  # what the model that we build has no place for, such as a vision tower or a draft head
+    others: LazyStateDict  # stored tensors that our model does not use, such as a vision tower or a draft head
 
     @classmethod
     def of(cls, model: Any, stored: LazyStateDict | None) -> "FileLayout":
@@ -39,7 +39,7 @@ class FileLayout:
         if stored is None:
             return cls({first: [[Part(first, tuple(state[first].shape))]] for first, *_ in _aliases(state)}, {})
         renamer = _Renamer(model, state)
-        stored = renamer.with_experts_joined(stored)  # which is how transformers can load them
+        stored = renamer.with_experts_joined(stored)  # transformers can load these experts only when fused
         keys = {id(source): key for key, source in stored.items()}
         found = renamer.by_model_names(stored)
 
@@ -55,7 +55,7 @@ class FileLayout:
 
 
 def check_names(model: Any, keys: list[str], origin: str) -> None:
-    """Refuses what `map_weights` would refuse for its name, given only the keys of the files' index."""
+    """Makes the name checks of `map_weights` before the download, from the keys in the files' index."""
     state = model.state_dict(keep_vars=True)
     renamer = _Renamer(model, state)
     names = {renamer.rename(renamer.fused_key(key) or key)[0] for key in keys}
@@ -71,16 +71,16 @@ def map_weights(model: Any, stored: LazyStateDict, origin: str) -> LazyStateDict
     state = model.state_dict(keep_vars=True)
     renamer = _Renamer(model, state)
     found = renamer.by_model_names(renamer.with_experts_joined(stored))
-    _refuse_wrong_names(model, state, found, f"The weights of {origin}", FIX)
+    _refuse_wrong_names(model, state, found, f"The weights of {origin}", MISMATCH_FIX)
     sources: LazyStateDict = {}
     for names in _aliases(state):
         name, *others = [name for name in names if name in found]
         source = found[name]
         shape = tuple(state[name].shape)
         if isinstance(source, BnbTensor) and is_transposed(model.get_submodule(name.rpartition(".")[0])):
-            source = Transposed(source)  # bitsandbytes stores outputs by inputs
+            source = Transposed(source)  # bitsandbytes stores [out, in]
         if source.shape != shape:
-            raise UserError(f"{name} in {origin} has the shape {source.shape}, not {shape}.", FIX)
+            raise UserError(f"{name} in {origin} has the shape {source.shape}, not {shape}.", MISMATCH_FIX)
         if differing := [other for other in others if not _are_equal(source, found[other])]:
             raise UserError(
                 f"config.json ties {differing[0]} to {name}, but they differ in {origin}.",
@@ -91,7 +91,7 @@ def map_weights(model: Any, stored: LazyStateDict, origin: str) -> LazyStateDict
 
 
 def _aliases(state: dict[str, Any]) -> list[list[str]]:
-    """Returns the names of each weight, of which a tied one has several."""
+    """Returns the names of each weight, of which a tied weight has several."""
     aliases = defaultdict(list)
     for name, tensor in state.items():
         aliases[id(tensor)].append(name)
@@ -99,14 +99,14 @@ def _aliases(state: dict[str, Any]) -> list[list[str]]:
 
 
 def _refuse_wrong_names(model: Any, state: dict[str, Any], found: Collection[str], subject: str, fix: str) -> None:
-    if unexpected := [name for name in found if name not in state and not _may_be_passed_over(model, name)]:
+    if unexpected := [name for name in found if name not in state and not _can_ignore(model, name)]:
         raise UserError(f"{subject} hold {short_list(unexpected)}, for which the model has no place.", fix)
     if missing := [names[0] for names in _aliases(state) if not any(name in found for name in names)]:
         raise UserError(f"{subject} lack {short_list(missing)}.", fix)
 
 
 class _Renamer:
-    """Finds the model's names for the files' keys, by transformers' own tables."""
+    """Finds the model's names for the files' keys, with transformers' conversion rules."""
 
     def __init__(self, model: Any, state: dict[str, Any]) -> None:
         rules = get_model_conversion_mapping(model)
@@ -125,7 +125,7 @@ class _Renamer:
         return key if key in state else name, None
 
     def fused_key(self, key: str) -> str | None:
-        """Returns the key of the fused tensor that one expert's belongs to, unless the tables place it already."""
+        """Returns the key of the fused tensor that an expert's tensor belongs to, unless a rule already maps `key`."""
         candidates = fused_keys(key)
         if not candidates or self.rename(key)[0] in self._state:
             return None
@@ -140,7 +140,7 @@ class _Renamer:
         return joined | {key: join_experts(self._model, self.rename(key)[0], parts) for key, parts in separate.items()}
 
     def by_model_names(self, stored: LazyStateDict) -> LazyStateDict:
-        """Renames the tensors, and joins those that the tables make one weight of."""
+        """Renames the tensors, and joins any that the conversion rules combine into one weight."""
         found: LazyStateDict = {}
         parts: dict[str, dict[str, list[LazyTensor]]] = defaultdict(lambda: defaultdict(list))
         for key in sorted(stored, key=loading.dot_natural_key):
@@ -157,23 +157,21 @@ class _Renamer:
                 model_type = self._model.config.model_type
                 raise UserError(f"The model_type {model_type} is not supported: its files rearrange {name}.")
             # Stacking each pattern's experts and then concatenating lays them out expert by expert.
-            ordered = [
-                part
-                for expert in zip(*map(by_pattern.__getitem__, converter.source_patterns), strict=False)
-                for part in expert
-            ]
-            if sum(map(numel, ordered)) != self._state[name].numel() or len(ordered) != sum(
-                map(len, by_pattern.values())
-            ):
-                raise UserError(f"The weights lack a part of {name}, or hold one too many.", FIX)
+            by_expert = zip(*map(by_pattern.__getitem__, converter.source_patterns), strict=False)
+            ordered = [part for expert in by_expert for part in expert]
+            stored_count = sum(map(len, by_pattern.values()))
+            if sum(map(numel, ordered)) != self._state[name].numel() or len(ordered) != stored_count:
+                raise UserError(f"The weights lack a part of {name}, or hold one too many.", MISMATCH_FIX)
             found[name] = Joined(tuple(ordered), tuple(self._state[name].shape))
         return found
 
 
-def _may_be_passed_over(model: Any, name: str) -> bool:
+def _can_ignore(model: Any, name: str) -> bool:
     if "_text" in model.config.model_type and re.match(r"(model\.)?(vision|visual|audio|multi_modal)", name):
-        return True  # of some vision-language models, transformers builds only the text half for us
-    if any(re.search(pattern, name) for pattern in (*COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ()))):
+        return True  # transformers builds only the text half of some vision-language models
+    if any(
+        re.search(pattern, name) for pattern in (*COMPUTED_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ()))
+    ):
         return True
     return any(buffer == name or buffer.endswith(f".{name}") for buffer, _ in model.named_buffers())
 

@@ -6,6 +6,7 @@ Each call of a layer keeps its own state, so a layer may run several times befor
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context, copy_context
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from fsdpqlora.model.parallel.streams import CopyStream, before_backward
 
 
 def apply_checkpointing(blocks: Iterable[Block], reentrant: bool) -> None:
-    # Inside `forward`, and so inside FSDP's hooks: recomputing then uses the backward pass's all-gather.
+    # Wrapping `forward` puts the checkpoint inside FSDP's hooks, so recomputing uses the backward pass's all-gather.
     for block in blocks:
         block.layer.forward = partial(_checkpointed, block.layer.forward, reentrant)
 
@@ -32,8 +33,8 @@ def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kw
     if reentrant and not hidden.requires_grad:
         hidden = hidden.detach().requires_grad_()  # or the first layer's adapters would get no gradient
     # Recomputing needs this call's `ForwardContext` and no other context variable: transformers collects outputs in
-    # one, which would keep every recomputed layer alive.
-    first = [copy_context()]
+    # a context variable, which would keep every recomputed layer alive.
+    first_context = [copy_context()]
     context = current_context()
 
     def in_our_context(hidden: Tensor) -> Any:
@@ -41,7 +42,7 @@ def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kw
             return forward(hidden, *rest, **kwargs)
 
     def run(hidden: Tensor) -> Any:
-        return (first.pop() if first else Context()).run(in_our_context, hidden)
+        return (first_context.pop() if first_context else Context()).run(in_our_context, hidden)
 
     return checkpoint(run, hidden, use_reentrant=reentrant)
 
@@ -49,7 +50,7 @@ def _checkpointed(forward: Callable[..., Any], reentrant: bool, *args: Any, **kw
 def offload_activations(
     blocks: list[Block], chosen: Sequence[int], max_tokens: int, host: HostMemory, device: torch.device
 ) -> None:
-    """Keeps what the chosen layers save on the host. It comes back during the next layer's backward pass.
+    """Moves the chosen layers' saved tensors to the host. They return during the next layer's backward pass.
 
     After `apply_checkpointing`, all that a layer saves is its input.
     """
@@ -57,7 +58,7 @@ def offload_activations(
     is_reserved = False
 
     def input_buffer_bytes(hidden: Tensor) -> int:
-        """Returns the size that holds the input of the largest micro-batch. The first call reserves every layer's."""
+        """Returns the bytes of the largest micro-batch's input. The first call reserves a buffer for each layer."""
         nonlocal is_reserved
         size = max(hidden.nbytes, max_tokens * hidden.shape[-1] * hidden.itemsize)
         if not is_reserved:
@@ -94,33 +95,29 @@ class _OffloadedStorage:
             self._copy_stream.wait(self._arrival)
         self._arrival = None
 
-    # One that the backward pass never asks for must not be freed while the copy still writes to it.
+    # A storage that the backward pass never uses must not be freed while the copy still writes to it.
     __del__ = wait
 
 
+@dataclass(eq=False)
 class _ActivationOffloader:
     """Offloads the saved tensors of one layer."""
 
-    def __init__(
-        self,
-        copy_stream: CopyStream,
-        input_buffer_bytes: Callable[[Tensor], int],
-        host: HostMemory,
-        device: torch.device,
-    ) -> None:
-        self._copy_stream = copy_stream
-        self._input_buffer_bytes = input_buffer_bytes
-        self._host = host
-        self._device = device
-        # By a tensor's place among those that a call saves. The allocator's own cache would keep a set for each size.
+    _copy_stream: CopyStream
+    _input_buffer_bytes: Callable[[Tensor], int]
+    _host: HostMemory
+    _device: torch.device
+
+    def __post_init__(self) -> None:
+        # Buffers are reused by the order in which a call saves tensors. torch's cache would keep a set for each size.
         self._free_buffers: dict[int, list[Tensor]] = defaultdict(list)
-        self._latest: list[_OffloadedStorage] = []  # of the last call, until they are prefetched
+        self._latest: list[_OffloadedStorage] = []  # the last call's storages, until they are prefetched
 
     def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs["hidden_states"]
-        # A tensor of the input's size gets a buffer that also holds that of the largest micro-batch.
+        # A tensor of the input's size gets a buffer that is large enough for the largest micro-batch.
         buffer_bytes = {hidden.nbytes: self._input_buffer_bytes(hidden)}
-        # As a key, a storage is also kept alive until its copy is done.
+        # Using a storage as a key also keeps it alive until its copy is done.
         offloaded: dict[tuple[Any, torch.dtype], _OffloadedStorage] = {}
         copies = []
 
@@ -139,7 +136,7 @@ class _ActivationOffloader:
         with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
             outputs = forward(*args, **kwargs)
         if copies:
-            self._copy_stream.wait(copies[-1])  # behind the layer's compute, which has hidden the copies
+            self._copy_stream.wait(copies[-1])  # the copies have overlapped with the layer's compute
         self._latest = list(offloaded.values())
         offloaded.clear()  # autograd may keep `pack`
         return outputs
@@ -158,8 +155,8 @@ class _ActivationOffloader:
         storage.wait()
         return storage.on_device.as_strided(*view)
 
-    def _reserve(self, place: int, like: Tensor, buffer_bytes: int) -> _OffloadedStorage:
-        free = self._free_buffers[place]
+    def _reserve(self, position: int, like: Tensor, buffer_bytes: int) -> _OffloadedStorage:
+        free = self._free_buffers[position]
         buffer = free.pop() if free else None
         if buffer is None or len(buffer) < like.nbytes:
             buffer = self._host.empty([buffer_bytes], torch.uint8)

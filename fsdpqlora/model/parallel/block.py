@@ -25,7 +25,7 @@ class Block(nn.Module):
         return self.layer(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Passes on the layer's attributes, as some decoders ask their layers what kind they are."""
+        """Forwards attributes to the layer, because some decoders ask their layers what kind they are."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -35,7 +35,7 @@ class Block(nn.Module):
 
 
 def movable_layers(trains: list[bool]) -> list[int]:
-    """Returns the layers that may be offloaded: the frozen ones or, if all train, all with their optimizer."""
+    """Returns the layers that may be offloaded: the frozen layers or, if all train, all with their optimizer state."""
     return [index for index, layer_trains in enumerate(trains) if all(trains) or not layer_trains]
 
 

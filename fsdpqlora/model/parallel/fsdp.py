@@ -34,11 +34,11 @@ def apply_fsdp(
         return not weight.requires_grad and layout.fits_a_slab(len(weight))
 
     def group(module: nn.Module, weights: list[nn.Parameter], offload: bool, reshard: bool, casts: bool) -> None:
-        if offload:  # pinning the shards tells whether FSDP can, and leaves it the blocks in torch's cache
+        if offload:  # a trial shows whether pinning works, and leaves the pinned blocks in torch's cache for FSDP
             left_to_fsdp = [each for each in weights if not in_a_slab(each)]
             pinned = [host.empty([math.ceil(len(each) / shards), *each.shape[1:]], each.dtype) for each in left_to_fsdp]
             del pinned
-        # Never on a frozen group: it would cast the packed codes as if they were numbers.
+        # A frozen group must not get this policy, which would cast the packed codes as if they were numbers.
         policy = MixedPrecisionPolicy(precision.frozen, reduce_dtype=torch.float32, cast_forward_inputs=False)
         fully_shard(
             module,
@@ -49,7 +49,7 @@ def apply_fsdp(
             ignored_params=set(module.parameters()) - set(weights),
         )
 
-    def on_the_host(weight: Tensor) -> Tensor:
+    def empty_on_host(weight: Tensor) -> Tensor:
         if not in_a_slab(weight):
             return torch.empty_like(weight, device=HOST)
         return sharded_like(weight, host.empty(local_tensor(weight).shape, weight.dtype))
@@ -64,7 +64,7 @@ def apply_fsdp(
         if layout.has_layer_group(block.trains):
             group(block.layer, weights, offload, reshards, casts=block.trains)
             if offload:
-                block.layer._apply(on_the_host)  # as `to_empty` does, after which FSDP finds its new shards
+                block.layer._apply(empty_on_host)  # as `to_empty` does, after which FSDP finds its new shards
             else:
                 block.layer.to_empty(device=device)
         elif offload:
@@ -74,7 +74,7 @@ def apply_fsdp(
             block.adapters.to_empty(device=device)
         else:
             allocate(block.adapters, lambda weight: torch.empty_like(weight, device=device))
-    # A gathered head would briefly exist twice, so what is frozen outside the layers stays whole on each device.
+    # A gathered head would briefly exist twice, so frozen weights outside the layers stay whole on each device.
     trainable = [weight for weight in root.parameters() if weight.is_meta and weight.requires_grad]
     offload = trains_all and len(offloaded) == len(blocks)
     if trainable or any(isinstance(module, FSDPModule) for module in root.modules()):
@@ -83,14 +83,14 @@ def apply_fsdp(
     for module, name, buffer in buffers:
         setattr(module, name, buffer.to(device))
     if shards > 1:
-        # By itself FSDP would prefetch only the small adapter group, and that only in the backward pass.
+        # By itself FSDP would prefetch only the small adapter group, and only in the backward pass.
         for earlier, later in pairwise(blocks):
             earlier.layer.set_modules_to_forward_prefetch([later, later.layer])
             later.layer.set_modules_to_backward_prefetch([earlier, earlier.layer])
 
 
 def allocate(root: nn.Module, empty_like: Callable[[nn.Parameter], Tensor], recurse: bool = True) -> None:
-    """Does what `to_empty` does, but only for what has no memory yet, and tied weights stay tied."""
+    """Allocates the parameters that are still on the meta device. Unlike `to_empty`, it keeps tied weights tied."""
     real = {old: nn.Parameter(empty_like(old), old.requires_grad) for old in root.parameters(recurse) if old.is_meta}
     for module in root.modules():
         for name, old in list(module.named_parameters(recurse=False)):
@@ -99,7 +99,7 @@ def allocate(root: nn.Module, empty_like: Callable[[nn.Parameter], Tensor], recu
 
 
 def _detach_buffers(root: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    """Takes the buffers out. `to_empty` would wipe them, and would move those of an offloaded layer to the host."""
+    """Removes and returns the buffers. `to_empty` would wipe them, and move an offloaded layer's to the host."""
     buffers = [(module, *named) for module in root.modules() for named in module.named_buffers("", False, False)]
     for module, name, _ in buffers:
         setattr(module, name, None)
@@ -107,7 +107,7 @@ def _detach_buffers(root: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
 
 
 def reshard(root: nn.Module) -> None:
-    """Frees the groups that stay gathered for a backward pass. Without one, they would go stale."""
+    """Frees the groups that stay gathered for a backward pass. If no backward pass follows, they go stale."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -20,7 +20,7 @@ class HostEmbedding:
 
     def __init__(self, embedding: nn.Embedding, device: torch.device) -> None:
         self._embedding = embedding
-        self._host = HostMemory(device)  # its own, or the rows would take buffers that are reserved for activations
+        self._host = HostMemory(device)  # not shared, or the rows would take buffers reserved for activations
         self._device = device
 
     def __call__(self, input_ids: Tensor) -> Tensor:
@@ -31,8 +31,8 @@ class HostEmbedding:
 
     def _host_ids(self, input_ids: Tensor) -> Tensor:
         context = current_context()
-        if context and (on_the_host := context.host_input_ids) is not None:
-            is_all_of_it = input_ids._base is context.input_ids and input_ids.numel() == len(on_the_host)
-            if is_all_of_it and input_ids._version == context.input_version:
-                return torch.tensor(on_the_host)
-        return input_ids.flatten().cpu()  # a decoder that changes the ids first
+        if context and (host_ids := context.host_input_ids) is not None:
+            is_whole_batch = input_ids._base is context.input_ids and input_ids.numel() == len(host_ids)
+            if is_whole_batch and input_ids._version == context.input_version:
+                return torch.tensor(host_ids)
+        return input_ids.flatten().cpu()  # without a valid host copy, as when the decoder has changed the ids

@@ -43,14 +43,14 @@ def _aligned(size: int) -> int:
 
 
 class HostMemory:
-    """Allocates pinned memory until the driver refuses, as WSL's does beyond a limit."""
+    """Allocates pinned memory until the driver refuses, as WSL's driver does beyond a limit."""
 
     def __init__(self, device: torch.device) -> None:
         self.pins = device != HOST
         self._reserved: dict[int, list[Tensor]] = defaultdict(list)
 
     def reserve(self, sizes: Iterable[int]) -> None:
-        """Sets buffers of these sizes aside for `empty`. One by one, each could be rounded up to twice its size."""
+        """Reserves buffers for `empty` in shared slabs. Allocated alone, a buffer could be rounded up to double."""
         for slab_size, taken in pack_slabs(sizes):
             slab = self._allocate((slab_size,), torch.uint8)
             offset = 0

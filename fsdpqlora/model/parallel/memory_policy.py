@@ -9,19 +9,19 @@ class MemoryPolicy:
     recomputed: int = 0
     offloaded: int = 0
     activations_offloaded: int = 0
-    max_tokens: int = 0  # of a micro-batch, for which the host keeps room
-    slice_tokens: int = 0  # that a layer works through at a time. 0: all
+    max_tokens: int = 0  # the largest micro-batch, which sizes the host's activation buffers
+    slice_tokens: int = 0  # how many tokens a layer processes at a time. 0 turns slicing off
     embedding_on_host: bool = False
 
     def recomputed_layers(self) -> range:
-        """Returns the first ones, as the last layer's activations are needed at once."""
+        """Returns the first layers, because the backward pass needs the last layer's activations immediately."""
         return range(self.recomputed)
 
     def offloaded_layers(self, movable: Sequence[int]) -> list[int]:
         return evenly_spaced(self.offloaded, movable)
 
     def activation_layers(self, layers: int) -> list[int]:
-        """Leaves out the last two if it can, as the backward pass needs theirs at once."""
+        """Returns the layers to offload activations from. It avoids the last two, which are needed again first."""
         return evenly_spaced(self.activations_offloaded, range(max(self.activations_offloaded, layers - 2)))
 
 

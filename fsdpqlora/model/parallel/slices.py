@@ -1,7 +1,7 @@
 """Runs each layer's MLP, with the norm before it, on a slice of the tokens at a time.
 
 The MLP's activations are most of a layer's working memory. In slices they no longer grow with the micro-batch, and all
-slices share one all-gather. Slices may end anywhere in a document, as neither module looks beyond its own token.
+slices share one all-gather. Slices may end anywhere in a document, because neither module looks beyond its own token.
 """
 
 from collections.abc import Callable
@@ -25,22 +25,22 @@ def can_slice(layer: Any) -> bool:
 
 
 class SlicedMlp:
-    """Takes the place of an MLP's `forward`. It keeps only its input, and the backward pass recomputes each slice."""
+    """Replaces an MLP's `forward`. It keeps only its input, and the backward pass recomputes each slice."""
 
     def __init__(self, layer: Any, precision: Precision) -> None:
         self._mlp = layer.mlp
         self._mlp_forward: Callable[[Tensor], Tensor] = layer.mlp.forward
         # Only in Llama's own layer is it known that this norm feeds the MLP and nothing else.
-        self._is_llamas = same_code(type(layer).forward, llama.LlamaDecoderLayer.forward)
-        self._norm: Any = layer.post_attention_layernorm if self._is_llamas else nn.Identity()
+        self._is_llama_layer = same_code(type(layer).forward, llama.LlamaDecoderLayer.forward)
+        self._norm: Any = layer.post_attention_layernorm if self._is_llama_layer else nn.Identity()
         self._norm_forward: Callable[[Tensor], Tensor] = self._norm.forward
-        self._input_norm: Any = layer.input_layernorm if self._is_llamas else nn.Identity()
+        self._input_norm: Any = layer.input_layernorm if self._is_llama_layer else nn.Identity()
         self._input_norm_forward: Callable[[Tensor], Tensor] = self._input_norm.forward
         self._precision = precision
         self._slice_tokens = 0
 
     def use_slices(self, slice_tokens: int) -> None:
-        """With 0, it gives the modules their own `forward` back."""
+        """Turns slicing on, or with 0 restores the modules' own `forward`."""
         self._slice_tokens = slice_tokens
         if slice_tokens:
             self._mlp.forward = self
@@ -58,16 +58,16 @@ class SlicedMlp:
 
         def forward(rows: slice, is_backward: bool, part: Tensor) -> Tensor:
             self._mlp.down_proj.output_is_unused = is_backward
-            own = replace(context, dropout_keys=context.dropout_keys[rows])
+            slice_context = replace(context, dropout_keys=context.dropout_keys[rows])
             try:
-                with forward_context(own), self._precision.casting(part.device):
+                with forward_context(slice_context), self._precision.casting(part.device):
                     return self._mlp_forward(self._norm_forward(part))
             finally:
                 self._mlp.down_proj.output_is_unused = False
 
         # In Llama's layer nothing else has saved x, so its gradient can overwrite it.
         weights = self._trainable_weights()
-        return in_slices(forward, [x], weights, self._slice_tokens, self._precision.compute, self._is_llamas)
+        return in_slices(forward, [x], weights, self._slice_tokens, self._precision.compute, self._is_llama_layer)
 
     def _trainable_weights(self) -> list[Tensor]:
         adapters = [module.adapter for module in self._mlp.children() if isinstance(module, AdaptedLinear)]

@@ -1,7 +1,6 @@
-"""Runs copies between a device and the host beside its compute."""
+"""Runs copies between a device and the host so that they overlap with compute."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,25 +9,17 @@ from torch.utils._pytree import tree_leaves
 
 
 class CopyStream:
-    """Runs copies on a side stream.
-
-    Their device tensors belong to the compute stream, and must live until it has waited.
-    """
+    """Runs copies on a side stream. Their device tensors belong to the compute stream, and must live until `wait`."""
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
         self._stream = self._module.Stream()
 
-    @contextmanager
-    def _after_compute_so_far(self) -> Iterator[None]:
+    def start(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
+        """Queues a copy of each (target, source) pair behind the current compute. Returns the event to `wait` for."""
+        pairs = list(pairs)  # a generator of pairs must allocate on the compute stream
         self._stream.wait_stream(self._module.current_stream())
         with self._module.stream(self._stream), torch.no_grad():
-            yield
-
-    def start(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Copies into the first of each pair from the second. Returns what to `wait` for."""
-        pairs = list(pairs)  # whatever makes them must allocate on the compute stream
-        with self._after_compute_so_far():
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         return self._stream.record_event()
@@ -38,12 +29,9 @@ class CopyStream:
         self._module.current_stream().wait_event(copies)
 
 
-def before_backward(module: nn.Module, callback: Callable[[], object]) -> None:
+def before_backward(module: nn.Module, callback: Callable[[], None]) -> None:
     def watch(module: nn.Module, inputs: Any, outputs: Any) -> None:
         if tensors := [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.requires_grad]:
-            tensors[0].register_hook(notify)
-
-    def notify(gradient: Tensor) -> None:
-        callback()
+            tensors[0].register_hook(lambda gradient: callback())
 
     module.register_forward_hook(watch)

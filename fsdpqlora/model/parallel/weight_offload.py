@@ -11,7 +11,7 @@ from fsdpqlora.model.parallel.streams import CopyStream, before_backward
 
 
 class WeightOffloader:
-    """Keeps two offloaded layers at most on the device: the one in use, and the next, which arrives meanwhile."""
+    """Keeps two offloaded layers at most on the device: the one in use, and the next, which is prefetched."""
 
     def __init__(self, blocks: list[Block], offloaded: list[int], device: torch.device) -> None:
         """Replaces the layers' weights, which are on the host, by tensors on the device that have no storage."""
@@ -42,7 +42,7 @@ class WeightOffloader:
     def _fetch(self, index: int) -> None:
         for weight, _ in self._weights[index]:
             weight.untyped_storage().resize_(weight.nbytes)
-        # Through `data`, or autograd would take a weight that it has saved for changed.
+        # Copying through `data` keeps autograd from seeing an in-place change to a saved weight.
         self._present[index] = self._copy_stream.start((weight.data, host) for weight, host in self._weights[index])
 
 

@@ -20,11 +20,9 @@ from fsdpqlora.system.logging import log
 from fsdpqlora.weights.bnb_checkpoint import BnbSettings, BnbTensor
 from fsdpqlora.weights.lazy import LazyStateDict, transposed
 
-LARGE = 2**22  # weights: more than any norm or router has
-# These and routers are tiny, and a small error in them changes what all other weights are given.
+LARGE_WEIGHT_NUMEL = 2**22  # more than any norm or router has
+# These layers and the routers stay in 16 bits. They are tiny, and a small error in them changes other layers' inputs.
 SENSITIVE = (".in_proj_a", ".in_proj_b", ".in_proj_ba", ".shared_expert_gate")
-
-
 QUANTIZERS: dict[str, type[QuantizedLinear]] = {"bnb": BnbLinear, "hqq": HqqLinear}
 
 
@@ -40,7 +38,7 @@ def check_quantizer(config: ModelConfig, device: torch.device) -> None:
 
 
 def is_sensitive(model: Any, name: str) -> bool:
-    """Returns whether this linear layer is one to leave in 16 bits."""
+    """Returns whether this linear layer should stay in 16 bits."""
     return name.endswith(SENSITIVE) or is_router(model, name)
 
 
@@ -54,7 +52,7 @@ def quantize(
 ) -> list[str]:
     """Replaces the frozen linear layers, and adds a source for the `codes` of each.
 
-    Returns those left in 16 bits for being sensitive, by their names within a decoder layer.
+    Returns the sensitive layers that stay in 16 bits, by their names within a decoder layer.
     """
     quantizer = quantizer_of(config)
     assert quantizer
@@ -63,7 +61,7 @@ def quantize(
     for name, linear in linears.items():
         source = sources[f"{name}.weight"]
         weights[name] = transposed(source) if is_transposed(linear) else source
-    # For each layer that the files hold quantized: whether with double quantization.
+    # Maps each layer that the files hold quantized to whether it has double quantization.
     prequantized = {
         name: source.nested is not None for name, source in weights.items() if isinstance(source, BnbTensor)
     }
@@ -87,7 +85,7 @@ def quantize(
 
 
 def apply_int8(model: Any) -> None:
-    """Gives each quantized layer an INT8 matmul if 64 divides its sides. A mixture's experts stay exact."""
+    """Gives each quantized layer an INT8 matmul if its dimensions are multiples of 64. MoE experts stay exact."""
     last_input = LastInput()
     for module in list(model.modules()):
         if isinstance(module, QuantizedLinear) and fits_int8(module.shape):
@@ -104,7 +102,7 @@ def warn_of_dense_weights(model: Any) -> None:
         within_layer(f"{name}.{attribute}", prefix)
         for name, module in layers.named_modules(prefix=prefix)
         for attribute, weight in module.named_parameters(recurse=False)
-        if weight.numel() > LARGE
+        if weight.numel() > LARGE_WEIGHT_NUMEL
         and not weight.requires_grad
         and not isinstance(module, QuantizedLinear | QuantizedExperts)
     }

@@ -1,4 +1,4 @@
-"""Stores bitsandbytes' 4-bit weights. Each shard gets the codes that the full tensor would, or those in its file."""
+"""Stores bitsandbytes' 4-bit weights. A shard's codes equal those of the whole tensor, or of its 4-bit file."""
 
 import importlib
 import logging
@@ -35,7 +35,7 @@ class BnbLinear(QuantizedLinear):
         super().__init__(linear, 4, dtype)
         self.double_quant = double_quant
         self.scales = frozen_parameter(math.ceil(self.blocks / WORD.itemsize) if double_quant else self.blocks)
-        # These are tiny, so every rank keeps them whole.
+        # The buffers are tiny, so every rank keeps them whole.
         nested = {"nested_table": 256, "nested_scales": math.ceil(self.blocks / NESTED_BLOCK), "nested_offset": 1}
         for name, size in ({"table": 16} | (nested if double_quant else {})).items():
             self.register_buffer(name, torch.empty(size, dtype=torch.float32), persistent=False)
@@ -70,7 +70,7 @@ class BnbLinear(QuantizedLinear):
         return _Copier(self, source) if isinstance(source, BnbTensor) else _Quantizer(self, device)
 
     def fill_scales(self, scales: Tensor | NestedScales) -> None:
-        """Takes this rank's part of the full tensor's scales."""
+        """Stores this rank's part of the full tensor's scales."""
         if isinstance(scales, NestedScales):
             self.nested_table.copy_(scales.table)
             self.nested_scales.copy_(scales.scales)
@@ -147,7 +147,7 @@ def with_native_dequantize(kernels: Kernels, dtype: torch.dtype) -> Kernels:
 
 
 def bitsandbytes() -> Any:
-    """Imports bitsandbytes without the hub, which on some CPUs it would ask for a kernel that we never use."""
+    """Imports bitsandbytes with `kernels` hidden. On some CPUs it would fetch a Hub kernel that we never use."""
     if "bitsandbytes" not in sys.modules:
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         with hidden_module("kernels"):

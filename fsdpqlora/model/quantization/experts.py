@@ -14,7 +14,7 @@ from fsdpqlora.weights.lazy import LazyTensor, parts_of
 
 
 class QuantizedExperts(nn.Module):
-    """Lays end to end what a quantized linear layer would hold for each matrix of the files.
+    """Concatenates the tensors that a quantized linear layer would hold for each matrix in the files.
 
     A matrix is an expert's projection, or its gate or up half. Each is quantized alone, as a linear layer would be, and
     by the ranks that hold a part of it. So loading needs no collective, and any number of ranks find the same codes.
@@ -25,12 +25,12 @@ class QuantizedExperts(nn.Module):
     def __init__(self, matrix: QuantizedLinear, matrices: int, experts: int) -> None:
         super().__init__()
         self.matrix: QuantizedLinear
-        vars(self)["matrix"] = matrix  # not registered, as it has memory only while a matrix is being loaded
+        vars(self)["matrix"] = matrix  # not registered, because it has memory only while a matrix is being loaded
         self.matrices = matrices
         self.experts = experts
         self.shape = (experts, matrix.out_features * matrices // experts, matrix.in_features)
         for name, tensor in (*matrix.named_parameters(), *matrix.named_buffers()):
-            if name.endswith("table"):  # the same for all
+            if name.endswith("table"):  # all matrices share the tables
                 self.register_buffer(name, torch.empty(len(tensor), dtype=tensor.dtype), persistent=False)
             else:
                 stacked = frozen_parameter(matrices * len(tensor), *tensor.shape[1:], dtype=tensor.dtype)
@@ -46,7 +46,7 @@ class QuantizedExperts(nn.Module):
         return QuantizedStack(self.experts, replace(view, shape=self.shape[1:]))
 
     def shard_writers(self, source: LazyTensor, device: torch.device) -> list[tuple[LazyTensor, ShardWriter]]:
-        """Returns one for each matrix that this rank holds a part of. `source` is joined from the matrices."""
+        """Returns a writer for each matrix that this rank holds a part of. `source` is joined from the matrices."""
         wanted: set[int] = set()
         for parameter in self.parameters():
             rows = local_rows(parameter)

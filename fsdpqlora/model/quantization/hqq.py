@@ -40,8 +40,8 @@ class HqqLinear(QuantizedLinear):
 
     @staticmethod
     def loading_bytes(weights: int, on_a_gpu: bool) -> int:
-        bytes_a_weight = 24 if on_a_gpu else 36  # on a GPU, the solver works in fp16
-        return bytes_a_weight * min(weights, SOLVED_AT_ONCE) + 2 * weights
+        bytes_per_weight = 24 if on_a_gpu else 36  # on a GPU, the solver works in fp16
+        return bytes_per_weight * min(weights, SOLVED_AT_ONCE) + 2 * weights
 
     def view_of(self, holder: Any, matrices: tuple[int, ...]) -> QuantizedWeight:
         codes = holder.codes.view(torch.uint8)
@@ -52,7 +52,7 @@ class HqqLinear(QuantizedLinear):
 
 
 class _Quantizer:
-    """Has one rank solve each tensor and broadcast it, as the solver stops on the error of the full tensor."""
+    """Has one rank solve each tensor and broadcast it, because the solver stops on the full tensor's error."""
 
     def __init__(self, layer: HqqLinear, device: torch.device, turn: int) -> None:
         mesh = layer.codes.device_mesh if isinstance(layer.codes, DTensor) else None
@@ -93,7 +93,7 @@ class _Quantizer:
 
 
 def import_hqq() -> Any:
-    """Imports hqq on first use, as that takes seconds."""
+    """Imports hqq on first use, because the import takes seconds."""
     try:
         return importlib.import_module("hqq.core.quantize")
     except ImportError as error:

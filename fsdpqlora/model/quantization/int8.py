@@ -14,18 +14,18 @@ from fsdpqlora.kernels.quantized_weight import QuantizedWeight
 
 
 class LastInput:
-    """Remembers the last input that was quantized, so that q, k and v, or gate and up, quantize theirs only once."""
+    """Remembers the last input that was quantized, so that q, k and v, or gate and up, quantize it only once."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self._storage: Callable[[], object] = lambda: None  # a weak reference, or it would outlive its layer
+        self._storage: Callable[[], object] = lambda: None  # weak, so that the input does not outlive its layer
         self._view: tuple[Any, ...] = ()
         self._quantized: tuple[Int8Rows, Outliers] | None = None
 
     def quantize(self, x: Tensor, outliers: Outliers, kernels: Kernels) -> tuple[Int8Rows, Outliers]:
-        """Returns the rows and the outliers that they were made with, which are those of the first layer to ask."""
+        """Returns the quantized rows and their outliers. The first layer to pass an input decides the outliers."""
         view = (x.shape, x.stride(), x.storage_offset(), x.dtype, x._version)
         if self._quantized is None or self._storage() is not x.untyped_storage() or self._view != view:
             self.forget()
@@ -36,7 +36,7 @@ class LastInput:
 
 
 class Int8Matmul(nn.Module):
-    """Holds what one quantized layer needs for it. All of that is found once, and depends on no training data."""
+    """Holds one quantized layer's INT8 scales and outliers. They are calibrated once, without training data."""
 
     forward_scales: Tensor
     backward_scales: Tensor

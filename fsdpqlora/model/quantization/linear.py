@@ -13,12 +13,12 @@ from fsdpqlora.model.hf.modules import linear_shape
 from fsdpqlora.model.quantization.int8 import Int8Matmul
 from fsdpqlora.weights.lazy import LazyTensor
 
-# Bytes are stored four to a float, since FSDP in torch 2.11 cannot shard integers. Nothing may cast these.
+# Bytes are stored four to a float, since FSDP in torch 2.11 cannot shard integers. Never cast such a tensor.
 WORD = torch.float32
 
 
 class ShardWriter(Protocol):
-    """Takes one weight from its source into this rank's shard."""
+    """Writes one weight from its source into this rank's shard."""
 
     span: range  # the values of the flattened tensor that this rank needs
 
@@ -30,7 +30,7 @@ class ShardWriter(Protocol):
 
 
 class CodeCopier:
-    """Is the base of a `ShardWriter` whose source is already quantized. It reads no values, and copies in `finish`."""
+    """The base of writers whose source is already quantized. They read no values, and copy the codes in `finish`."""
 
     span = range(0)
 
@@ -46,7 +46,7 @@ class QuantizedLinear(nn.Module):
 
     affine: bool
     block = BLOCK
-    depends_on_device = False  # whether a GPU and a CPU find other codes
+    depends_on_device = False  # whether a GPU and a CPU produce different codes
 
     @classmethod
     def replacing(cls, linear: nn.Module, config: ModelConfig, dtype: torch.dtype) -> "QuantizedLinear":
@@ -58,7 +58,7 @@ class QuantizedLinear(nn.Module):
 
     @staticmethod
     def loading_bytes(weights: int, on_a_gpu: bool) -> int:
-        """Returns what quantizing a tensor of so many weights needs for a moment."""
+        """Returns the temporary bytes needed to quantize a tensor of `weights` values."""
         return weights // 4 + 16 * min(weights, 2**22)
 
     def __init__(self, linear: nn.Module, bits: int, dtype: torch.dtype) -> None:
@@ -78,16 +78,16 @@ class QuantizedLinear(nn.Module):
         return self.view_of(self, matrices=())
 
     def view_of(self, holder: Any, matrices: tuple[int, ...]) -> QuantizedWeight:
-        """Reads the tensors that `holder` has under this layer's names. They may be so many `matrices`' in a row."""
+        """Views `holder`'s codes and scales in this layer's format. `matrices` is (count,) for a stack, or else ()."""
         raise NotImplementedError
 
     def shard_writer(self, source: LazyTensor, device: torch.device, turn: int) -> ShardWriter:
-        """Returns what fills this layer. `turn` counts the weights, for sharing out work that one rank does for all."""
+        """Returns this layer's writer. `turn` is the weight's index, by which ranks can take turns quantizing."""
         raise NotImplementedError
 
     @property
     def weight(self) -> Tensor:
-        """Returns a temporary dense copy, as some models multiply by a layer's weight without calling it."""
+        """Returns a temporary dense copy, because some models multiply by a layer's weight without calling it."""
         return self.kernels.dequantize(self.quantized_weight(), self.compute_dtype)
 
     @property
@@ -118,7 +118,7 @@ def frozen_parameter(*shape: int, dtype: torch.dtype = WORD) -> nn.Parameter:
 class _QuantizedMatmul(torch.autograd.Function):
     """Computes `out = x @ W.T` for x [tokens, in], and `grad_x = grad_out @ W`.
 
-    It keeps the layer rather than its weight: by the backward pass, FSDP has freed that and gathered it anew.
+    It saves the layer instead of the weight, because FSDP frees the weight and gathers it again for the backward pass.
     """
 
     @staticmethod

@@ -9,11 +9,11 @@ from fsdpqlora.model.quantization.linear import CodeCopier, ShardWriter
 from fsdpqlora.weights.lazy import LazyTensor
 from fsdpqlora.weights.mxfp4_checkpoint import BLOCK, E2M1, Mxfp4Matrix, decode_e8m0
 
-RANDOM_EXPONENT = 120  # which makes --random_weights about as large as a real model's
+RANDOM_EXPONENT = 120  # makes --random_weights about as large as a real model's
 
 
 class Mxfp4Linear(BnbLinear):
-    """Is a table of 16 levels with doubly quantized scales, as NF4 is. The scales' table holds the powers of two."""
+    """Stores MXFP4 like NF4, as 16 levels with doubly quantized scales. The scales' table holds the powers of two."""
 
     block = BLOCK
 
