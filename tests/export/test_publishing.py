@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from fsdpqlora.export.model_card import model_card, public_card
 from fsdpqlora.export.redact import public_flags, public_record
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.record import read_record
 from tests.support import hub, toys
 from tests.support.reading import said
 
@@ -30,7 +32,7 @@ def folder(ranks, llama, tmp_path_factory):
 
 @pytest.fixture
 def record(folder):
-    return json.loads((folder / "run.json").read_text())
+    return read_record(folder)
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def pushes(monkeypatch):
 
 
 def with_flags(record, **flags):
-    return record | {"config": record["config"] | flags}
+    return replace(record, config=replace(record.config, **flags))
 
 
 def vllm_commands(card):
@@ -55,9 +57,9 @@ def test_the_adapter_is_served_with_its_template(folder, record, llama):
     assert "### User" not in card and "### " in (folder / "chat_template.jinja").read_text()
 
     facts = {"base_model": "org/base", "model_commit": "abc", "end_tokens": [7, 1]}
-    card = model_card(with_flags(record, lora_rank=48) | facts, "run")
+    card = model_card(replace(with_flags(record, lora_rank=48), **facts), "run")
     assert "org/base --revision abc " in card and "--max-lora-rank 64 " in card and '"stop_token_ids": [7, 1]' in card
-    card = model_card(record | {"has_own_template": False}, "run")
+    card = model_card(replace(record, has_own_template=False), "run")
     assert "--chat-template" not in card and "/v1/completions" in card
     card = public_card(folder, record, "org/mine", is_on_the_hub=True)
     assert "hf download org/mine --local-dir org/mine\nvllm serve" in card and " org/mine/chat_template.jinja" in card
@@ -83,7 +85,7 @@ def test_an_adapter_that_vllm_would_not_serve_whole_is_offered_only_merged(recor
 
 def test_an_escape_character_in_a_name_stays_text_in_the_card(record):
     name = "it's\x1b[2J\n\udcff"
-    card = model_card(with_flags(record, dataset=name) | {"base_model": name}, name)
+    card = model_card(replace(with_flags(record, dataset=name), base_model=name), name)
     assert card.replace("\n", "").isprintable()
     shell = 'fsdpqlora() { printf \'%s\\0\' "$@"; }; vllm() { fsdpqlora "$@"; }\n'
     shell += "".join(re.findall("```sh\n(.*?)```", card, re.S))
@@ -116,13 +118,12 @@ def test_a_push_holds_only_the_last_names_of_relative_paths(train, llama, tmp_pa
 
 def test_hub_ids_stay_whole_and_an_edited_card_loses_its_paths(folder, record, tmp_path):
     datasets = ["org/rows", "gone/rows.jsonl", "a/b/c"]
-    flags = public_flags(record["config"] | {"dataset": datasets, "output_dir": "org/out"})
+    flags = public_flags(vars(record.config) | {"dataset": datasets, "output_dir": "org/out"})
     assert (flags["dataset"], flags["output_dir"]) == (["org/rows", "rows.jsonl", "c"], "out")
-    named = with_flags(record, model_name="org/base", output_dir="org/mine", dataset=datasets) | {
-        "base_model": "org/base"
-    }
-    assert public_record(named | {"model_commit": "abc"})["base_model"] == "org/base"
-    assert public_record(named)["config"]["model_name"] == "base"
+    named = with_flags(record, model_name="org/base", output_dir="org/mine", dataset=datasets)
+    named = replace(named, base_model="org/base")
+    assert public_record(replace(named, model_commit="abc")).base_model == "org/base"
+    assert public_record(named).config.model_name == "base"
     (tmp_path / "README.md").write_text("From gone/rows.jsonl and a/b/c, not data/b/cat. Get org/mine.")
     assert public_card(tmp_path, named, "org/mine") == "From rows.jsonl and c, not data/b/cat. Get org/mine."
 

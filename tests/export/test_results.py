@@ -16,6 +16,7 @@ from fsdpqlora.cli import main
 from fsdpqlora.export.model_card import public_card
 from fsdpqlora.export.redact import public_copy
 from fsdpqlora.generation.device_map import infer_device_map
+from fsdpqlora.runs.record import read_record
 from tests.support import hub, oracle, toys
 from tests.support.toys import ONE_STEP
 
@@ -171,7 +172,8 @@ def model_by_card(card):
 @pytest.mark.sampled(every=3)
 def test_a_pushed_cards_commands_fetch_the_run(train, llama, rows, rows_file, tmp_path, monkeypatch, train_type):
     run = train(train_type=train_type, max_steps=1, lr=1e-3, eval_dataset=rows_file)
-    with public_copy(run.folder, run.record, public_card(run.folder, run.record, "org/toy")) as copy:
+    record = read_record(run.folder)
+    with public_copy(run.folder, record, public_card(run.folder, record, "org/toy")) as copy:
         pushed = shutil.copytree(copy, tmp_path / "pushed")
     shutil.copytree(llama, tmp_path / llama.name)  # a base that was a folder is looked for under its name
     shutil.rmtree(run.folder)
