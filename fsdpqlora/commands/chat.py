@@ -15,7 +15,7 @@ from fsdpqlora.generation.prompts import Prompter, check_utf8, not_utf8, read_kw
 from fsdpqlora.generation.streaming import AnswerStreamer, read_answer
 from fsdpqlora.system.logging import console, log
 
-HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. A line that ends with \\ goes on in the next"
+HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. End a line with \\ to continue it on the next"
 
 
 def main(
@@ -35,7 +35,6 @@ def main(
         sampling = Sampling(**sampling_flags)
         device_type = choose_device_type(device)
         run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
-        tokenizer = run.spec.pretrained.tokenizer
         prompter = Prompter.for_run(run, kwargs)
         prompter.encode("Hello", None, system)  # so that a mistake in --system shows before the model is loaded
         generator = Generator(run, device_type, sampling)
@@ -47,16 +46,14 @@ def main(
                 continue
             try:
                 ids = _prompt_that_fits(prompter, run, line, system, history, max_new_tokens)
-                (new,) = generator.generate(
-                    [ids], max_new_tokens, AnswerStreamer(prompter, tokenizer, ids, generator.ends)
-                )
+                (new,) = generator.generate([ids], max_new_tokens, AnswerStreamer(prompter, ids, generator.ends))
             except UserError as error:
                 log.warning(str(error))
                 continue
-            except KeyboardInterrupt:  # which drops this turn alone
+            except KeyboardInterrupt:  # Ctrl-C drops only this turn
                 print()
                 continue
-            answer = read_answer(prompter, tokenizer, ids, new, generator.ends)
+            answer = read_answer(prompter, ids, new, generator.ends)
             if not answer.stopped:
                 print(f"(Cut off after {counted(len(new), 'token')}.)", file=sys.stderr)
             reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
@@ -67,7 +64,7 @@ def _messages() -> Iterator[str]:
     is_a_terminal = sys.stdin.isatty()
     if is_a_terminal:
         with suppress(ImportError):
-            import_module("readline")  # which lets `input` edit a line
+            import_module("readline")  # importing readline gives `input` line editing
     with suppress(EOFError):
         while True:
             line = _read_line("\n> " if is_a_terminal else "")
@@ -91,7 +88,7 @@ def _read_line(prompt: str) -> str:
 def _prompt_that_fits(
     prompter: Prompter, run: TrainedRun, line: str, system: str | None, history: list[Row], max_new_tokens: int
 ) -> list[int]:
-    """Drops the oldest turns from the `history`, as far as the model's context needs."""
+    """Returns the prompt's tokens, after dropping as many of the oldest turns from `history` as the context needs."""
     if room_after(prompter.encode(line, None, system), run) <= 0:
         raise UserError("That message leaves the model no room to answer.", "Shorten it.")
     wanted = min(max_new_tokens, room_after([], run) / 2)

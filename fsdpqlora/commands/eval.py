@@ -1,4 +1,4 @@
-"""`fsdpqlora eval` has runs answer held-out rows, scores the answers, and writes them and a report."""
+"""`fsdpqlora eval` generates runs' answers to held-out examples, scores them, and writes them with a report."""
 
 import gc
 import json
@@ -15,10 +15,9 @@ from fsdpqlora.distributed.devices import choose_device_type
 from fsdpqlora.errors import UserError, counted, explaining_write_errors
 from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.evaluation.report import report
-from fsdpqlora.evaluation.results import SCORES, Exam, Result, own_parts
+from fsdpqlora.evaluation.results import SCORES, Evaluator, Result, without_template_text
 from fsdpqlora.evaluation.scores import Scorer
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.prompts import check_utf8, read_kwargs
 from fsdpqlora.runs.naming import output_root
 from fsdpqlora.system.atomic import atomic_write
@@ -29,7 +28,7 @@ ANSWERS = "answers.jsonl"
 REPORT = "report.html"
 SHOWN_MISSES = 3
 SHOWN_CHARACTERS = 150
-OF_THE_ROWS = ("dataset", "eval_dataset", "eval_split", "eval_fraction", "eval_grouping", "eval_samples")
+SPLIT_FLAGS = ("dataset", "eval_dataset", "eval_split", "eval_fraction", "eval_grouping", "eval_samples")
 
 
 def main(
@@ -55,22 +54,22 @@ def main(
         if dataset_split and not dataset:
             raise UserError("--dataset_split needs a --dataset.")
         reading |= {"eval_split": dataset_split, "eval_samples": dataset_samples}
-        typed = {flag: value for flag, value in reading.items() if value is not None}
+        explicit = {flag: value for flag, value in reading.items() if value is not None}
         runs = {name: TrainedRun.open(name, model_name, trust_remote_code) for name in listed(run_dir)}
-        exams = [Exam(name, run, read_questions(run, dataset, typed)) for name, run in runs.items()]
-        _check_they_compare(exams, has_one_dataset=bool(dataset))
-        _check_expected_answers(exams[0], scorer)
+        evaluators = [Evaluator(name, run, read_questions(run, dataset, explicit)) for name, run in runs.items()]
+        _check_same_examples(evaluators, has_one_dataset=bool(dataset))
+        _check_expected_answers(evaluators[0], scorer)
         if before:
-            exams = [*_before_training(exams, model_name, trust_remote_code), *exams]
+            evaluators = [*_before_training(evaluators, model_name, trust_remote_code), *evaluators]
         folder = _output_folder(output_dir, next(iter(runs)))
-        max_new_tokens = max_new_tokens or max(exam.usual_new_tokens() for exam in exams)
+        max_new_tokens = max_new_tokens or max(evaluator.default_new_tokens() for evaluator in evaluators)
 
         results = []
-        for exam in exams:
-            log.info(f"Asking {exam.name} {counted(len(exam.questions.asked), 'prompt')}")
-            results.append(exam.take(Generator(exam.run, device_type), scorer, max_new_tokens, batch_size))
-            gc.collect()  # a model refers to itself, and the next needs its memory
-            _write(folder, results, exam.questions.name, match)
+        for evaluator in evaluators:
+            log.info(f"Asking {evaluator.name} {counted(len(evaluator.questions.asked), 'prompt')}")
+            results.append(evaluator.run(device_type, scorer, max_new_tokens, batch_size))
+            gc.collect()  # a model has reference cycles, and the next model needs its memory
+            _write(folder, results, evaluator.questions.name, match)
     print(json.dumps(_as_json(results, folder)) if as_json else visible(_in_words(results, folder, max_new_tokens)))
 
 
@@ -82,21 +81,21 @@ def _compiled(match: str | None) -> regex.Pattern[str] | None:
         raise UserError(f"--match is not a regular expression ({error}).") from None
 
 
-def _check_they_compare(exams: list[Exam], has_one_dataset: bool) -> None:
-    def rows_of(exam: Exam) -> Any:
-        config = exam.run.record.config
-        flags = OF_THE_ROWS[1:] if config.eval_dataset else OF_THE_ROWS
-        return len(exam.questions.asked), has_one_dataset or [getattr(config, flag) for flag in flags]
+def _check_same_examples(evaluators: list[Evaluator], has_one_dataset: bool) -> None:
+    def examples_of(evaluator: Evaluator) -> Any:
+        config = evaluator.trained_run.record.config
+        flags = SPLIT_FLAGS[1:] if config.eval_dataset else SPLIT_FLAGS
+        return len(evaluator.questions.asked), has_one_dataset or [getattr(config, flag) for flag in flags]
 
-    for exam in exams[1:]:
-        if rows_of(exam) != rows_of(exams[0]):
+    for evaluator in evaluators[1:]:
+        if examples_of(evaluator) != examples_of(evaluators[0]):
             fix = "Evaluate each by itself." if has_one_dataset else "Pass one --dataset for all."
-            raise UserError(f"{exams[0].name} and {exam.name} would not be asked the same rows.", fix)
+            raise UserError(f"{evaluators[0].name} and {evaluator.name} would not be asked the same rows.", fix)
 
 
-def _check_expected_answers(exam: Exam, scorer: Scorer) -> None:
-    expected = [text for text in exam.expected if text is not None]
-    if unanswered := len(exam.expected) - len(expected):
+def _check_expected_answers(evaluator: Evaluator, scorer: Scorer) -> None:
+    expected = [text for text in evaluator.expected if text is not None]
+    if unanswered := len(evaluator.expected) - len(expected):
         log.info(f"{unanswered:,} of the prompts have no expected answer, and are answered without a score")
     unmatched = [text for text in expected if scorer.part_of(text) is None]
     if scorer.pattern and len(unmatched) == len(expected):
@@ -106,38 +105,36 @@ def _check_expected_answers(exam: Exam, scorer: Scorer) -> None:
         log.warning(f"--match is not found in {counted(len(unmatched), 'expected answer')}, which get no score.")
 
 
-def _before_training(exams: list[Exam], model_name: str | None, trust_remote_code: bool) -> list[Exam]:
-    """Returns one for each model that runs began with, and each way of asking it."""
-    groups: list[list[Exam]] = []
-    for exam in exams:
-        if group := next((group for group in groups if _share_a_baseline(group[0], exam)), None):
-            group.append(exam)
+def _before_training(evaluators: list[Evaluator], model_name: str | None, trust_remote_code: bool) -> list[Evaluator]:
+    """Returns one evaluator for each distinct pair of starting model and questions."""
+    groups: list[list[Evaluator]] = []
+    for evaluator in evaluators:
+        if group := next((group for group in groups if _share_a_baseline(group[0], evaluator)), None):
+            group.append(evaluator)
         else:
-            groups.append([exam])
-    return [
-        Exam(
-            "before" if len(groups) == 1 else f"before {', '.join(exam.name for exam in group)}",
-            TrainedRun.open(group[0].name, model_name, trust_remote_code, trained=False),
-            group[0].questions,
-        )
-        for group in groups
-    ]
+            groups.append([evaluator])
+    baselines = []
+    for group in groups:
+        name = "before" if len(groups) == 1 else f"before {', '.join(each.name for each in group)}"
+        run = TrainedRun.open(group[0].name, model_name, trust_remote_code, trained=False)
+        baselines.append(Evaluator(name, run, group[0].questions))
+    return baselines
 
 
-def _share_a_baseline(one: Exam, other: Exam) -> bool:
-    return one.run.starting_model == other.run.starting_model and one.questions.equals(other.questions)
+def _share_a_baseline(one: Evaluator, other: Evaluator) -> bool:
+    return one.trained_run.starting_model == other.trained_run.starting_model and one.questions.equals(other.questions)
 
 
 def _output_folder(output_dir: str | None, run_dir: str) -> Path:
-    """Returns a folder in which nothing will be replaced."""
+    """Creates and returns an output folder in which no file will be overwritten."""
     if output_dir:
         folder = Path(output_dir).expanduser()
         if taken := [name for name in (ANSWERS, REPORT) if os.path.lexists(folder / name)]:
             raise UserError(f"{folder} already holds {' and '.join(taken)}.", "Pass another --output_dir.")
     else:
         run = Path(run_dir).expanduser()
-        is_its_own = (run / "metrics.jsonl").exists() and os.access(run, os.W_OK)  # best/ and checkpoints get replaced
-        parent = run if is_its_own else output_root()
+        is_run_folder = (run / "metrics.jsonl").exists()  # and not best/ or a checkpoint, which training may replace
+        parent = run if is_run_folder and os.access(run, os.W_OK) else output_root()
         folder = next(path for number in count(1) if not os.path.lexists(path := parent / f"eval-{number}"))
     check_writable(folder, "output_dir")
     with explaining_write_errors(f"{folder} cannot be written"):
@@ -157,18 +154,18 @@ def _write(folder: Path, results: list[Result], data_name: str, match: str | Non
                 file.write_text(text, encoding="utf-8", errors="replace")
 
 
-def _figures(result: Result) -> dict[str, Any]:
+def _metrics(result: Result) -> dict[str, Any]:
     return result.scores() | {"trained_prompts": result.trained_prompts and result.trained_prompts._asdict()}
 
 
 def _as_json(results: list[Result], folder: Path) -> dict[str, Any]:
     trained = [result for result in results if result.folder]
-    found = _figures(trained[0]) if len(trained) == 1 else {}
+    found = _metrics(trained[0]) if len(trained) == 1 else {}
     if len(results) - len(trained) == 1:
         found["before"] = results[0].scores()
     return found | {
         "rows": len(results[0].rows),
-        "models": [{"model": result.name} | _figures(result) for result in results],
+        "models": [{"model": result.name} | _metrics(result) for result in results],
         "answers": str(folder / ANSWERS),
         "report": str(folder / REPORT),
     }
@@ -177,7 +174,7 @@ def _as_json(results: list[Result], folder: Path) -> dict[str, Any]:
 def _in_words(results: list[Result], folder: Path, max_new_tokens: int) -> str:
     last = results[-1]
     lines = []
-    prompts = own_parts([row.prompt for row in last.rows])
+    prompts = without_template_text([row.prompt for row in last.rows])
     misses = [(prompt, row) for prompt, row in zip(prompts, last.rows, strict=True) if row.exact_match is False]
     if misses:
         lines += [f"{last.name} missed {len(misses):,} of {len(last.rows):,}, such as:", ""]
@@ -196,7 +193,7 @@ def _in_words(results: list[Result], folder: Path, max_new_tokens: int) -> str:
 
 
 def _short(text: str) -> str:
-    """Returns one line, with the text's start and its end."""
+    """Returns the text on one line, with its middle cut out if it is long."""
     text = " ".join(text.split())
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

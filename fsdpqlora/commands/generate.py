@@ -33,7 +33,6 @@ def main(
         sampling = Sampling(**sampling_flags)
         device_type = choose_device_type(device)
         run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
-        tokenizer = run.spec.pretrained.tokenizer
         prompter = Prompter.for_run(run, kwargs)
         ids = prompter.encode(prompt, input, system)
         if room_after(ids, run) <= 0:
@@ -41,9 +40,9 @@ def main(
                 f"The prompt has {len(ids):,} tokens, which leaves the model no room to answer.", "Shorten it."
             )
         generator = Generator(run, device_type, sampling)
-        streamer = None if as_json else AnswerStreamer(prompter, tokenizer, ids, generator.ends)
+        streamer = None if as_json else AnswerStreamer(prompter, ids, generator.ends)
         (new,) = generator.generate([ids], max_new_tokens, streamer)
-        answer = read_answer(prompter, tokenizer, ids, new, generator.ends)
+        answer = read_answer(prompter, ids, new, generator.ends)
         if as_json:
             reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
             print(json.dumps({"text": answer.text, "stopped": answer.stopped} | reasoning))

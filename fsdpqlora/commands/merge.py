@@ -12,7 +12,7 @@ from fsdpqlora.export.gguf import LlamaCpp
 from fsdpqlora.export.hf_tokenizer import SAMPLE, set_template
 from fsdpqlora.export.merge_folder import MODELFILE, check_disk_space, check_target, replacing_merge, written_as
 from fsdpqlora.export.merged_model import Merge
-from fsdpqlora.export.modelfile import asked
+from fsdpqlora.export.modelfile import render_prompt
 from fsdpqlora.export.serving import Serving
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.system.files import read_json
@@ -38,9 +38,9 @@ def main(
 ) -> None:
     with console(is_main=True, verbose=False), handling_stop_signals(_stop):
         if gguf and quantize:
-            raise UserError("--gguf and --quantize are two ways to write the model.", "Pass one.")
+            raise UserError("--gguf and --quantize are two ways to write the model.", "Pass only one of them.")
         llama_cpp = LlamaCpp.find(gguf) if gguf else None
-        source = _named_after(run_dir)
+        source = _output_prefix(run_dir)
         shown = Path(output_dir or f"{source}-{'gguf' if gguf else quantize or 'merged'}")
         target = shown.expanduser().resolve()
         torch_device = claim_device(device, 0)
@@ -51,9 +51,9 @@ def main(
             raise UserError(f"{target} is the base model of this run.", "Pass another --output_dir.")
         architectures = read_json(files.folder / "config.json").get("architectures")
         if llama_cpp:
-            llama_cpp.check_it_converts(architectures)
+            llama_cpp.check_architecture(architectures)
         target_dtype = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else run.spec.precision.compute
-        # Weights that were NF4 values would be rounded back to them, and lose what the adapter added.
+        # With --quantize, a dequantized base would round back to its NF4 values and lose the adapter's update.
         base = base or ("original" if quantize else "dequantized")
         merge = Merge(run, base, target_dtype, bool(quantize), torch_device)
         check_disk_space(target, llama_cpp.bytes_needed(merge.disk_bytes) if llama_cpp else merge.disk_bytes)
@@ -85,8 +85,8 @@ def _stop(number: int) -> NoReturn:
     raise Stopped("Stopped before the merge had finished. Run the same command again.")
 
 
-def _named_after(run_dir: str) -> Path:
-    """Returns the path that a default folder's name begins with: beside the run, even for its best/ or a checkpoint."""
+def _output_prefix(run_dir: str) -> Path:
+    """Returns the prefix of the default output folder. It lies beside the run, even for best/ or a checkpoint."""
     folder = Path(run_dir).expanduser()
     if not folder.is_dir():  # on the hub
         return Path("output", folder.name)
@@ -98,7 +98,7 @@ def _named_after(run_dir: str) -> Path:
 def _compare_tokens(file: Path, run: TrainedRun, serving: Serving, llama_cpp: LlamaCpp) -> None:
     pretrained = run.spec.pretrained
     tokenizer = pretrained.tokenizer
-    sample = asked(serving.template, SAMPLE)
-    in_the_sample = tokenizer(sample, add_special_tokens=False)["input_ids"]
-    needed = {*run.end_tokens, *pretrained.added_ids, *in_the_sample} & set(tokenizer.get_added_vocab().values())
+    sample = render_prompt(serving.template, SAMPLE)
+    sample_ids = tokenizer(sample, add_special_tokens=False)["input_ids"]
+    needed = {*run.end_tokens, *pretrained.added_ids, *sample_ids} & set(tokenizer.get_added_vocab().values())
     llama_cpp.compare_tokens(file, tokenizer, sample, sorted(needed))

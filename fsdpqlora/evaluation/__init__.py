@@ -1,1 +1,1 @@
-"""Asks a run held-out rows, scores its answers and reports them."""
+"""Generates a run's answers to held-out examples, scores them and reports them."""

@@ -1,4 +1,4 @@
-"""Reads any row as a prompt in a run's own format, whether or not it has an answer."""
+"""Reads any dataset row as a prompt in a run's own prompt format, whether or not the row has an answer."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -19,24 +19,24 @@ from fsdpqlora.errors import UserError
 from fsdpqlora.evaluation.served_prompts import BLANK_ANSWER, ServedPromptEncoder
 from fsdpqlora.generation.prompts import response_marker
 
-NO_ANSWER = "zqnoanswer"  # fills the cell that the parser needs. It is never rendered or tokenized
-OF_THE_PROMPT = ("text_column", "prompt_column", "prompt_template")
-OF_THE_ANSWER = [f"{part}_{way}" for part in ("completion", "chosen", "rejected") for way in ("column", "template")]
-OF_THE_ANSWER += ["candidate_columns", "winner_column", "winner_values"]
-MAY_BE_READ_OTHERWISE = ("missing column", "unknown columns", "unnamed columns", "labelled columns", "blank answer")
+NO_ANSWER = "zqnoanswer"  # a placeholder for the answer that the parser requires. It is never rendered or tokenized
+PROMPT_FLAGS = ("text_column", "prompt_column", "prompt_template")
+ANSWER_FLAGS = [f"{part}_{way}" for part in ("completion", "chosen", "rejected") for way in ("column", "template")]
+ANSWER_FLAGS += ["candidate_columns", "winner_column", "winner_values"]
+RETRIED_REASONS = ("missing column", "unknown columns", "unnamed columns", "labelled columns", "blank answer")
 
 
 @dataclass(frozen=True)
 class EvalPromptEncoder(ServedPromptEncoder):
-    formats: Collection[str] = ()  # that the run was trained on
+    formats: Collection[str] = ()  # the prompt formats that the run was trained on
     style: str | None = None  # the format to put every prompt in
-    typed: Collection[str] = ()  # the flags that must hold as they are
+    explicit: Collection[str] = ()  # the flags on the command line, which the parser must not relax
 
     def parser(self, source: DataSource, stats: DataStats) -> ExampleParser:
-        return _AskingParser(self, source.rows.format, stats.note)
+        return _EvalPromptParser(self, source.rows.format, stats.note)
 
     def written(self, chat: Chat, stats: DataStats) -> RenderedChat | SkippedRow:
-        """Asks a turn without an answer in the template's own mode, which is the one that trained."""
+        """Renders a chat. An unanswered last turn uses the template's default mode, which is the trained mode."""
         if not chat.messages or chat.messages[-1]["content"] != NO_ANSWER:
             return super().written(chat, stats)
         chat = replace(chat, messages=chat.messages[:-1])
@@ -46,8 +46,8 @@ class EvalPromptEncoder(ServedPromptEncoder):
         return RenderedChat(self.template.format, [*documents, asking], [])
 
 
-class _AskingParser(ExampleParser):
-    """Reads a row by the run's flags, else by fewer of them and its columns' names, and else as a prompt alone."""
+class _EvalPromptParser(ExampleParser):
+    """Parses a row with the run's column flags, then with fewer flags and its column names, then as a bare prompt."""
 
     is_for_training = False
 
@@ -60,11 +60,10 @@ class _AskingParser(ExampleParser):
     ) -> None:
         config = encoder.config
         self._run_style = encoder.style
-        self._wants_prompts = "text" not in encoder.formats and "tokenized" not in encoder.formats
-        self._typed_columns = [
-            name for flag in encoder.typed if flag.endswith("_column") for name in listed(getattr(config, flag))
-        ]
-        self._is_text_typed = "text_column" in encoder.typed
+        trained_on_text = "text" in encoder.formats or "tokenized" in encoder.formats
+        self._accepts_text = trained_on_text or "text_column" in encoder.explicit
+        column_flags = [flag for flag in encoder.explicit if flag.endswith("_column")]
+        self._explicit_columns = [name for flag in column_flags for name in listed(getattr(config, flag))]
         preset = preset or (self._run_style if self._run_style in ("question", "guanaco") else None)
         super().__init__(config, encoder.tokenizer, preset, note)
         self.state = state or self.state
@@ -75,29 +74,29 @@ class _AskingParser(ExampleParser):
             return other
 
         def unset(flags: Collection[str]) -> Row:
-            return {} if set(flags) & set(encoder.typed) else dict.fromkeys(flags)
+            return {} if set(flags) & set(encoder.explicit) else dict.fromkeys(flags)
 
-        no_prompt = unset(OF_THE_PROMPT)
-        no_answer = unset(OF_THE_ANSWER)
+        no_prompt = unset(PROMPT_FLAGS)
+        no_answer = unset(ANSWER_FLAGS)
         chosen_alone = {"completion_column": config.chosen_column} if config.chosen_column and no_answer else {}
-        self._answered = list(map(parser, (no_answer | chosen_alone, no_prompt, no_answer, no_prompt | no_answer)))
-        asking = dict.fromkeys(OF_THE_ANSWER) | {"completion_column": NO_ANSWER, "text_column": None}
+        relaxed = no_answer | chosen_alone, no_prompt, no_answer, no_prompt | no_answer
+        self._answer_parsers = list(map(parser, relaxed))
+        asking = dict.fromkeys(ANSWER_FLAGS) | {"completion_column": NO_ANSWER, "text_column": None}
         prompts = [{"prompt_column": config.prompt_column or config.text_column}, no_prompt]
         prompts += [no_prompt | {"prompt_column": "text"}] if no_prompt else []
-        self._asking = [parser(asking | prompt) for prompt in prompts]
-        self._of_chats = None
+        self._prompt_parsers = [parser(asking | prompt) for prompt in prompts]
+        self._chat_parser = None
         if self._run_style in USER_TURNS and config.prompt_format != "chat":
-            self._of_chats = _AskingParser(
-                replace(encoder, config=replace(config, prompt_format="chat")), None, note, self.state
-            )
+            chat_encoder = replace(encoder, config=replace(config, prompt_format="chat"))
+            self._chat_parser = _EvalPromptParser(chat_encoder, None, note, self.state)
 
     def example(self, row: Any) -> Example:
         try:
-            example = self._example_by_any_flags(row)
-        except UserError:  # the run's format has no place for a chat, until `_in_the_runs_format` writes it
-            if not self._of_chats:
+            example = self._parse_with_fallbacks(row)
+        except UserError:  # the run's format refuses a chat, so parse it as a chat and convert it afterwards
+            if not self._chat_parser:
                 raise
-            return self._of_chats.example(row)
+            return self._chat_parser.example(row)
         if isinstance(example, Pair) and example.completion.endswith(NO_ANSWER):
             return replace(example, completion="")
         return example
@@ -106,31 +105,32 @@ class _AskingParser(ExampleParser):
         prompt, answer = super().exchange_in(example)
         return prompt, answer.removesuffix(NO_ANSWER)
 
-    def _example_by_any_flags(self, row: Any) -> Example:
+    def _parse_with_fallbacks(self, row: Any) -> Example:
         row = {"text": row} if isinstance(row, str) else row
         try:
-            return self._in_the_runs_format(super().example(row))
+            return self._in_run_format(super().example(row))
         except BadRow as problem:
-            if problem.reason not in MAY_BE_READ_OTHERWISE or not isinstance(row, dict):
+            if problem.reason not in RETRIED_REASONS or not isinstance(row, dict):
                 raise
-            if any(cell_at(row, name) is ABSENT for name in self._typed_columns):
+            if any(cell_at(row, name) is ABSENT for name in self._explicit_columns):
                 raise
-            others = [] if problem.reason == "blank answer" else [(parser, row) for parser in self._answered]
-            for parser, filled in [*others, *((parser, row | {NO_ANSWER: NO_ANSWER}) for parser in self._asking)]:
+            attempts = [] if problem.reason == "blank answer" else [(parser, row) for parser in self._answer_parsers]
+            attempts += [(parser, row | {NO_ANSWER: NO_ANSWER}) for parser in self._prompt_parsers]
+            for parser, filled in attempts:
                 with suppress(BadRow):
-                    return self._in_the_runs_format(parser.example(filled))
+                    return self._in_run_format(parser.example(filled))
             raise
 
-    def _in_the_runs_format(self, example: Example) -> Example:
+    def _in_run_format(self, example: Example) -> Example:
         if isinstance(example, Preference):
-            return Preference({side: self._answer_in_the_runs_format(each) for side, each in example.answers.items()})
-        return self._answer_in_the_runs_format(example)
+            return Preference({side: self._answer_in_run_format(each) for side, each in example.answers.items()})
+        return self._answer_in_run_format(example)
 
-    def _answer_in_the_runs_format(self, example: Supervised) -> Supervised:
-        if isinstance(example, PlainText) and self._wants_prompts and not self._is_text_typed:
+    def _answer_in_run_format(self, example: Supervised) -> Supervised:
+        if isinstance(example, PlainText) and not self._accepts_text:
             raise BadRow("unknown columns", "it is a text, and the run was trained on answers to prompts.")
         if isinstance(example, Chat) and example.messages:
-            example = _with_its_last_answer(example)
+            example = _with_last_answer(example)
         if self._run_style not in USER_TURNS:
             return example
         if isinstance(example, Chat) and example.messages:
@@ -145,8 +145,8 @@ class _AskingParser(ExampleParser):
         return prompt_in(style, messages, self._tokenizer.eos_token, response_marker(self._config, self._tokenizer))
 
 
-def _with_its_last_answer(chat: Chat) -> Chat:
-    """Ends a chat that waits for an answer, or whose last is blank, with the stand-in."""
+def _with_last_answer(chat: Chat) -> Chat:
+    """Returns the chat, ending with the NO_ANSWER placeholder if its last answer is missing or blank."""
     messages = list(chat.messages)
     while messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         if messages[-1]["content"].strip() not in ("", NO_ANSWER):

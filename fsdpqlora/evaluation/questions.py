@@ -1,4 +1,4 @@
-"""Reads the rows that a run is to be asked, in the format that it was trained on."""
+"""Reads the prompts and expected answers for an evaluation, in the format that the run was trained on."""
 
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
@@ -17,9 +17,9 @@ from fsdpqlora.data.readers.resolve import DataSource, FileRows, find_sources
 from fsdpqlora.data.readers.rows import ReadOptions, Row, RowIterator
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted, short_list
-from fsdpqlora.evaluation.asking import OF_THE_ANSWER, OF_THE_PROMPT, EvalPromptEncoder
+from fsdpqlora.evaluation.asking import ANSWER_FLAGS, PROMPT_FLAGS, EvalPromptEncoder
 from fsdpqlora.evaluation.run_data import config_of, encoder_of, open_training_data, recorded_flags, training_config
-from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, key_of, stretches_of_targets
+from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, key_of, target_spans
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import style_of
 from fsdpqlora.system.logging import log
@@ -31,7 +31,7 @@ MAX_CONTEXT_LENGTH = 2**17
 @dataclass(frozen=True)
 class Questions:
     asked: list[Question]
-    sequences: list[np.ndarray]  # that the loss is over
+    sequences: list[np.ndarray]  # the loss is computed over these
     name: str
     prompt_keys: frozenset[int]
 
@@ -41,16 +41,16 @@ class Questions:
 
 
 class AskedSequence(NamedTuple):
-    tokens: np.ndarray  # as training has them
-    questions: list[Question]  # as a server is asked
+    tokens: np.ndarray  # tokenized as in training
+    questions: list[Question]  # with the prompts that a server would build
     prompt_key: int  # 0 for a cached document
 
 
 def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row) -> Questions:
-    """Reads the `dataset`, or else the run's own evaluation rows. `flags` are typed ones, on how to read."""
+    """Reads `dataset`, or the run's own evaluation examples. `flags` are the explicit flags for reading data."""
     pretrained = run.spec.pretrained
     formats = run.record.prompt_formats
-    style = _style_to_ask_in(formats, dataset, flags)
+    style = _prompt_style(formats, dataset, flags)
     config = _config(run, dataset, flags, style)
     try:
         sources = find_sources(config)
@@ -65,7 +65,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     stops = stop_tokens(run.end_tokens, pretrained.files)
     if sources.evaluation:
         name = " and ".join(source.name for source in sources.evaluation)
-        asking = EvalPromptEncoder.like(encoder, formats=formats, style=style, typed=list(flags))
+        asking = EvalPromptEncoder.like(encoder, formats=formats, style=style, explicit=list(flags))
         all_stats = [DataStats() for _ in sources.evaluation]
         sequences = [each for pair in zip(sources.evaluation, all_stats, strict=True) for each in _read(asking, *pair)]
         check_flags_found_columns(config, DataStats.total(all_stats), list(flags))
@@ -73,12 +73,12 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     else:
         name = "the run's held-out rows"
         data = _held_out(run, flags)
-        sequences = _asked_held_out(data, sources.training)
+        sequences = _held_out_questions(data, sources.training)
         prompt_keys = frozenset(data.held_out["eval"].prompt_keys().tolist())
     if not sequences:
         raise UserError(f"No good answer is among {name}.", "Pass a --dataset.")
 
-    # A later window of a plain text has a token of context, and that is no prompt.
+    # A later window of a plain text starts with one token of context, which is too short to count as a prompt.
     has_texts = "text" in formats or "tokenized" in formats or "text_column" in flags
     shortest = len(encoder.tokenizing.start) + 2 if has_texts else 1
     asked = []
@@ -94,10 +94,10 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     return Questions(asked, answered, name, prompt_keys)
 
 
-def _style_to_ask_in(formats: list[str], dataset: str | list[str] | None, typed: Row) -> str | None:
-    """Returns the format that `generate` asks in, or None where each row keeps the one that it would train in."""
+def _prompt_style(formats: list[str], dataset: str | list[str] | None, explicit: Row) -> str | None:
+    """Returns the prompt format that `generate` uses, or None if each example keeps its training format."""
     styles = set(formats) - {"text", "tokenized"}
-    if not styles or "prompt_format" in typed or (len(styles) > 1 and not dataset):
+    if not styles or "prompt_format" in explicit or (len(styles) > 1 and not dataset):
         return None
     return style_of(formats)
 
@@ -106,40 +106,35 @@ def _answers_only(train_on: Any) -> Any:
     return "auto" if train_on in ("all", "all_but_prompts") else train_on
 
 
-def _config(run: TrainedRun, dataset: str | list[str] | None, typed: Row, style: str | None) -> DataConfig:
+def _config(run: TrainedRun, dataset: str | list[str] | None, explicit: Row, style: str | None) -> DataConfig:
     flags = recorded_flags(run)
     flags["train_on"] = _answers_only(flags["train_on"])
     if style in (*TEMPLATED, "raw", "alpaca"):
         flags["prompt_format"] = "chat" if style in TEMPLATED else style
     if dataset:
         flags |= dict.fromkeys(("eval_split", "eval_fraction", "eval_samples", "dataset_config", "dataset_split"))
-        flags |= {"dataset": "dummy", "dataset_weights": None, "eval_dataset": dataset, "objective": "sft"}
-        flags |= {
-            "streaming": False,
-            "encoding": None,
-            "column_names": None,
-            "check_columns": True,
-            "column_order": "auto",
-        }
+        flags |= dict.fromkeys(("dataset_weights", "encoding", "column_names"))
+        flags |= {"dataset": "dummy", "eval_dataset": dataset, "objective": "sft"}
+        flags |= {"streaming": False, "check_columns": True, "column_order": "auto"}
     elif not evaluates(config_of(flags, {})):
         raise UserError(f"{run.folder} has no evaluation rows of its own.", "Pass a --dataset.")
-    for group in (OF_THE_PROMPT, OF_THE_ANSWER):
-        if not typed.keys().isdisjoint(group):
+    for group in (PROMPT_FLAGS, ANSWER_FLAGS):
+        if not explicit.keys().isdisjoint(group):
             flags |= dict.fromkeys((*group, "text_column"))
-    return config_of(flags, typed)
+    return config_of(flags, explicit)
 
 
-def _asked(encoder: ServedPromptEncoder, documents: list[Document]) -> list[AskedSequence]:
-    """Returns the sequences of the good answers."""
+def _with_questions(encoder: ServedPromptEncoder, documents: list[Document]) -> list[AskedSequence]:
+    """Returns each sequence with its questions, except for rejected answers."""
     sequences = (each for document in documents for each in document.sequences())
     asked = [(each, encoder.questions(each.tokens)) for each in sequences]
     return [AskedSequence(each.tokens, found, each.prompt_key) for each, found in asked if each.side != Side.REJECTED]
 
 
 def _read(encoder: EvalPromptEncoder, source: DataSource, stats: DataStats) -> list[AskedSequence]:
-    if isinstance(source.rows, FileRows) and "text" not in encoder.formats and "text_column" not in encoder.typed:
+    if isinstance(source.rows, FileRows) and "text" not in encoder.formats and "text_column" not in encoder.explicit:
         source = replace(source, rows=_PromptFiles(**vars(source.rows)))
-    sequences = _asked(encoder, list(encoder.documents(source, stats)))
+    sequences = _with_questions(encoder, list(encoder.documents(source, stats)))
     stats.report(source.name, encoder.context_length)
     if stats.unused_columns and sequences and not sequences[-1].questions[-1].expected:
         unused = short_list(stats.unused_columns)
@@ -150,7 +145,7 @@ def _read(encoder: EvalPromptEncoder, source: DataSource, stats: DataStats) -> l
 
 
 class _PromptFiles(FileRows):
-    """Takes each line of a text file for a prompt."""
+    """Reads each line of a .txt file as a prompt."""
 
     def read(self, reading: ReadOptions) -> RowIterator:
         for path in self.paths:
@@ -163,13 +158,11 @@ class _PromptFiles(FileRows):
                     yield f"{path}, line {number}", {"text": line}
 
 
-def _held_out(run: TrainedRun, typed: Row) -> TrainingData:
-    """Makes the run's split again, which needs its very tokens."""
-    if others := typed.keys() - {"eval_samples"}:
-        raise UserError(
-            f"--{min(others)} would change which rows the run held out.", "Leave it out, or pass a --dataset."
-        )
-    data = open_training_data(run, training_config(run, typed))
+def _held_out(run: TrainedRun, explicit: Row) -> TrainingData:
+    """Repeats the run's train/eval split, which requires the data to give exactly the same tokens."""
+    if others := explicit.keys() - {"eval_samples"}:
+        raise UserError(f"--{min(others)} would change the run's held-out rows.", "Leave it out, or pass a --dataset.")
+    data = open_training_data(run, training_config(run, explicit))
     if not data or not data.evaluation:
         raise UserError(
             "The run's data no longer gives the tokens that it gave, so which rows it held out is not known.",
@@ -178,24 +171,24 @@ def _held_out(run: TrainedRun, typed: Row) -> TrainingData:
     return data
 
 
-def _asked_held_out(data: TrainingData, sources: list[DataSource]) -> list[AskedSequence]:
+def _held_out_questions(data: TrainingData, sources: list[DataSource]) -> list[AskedSequence]:
     held = [each for document in data.held_out["eval"].documents() for each in document.sequences()]
     stats = data.training.stats
     config = data.encoder.config
     encoder = ServedPromptEncoder.like(data.encoder, config=replace(config, train_on=_answers_only(config.train_on)))
     trained_prompts = config.train_on != encoder.config.train_on
-    # A pair that a chat template had rendered beforehand counts as a chat, and has no turn.
+    # A prompt-completion pair that was rendered beforehand by a chat template counts as a chat with no turns.
     has_pairs = not USER_TURNS.keys().isdisjoint(stats.formats) or stats.turns < stats.formats.get("chat", 0)
     has_several_modes = any(turns < stats.turns for turns in stats.modes.values())
     if not (trained_prompts or has_pairs or has_several_modes):
-        return _asked(encoder, held)
+        return _with_questions(encoder, held)
 
-    # These tokens do not show where an answer begins or how it is asked, so their examples are read again.
+    # The cached tokens do not show where an answer begins or how it is prompted, so the examples are read again.
     def identity(sequence: Document) -> bytes:
         return key_of(sequence.tokens[:, 0] if trained_prompts else sequence.tokens)
 
     wanted = {key_of(each.tokens[:, 0]) for each in held}
-    wanted |= {key_of(question.prompt) for each in held for question in stretches_of_targets(each.tokens)}
+    wanted |= {key_of(question.prompt) for each in held for question in target_spans(each.tokens)}
     encoder = replace(encoder, wanted=None if trained_prompts and has_several_modes else wanted)
     streams = [encoder.documents(source, DataStats()) for source in sources]
     missing = set(map(identity, held))
@@ -207,4 +200,5 @@ def _asked_held_out(data: TrainingData, sources: list[DataSource]) -> list[Asked
             break
     if missing:
         log.warning(f"No answer can be asked for in {counted(len(missing), 'held-out sequence')}, which get no score.")
-    return _asked(encoder, [each._replace(tokens=again[identity(each)]) for each in held if identity(each) in again])
+    found = [each._replace(tokens=again[identity(each)]) for each in held if identity(each) in again]
+    return _with_questions(encoder, found)

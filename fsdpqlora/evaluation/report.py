@@ -8,17 +8,17 @@ from typing import Any
 
 from jinja2 import Environment
 
-from fsdpqlora.evaluation.results import SCORES, Result, own_parts
+from fsdpqlora.evaluation.results import SCORES, Result, without_template_text
 from fsdpqlora.system.logging import visible
 from fsdpqlora.training.history import REWARDS, Line, read_history, series
 
-MAX_ROWS = 1000  # that a browser still lays out at once
+MAX_ROWS = 1000  # a browser is slow to lay out a longer table
 COLORS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf")
 
 
 def report(results: list[Result], data_name: str, match: str | None) -> str:
     rows = list(zip(*(result.rows for result in results), strict=True))
-    prompts = own_parts([answers[-1].prompt for answers in rows])
+    prompts = without_template_text([answers[-1].prompt for answers in rows])
     trained = {result.name: result.folder for result in results if result.folder}
     environment = Environment(autoescape=True, finalize=lambda value: visible(value) if type(value) is str else value)
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
@@ -34,7 +34,7 @@ def report(results: list[Result], data_name: str, match: str | None) -> str:
 
 
 def _history(folder: Path) -> list[Line]:
-    """Returns a run's figures. Those of its best/ or of a checkpoint are in the run's own folder."""
+    """Returns a run's logged metrics. For best/ or a checkpoint, they are read from the run's own folder."""
     folder = folder.resolve()
     if folder.parent.name == "checkpoints":
         folder = folder.parents[1]
@@ -44,9 +44,9 @@ def _history(folder: Path) -> list[Line]:
 
 
 def _charts(histories: list[list[Line]]) -> dict[str, str]:
-    """Returns an SVG image in base64 for each figure that any run has.
+    """Returns a base64 SVG chart for each metric that any run has.
 
-    The page has the legend, because matplotlib prints any character of a name that its font lacks in a warning.
+    The legend is in the HTML, because matplotlib's warnings would print any character of a name that its font lacks.
     """
     from matplotlib.figure import Figure
 

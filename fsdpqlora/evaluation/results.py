@@ -1,4 +1,4 @@
-"""Has one model answer its questions, and holds what came of that."""
+"""Evaluates one model on its questions, and holds the scored answers."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from fsdpqlora.weights.stop_tokens import stop_tokens
 
 SCORES = {"loss": "Loss", "exact_match": "Exact match", "token_f1": "Token F1", "stopped": "Stopped"}
 MIN_NEW_TOKENS = 64
-USUAL_NEW_TOKENS = 256
+DEFAULT_NEW_TOKENS = 256
 REASONING_TOKENS = 1024
 
 
@@ -36,7 +36,7 @@ class AnsweredRow(NamedTuple):
 @dataclass(frozen=True)
 class Result:
     name: str
-    folder: Path | None  # which has its curves. None for the model before training
+    folder: Path | None  # has the run's metrics. None for the model before training
     loss: float | None
     rows: list[AnsweredRow]
     trained_prompts: TrainedPrompts | None  # None for the model before training
@@ -46,7 +46,7 @@ class Result:
         return self.trained_prompts.in_words(self.name, noun) if self.trained_prompts else ""
 
     def scores(self) -> dict[str, Any]:
-        """Returns None for a score that no row has."""
+        """Returns each score's mean, or None for a score that no example has."""
         scores = {"loss": self.loss if self.loss is not None and math.isfinite(self.loss) else None}
         for name in ("exact_match", "token_f1", "stopped"):
             values = [value for row in self.rows if (value := getattr(row, name)) is not None]
@@ -60,44 +60,45 @@ class Result:
         ]
 
 
-class Exam:
-    """Holds a run with its questions. Nothing is loaded until it is taken."""
+class Evaluator:
+    """Scores a run's answers to its questions. The model is loaded only while `run` executes."""
 
-    def __init__(self, name: str, run: TrainedRun, questions: Questions) -> None:
+    def __init__(self, name: str, trained_run: TrainedRun, questions: Questions) -> None:
         self.name = name
-        self.run = run
+        self.trained_run = trained_run
         self.questions = questions
-        self._tokenizer = run.spec.pretrained.tokenizer
-        self._ends = stop_tokens(run.end_tokens, run.spec.pretrained.files)
-        self._prompter = Prompter.for_reading(run.record.prompt_formats, run.data_config, self._tokenizer)
+        self._ends = stop_tokens(trained_run.end_tokens, trained_run.spec.pretrained.files)
+        self._prompter = Prompter.for_reading(trained_run)
         self.expected = [
-            read_answer(self._prompter, self._tokenizer, prompt, expected, self._ends).text if expected else None
+            read_answer(self._prompter, prompt, expected, self._ends).text if expected else None
             for prompt, expected, _ in questions.asked
         ]
 
-    def usual_new_tokens(self) -> int:
+    def default_new_tokens(self) -> int:
         lengths = (
-            (2 * len(expected) if expected else USUAL_NEW_TOKENS) + REASONING_TOKENS * adds_reasoning
+            (2 * len(expected) if expected else DEFAULT_NEW_TOKENS) + REASONING_TOKENS * adds_reasoning
             for _, expected, adds_reasoning in self.questions.asked
         )
         return max([MIN_NEW_TOKENS, *lengths])
 
-    def take(self, generator: Generator, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
-        trained_prompts = count_trained_prompts(self.run, self.questions) if self.run.is_trained else None
+    def run(self, device_type: str, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
+        run = self.trained_run
+        generator = Generator(run, device_type)
+        trained_prompts = count_trained_prompts(run, self.questions) if run.is_trained else None
         prompts = [question.prompt for question in self.questions.asked]
         rows = []
         answers = generator.answer_all(prompts, max_new_tokens, batch_size)
         for prompt, expected, new in zip(prompts, self.expected, answers, strict=True):
-            answer = read_answer(self._prompter, self._tokenizer, prompt, new, self._ends)
+            answer = read_answer(self._prompter, prompt, new, self._ends)
             score = None if expected is None else scorer.score(answer.text, expected)
-            text = self._tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+            text = self._prompter.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
             rows.append(AnsweredRow(text, expected, *answer, *score or (None, None)))
         loss = generator.mean_loss(self.questions.sequences, batch_size) if self.questions.sequences else None
-        return Result(self.name, self.run.folder if self.run.is_trained else None, loss, rows, trained_prompts)
+        return Result(self.name, run.folder if run.is_trained else None, loss, rows, trained_prompts)
 
 
-def own_parts(prompts: list[str]) -> list[str]:
-    """Cuts off the whole lines that all prompts begin with, and what they all end with: the template's own text."""
+def without_template_text(prompts: list[str]) -> list[str]:
+    """Returns the prompts without the template's text: their common leading lines and their common closing markup."""
     if len(set(prompts)) < 2:
         return prompts
     start = _common_start(prompts).rfind("\n") + 1

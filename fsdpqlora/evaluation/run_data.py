@@ -1,4 +1,4 @@
-"""Opens a run's training data again, and makes sure that it is what the run had."""
+"""Opens a run's training data again, and checks that it has not changed."""
 
 from copy import copy
 from dataclasses import replace
@@ -14,18 +14,16 @@ from fsdpqlora.weights.stop_tokens import stop_tokens
 
 
 def recorded_flags(run: TrainedRun) -> dict[str, Any]:
-    """Returns the flags that the run's data was read by. The run's tokenizer has the template that it trained."""
-    saved = vars(run.record.config)
-    flags = {
-        flag: saved[flag] for flag in (*RESULT_FLAGS, *EvaluationFlags.__annotations__, "on_bad_rows", "check_columns")
-    }
+    """Returns the flags that read the run's data. The chat template is unset, because the run's tokenizer has it."""
+    names = (*RESULT_FLAGS, *EvaluationFlags.__annotations__, "on_bad_rows", "check_columns")
+    flags = {flag: getattr(run.record.config, flag) for flag in names}
     return flags | {"chat_template": None, "packing": False, "test_split": None, "eval_steps": None}
 
 
-def config_of(recorded: Row, typed: Row) -> DataConfig:
-    """Drops the recorded flags that have no effect any more."""
-    flags = recorded | typed
-    dropped = flags_without_effect(flags).keys() - typed.keys()
+def config_of(recorded: Row, explicit: Row) -> DataConfig:
+    """Returns the recorded flags with the explicit ones applied, dropping recorded flags that no longer have effect."""
+    flags = recorded | explicit
+    dropped = flags_without_effect(flags).keys() - explicit.keys()
     return section(DataConfig, Config(**{flag: flags[flag] for flag in flags.keys() - dropped}))
 
 
@@ -36,17 +34,17 @@ def encoder_of(run: TrainedRun, config: DataConfig) -> Encoder:
     return Encoder(config, pretrained.tokenizer, context_length, pretrained.vocab_size, stops)
 
 
-def training_config(run: TrainedRun, typed: Row) -> DataConfig:
+def training_config(run: TrainedRun, explicit: Row) -> DataConfig:
     flags = recorded_flags(run) | {"eval_dataset": None, "eval_split": None}
     if run.record.prompt_formats == ["alpaca"] and not flags["init_adapter"]:
-        flags["prompt_format"] = "alpaca"  # the record says what auto came to, whatever template the run has saved
-    return config_of(flags, typed)
+        flags["prompt_format"] = "alpaca"  # "auto" resolved to alpaca, whatever template the run has saved since
+    return config_of(flags, explicit)
 
 
 def open_training_data(run: TrainedRun, config: DataConfig) -> TrainingData | None:
-    """Returns None if the data no longer gives the run's tokens. Of a stream, only the start is read."""
+    """Returns the data, or None if it no longer gives the run's tokens. Only the start of a stream is read."""
     encoder = encoder_of(run, config)
-    if "plain" in run.record.prompt_formats:  # the model had no template, and the run has saved its headings as one
+    if "plain" in run.record.prompt_formats:  # the base had no chat template, and the run saved its headings as one
         encoder = replace(encoder, tokenizer=copy(encoder.tokenizer))
         encoder.tokenizer.chat_template = None
     data = open_data(encoder, counts_a_stream=False)

@@ -15,7 +15,7 @@ CALL_MARKUP = re.compile(r"""tool.?call|to=functions\.|["']name["']:.*["'](argum
 XML_ARGUMENT = re.compile(r"<parameter=.*?</parameter>|<arg_key>.*?</arg_value>", re.S)
 # These scripts put no spaces between words, so each of their letters is a token, with its combining marks.
 UNSPACED = r"[\p{Han}\u3040-\u30ff\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-# Unlike re's \w, that of regex includes combining marks, such as Hindi's vowel signs.
+# Unlike in `re`, \w in `regex` includes combining marks, such as Hindi's vowel signs.
 TOKEN = regex.compile(
     rf"(?<!\w)-?\d+(?:[.,]\d+)*(?!\w)|[{UNSPACED}&&\p{{L}}]\p{{M}}*|[\w--\p{{M}}][\w--[{UNSPACED}&&\p{{L}}]]*", regex.V1
 )
@@ -26,7 +26,7 @@ class Scorer:
     pattern: regex.Pattern[str] | None = None
 
     def part_of(self, text: str) -> str | None:
-        """Returns what is compared: all of it, or the pattern's last match, or that match's first group."""
+        """Returns the text to compare: all of it, or the pattern's last match (its first group, if it has one)."""
         text = unicodedata.normalize("NFC", text)  # an accent is the same whether it is composed or combining
         if not self.pattern:
             return text.strip()
@@ -35,7 +35,7 @@ class Scorer:
         return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
 
     def score(self, answer: str, expected: str) -> tuple[bool, float] | None:
-        """Returns whether it is an exact match, and the token F1. An expected answer without the part has no score."""
+        """Returns the exact match and the token F1, or None if the pattern is not in the expected answer."""
         given = self.part_of(answer)
         if (wanted := self.part_of(expected)) is None:
             return None
@@ -52,27 +52,27 @@ def token_f1(answer: str, expected: str) -> float:
 
 
 def _call_parts(text: str) -> Iterator[Any]:
-    """Yields the markup without its spaces, and between it the JSON values, in which the keys have no order."""
-    text = re.sub(f"(?:(?:{XML_ARGUMENT.pattern})\\s*)+", _in_order, text, flags=re.S)
+    """Yields a tool call's markup and JSON values in turn, so that whitespace and key order do not count."""
+    text = re.sub(f"(?:(?:{XML_ARGUMENT.pattern})\\s*)+", _sorted_arguments, text, flags=re.S)
     start = 0
     for opening in re.finditer(r"[{\[]", text):
         if opening.start() >= start:
             with suppress(ValueError, RecursionError):
                 value, stop = json.JSONDecoder().raw_decode(text, opening.start())
                 yield text[start : opening.start()].split()
-                yield _typed(value)
+                yield _tag_booleans(value)
                 start = stop
     yield text[start:].split()
 
 
-def _in_order(arguments: re.Match[str]) -> str:
+def _sorted_arguments(arguments: re.Match[str]) -> str:
     return "".join(sorted(XML_ARGUMENT.findall(arguments[0])))
 
 
-def _typed(value: Any) -> Any:
-    """Keeps true from equalling 1, as it does in Python."""
+def _tag_booleans(value: Any) -> Any:
+    """Wraps each boolean in a tuple, because True == 1 in Python."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: _tag_booleans(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_typed, value))
+        return list(map(_tag_booleans, value))
     return (value,) if isinstance(value, bool) else value

@@ -1,7 +1,7 @@
 """Finds the prompt that a server would build for each answer in a training sequence.
 
 The tokens before an answer are not always that prompt. Training tokenizes a pair as one text, so an answer's first
-characters may join the prompt's last token. It also renders a turn in thinking mode exactly if the turn has reasoning.
+characters may join the prompt's last token. In training, a turn's reasoning also decides whether thinking mode is on.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -27,14 +27,14 @@ BLANK_ANSWER = Segment("", True)  # ends a chat that has no answer to its last p
 class Question(NamedTuple):
     prompt: list[int]
     expected: list[int] | None  # with its end token
-    adds_reasoning: bool = False  # it is asked in thinking mode, and the expected answer has no reasoning
+    adds_reasoning: bool = False  # the prompt is in thinking mode, but the expected answer has no reasoning
 
 
 def key_of(ids: Sequence[int] | np.ndarray) -> bytes:
     return np.asarray(ids, np.int32).tobytes()
 
 
-def stretches_of_targets(tokens: np.ndarray) -> Iterator[Question]:
+def target_spans(tokens: np.ndarray) -> Iterator[Question]:
     ids = tokens[:, 0].tolist()
     start = 0
     for is_target, stretch in groupby(tokens[:, 1] != IGNORED):
@@ -46,7 +46,7 @@ def stretches_of_targets(tokens: np.ndarray) -> Iterator[Question]:
 
 @dataclass(frozen=True)
 class ServedPromptEncoder(Encoder):
-    """Encodes as training does, and remembers what `questions` needs of the examples that it has read."""
+    """Encodes as training does, and remembers what `questions` needs to know about each example."""
 
     wanted: Collection[bytes] | None = None  # the keys of the only sequences and prompts to remember
     _other_mode: dict[bytes, tuple[str, bool]] = field(default_factory=dict, init=False)
@@ -64,10 +64,10 @@ class ServedPromptEncoder(Encoder):
         return TargetTokenizer(self.tokenizer)
 
     def questions(self, tokens: np.ndarray) -> list[Question]:
-        """Returns one for each answer in a sequence, as a `Document` holds it."""
+        """Returns a question for each answer in a sequence. `tokens` is laid out as in a `Document`."""
         if pair := self.tokenizing.next_pair(tokens):
             return [self._question_of(pair)]
-        questions = list(stretches_of_targets(tokens))
+        questions = list(target_spans(tokens))
         if key_of(tokens[:, 0]) in self.tokenizing.unanswered:
             return [Question(questions[-1].prompt, None)]
         return list(map(self._in_the_trained_mode, questions))
@@ -79,10 +79,9 @@ class ServedPromptEncoder(Encoder):
         return rendered
 
     def _remember_other_modes(self, chat: Chat) -> None:
-        """The run's template defaults to the trained mode, so a server's prompt has only the example's own kwargs."""
-        first_question = next(
-            (at for at, each in enumerate(chat.messages) if each["role"] == "user"), len(chat.messages)
-        )
+        """Records the server's prompt for each turn that training rendered in a mode other than the default."""
+        roles = [message["role"] for message in chat.messages]
+        first_question = roles.index("user") if "user" in roles else len(roles)
         for at in (at for at in chat.trained if at > first_question):
             thinks = bool(chat.messages[at].get("reasoning", "").strip())
             earlier = replace(chat, messages=chat.messages[:at])
@@ -111,14 +110,14 @@ class ServedPromptEncoder(Encoder):
 
 
 class _RecordingTokenizer(TargetTokenizer):
-    """Remembers sequences by their tokens, as far as the context keeps those."""
+    """Remembers what it tokenizes, keyed by the tokens that fit in the context."""
 
     def __init__(self, tokenizer: Any, context_length: int, wanted: Collection[bytes] | None) -> None:
         super().__init__(tokenizer)
         self.unanswered = set[bytes]()
         self._context_length = context_length
         self._wanted = wanted
-        self._pairs: dict[bytes, list[tuple[int, Pair]]] = {}  # each with the place of its first target
+        self._pairs: dict[bytes, list[tuple[int, Pair]]] = {}  # each with the index of its first target token
 
     def pairs(self, texts: list[Pair]) -> Iterator[Tokens]:
         for pair, tokens in zip(texts, super().pairs(texts), strict=True):
@@ -136,7 +135,7 @@ class _RecordingTokenizer(TargetTokenizer):
             yield sequences
 
     def next_pair(self, tokens: np.ndarray) -> Pair | None:
-        """Returns a sequence's pair. Pairs that split one text at different places take turns, in their order."""
+        """Returns the pair that a sequence came from. Pairs with the same tokens and split are returned in rotation."""
         if not (candidates := self._pairs.get(key_of(tokens[:, 0]))):
             return None
         nearest = min(candidates, key=lambda candidate: abs(candidate[0] - first_target(tokens)))

@@ -1,4 +1,4 @@
-"""Counts the evaluated prompts that a run's training data has too, since scores on those say little."""
+"""Counts the evaluation prompts that are also in a run's training data, because scores on them are inflated."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ from fsdpqlora.system.logging import log
 
 class TrainedPrompts(NamedTuple):
     found: int | None  # None if no training data could be read
-    of: int  # distinct prompts. A chat counts by its first, and a plain text as one
+    of: int  # the number of distinct prompts. A chat counts by its first prompt, and a plain text counts once
     is_complete: bool  # all of the training data was read
 
     def in_words(self, name: str, noun: str) -> str:
@@ -33,12 +33,12 @@ class TrainedPrompts(NamedTuple):
 
 
 def count_trained_prompts(run: TrainedRun, questions: Questions) -> TrainedPrompts:
-    """Searches the run's data, and that of the runs which it continues through `--init_adapter`."""
+    """Searches the run's data, and the data of the earlier runs that it continues through `--init_adapter`."""
 
     def drop(record: object) -> bool:
         return False
 
-    log.addFilter(drop)  # the run has said all that there is to say about its data
+    log.addFilter(drop)  # training has already shown the warnings about this data
     try:
         stages = list(_data_of_each_stage(run))
     finally:
@@ -74,7 +74,7 @@ def _training_data(run: TrainedRun) -> Sampler | None:
         config = training_config(run, {})
         is_a_pushed_copy = not run.record.ranks
         if is_a_pushed_copy and any(isinstance(source.rows, HubRows) for source in find_sources(config).training):
-            return None  # a count is no reason to download another machine's training set
+            return None  # the count is not worth downloading someone else's training set
         data = open_training_data(run, config)
     except UserError:
         return None

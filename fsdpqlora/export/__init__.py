@@ -1,1 +1,1 @@
-"""Writes what was trained, opens it again, merges it and pushes it to the hub."""
+"""Saves a run's result, opens it again, merges it and pushes it to the hub."""

@@ -64,32 +64,31 @@ class Exporter:
         if model.adapter_spec:
             write_json(folder / CONFIG_FILE, model.adapter_spec.peft_config | base)
         elif recipe_of(config).adds_layers:
-            layers = {
-                "new_layers": getattr(model.hf_config, LLAMA_PRO_KEY),
-                "base_is_expanded": bool(config.llama_pro_path),
-            }
+            new_layers = getattr(model.hf_config, LLAMA_PRO_KEY)
+            layers = {"new_layers": new_layers, "base_is_expanded": bool(config.llama_pro_path)}
             write_json(folder / BLOCKS_CONFIG, base | layers)
         if pretrained.tokenizer is not None:
             pretrained.shipped_tokenizer.save_pretrained(folder)
 
-    def _save(self, place: AbstractContextManager[Path], failure: str) -> None:
+    def _save(self, destination: AbstractContextManager[Path], failure: str) -> None:
         """All ranks gather the trained tensors, one at a time and in the same order. Rank 0 writes them."""
-        waiting = self.model.trained_tensors()
-        order = list(self._layout.parts) if recipe_of(self.model.spec.config).trains_all else list(waiting)
+        pending = self.model.trained_tensors()
+        order = list(self._layout.parts) if recipe_of(self.model.spec.config).trains_all else list(pending)
         with self.world.together(), explaining_write_errors(failure):
             try:
                 if self.world.is_main:
-                    with place as folder:
-                        self._write(waiting, folder)
+                    with destination as folder:
+                        self._write(pending, folder)
             finally:
-                for name in [name for name in order if name in waiting]:  # on rank 0, what a failure left
-                    self._gather(waiting, name)
+                # If rank 0 failed to write, it must still join the remaining all-gathers.
+                for name in [name for name in order if name in pending]:
+                    self._gather(pending, name)
 
     @contextmanager
     def _replacing_best(self, record: RunRecord) -> Iterator[Path]:
         best = self.run.best
         if best.exists() and not read_record(best):
-            raise UserError(f"{best} is someone else's, so the best result is not saved.")
+            raise UserError(f"{best} exists and holds no run, so the best result is not saved.")
         recover_folder(best)
         with staging_folder(partial_folder(best)) as folder:
             yield folder
@@ -105,42 +104,38 @@ class Exporter:
     def _layout(self) -> FileLayout:
         return file_layout_of(self.model.spec, self.model.stored)
 
-    def _gather(self, waiting: dict[str, Tensor], name: str) -> Tensor:
+    def _gather(self, pending: dict[str, Tensor], name: str) -> Tensor:
         self.watchdog.feed()
-        tensor = full_tensor(waiting.pop(name))
-        # Or the other ranks would run ahead, and take rank 0's writing for a stall.
+        tensor = full_tensor(pending.pop(name))
+        # Without synchronizing, the other ranks would run ahead and mistake rank 0's writing for a stall.
         torch.get_device_module(self.world.device).synchronize()
         return tensor
 
-    def _write(self, waiting: dict[str, Tensor], folder: Path) -> None:
+    def _write(self, pending: dict[str, Tensor], folder: Path) -> None:
         model = self.model
-        config = self.model.spec.config
+        config = model.spec.config
 
         def read(name: str) -> Tensor:
-            """Returns a trained tensor.
-
-            A full fine-tune's buffers and vision tower are not trained, and come from its files.
-            """
-            return (
-                self._gather(waiting, name).to("cpu", copy=True) if name in waiting else read_full(model.sources[name])
-            )
+            if name in pending:
+                return self._gather(pending, name).to("cpu", copy=True)
+            return read_full(model.sources[name])  # a full fine-tune's buffers and vision tower are not trained
 
         if recipe_of(config).trains_all:
-            pretrained = self.model.spec.pretrained
+            pretrained = model.spec.pretrained
             ends = self.run.record.end_tokens
             changes = config_changes(pretrained.hf_config, model.hf_config)
             write_model(folder, self._layout, read, pretrained.files, changes, torch.float32, ends)
             write_models_tokenizer(folder, pretrained, config.tokenizer_name, ends, config.trust_remote_code)
             return
         if model.adapter_spec:
-            write_adapter(folder, {name: read(name) for name in list(waiting)}, model.adapter_spec.saved_names)
+            write_adapter(folder, {name: read(name) for name in list(pending)}, model.adapter_spec.saved_names)
         else:
-            write_tensors(folder, BLOCKS, ((name, read(name)) for name in list(waiting)))
+            write_tensors(folder, BLOCKS, ((name, read(name)) for name in list(pending)))
         self.describe(folder)
 
 
 def result_names(spec: ModelSpec) -> list[str]:
-    """Returns the names of the files that a result will have, apart from its weights'."""
+    """Returns the names of the files that a result will have, except for the weight files."""
     config = spec.config
     pretrained = spec.pretrained
     recipe = recipe_of(config)

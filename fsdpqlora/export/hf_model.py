@@ -1,6 +1,5 @@
-"""Writes a transformers model as its base's files have it, with only what training changed."""
+"""Writes a transformers model in the file layout of its base model, changing only what training changed."""
 
-import json
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +16,10 @@ from fsdpqlora.system.files import read_json
 from fsdpqlora.weights.lazy import numel, read_full
 from fsdpqlora.weights.locate import ModelFiles
 from fsdpqlora.weights.quantized_files import QuantizedSource
-from fsdpqlora.weights.stop_tokens import GENERATION, own_stop_tokens, stop_tokens
+from fsdpqlora.weights.stop_tokens import GENERATION, stop_tokens
 from fsdpqlora.weights.writer import write_tensors
 
-# Gives a weight by its name: whole, or quantized as several tensors by what follows its key.
+# A Reader returns a weight by name: one tensor, or a quantized weight's tensors by the suffixes of their keys.
 Reader = Callable[[str], Tensor | dict[str, Tensor]]
 COMPANIONS = re.compile(r"(generation|(\w+_)?(pre)?processor)_config\.json|(LICENSE|NOTICE|USE_POLICY)(\.md|\.txt)?")
 
@@ -35,23 +34,23 @@ def write_model(
     end_tokens: Sequence[int] = (),
     quantization_config: dict[str, Any] | None = None,
 ) -> None:
-    """Reads each weight once, by its name in the model. `changes` are to the text model's config, written last."""
+    """Reads each weight once, by its name in the model. config.json is written last, with `changes` applied."""
     write_tensors(folder, "model", _as_stored(layout, read, dtype))
     for path in (*origin.fetch_files(COMPANIONS), *origin.fetch_code()):
         shutil.copyfile(path, folder / path.name)
     config = read_json(origin.folder / "config.json")
-    own = own_stop_tokens(origin, config)
-    if not set(end_tokens) <= set(own):
+    base_ends = stop_tokens([], origin)
+    if not set(end_tokens) <= set(base_ends):
         ends = stop_tokens(end_tokens, origin)
         settings = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
         settings.pop("_from_model_config", None)  # or transformers would take the end token from config.json again
         write_json(folder / GENERATION, settings | {"eos_token_id": ends[0] if len(ends) == 1 else ends})
-    if end_tokens and end_tokens[0] not in own:
+    if end_tokens and end_tokens[0] not in base_ends:
         changes = changes | {"eos_token_id": end_tokens[0]}
-    edited = _edited_config(config, changes, dtype)
-    write_json(
-        folder / "config.json", edited | ({"quantization_config": quantization_config} if quantization_config else {})
-    )
+    _edit_config(config, changes, dtype)
+    if quantization_config:
+        config["quantization_config"] = quantization_config
+    write_json(folder / "config.json", config)
 
 
 def config_changes(before: Any, after: Any) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def _as_stored(layout: FileLayout, read: Reader, dtype: torch.dtype) -> Iterator
             yield from ((copies[0][0].key + suffix, part) for suffix, part in tensor.items())
             continue
         for number, parts in enumerate(copies):
-            if len(parts) == 1 and len(parts[0].shape) == tensor.ndim:  # which may have more rows than it had
+            if len(parts) == 1 and len(parts[0].shape) == tensor.ndim:  # an embedding may have gained rows
                 yield parts[0].key, tensor.clone() if number else tensor
                 continue
             for part, values in zip(parts, tensor.flatten().split([numel(part) for part in parts]), strict=True):
@@ -78,16 +77,14 @@ def _as_stored(layout: FileLayout, read: Reader, dtype: torch.dtype) -> Iterator
         yield key, read_full(source).to(dtype) if isinstance(source, QuantizedSource) else read_full(source)
 
 
-def _edited_config(config: dict[str, Any], changes: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    edited = json.loads(json.dumps(config))
-    text = edited.get("text_config") or edited
+def _edit_config(config: dict[str, Any], changes: dict[str, Any], dtype: torch.dtype) -> None:
+    text_config = config.get("text_config") or config
     for key, value in changes.items():
         if key != LLAMA_PRO_KEY:
-            text[key] = value
-        if key == LLAMA_PRO_KEY or key in edited:
-            edited[key] = value
-    for place in (edited, *(inner for inner in edited.values() if isinstance(inner, dict))):
-        place.pop("quantization_config", None)
-        for key in place.keys() & {"dtype", "torch_dtype"}:
-            place[key] = place[key] and str(dtype).removeprefix("torch.")
-    return edited
+            text_config[key] = value
+        if key == LLAMA_PRO_KEY or key in config:
+            config[key] = value
+    for section in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
+        section.pop("quantization_config", None)
+        for key in section.keys() & {"dtype", "torch_dtype"}:
+            section[key] = section[key] and str(dtype).removeprefix("torch.")

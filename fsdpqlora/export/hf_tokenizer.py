@@ -31,10 +31,7 @@ SAMPLE = "The tide's at 6:45 in Oban.\n\n\t'The naïve  café', 北京 😀 x=12
 def write_models_tokenizer(
     folder: Path, pretrained: Pretrained, tokenizer_name: str | None, end_tokens: Sequence[int], trust_remote_code: bool
 ) -> None:
-    """Writes the tokenizer, after `write_model`.
-
-    A token that the model has newly learned to end with becomes the end token.
-    """
+    """Writes the tokenizer after `write_model`. An end token that the model has newly learned becomes the EOS token."""
     if pretrained.tokenizer is not None:
         origin = ModelFiles.of_a_tokenizer(tokenizer_name) if tokenizer_name else pretrained.files
         is_new = end_tokens and end_tokens[0] not in stop_tokens([], pretrained.files)
@@ -52,13 +49,13 @@ def _write(folder: Path, tokenizer: Any, origin: ModelFiles, end: int | None, tr
     copied = load()
     if new := {index: token for index, token in tokenizer.added_tokens_decoder.items() if index >= len(copied)}:
         _add_tokens(folder, tokenizer, new)
-    if tokenizer.is_fast and copied.is_fast and (rules := _rules(tokenizer)) != _rules(copied):
+    if tokenizer.is_fast and copied.is_fast and (rules := _pre_tokenizer(tokenizer)) != _pre_tokenizer(copied):
         _edit(folder / "tokenizer.json", lambda content: content.update(pre_tokenizer=rules))
     template = tokenizer.chat_template
     end_token = tokenizer.eos_token
     if end is not None and end != tokenizer.eos_token_id:
         end_token = tokenizer.convert_ids_to_tokens(end)
-        template = template and _with_its_end(template, tokenizer.eos_token)
+        template = template and _with_fixed_eos(template, tokenizer.eos_token)
     if end_token != copied.eos_token:
         _edit(folder / "tokenizer_config.json", lambda content: content.update(eos_token=end_token), creates=True)
         _edit(folder / "special_tokens_map.json", lambda content: content.update(eos_token=end_token))
@@ -66,12 +63,10 @@ def _write(folder: Path, tokenizer: Any, origin: ModelFiles, end: int | None, tr
         set_template(folder, template)
     sample = SAMPLE + "".join(token.content for token in new.values())
     if load()(sample)["input_ids"] != tokenizer(sample)["input_ids"]:
-        raise UserError(
-            f"The tokenizer files of {origin.name} do not give the run's tokens.", "Check that they are as they were."
-        )
+        raise UserError(f"The tokenizer files of {origin.name} do not give the run's tokens.", "Check them for edits.")
 
 
-def _rules(tokenizer: Any) -> Any:
+def _pre_tokenizer(tokenizer: Any) -> Any:
     splitter = tokenizer.backend_tokenizer.pre_tokenizer
     return splitter and json.loads(splitter.__getstate__())
 
@@ -81,24 +76,24 @@ def _add_tokens(folder: Path, tokenizer: Any, new: dict[int, Any]) -> None:
     entries = [{"id": index} | described[index] for index in sorted(new)]
     _edit(folder / "tokenizer.json", lambda content: content["added_tokens"].extend(entries))
 
-    def list_them(content: dict[str, Any]) -> None:
+    def list_added_tokens(content: dict[str, Any]) -> None:
         listed = content.get("added_tokens_decoder")
         added = new if listed else described
         content["added_tokens_decoder"] = (listed or {}) | {str(index): described[index] for index in added}
 
-    _edit(folder / "tokenizer_config.json", list_them, creates=True)
+    _edit(folder / "tokenizer_config.json", list_added_tokens, creates=True)
     _edit(folder / "added_tokens.json", lambda content: content.update({new[index].content: index for index in new}))
 
 
-def _with_its_end(template: str | dict[str, str], end: str) -> str | dict[str, str]:
-    """Makes a template keep writing the end token that it wrote in training."""
+def _with_fixed_eos(template: str | dict[str, str], end: str) -> str | dict[str, str]:
+    """Returns the template with `eos_token` fixed to the token that it wrote in training."""
     if isinstance(template, dict):
-        return {name: str(_with_its_end(text, end)) for name, text in template.items()}
+        return {name: str(_with_fixed_eos(text, end)) for name, text in template.items()}
     return f"{{% set eos_token = {json.dumps(end)} %}}{{{{ '' }}}}{template}" if "eos_token" in template else template
 
 
 def set_template(folder: Path, template: str | dict[str, str]) -> None:
-    """Sets it in every place that has one, as programs differ in where they look first."""
+    """Writes the chat template to every file that holds one, because programs differ in where they look first."""
     named = template if isinstance(template, dict) else {"default": template}
     listed = [{"name": name, "template": text} for name, text in named.items()] if len(named) > 1 else named["default"]
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)

@@ -18,22 +18,22 @@ from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.files import names_in
 from fsdpqlora.system.hub_errors import explaining_hub_errors, hub_cause, status_of
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.download import check_room, download, with_its_files
+from fsdpqlora.weights.download import check_room, download, with_repo_files
 
-REFUSALS = (400, 401, 403, 404)  # statuses that another try will not change
+REFUSALS = (400, 401, 403, 404)  # HTTP statuses that a retry will not change
 
 
 def check_hub(name: str | None) -> None:
-    """Makes the repository, and tests the token's right to write there. A hub that is down can be back by the end."""
+    """Creates the repository and checks write access. An unreachable hub only warns, because it may be back later."""
     if not name:
         return
     if not hub.get_token():
         raise UserError("--hub_model_id needs a token that may write.", "Run `hf auth login`, or set HF_TOKEN.")
     try:
         repository = hub.create_repo(name, private=True, exist_ok=True).repo_id
-        hub.auth_check(repository, write=True)  # one that exists is made without a word, even for a read-only token
+        hub.auth_check(repository, write=True)  # create_repo accepts a read-only token if the repository exists
     except HFValidationError:
-        raise UserError(f"--hub_model_id {name} is no valid id.", "Pass one like user/model.") from None
+        raise UserError(f"--hub_model_id {name} is not a valid id.", "Pass one like user/model.") from None
     except Exception as error:  # the hub's client passes on the errors of its HTTP layer
         if status_of(error) in REFUSALS:
             raise UserError(
@@ -83,19 +83,19 @@ def _upload(folder: Path, record: RunRecord, name: str) -> None:
 
 
 def _warn_of_other_weights(repository: str, pushed: list[str]) -> None:
-    """Warns of weights that are not ours to delete: the repository may be the user's base model."""
+    """Warns of other weights in the repository. They are not deleted, because they may be the user's base model."""
     with suppress(Exception):
         held = {file.rfilename for file in hub.model_info(repository).siblings or ()}.difference(pushed)
         if others := [name for name in held if WEIGHTS.fullmatch(name) or name == "adapter_config.json"]:
             log.warning(
-                f"{repository} also holds {short_list(others)}, which may be loaded in the place of this result. "
+                f"{repository} also holds {short_list(others)}, which may be loaded instead of this result. "
                 "Delete what is old there, or pass another --hub_model_id."
             )
 
 
 def find_result(name: str) -> Path:
     folder = Path(name).expanduser()
-    # A slip such as output/dmeo must not fetch a stranger's run.
+    # A typo such as output/dmeo must not fetch a stranger's run.
     if not re.fullmatch(r"(?!output/)\w[\w.-]*/[\w.-]+", name) or folder.parent.exists():
         return folder
     with explaining_hub_errors(name, "run", "run.json"):
@@ -103,14 +103,14 @@ def find_result(name: str) -> Path:
 
 
 def _download_run(name: str) -> Path:
-    snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # first, as a model that is no run may be huge
+    snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # fails early for a huge model that is not a run
 
     def checked(files: set[str]) -> set[str]:
         if lacking := {file for file in listed_files(snapshot) if file[0] != "."} - files:
             raise UserError(f"{name} on the hub lacks {short_list(lacking)}.", "Push the run again.")
         return files
 
-    if missing := [file for file in with_its_files(name, snapshot, checked) if not (snapshot / file).exists()]:
+    if missing := [file for file in with_repo_files(name, snapshot, checked) if not (snapshot / file).exists()]:
         check_room(name, snapshot, missing)
         download(name, snapshot, missing)
     return snapshot

@@ -1,6 +1,5 @@
-"""Computes each weight of a trained model as a plain tensor, when it is asked for."""
+"""Merges a trained model's weights into plain tensors, one at a time and on demand."""
 
-import math
 from typing import Any
 
 import torch
@@ -19,33 +18,30 @@ from fsdpqlora.weights.lazy import LazyTensor, chunk_ranges, numel, read_full, s
 
 class MergedWeights:
     def __init__(self, spec: ModelSpec, meta_model: MetaModel, dequantize: bool, device: torch.device) -> None:
-        """With `dequantize`, frozen weights go through the run's quantizer, as the adapters saw them."""
+        """With `dequantize`, the frozen weights go through the run's quantizer, so they have their training values."""
         self._transposed = {name for name, module in meta_model.model.named_modules() if is_transposed(module)}
         self._model: Model = assemble(spec, meta_model)
         self._ids = spec.pretrained.added_ids
         self._device = device
         self.keeps_updates = False
         self.update: Tensor | None = None  # the adapter's part of the last weight that was read, as [out, in]
-        self._added = (
-            meta_model.adapter_spec.init_adapter.tensors
-            if meta_model.adapter_spec and meta_model.adapter_spec.init_adapter
-            else meta_model.token_rows
-        )
+        saved = meta_model.adapter_spec.init_adapter if meta_model.adapter_spec else None
+        self._added = saved.tensors if saved else meta_model.token_rows
         self._model.check_init_adapter()
-        self._mixtures = dict(zip(meta_model.experts, self._model.experts, strict=True))
+        self._moe_layers = dict(zip(meta_model.experts, self._model.experts, strict=True))
         self._adapter_names = {adapter: name for name, adapter in self._model.adapters.items()}
         quantized = (target for target in self._model.load_targets if target.attribute == "codes" and dequantize)
         self._quantized = {target.name.removesuffix(".codes"): target for target in quantized}
 
     @torch.no_grad()
     def read(self, name: str, dtype: torch.dtype | None) -> Tensor:
-        """Returns a merged weight. Without a dtype, it is returned as it is stored."""
+        """Returns a merged weight, or the stored weight unchanged if `dtype` is None."""
         source = self._model.sources[name]
         module, _, attribute = name.rpartition(".")
         self.update = None
         if dtype is None:
             return read_full(source)
-        if module in self._mixtures and attribute in self._mixtures[module].layout.shapes:
+        if module in self._moe_layers and attribute in self._moe_layers[module].layout.shapes:
             return self._experts(module, attribute, dtype)
         if attribute == "weight" and (module in self._quantized or module in self._model.adapters):
             return self._linear(module, source).to("cpu", dtype)
@@ -69,8 +65,8 @@ class MergedWeights:
         return weight.T if flipped else weight
 
     def _experts(self, module: str, projection: str, dtype: torch.dtype) -> Tensor:
-        """Works through one expert at a time."""
-        experts = self._mixtures[module]
+        """Returns an MoE projection, merged one expert at a time."""
+        experts = self._moe_layers[module]
         source = self._model.sources[f"{module}.{projection}"]
         merged = torch.empty(source.shape, dtype=dtype)
         stored = split_into(source, source.shape[1:])
@@ -97,7 +93,7 @@ class MergedWeights:
         return {part: self._on_device(self._added[name + suffix]) for part, suffix in adapter.peft_names.items()}
 
     def _loaded(self, target: LoadTarget) -> Any:
-        """Returns its module, filled through the quantizer. The caller frees it, so that memory does not grow."""
+        """Returns the target's module, loaded and quantized. The caller frees it, so that memory does not grow."""
         allocate(target.module, lambda weight: torch.empty_like(weight, device=self._device))
         target.module.to(self._device)
         load_weights([target], self._device, shards=1, workers=1, read_ahead=1, label=None)
@@ -108,8 +104,8 @@ class MergedWeights:
 
 
 def _read_as(source: LazyTensor, dtype: torch.dtype) -> Tensor:
-    """Reads it in chunks, so that a large table exists only once."""
-    values = torch.empty(math.prod(source.shape), dtype=dtype)
+    """Reads a tensor in chunks, so that a large embedding is in memory only once."""
+    values = torch.empty(numel(source), dtype=dtype)
     for piece in chunk_ranges(range(numel(source))):
         values[piece.start : piece.stop] = source.read(piece)
     return values.view(source.shape)

@@ -1,4 +1,4 @@
-"""Guards the folder that `merge` writes: one merge at a time, which replaces only an earlier merge's unedited files."""
+"""Guards `merge`'s output folder. One merge runs at a time, and replaces only an earlier merge's unedited files."""
 
 import fcntl
 import math
@@ -21,7 +21,7 @@ MERGE_STAGE = ".merging"
 LOCK = ".merging.lock"
 LISTING = ".merged.json"
 MODELFILE = "Modelfile"
-# No loader reads these with the model, so an edited one can stay beside new weights.
+# No loader reads these files with the model, so an edited copy can stay beside new weights.
 KEPT_IF_EDITED = ("README.md", MODELFILE)
 WEIGHT_SUFFIXES = (".safetensors", ".gguf")  # too large to checksum
 
@@ -38,12 +38,12 @@ def check_target(target: Path, overwrite: bool) -> None:
     if edited := _edited_names(target).difference(KEPT_IF_EDITED):
         raise UserError(
             f"{short_list(edited)} in {target} has been edited and would be overwritten.",
-            "Move that away, or pass another --output_dir.",
+            "Move the edited files away, or pass another --output_dir.",
         )
 
 
 def written_as(target: Path, name: str) -> str:
-    """Returns the name that a merge writes its file `name` under, which is another if the user has edited that file."""
+    """Returns the name under which a merge writes the file `name`: `name.new` if the user has edited the file."""
     return f"{name}.new" if name in _edited_names(target) else name
 
 
@@ -57,12 +57,12 @@ def replacing_merge(target: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _move_in(stage: Path, target: Path) -> None:
-    """config.json goes first and comes last, so a half-replaced model does not load."""
+    """Moves the staged files in. config.json is deleted first and moved last, so a half-replaced model cannot load."""
     edited = _edited_names(target)
     for name in sorted(edited):
         if (stage / name).exists():
             (stage / name).rename(stage / f"{name}.new")
-            log.warning(f"{target / name} has been edited, so it is left as it is. This merge's is {name}.new.")
+            log.warning(f"{target / name} has been edited, so it is left as it is. The new version is {name}.new.")
     names = names_in(stage)
     earlier = [path for path in _earlier_files(target) if str(path.relative_to(target)) not in edited]
     if taken := [name for name in names if (target / name).exists() and target / name not in earlier]:
@@ -71,7 +71,8 @@ def _move_in(stage: Path, target: Path) -> None:
     new = {name: _checksums(stage / name) for name in names}
     kept = {name: new.get(f"{name}.new", []) for name in edited}  # still listed, so that later merges keep them too
     old = {str(path.relative_to(target)): _checksums(path) for path in earlier}
-    _write_listing(target, kept | old | {name: new[name] + old.get(name, []) for name in names})  # a kill leaves either
+    # The listing accepts both versions of each file until the move is complete, in case the process is killed.
+    _write_listing(target, kept | old | {name: new[name] + old.get(name, []) for name in names})
     for path in sorted(earlier, key=lambda path: path.name != "config.json"):
         path.unlink()
     move_files(sorted(names, key=lambda name: name == "config.json"), stage, target)
@@ -87,7 +88,7 @@ def _checksums(path: Path) -> list[str]:
 
 
 def _edited_names(target: Path) -> set[str]:
-    """Returns the files that have changed since a merge wrote them. A listing without checksums is compared by time."""
+    """Returns the files that have changed since a merge wrote them: by checksum if listed, and otherwise by mtime."""
     listing = read_json_or_empty(target / LISTING)
 
     def is_edited(name: str) -> bool:
@@ -107,7 +108,7 @@ def _locked(target: Path) -> Iterator[None]:
     with path.open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())  # its last holder removes the file
+            is_ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())  # the last holder may have unlinked it
         except (BlockingIOError, FileNotFoundError):
             is_ours = False
         except OSError:
@@ -121,7 +122,6 @@ def _locked(target: Path) -> Iterator[None]:
 
 
 def _earlier_files(target: Path) -> list[Path]:
-    """Returns the files of an earlier merge."""
     if (target / LISTING).exists():
         return own_files(target, read_json(target / LISTING).get("files", ()))
     return files_of_unlisted_merge(target)

@@ -18,12 +18,12 @@ from fsdpqlora.system.logging import Progress, log
 from fsdpqlora.system.process import tune_heap
 from fsdpqlora.weights.lazy import numel
 
-ENOUGH_KEPT = 0.9  # of the adapter's update
+MIN_KEPT_SHARE = 0.9  # of the adapter's update. A merge that rounds away more gets a warning
 
 
 class Merge:
     def __init__(self, run: TrainedRun, base: str, dtype: torch.dtype, in_nf4: bool, device: torch.device) -> None:
-        """Checks all that it can, and reads no weight yet."""
+        """Runs every check that needs no weight to be read."""
         spec = run.spec
         if base == "dequantized":
             check_quantizer(spec.config, device)
@@ -58,7 +58,7 @@ class Merge:
                 like = self._weights.get(name)
                 progress.advance(0 if like is None else like.nbytes)
                 weight = self._merged.read(name, None if like is None else like.dtype)
-                return packer.pack(name, weight, self._merged.update) if packer and packer.packs(name) else weight
+                return packer.pack(name, weight, self._merged.update) if packer and name in packer.linears else weight
 
             quantization = packer.quantization_config() if packer else None
             write_model(
@@ -70,9 +70,9 @@ class Merge:
         if packer:
             card += f"\nIt is stored in bitsandbytes' NF4, for which vLLM needs `vllm-bnb-plugin`. {packer.cost()}\n"
             log.info(packer.cost())
-            if (kept := packer.kept_share()) is not None and kept < ENOUGH_KEPT and self._base == "dequantized":
+            if (kept := packer.kept_share()) is not None and kept < MIN_KEPT_SHARE and self._base == "dequantized":
                 log.warning(
-                    "Much of the training is rounded away, as weights that were NF4 values return to them. "
+                    "Much of the training is rounded away, because dequantized weights round back to their NF4 values. "
                     "Pass --base original, or serve the adapter on its base."
                 )
         (folder / CARD).write_text(card, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Writes the model card: what was trained, how it went, and how to load it. Users' text in it is always code."""
+"""Writes the model card. Text from the user is always formatted as code, so that it cannot inject Markdown."""
 
 import re
 import shlex
@@ -32,22 +32,22 @@ nf4 = BitsAndBytesConfig(
     bnb_4bit_compute_dtype="{dtype}",{skipped}
 )
 """
-ASK_IN_A_CHAT = """\
+CHAT_SNIPPET = """\
 messages = [{"role": "user", "content": "Your question"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
 """
-ASK_AS_TEXT = 'inputs = tokenizer("Your text", return_tensors="pt").to(model.device)\n'
+TEXT_SNIPPET = 'inputs = tokenizer("Your text", return_tensors="pt").to(model.device)\n'
 ANSWER = """\
 output = model.generate(**inputs, max_new_tokens={most}, eos_token_id={ends})
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 """
-VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the values of its --max-lora-rank, from the default up
+VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's --max-lora-rank, from its default up
 ALWAYS_SHOWN = ("model_name", "train_type", "dataset", "lr", "rows_per_step", "context_length")
-OF_THE_STEPS = ("batch_size", "gradient_accumulation_steps", "rows_per_step", "num_epochs", "max_steps", "on_bad_rows")
+STEP_FLAGS = ("batch_size", "gradient_accumulation_steps", "rows_per_step", "num_epochs", "max_steps", "on_bad_rows")
 
 
 def write_card(folder: RunFolder, record: RunRecord) -> None:
-    """Writes the run's README.md. A README that is someone else's stays, as does a card that has been edited."""
+    """Writes the run's README.md, unless the file has been edited or was not written by this run."""
     path = folder.path / CARD
     if has_been_edited(path, record):
         whose = "may have been edited" if CARD in record.files else "is not this run's"
@@ -56,15 +56,12 @@ def write_card(folder: RunFolder, record: RunRecord) -> None:
     with suppress(OSError):
         text = model_card(record, str(folder.path)).encode()
         now = [checksum_of(path.read_bytes())] if path.exists() else []
-        folder.update(card_checksums=[*now, checksum_of(text)])  # a kill leaves one or the other
+        folder.update(card_checksums=[*now, checksum_of(text)])  # both, in case the process is killed before the write
         folder.write(CARD, text)
 
 
 def public_card(folder: Path, record: RunRecord, name: str, is_on_the_hub: bool = False) -> str:
-    """Returns the card of a result that readers find as `name`.
-
-    Any other text in an edited card stays.
-    """
+    """Returns the card to publish under `name`, without local paths. The user's edits to the card are kept."""
     if CARD in record.files and (folder / CARD).is_file() and has_been_edited(folder / CARD, record):
         text = without_paths_in(_renamed(folder, name), record, name)
     else:
@@ -98,9 +95,8 @@ def merged_card(record: RunRecord, base: str) -> str:
 
 
 def model_card(record: RunRecord, name: str) -> str:
-    """Returns the card of a result that readers find as `name`."""
+    """Returns a new card, whose commands load the result from `name`."""
     config = public_record(record).config
-    base = record.base_model
     recipe = RECIPES[config.train_type]
     header: dict[str, Any] = {
         "library_name": "peft" if recipe.adapter else "transformers",
@@ -108,7 +104,7 @@ def model_card(record: RunRecord, name: str) -> str:
     }
     header["tags"] = ["fsdpqlora", *_method(config).split(" and ")]
     if record.model_commit:
-        header["base_model"] = base
+        header["base_model"] = record.base_model
     results = {
         "Steps": f"{record.steps:,} of {counted(record.rows_per_step, 'row')}",
         "Last training loss": record.loss,
@@ -126,16 +122,15 @@ def model_card(record: RunRecord, name: str) -> str:
     shown = {key: f"{value:.5g}" if isinstance(value, float) else value for key, value in results.items()}
     table = "".join(f"| {key} | {value} |\n" for key, value in shown.items() if value is not None)
     settings = _block("sh", " \\\n  ".join(["fsdpqlora train", *map(shell_word, as_arguments(_settings(config)))]))
-    return "\n".join(
-        [
-            f"---\n{yaml.safe_dump(header)}---{_title(name)}",
-            f"{SIGNATURE} from {_code(base)}, by {_method(config)} on {_datasets(config)}.\n",
-            f"## Use\n\n{_usage(record, name)}",
-            _serving(record, name),
-            f"## Results\n\n| | |\n|-|-|\n{table}",
-            f"## Settings\n\nThe others had their defaults. `run.json` has all.\n\n{settings}",
-        ]
-    )
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---{_title(name)}",
+        f"{SIGNATURE} from {_code(record.base_model)}, by {_method(config)} on {_datasets(config)}.\n",
+        f"## Use\n\n{_usage(record, name)}",
+        _serving(record, name),
+        f"## Results\n\n| | |\n|-|-|\n{table}",
+        f"## Settings\n\nThe others had their defaults. `run.json` has all.\n\n{settings}",
+    ]
+    return "\n".join(sections)
 
 
 def _method(config: Flags) -> str:
@@ -143,11 +138,11 @@ def _method(config: Flags) -> str:
 
 
 def _settings(config: Flags) -> dict[str, Any]:
-    usual = vars(Flags(template_tokens="none", objective="sft", batch_size="auto")) | optimizer_defaults(Flags(), 1)
+    defaults = vars(Flags(template_tokens="none", objective="sft", batch_size="auto")) | optimizer_defaults(Flags(), 1)
     values = vars(config)
     always = (*ALWAYS_SHOWN, *(("lora_rank", "lora_alpha") if RECIPES[config.train_type].adapter else ()))
-    flags = (flag for flag in (*RESULT_FLAGS, *OF_THE_STEPS) if values[flag] is not None)
-    return {flag: values[flag] for flag in flags if flag in always or values[flag] != usual[flag]}
+    flags = (flag for flag in (*RESULT_FLAGS, *STEP_FLAGS) if values[flag] is not None)
+    return {flag: values[flag] for flag in flags if flag in always or values[flag] != defaults[flag]}
 
 
 def _usage(record: RunRecord, name: str) -> str:
@@ -165,13 +160,13 @@ def _usage(record: RunRecord, name: str) -> str:
         code = f"from transformers import {_auto_class(record)}, AutoTokenizer\n\n"
         code += f"tokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})\n"
         code += f"model = {_auto_class(record)}.from_pretrained({folder!r}{trust})\n"
-    code += "\n" + (ASK_IN_A_CHAT if record.has_own_template else ASK_AS_TEXT)
+    code += "\n" + (CHAT_SNIPPET if record.has_own_template else TEXT_SNIPPET)
     code += ANSWER.format(most=min(256, (config.context_length or 512) // 2), ends=record.end_tokens or None)
     return f"{_block('sh', commands)}\nIn transformers, {way}:\n\n{_block('python', code.rstrip())}"
 
 
 def _serving(record: RunRecord, name: str) -> str:
-    """Returns the vLLM commands that serve all that the run trained, with the prompts that it was trained on."""
+    """Returns the vLLM commands that serve every trained weight, with the prompt format of training."""
     config = record.config
     trust = ["--trust-remote-code"] if config.trust_remote_code else []
     way, folder = ("as it is", name) if RECIPES[config.train_type].trains_all else ("once it is merged", "merged")
@@ -182,7 +177,7 @@ def _serving(record: RunRecord, name: str) -> str:
         command += ["--enable-lora", "--lora-modules", f"adapter={name}"]
         rank = next(rank for rank in VLLM_RANKS if rank >= config.lora_rank)
         command += ["--max-lora-rank", str(rank)] if rank != VLLM_RANKS[0] else []
-        if record.has_own_template:  # vLLM reads none from an adapter, and ignores it with Mistral's tokenizer
+        if record.has_own_template:  # vLLM reads no template from an adapter, and Mistral's tokenizer ignores any
             command += ["--chat-template", f"{name}/chat_template.jinja", "--tokenizer-mode", "hf"]
         ends = record.end_tokens
         stops = f', with `"stop_token_ids": {ends}`' if len(ends) > 1 else ""  # the base may not stop at them all
@@ -194,14 +189,14 @@ def _serving(record: RunRecord, name: str) -> str:
 
 
 def _vllm_serves_the_adapter(record: RunRecord) -> bool:
-    """vLLM refuses DoRA and token rows, reads experts' adapters for few models, and uses the base's tokenizer."""
+    """vLLM refuses DoRA and token embeddings, reads expert adapters for few models, and uses the base's tokenizer."""
     config = record.config
     recipe = RECIPES[config.train_type]
     is_plain_lora = recipe.adapter == "lora" and config.lora_rank <= VLLM_RANKS[-1]
     has_more = _trains_token_rows(config) or config.expert_lora_rank or config.tokenizer_name
     # HQQ's weights are too far from the base's own, and a base in bitsandbytes' format needs a plugin.
-    has_its_base = recipe.quantizer in (None, "bnb") and record.base_quant_method != "bitsandbytes"
-    return is_plain_lora and has_its_base and not has_more
+    has_servable_base = recipe.quantizer in (None, "bnb") and record.base_quant_method != "bitsandbytes"
+    return is_plain_lora and has_servable_base and not has_more
 
 
 def _trains_token_rows(config: Flags) -> bool:

@@ -1,4 +1,4 @@
-"""Writes an Ollama Modelfile. Ollama's templates are Go's, so this finds what the run's Jinja puts around each turn."""
+"""Writes an Ollama Modelfile, translating the text around each turn from the run's Jinja template to a Go template."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def modelfile(
 ) -> Modelfile | None:
     """Returns None if Ollama cannot be made to write the template's prompts.
 
-    `start` is what the tokenizer puts before a text by itself, as Ollama's tokenizer does too.
+    `start` is the BOS text that the tokenizer adds by itself. Ollama's tokenizer adds it too.
     """
     options = []
     if architecture.startswith(ALWAYS_RENDERED):
@@ -54,8 +54,8 @@ def modelfile(
     return Modelfile("\n".join(lines) + "\n", options)
 
 
-def asked(template: ChatTemplate, *texts: str, kwargs: Row | None = None) -> str:
-    """Returns a server's prompt for a chat of these turns, of which the first may be `SYSTEM`."""
+def render_prompt(template: ChatTemplate, *texts: str, kwargs: Row | None = None) -> str:
+    """Returns the prompt that a server renders for a chat of these turns. The first may be `SYSTEM`."""
     messages = [template.spell({"role": role, "content": text}) for role, text in _with_roles(texts)]
     return template.render(messages, [], kwargs or {}, prompt=True)
 
@@ -69,7 +69,7 @@ def _matching_gemma4_renderer(template: ChatTemplate) -> tuple[str, bool] | None
     """Returns the name of the Ollama renderer that writes the template's prompts, and whether it must think."""
     chats = (QUESTION,), (SYSTEM, QUESTION), THREE_QUESTIONS
     try:
-        prompts = [asked(template, *chat).removeprefix("<bos>") for chat in chats]
+        prompts = [render_prompt(template, *chat).removeprefix("<bos>") for chat in chats]
     except BadRow:
         return None
     for renderer, thinks in product(("gemma4-small", "gemma4-large"), (False, True)):
@@ -90,9 +90,9 @@ def _gemma4_prompt(chat: tuple[str, ...], renderer: str, thinks: bool) -> str:
 
 def _go_template(template: ChatTemplate, start: str) -> str:
     def around(*marks: str) -> list[str]:
-        """Returns the texts before, between and after the turns, or nothing if the template has no place for one."""
+        """Returns the texts before, between and after the turns, or an empty list if the template drops a turn."""
         try:
-            text = asked(template, *marks).removeprefix(start)
+            text = render_prompt(template, *marks).removeprefix(start)
         except BadRow:
             return []
         turns = [mark for mark in marks if mark != SYSTEM]
@@ -102,7 +102,7 @@ def _go_template(template: ChatTemplate, start: str) -> str:
     def turns(system: tuple[str, ...]) -> str:
         single = around(*system, QUESTION)
         several = around(*system, *THREE_QUESTIONS)
-        if not single:  # as in training, a system prompt that has no place of its own opens the user's turn
+        if not single:  # as in training, the system prompt opens the user's turn if the template has no system role
             single, several = around(QUESTION), around(*THREE_QUESTIONS)
             for pieces in filter(None, (single, several)):
                 pieces[0] += f"{SYSTEM}\n\n"
@@ -123,8 +123,8 @@ def _go_template(template: ChatTemplate, start: str) -> str:
             + _either(is_single, asking, last)
         )
 
-    # A raw prompt's last space was trained as part of the answer's first token.
-    drops_a_last_space = asked(template, f"{QUESTION} ").endswith(QUESTION)
+    # In training, a raw prompt's trailing space was part of the answer's first token.
+    drops_a_last_space = render_prompt(template, f"{QUESTION} ").endswith(QUESTION)
     question = WITHOUT_A_LAST_SPACE if drops_a_last_space else "{{ .Content }}"
     return f"{{{{ if .System }}}}{turns((SYSTEM,))}{{{{ else }}}}{turns(())}{{{{ end }}}}"
 
@@ -140,5 +140,5 @@ def _go_text(text: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """Quotes a text that Go's braces or the Modelfile's quotes would take for their own."""
+    """Quotes a text that has braces or quotes, which Go or the Modelfile would read as syntax."""
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if re.search(r'[{"]', text) else text

@@ -1,4 +1,4 @@
-"""Rounds a merged model's linear layers to bitsandbytes' NF4, and measures what that costs."""
+"""Quantizes a merged model's linear layers to bitsandbytes' NF4, and measures the rounding error."""
 
 import math
 from typing import Any
@@ -20,33 +20,30 @@ class Nf4Packer:
     ) -> None:
         if find_experts(model):
             raise UserError(
-                "transformers cannot load a mixture's experts in NF4, and they are nearly all of its weights.",
-                "Pass --gguf q4_k_m in its place.",
+                "transformers cannot load an MoE model's experts in NF4, and they are nearly all of its weights.",
+                "Pass --gguf q4_k_m instead.",
             )
         BnbLinear.check_library(device)
         self._dtype = dtype
         self._device = device
-        self._linears = {
+        self.linears = {
             f"{name}.weight": linear
             for name, linear in linear_layers(model, nonstandard).items()
             if not is_sensitive(model, name) and [len(parts) for parts in layout.parts[f"{name}.weight"]] == [1]
         }
         matrices = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
         matrices += [key.removesuffix(".weight") for key, source in layout.others.items() if len(source.shape) == 2]
-        self._skipped = [name for name in matrices if f"{name}.weight" not in self._linears]
+        self._skipped = [name for name in matrices if f"{name}.weight" not in self.linears]
         self._squares = dict.fromkeys(("weight", "update", "rounding", "kept"), 0.0)
 
     def bytes_saved(self) -> int:
-        values = sum(math.prod(linear_shape(linear)) for linear in self._linears.values())
+        values = sum(math.prod(linear_shape(linear)) for linear in self.linears.values())
         return int(values * (self._dtype.itemsize - 0.52))
 
-    def packs(self, name: str) -> bool:
-        return name in self._linears
-
     def pack(self, name: str, weight: Tensor, update: Tensor | None) -> dict[str, Tensor]:
-        """Returns the tensors to store, by what follows the weight's key. `update` is the adapter's part of it."""
-        weight = (weight.T if is_transposed(self._linears[name]) else weight).to(self._device).contiguous()
-        # As one row: on a CPU, bitsandbytes dequantizes some widths wrongly.
+        """Returns the tensors to store, by the suffixes of their keys. `update` is the adapter's part of the weight."""
+        weight = (weight.T if is_transposed(self.linears[name]) else weight).to(self._device).contiguous()
+        # The weight is quantized as one row, because bitsandbytes dequantizes some widths wrongly on a CPU.
         codes, state = bitsandbytes().quantize_4bit(weight.view(1, -1), compress_statistics=True, quant_type="nf4")
         rounding = bitsandbytes().dequantize_4bit(codes, state).view_as(weight).float() - weight
         self._squares["weight"] += weight.float().square().sum().item()
@@ -70,7 +67,7 @@ class Nf4Packer:
         }
 
     def kept_share(self) -> float | None:
-        """Returns how much of the adapter's update the rounded weights still have, along its own direction."""
+        """Returns the share of the adapter's update that survives rounding, measured along the update's direction."""
         return min(1, self._squares["kept"] / self._squares["update"]) if self._squares["update"] else None
 
     def cost(self) -> str:

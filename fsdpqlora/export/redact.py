@@ -1,4 +1,4 @@
-"""Removes host names from a result that leaves the machine, and cuts each path in it to its last name."""
+"""Removes host names from a result that leaves the machine, and shortens each path in it to its base name."""
 
 import json
 import os
@@ -22,29 +22,29 @@ from fsdpqlora.system.shell import shell_word
 PATH_OR_HUB_ID_FLAGS = ("model_name", "tokenizer_name", "llama_pro_path", "dataset", "eval_dataset", "chat_template")
 PATH_FLAGS = (*PATH_OR_HUB_ID_FLAGS, "init_adapter", "output_dir", "profiling_output")
 FILE_SUFFIXES = (*SUFFIXES, *COMPRESSIONS, ".jinja")
-# Libraries note in these where they loaded a model from.
+# Libraries record in these files the path that they loaded a model from.
 DESCRIPTIONS = ("adapter_config.json", "llama_pro_config.json", "config.json", "tokenizer_config.json")
 
 
 def public_flags(flags: dict[str, Any], hub_ids: Collection[str] | None = None) -> dict[str, Any]:
     hub_ids = _hub_ids_in(flags) if hub_ids is None else hub_ids
-    return flags | {flag: _last_name(flags[flag], hub_ids) for flag in PATH_FLAGS} | {"master_addr": None}
+    return flags | {flag: _base_name(flags[flag], hub_ids) for flag in PATH_FLAGS} | {"master_addr": None}
 
 
 def public_record(record: RunRecord) -> RunRecord:
     hub_ids = _hub_ids_of(record)
     config = replace(record.config, **public_flags(vars(record.config), hub_ids))
-    base = _last_name(record.base_model, hub_ids)
+    base = _base_name(record.base_model, hub_ids)
     return replace(record, config=config, base_model=base, ranks=[], card_checksums=[])
 
 
 def without_paths_in(card: str, record: RunRecord, repository: str) -> str:
-    """Cuts the run's paths in a card: its base's folder, and any that the user has added."""
+    """Returns the card with the run's paths shortened to base names, including in text that the user has added."""
     kept = {*_hub_ids_of(record), repository}
     values = [record.base_model, *(getattr(record.config, flag) for flag in PATH_FLAGS)]
     paths = {path for value in values for path in listed(value) if path}
     for path in sorted(paths, key=len, reverse=True):
-        if (name := _last_name(path, kept)) == path:
+        if (name := _base_name(path, kept)) == path:
             continue
         for spelling in (repr, shell_word, shlex.quote, str):
             # A relative path may also be a part of a hub id, as `me/base` is of `acme/base-7b`.
@@ -55,7 +55,7 @@ def without_paths_in(card: str, record: RunRecord, repository: str) -> str:
 
 @contextmanager
 def public_copy(folder: Path, record: RunRecord, card: str) -> Iterator[Path]:
-    """Yields the run's own files, in a folder that holds nothing else. Those that need no change are links."""
+    """Yields a temporary folder with redacted copies of the run's files. Files that need no change are symlinks."""
     hub_ids = _hub_ids_of(record)
     with tempfile.TemporaryDirectory(prefix="fsdpqlora-") as scratch:
         copy = Path(scratch)
@@ -79,21 +79,21 @@ def _without_paths(content: Any, hub_ids: Collection[str]) -> Any:
     if not isinstance(content, dict):
         return content
     return {
-        key: _last_name(value, hub_ids) if key.endswith(("_path", "_file")) else _without_paths(value, hub_ids)
+        key: _base_name(value, hub_ids) if key.endswith(("_path", "_file")) else _without_paths(value, hub_ids)
         for key, value in content.items()
     }
 
 
-def _last_name(value: Any, hub_ids: Collection[str]) -> Any:
+def _base_name(value: Any, hub_ids: Collection[str]) -> Any:
     if isinstance(value, list):
-        return [_last_name(each, hub_ids) for each in value]
+        return [_base_name(each, hub_ids) for each in value]
     if not isinstance(value, str) or value in hub_ids:
         return value
     return Path(value).name or value
 
 
 def _hub_ids_in(flags: dict[str, Any]) -> set[str]:
-    """Returns the flags' values that have the form `owner/name` and are no path, such as `data/rows.csv`."""
+    """Returns the flag values that have the form `owner/name` and are not paths (`data/rows.csv` is a path)."""
     return {
         value
         for flag in PATH_OR_HUB_ID_FLAGS

@@ -9,19 +9,19 @@ from fsdpqlora.data.chat.chat_template import TOOL, ChatTemplate, own_template, 
 from fsdpqlora.data.chat.prompt_formats import as_chat_template, is_prompt_format
 from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED
 from fsdpqlora.data.encode import Encoder
-from fsdpqlora.export.modelfile import QUESTION, Modelfile, asked, modelfile
+from fsdpqlora.export.modelfile import QUESTION, Modelfile, modelfile, render_prompt
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.system.shell import shell_command
 from fsdpqlora.weights.stop_tokens import stop_tokens
 
-# The formats in which a text may have been rendered beforehand by the model's own template.
+# In these prompt formats, the dataset's text may already have been rendered with the model's own chat template.
 VERBATIM = (None, "raw", "response")
 
 
 @dataclass(frozen=True)
 class Serving:
     template: ChatTemplate  # for the GGUF file
-    is_trained_template: bool  # False if the run trained on text as it was given, and the model keeps its own
+    is_trained_template: bool  # False if the run trained on verbatim text, so the model keeps its own template
     modelfile: Modelfile | None
 
     @classmethod
@@ -31,18 +31,18 @@ class Serving:
         encoder = Encoder(DataConfig(), tokenizer)
         tokenizing = encoder.tokenizing
         style = next((style for style in BY_PREFERENCE if style in run.record.prompt_formats), None)
-        keeps_its_own = style in VERBATIM and bool(own_template(tokenizer))
-        if style in TEMPLATED or keeps_its_own:
+        keeps_own_template = style in VERBATIM and bool(own_template(tokenizer))
+        if style in TEMPLATED or keeps_own_template:
             template = encoder.template
         elif is_prompt_format(tokenizer.chat_template):
             template = ChatTemplate("chat", tokenizer.chat_template, tokenizer)
-        else:  # a file without a template would be asked in ChatML
+        else:  # servers fall back to ChatML for a file without a template
             marker = (run.record.config.response_template or "").replace("\\n", "\n")
             source = as_chat_template(style or "raw", marker, tokenizing.start_text, tokenizing.joins_spaces)
             template = ChatTemplate("chat", source, tokenizer)
         stops = tokenizer.convert_ids_to_tokens(stop_tokens(run.end_tokens, pretrained.files))
         start = tokenizer.decode(tokenizing.start)
-        return cls(template, not keeps_its_own, modelfile(file_name, architecture, template, start, stops))
+        return cls(template, not keeps_own_template, modelfile(file_name, architecture, template, start, stops))
 
     def instructions(self, file: Path, modelfile_path: Path, name: str) -> str:
         lines = ["Serve it with llama.cpp:", _indented("llama-server", "-m", file, *reasoning_options(self.template))]
@@ -71,12 +71,9 @@ class Serving:
 
 
 def reasoning_options(template: ChatTemplate) -> list[str]:
-    """Returns llama-server's options for the template's default mode.
-
-    llama-server always defines `enable_thinking`, so a default in the template never applies.
-    """
-    default = asked(template, QUESTION)
-    on, off = (asked(template, QUESTION, kwargs={"enable_thinking": value}) for value in (True, False))
+    """Returns the options that select the template's default mode. llama-server always sets `enable_thinking`."""
+    default = render_prompt(template, QUESTION)
+    on, off = (render_prompt(template, QUESTION, kwargs={"enable_thinking": value}) for value in (True, False))
     if on == off or default not in (on, off):
         return []
     return ["--reasoning", "on" if default == on else "off"]

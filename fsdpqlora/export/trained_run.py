@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdpqlora.checkpoint.format import is_checkpoint, trained_tensors
 from fsdpqlora.config.flags import RESULT_FLAGS, Flags, ModelFlags, recipe_of
-from fsdpqlora.config.sections import DataConfig, ModelConfig, section
+from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.export.hub import find_result
 from fsdpqlora.model.adapters.llama_pro import BLOCKS
@@ -28,24 +28,21 @@ from fsdpqlora.weights.lazy import LazyStateDict
 from fsdpqlora.weights.readers import list_tensors
 
 TOKENIZER_FILE = "tokenizer_config.json"
-# The record says what the first three came to, and the others have no effect on a model that only answers.
-NOT_OF_THE_START = ("model_name", "revision", "precision", "int8_matmul", "router_aux_loss_coef", "trust_remote_code")
-OF_THE_START = ("precision", "end_tokens", "quantized_experts", "unquantized_linears")
+# The record has the resolved values of the first three flags. The last three do not affect a model's answers.
+IGNORED_FLAGS = ("model_name", "revision", "precision", "int8_matmul", "router_aux_loss_coef", "trust_remote_code")
+STARTING_MODEL_FIELDS = ("precision", "end_tokens", "quantized_experts", "unquantized_linears")
 
 
 @dataclass(frozen=True)
 class TrainedRun:
     folder: Path
     record: RunRecord
-    spec: ModelSpec  # an adapter is its `init_adapter`
+    spec: ModelSpec  # a trained adapter is loaded as the spec's `init_adapter`
     is_trained: bool
 
     @classmethod
     def open(cls, name: str, base: str | None, trust_remote_code: bool, trained: bool = True) -> "TrainedRun":
-        """Opens a run.
-
-        `base` is where the base model is now. Without `trained`, it is the model that the run began with.
-        """
+        """Opens a run's result, or its starting model if not `trained`. `base` overrides the recorded base model."""
         folder = find_result(name)
         record = _record_of(folder)
         flags = Flags.from_dict({flag: getattr(record.config, flag) for flag in RESULT_FLAGS})
@@ -55,37 +52,27 @@ class TrainedRun:
         if config.init_adapter and not trained:
             _check_init_adapter(name, record)
         recipe = recipe_of(config)
-        commit = record.model_commit
         if recipe.trains_all and trained and not is_checkpoint(folder):
             base = str(folder)
-            commit = None
-        elif base:
-            commit = None
-        else:
-            base = _base_of(record)
+        commit = None if base else record.model_commit
+        base = base or _base_of(record)
         config = replace(
             config,
             model_name=base,
             llama_pro_path=config.llama_pro_path and base,
             revision=commit,
-            int8_matmul=False,  # these two are only for training
+            int8_matmul=False,  # INT8 and the router loss are only for training
             router_aux_loss_coef=0,
-            use_gradient_checkpointing=False,  # which some architectures would be refused for
+            use_gradient_checkpointing=False,  # some architectures are refused with gradient checkpointing
             tokenizer_name=str(folder) if (folder / TOKENIZER_FILE).exists() else config.tokenizer_name,
             init_adapter=str(folder) if recipe.adapter and trained else config.init_adapter,
-            trust_remote_code=trust_remote_code,  # a folder from anywhere must not decide that
+            trust_remote_code=trust_remote_code,  # never read from the run's folder, which may be a stranger's
         )
-        if recipe.adapter and trained:  # the adapter says where it goes
+        if recipe.adapter and trained:  # the saved adapter names its own target modules
             config = replace(config, lora_target_modules=ModelConfig.lora_target_modules)
         pretrained = Pretrained.open(config)
         probe = probe_model(pretrained.hf_config, config)
-        precision = precision_named(record.precision)
-        spec = ModelSpec(config, pretrained, probe, precision)
-        return cls(folder, record, spec, trained)
-
-    @property
-    def data_config(self) -> DataConfig:
-        return section(DataConfig, self.record.config)
+        return cls(folder, record, ModelSpec(config, pretrained, probe, precision_named(record.precision)), trained)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -93,13 +80,12 @@ class TrainedRun:
 
     @property
     def starting_model(self) -> dict[str, Any]:
-        """Returns all that decides how the model answered before the run."""
+        """Returns every setting that determines how the model answered before the run."""
         record = self.record
         config = record.config
-        start = {
-            each.name: getattr(config, each.name) for each in fields(ModelFlags) if each.name not in NOT_OF_THE_START
-        }
-        start |= {fact: getattr(record, fact) for fact in OF_THE_START}
+        flags = [each.name for each in fields(ModelFlags) if each.name not in IGNORED_FLAGS]
+        start = {flag: getattr(config, flag) for flag in flags}
+        start |= {fact: getattr(record, fact) for fact in STARTING_MODEL_FIELDS}
         start["base"] = record.model_fingerprint or record.base_model
         if config.init_adapter:
             start["adapter"] = record.init_adapter_fingerprint or config.init_adapter, config.lora_alpha
@@ -107,15 +93,12 @@ class TrainedRun:
 
     @cached_property
     def stored(self) -> LazyStateDict:
-        """Returns the tensors in the base's files."""
+        """Returns the tensors in the base model's files."""
         return stored_tensors(self.spec)
 
     @property
     def tokenizer_origin(self) -> str | None:
-        """Returns where the run's tokenizer came from, if not from its base.
-
-        The run's own files stand in if that is gone.
-        """
+        """Returns the run's --tokenizer_name, or the run's folder if that path is gone. None means the base's."""
         name = self.record.config.tokenizer_name
         if not name or self.spec.pretrained.files.folder == self.folder.absolute():
             return None
@@ -124,29 +107,26 @@ class TrainedRun:
         return name if path.is_dir() or is_a_hub_id else str(self.folder)
 
     def build_meta_model(self) -> MetaModel:
-        """Builds the meta model, with weights that were trained in full in the place of the base's."""
+        """Builds the meta model. Fully trained weights replace the base model's."""
         stored = self.stored
         files = self.spec.pretrained.files
-        is_itself = files.folder == self.folder.absolute()
-        if not is_itself and not has_fingerprint(stored, self.record.model_fingerprint):
+        is_full_model = files.folder == self.folder.absolute()
+        if not is_full_model and not has_fingerprint(stored, self.record.model_fingerprint):
             raise UserError(
                 f"{files.name} does not have the weights that {self.folder} was trained on.",
-                "Pass those as --model_name.",
+                "Pass the model that it was trained on as --model_name.",
             )
         meta_model = build_meta_model(self.spec, stored)
-        if self.is_trained and not is_itself and not meta_model.adapter_spec:
-            self._lay_over(meta_model)
+        if self.is_trained and not is_full_model and not meta_model.adapter_spec:
+            self._use_trained_weights(meta_model)
         return meta_model
 
-    def _own_tensors(self) -> LazyStateDict:
+    def _use_trained_weights(self, meta_model: MetaModel) -> None:
         if is_checkpoint(self.folder):
-            return trained_tensors(self.folder)
-        return list_tensors(
-            [path for path in own_files(self.folder, self.record.files) if path.match(f"{BLOCKS}*.safetensors")]
-        )
-
-    def _lay_over(self, meta_model: MetaModel) -> None:
-        tensors = self._own_tensors()
+            tensors = trained_tensors(self.folder)
+        else:
+            paths = own_files(self.folder, self.record.files)
+            tensors = list_tensors([path for path in paths if path.match(f"{BLOCKS}*.safetensors")])
         names = dict[int, list[str]]()
         for name, weight in meta_model.model.named_parameters(remove_duplicate=False):
             if weight.requires_grad:
@@ -155,9 +135,8 @@ class TrainedRun:
             raise UserError(f"{self.folder} lacks {short_list(missing)}.", "Copy it again.")
         for aliases in names.values():
             meta_model.sources.update(dict.fromkeys(aliases, tensors[aliases[0]]))
-        meta_model.token_rows.update(
-            {name: source for name, source in tensors.items() if name not in meta_model.sources}
-        )
+        token_rows = {name: source for name, source in tensors.items() if name not in meta_model.sources}
+        meta_model.token_rows.update(token_rows)
 
 
 def _record_of(folder: Path) -> RunRecord:
@@ -180,7 +159,7 @@ def _record_of(folder: Path) -> RunRecord:
 
 
 def find_starting_adapter(record: RunRecord) -> Path | None:
-    """Returns the folder that has the weights of a run's `--init_adapter`: that one, or else one of its checkpoints."""
+    """Returns the folder that has a run's starting adapter: `--init_adapter` itself, or one of its checkpoints."""
     folder = Path(record.config.init_adapter or "").expanduser()
     recorded = record.init_adapter_fingerprint
     for each in (folder, *RunFolder(folder).checkpoints()):
@@ -191,7 +170,7 @@ def find_starting_adapter(record: RunRecord) -> Path | None:
 
 
 def _check_init_adapter(name: str, record: RunRecord) -> None:
-    """Refuses to take other weights for those that a run began with."""
+    """Raises a UserError unless `--init_adapter` still holds the weights that the run began with."""
     init_adapter = record.config.init_adapter
     folder = Path(init_adapter or "").expanduser()
     if (found := find_starting_adapter(record)) == folder:
@@ -209,7 +188,5 @@ def _check_init_adapter(name: str, record: RunRecord) -> None:
 def _base_of(record: RunRecord) -> str:
     base = record.base_model
     if not record.model_commit and not Path(base).is_dir():
-        raise UserError(
-            f"The run's base model was in the folder {base}, which is not here.", "Pass --model_name where it is."
-        )
+        raise UserError(f"The run's base model was in {base}, which is not here.", "Pass --model_name with its path.")
     return base

@@ -1,4 +1,4 @@
-"""Finds on a tiny copy how a model may generate for several prompts at once, and groups prompts so."""
+"""Probes a tiny copy of a model to find how it can generate in batches, and groups prompts into batches."""
 
 from typing import Any, NamedTuple
 
@@ -12,35 +12,35 @@ from fsdpqlora.model.probe import TOLERANCE, tiny_copies
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.system.logging import log
 
-PROMPTS = [[5, 9, 3, 7, 4, 8, 6, 2, 9, 3], [5, 9, 8, 2]]  # the first is longer than the tiny window
+PROMPTS = [[5, 9, 3, 7, 4, 8, 6, 2, 9, 3], [5, 9, 8, 2]]  # the first is longer than the tiny copy's sliding window
 NEW_TOKENS = 3
 
 
 class Batching(NamedTuple):
     attention: str
     pads: bool  # whether prompts of different lengths may share a batch
-    shares_prefix: bool = False  # whether what all of them begin with may be computed once, before the padding
+    shares_prefix: bool = False  # whether the prompts' common prefix may be computed once, before the padding
     caches: bool = True
 
 
 def probe_batching(spec: ModelSpec) -> Batching:
-    """Returns the first way whose logits are those of each prompt by itself, without a cache."""
-    ways = [Batching(attention, pads) for pads in (True, False) for attention in ("sdpa", "eager")]
+    """Returns the first batching mode whose logits match those of each prompt run alone without a cache."""
+    modes = [Batching(attention, pads) for pads in (True, False) for attention in ("sdpa", "eager")]
     if spec.probe.shares_prefixes:
-        ways.insert(0, Batching("sdpa", pads=True, shares_prefix=True))
+        modes.insert(0, Batching("sdpa", pads=True, shares_prefix=True))
     with tiny_copies(spec.pretrained.hf_config, spec.config) as tiny_copy, torch.no_grad():
         plain = tiny_copy("eager")
-        for way in ways:
+        for mode in modes:
             try:
-                if _agrees(tiny_copy(way.attention), plain, way):
-                    return way
+                if _agrees(tiny_copy(mode.attention), plain, mode):
+                    return mode
             except Exception as error:  # whatever the model's code raises
-                log.debug(f"Generating by {way}: {first_line(error)}")
+                log.debug(f"Generating by {mode}: {first_line(error)}")
     return Batching("eager", pads=False, caches=False)
 
 
-def _agrees(model: Any, plain: Any, way: Batching) -> bool:
-    prompts = PROMPTS if way.pads else [PROMPTS[0], PROMPTS[0][::-1]]
+def _agrees(model: Any, plain: Any, mode: Batching) -> bool:
+    prompts = PROMPTS if mode.pads else [PROMPTS[0], PROMPTS[0][::-1]]
     model.generation_config = GenerationConfig(
         max_new_tokens=NEW_TOKENS,
         pad_token_id=0,
@@ -48,7 +48,7 @@ def _agrees(model: Any, plain: Any, way: Batching) -> bool:
         return_dict_in_generate=True,
         disable_compile=True,
     )
-    output = model.generate(**generation_inputs(model, prompts, 0, way, torch.device("cpu")))
+    output = model.generate(**generation_inputs(model, prompts, 0, mode, torch.device("cpu")))
     for prompt, ids, logits in zip(prompts, output.sequences, torch.stack(output.logits, dim=1), strict=True):
         whole = torch.tensor([prompt + ids[-NEW_TOKENS:-1].tolist()])
         expected = plain(input_ids=whole, use_cache=False).logits[0, -NEW_TOKENS:]
@@ -59,11 +59,11 @@ def _agrees(model: Any, plain: Any, way: Batching) -> bool:
 
 @torch.no_grad()
 def generation_inputs(
-    model: Any, prompts: list[list[int]], pad: int, way: Batching, device: torch.device
+    model: Any, prompts: list[list[int]], pad: int, mode: Batching, device: torch.device
 ) -> dict[str, Any]:
-    """Pads the prompts to end together: on the left, or behind a common start that is in the cache already."""
+    """Returns `generate`'s inputs. Padding goes on the left, or after a shared prefix that is already in the cache."""
     shared = 0
-    if way.shares_prefix and len(prompts) > 1:
+    if mode.shares_prefix and len(prompts) > 1:
         shared = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
     shared = shared if shared > 1 else 0  # a start token alone is not worth a pass
     longest = max(map(len, prompts))
@@ -77,11 +77,11 @@ def generation_inputs(
     return inputs
 
 
-def next_batch(waiting: list[int], lengths: list[int], rows: int, tokens: int, padding: float) -> list[int]:
-    """Takes from the start of `waiting`, which has the longest first: at least one, and up to so many padded tokens.
+def next_batch(waiting: list[int], lengths: list[int], max_size: int, max_tokens: int, padding: float) -> list[int]:
+    """Returns at least one index from the start of `waiting`, which is sorted longest first.
 
-    `padding` is the most that a row may have, as a share of the longest.
+    `max_tokens` includes padding. `padding` is the most that a sequence may be padded, as a share of the longest.
     """
     longest = lengths[waiting[0]]
-    batch = waiting[: max(1, min(rows, tokens // longest))]
+    batch = waiting[: max(1, min(max_size, max_tokens // longest))]
     return [index for index in batch if lengths[index] >= (1 - padding) * longest]

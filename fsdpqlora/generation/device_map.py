@@ -19,14 +19,14 @@ from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
 from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.system.logging import log
 
-SPARE = 2 * 2**30  # on each GPU, for a dequantized weight, the cache and the activations
+SPARE = 2 * 2**30  # bytes kept free on each GPU, for a dequantized weight, the KV cache and the activations
 CopyContext = Callable[[], AbstractContextManager[object]]
 
 
 def infer_device_map(sizes: list[int], outside: int, free_bytes: dict[torch.device, int]) -> list[torch.device | None]:
-    """Fills the devices in turn, the first beside what is `outside` the layers.
+    """Returns each layer's device, filling the devices in order. The first also holds `outside` bytes of other weights.
 
-    A layer that is left over gets None: it waits on the host, and is streamed to the first device whenever it runs.
+    A layer that does not fit gets None: it stays on the host, and is streamed to the first device whenever it runs.
     """
     devices = _fill_in_turn(sizes, outside, free_bytes)
     return _fill_in_turn(sizes, outside + 2 * max(sizes), free_bytes) if None in devices else devices
@@ -45,7 +45,7 @@ def _fill_in_turn(sizes: list[int], used: int, free_bytes: dict[torch.device, in
 
 
 def dispatch_model(model: Model, hf_model: nn.Module, gpus: list[torch.device], kernels: Kernels, seed: int) -> None:
-    """Loads the model onto the devices. The first gets its inputs. It was assembled from `hf_model`."""
+    """Loads `model`, which was assembled from `hf_model`, onto the devices. The first device takes the inputs."""
     main_device = gpus[0] if gpus else HOST
     blocks = model.blocks
     sizes = [_bytes(block.layer.parameters()) for block in blocks]
@@ -79,15 +79,15 @@ def _way_to_copy(gpus: list[torch.device]) -> CopyContext:
     if peer_copies_work(gpus):
         return nullcontext
     log.warning(
-        "A direct copy between these GPUs arrives changed, so copies go through the host, which is slower. "
-        "Turning off the IOMMU or ACS in the BIOS often mends that."
+        "A direct copy between these GPUs arrives corrupted, so copies go through the host, which is slower. "
+        "Turning off the IOMMU or ACS in the BIOS often fixes this."
     )
     return CopiesThroughHost
 
 
 def _free_bytes(gpu: torch.device) -> int:
     module = torch.get_device_module(gpu)
-    module.empty_cache()  # of what the kernels' check has left
+    module.empty_cache()  # frees what the kernel check has left in the allocator
     return module.mem_get_info(gpu)[0]
 
 

@@ -21,8 +21,8 @@ from fsdpqlora.system.logging import Progress, log
 from fsdpqlora.weights.stop_tokens import stop_tokens
 
 Result = TypeVar("Result")
-BATCH_TOKENS = 8192  # of prompts, with their padding
-CPU_PADDING = 0.2  # of a prompt. A CPU pays for each token, and a GPU mostly for each pass over the weights
+BATCH_TOKENS = 8192  # the most prompt tokens in a batch, including padding
+CPU_PADDING = 0.2  # the largest share of padding on a CPU, which pays for each token. A GPU pays mostly for each pass
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ def room_after(prompt: list[int], run: TrainedRun) -> float:
 
 
 @dataclass(frozen=True)
-class _LeftOpen:
-    """Passes tokens on to a streamer and does not end it, as an answer may take several calls of `generate`."""
+class _UnendedStreamer:
+    """Passes tokens on to a streamer but never ends it, because an answer may take several calls of `generate`."""
 
     streamer: Any
 
@@ -79,10 +79,10 @@ class Generator:
             torch.manual_seed(sampling.seed)
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int, streamer: Any = None) -> list[list[int]]:
-        """Returns each answer's tokens, up to and with its end token, for one batch.
+        """Returns each answer's tokens for one batch, including the end token.
 
-        Where RoPE depends on the length, only texts with the same frequencies run together. A text that outgrows
-        its frequencies goes on in a later call, which computes its cache again.
+        If RoPE depends on the length, only texts with the same frequencies run together. A text that outgrows
+        its frequencies continues in another pass, which recomputes its KV cache.
         """
         budget = int(min(max_new_tokens, room_after(max(prompts, key=len), self._run)))
         answers: list[list[int]] = [[] for _ in prompts]
@@ -103,9 +103,9 @@ class Generator:
         return answers
 
     def _continue(self, prompts: list[list[int]], max_new_tokens: int, streamer: Any) -> list[list[int]]:
-        way = self._batching
+        mode = self._batching
         if not self._rope.are_constant_up_to(max(map(len, prompts))):  # a prefix alone would get other frequencies
-            way = way._replace(shares_prefix=False)
+            mode = mode._replace(shares_prefix=False)
         self._hf_model.generation_config = GenerationConfig(
             max_new_tokens=max_new_tokens,
             eos_token_id=self.ends,
@@ -115,11 +115,11 @@ class Generator:
             **self._sampling.settings(),
         )
         with self._run.spec.precision.casting(self._device), warnings.catch_warnings():
-            # The older versions of transformers that we support know no other name.
+            # The oldest supported transformers accepts only this argument name.
             warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")
-            inputs = generation_inputs(self._hf_model, prompts, self.ends[0], way, self._device)
-            sequences = self._hf_model.generate(**inputs, streamer=streamer and _LeftOpen(streamer))
-        return [self._up_to_its_end(new) for new in sequences[:, inputs["input_ids"].shape[1] :].tolist()]
+            inputs = generation_inputs(self._hf_model, prompts, self.ends[0], mode, self._device)
+            sequences = self._hf_model.generate(**inputs, streamer=streamer and _UnendedStreamer(streamer))
+        return [self._cut_at_end_token(new) for new in sequences[:, inputs["input_ids"].shape[1] :].tolist()]
 
     def answer_all(self, prompts: list[list[int]], max_new_tokens: int, batch_size: int) -> list[list[int]]:
         def answer(batch: list[int]) -> list[list[int]]:
@@ -127,19 +127,18 @@ class Generator:
 
         def padding(longest: int) -> float:
             if not self._batching.pads or room_after(prompts[longest], self._run) < max_new_tokens:
-                return 0  # or the longest prompt would cut the others' answers short
+                return 0  # with padding, the longest prompt would cut the shorter prompts' answers short
             return CPU_PADDING if self._device.type == "cpu" else 1
 
         return self._in_batches("Answering", answer, list(map(len, prompts)), batch_size, padding)
 
     def mean_loss(self, sequences: list[np.ndarray], batch_size: int) -> float:
-        """Takes sequences as a `Document` holds them, and returns the mean over all their targets."""
-
+        """Returns the mean loss over all target tokens. Each sequence is laid out as in a `Document`."""
         probe = self._run.spec.probe
 
         @torch.no_grad()
         def losses(batch: list[int]) -> list[float]:
-            """Takes training's own path: no padding, and a common start such as a system prompt only once."""
+            """Returns each sequence's summed loss, computed as in training: no padding, and a shared prefix once."""
             document = Document.joining([sequences[index] for index in batch], [Side.NONE] * len(batch), 0)
             shares = probe.shares_prefixes and self._rope.are_constant_up_to(max(len(sequences[at]) for at in batch))
             flat = collate([document], 0, shares).map(lambda array: torch.tensor(array, device=self._device))
@@ -155,29 +154,29 @@ class Generator:
         label: str,
         compute: Callable[[list[int]], list[Result]],
         lengths: list[int],
-        rows: int,
+        batch_size: int,
         padding: Callable[[int], float],
     ) -> list[Result]:
-        """Takes the longest first, and halves the batch whenever the GPU runs out of memory."""
+        """Returns results in input order. It runs the longest first, and halves the batch when out of GPU memory."""
         waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         results: dict[int, Result] = {}
         with Progress(label, len(waiting)) as progress:
             while waiting:
-                batch = next_batch(waiting, lengths, rows, BATCH_TOKENS, padding(waiting[0]))
+                batch = next_batch(waiting, lengths, batch_size, BATCH_TOKENS, padding(waiting[0]))
                 try:
                     results.update(zip(batch, compute(batch), strict=True))
                 except torch.OutOfMemoryError:
                     if len(batch) == 1:
                         raise UserError(
-                            f"The GPU runs out of memory on one row of {lengths[batch[0]]:,} tokens.",
-                            "Lower --max_new_tokens, or leave that row out.",
+                            f"The GPU runs out of memory on one example of {lengths[batch[0]]:,} tokens.",
+                            "Lower --max_new_tokens, or leave that example out.",
                         ) from None
-                    rows = len(batch) // 2
-                    log.debug(f"The GPU ran out of memory, so a batch now has {rows} rows")
+                    batch_size = len(batch) // 2
+                    log.debug(f"The GPU ran out of memory, so the batch size is now {batch_size}")
                 else:
                     del waiting[: len(batch)]
                     progress.advance(len(batch))
         return [results[index] for index in range(len(lengths))]
 
-    def _up_to_its_end(self, tokens: list[int]) -> list[int]:
+    def _cut_at_end_token(self, tokens: list[int]) -> list[int]:
         return tokens[: next((place + 1 for place, token in enumerate(tokens) if token in self.ends), None)]

@@ -24,7 +24,7 @@ def load_for_generation(
 ) -> tuple[Any, CausalLM, torch.device]:
     """Returns transformers' model, our module around the same weights, and the device of the inputs.
 
-    It is quantized as in the run. The `attention` is one of transformers' own, which can use a KV cache.
+    The model is quantized as in the run. `attention` names one of transformers' implementations, which use a KV cache.
     """
     main_device = gpus[0] if gpus else HOST
     check_quantizer(run.spec.config, main_device)
@@ -37,9 +37,8 @@ def load_for_generation(
             weight.data = weight.data.to(spec.precision.frozen)
     model = assemble(spec, meta_model)
     model.check_init_adapter()
-    kinds = list(
-        {module.kind for module in model.module.modules() if isinstance(module, QuantizedLinear | QuantizedExperts)}
-    )
+    quantized = (module for module in model.module.modules() if isinstance(module, QuantizedLinear | QuantizedExperts))
+    kinds = list({module.kind for module in quantized})
     kernels = kernels_for_one_process(kinds, spec.pretrained.hidden_size, spec.precision.compute, main_device)
     dispatch_model(model, meta_model.model, gpus, kernels, spec.config.seed)
     for name, source in meta_model.token_rows.items():

@@ -1,6 +1,6 @@
-"""Finds GPUs between which a direct copy arrives changed, and sends their copies through the host.
+"""Detects broken peer-to-peer copies between GPUs, and sends such copies through the host.
 
-Where peer-to-peer is broken, as by some IOMMU settings, `Tensor.to` gives zeros and raises nothing.
+If peer-to-peer is broken, for example by an IOMMU setting, `Tensor.to` returns zeros and raises nothing.
 """
 
 from itertools import permutations
@@ -14,9 +14,9 @@ TESTED_VALUES = 2**20
 
 
 def peer_copies_work(gpus: list[torch.device]) -> bool:
-    """Tries a copy each way between every two of the GPUs."""
+    """Returns whether a test copy arrives intact in each direction between every pair of GPUs."""
     for number, (source, target) in enumerate(permutations(gpus, 2)):
-        # Each copy has its own values, so that what an earlier one left in reused memory cannot pass for it.
+        # Each copy has distinct values, so that stale data in reused memory cannot pass the test.
         sent = torch.arange(TESTED_VALUES) + 1 + number * TESTED_VALUES
         if not torch.equal(sent.to(source).to(target).cpu(), sent):
             return False
@@ -24,7 +24,7 @@ def peer_copies_work(gpus: list[torch.device]) -> bool:
 
 
 class CopiesThroughHost(TorchDispatchMode):
-    """Reroutes every copy between two GPUs, also those that the loader and a model's own code make.
+    """Reroutes every copy between two GPUs, including copies made by the loader and by a model's own code.
 
     It needs `no_grad` and not `inference_mode`, under which `Tensor.to` arrives as another operator.
     """

@@ -1,11 +1,11 @@
-"""Puts a new question the way that a run's rows were put, and reads the answer back."""
+"""Encodes a new prompt in the format that a run was trained on, and parses the model's answer."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fsdpqlora.config.sections import DataConfig
+from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
 from fsdpqlora.data.chat.messages import read_chat
 from fsdpqlora.data.chat.prompt_formats import TAKE_AN_INPUT, prompt_format_of, prompt_in
@@ -19,18 +19,18 @@ from fsdpqlora.export.trained_run import TrainedRun
 
 
 def style_of(formats: list[str]) -> str:
-    """Returns the format that a run is asked in."""
+    """Returns the one prompt format to use for a run that was trained on these formats."""
     return next((style for style in BY_PREFERENCE if style in formats), "text")
 
 
 def response_marker(config: DataConfig, tokenizer: Any) -> str:
-    """Returns the `--response_template`. A second stage has its first stage's only in the template that it saved."""
+    """Returns the `--response_template`. A second-stage run has it only in the chat template that it saved."""
     saved = prompt_format_of(tokenizer.chat_template)
     return saved.marker if saved else (config.response_template or "").replace("\\n", "\n")
 
 
 def served_text(tokenizing: TargetTokenizer, prompt: str) -> str:
-    """Drops a pair's last space where training made it part of the answer's first token, as the run's template does."""
+    """Returns the prompt without its trailing space, if training made that space part of the answer's first token."""
     return prompt.removesuffix(" ") if tokenizing.joins_spaces else prompt
 
 
@@ -45,7 +45,7 @@ def encode_chat_prompt(tokenizing: TargetTokenizer, rendered: str) -> list[int]:
 
 
 def check_utf8(name: str, text: str | None) -> None:
-    """Refuses typed text with other bytes, which Python holds as surrogates that no tokenizer takes."""
+    """Refuses input that is not UTF-8. Python holds such bytes as surrogates, which no tokenizer accepts."""
     try:
         (text or "").encode()
     except UnicodeEncodeError:
@@ -57,7 +57,7 @@ def not_utf8(name: str) -> UserError:
 
 
 def read_kwargs(chat_template_kwargs: str | None) -> Row:
-    """Takes `--chat_template_kwargs` as it was typed, in JSON."""
+    """Parses the JSON of `--chat_template_kwargs`."""
     kwargs = json.loads(chat_template_kwargs or "{}")
     check_utf8("--chat_template_kwargs", json.dumps(kwargs, ensure_ascii=False))
     return kwargs
@@ -65,7 +65,8 @@ def read_kwargs(chat_template_kwargs: str | None) -> Row:
 
 class Prompter:
     def __init__(self, formats: list[str], config: DataConfig, tokenizer: Any, kwargs: Row) -> None:
-        """Takes the run's own tokenizer, whose template is the one that was used and has the trained mode."""
+        """`tokenizer` must be the run's own, whose chat template defaults to the trained mode."""
+        self.tokenizer = tokenizer
         self._style = style_of(formats)
         self._config = config
         self._kwargs = kwargs
@@ -73,22 +74,23 @@ class Prompter:
         if self._style in TEMPLATED:
             self._encoder.template.check_kwargs(kwargs)
         elif kwargs:
-            raise UserError(f"--chat_template_kwargs is for a run on chats, and this one's rows were {self._style}.")
+            raise UserError(f"--chat_template_kwargs is for a run on chats, and this run's format is {self._style}.")
 
     @classmethod
     def for_run(cls, run: TrainedRun, kwargs: Row) -> "Prompter":
-        return cls(run.record.prompt_formats, run.data_config, run.spec.pretrained.tokenizer, kwargs)
+        config = section(DataConfig, run.record.config)
+        return cls(run.record.prompt_formats, config, run.spec.pretrained.tokenizer, kwargs)
 
     @classmethod
-    def for_reading(cls, formats: list[str], config: DataConfig, tokenizer: Any) -> "Prompter":
-        """Returns one that reads answers in any mode, as each row may have had its own."""
-        prompter = cls(formats, config, tokenizer, {})
+    def for_reading(cls, run: TrainedRun) -> "Prompter":
+        """Returns a prompter that parses answers with or without reasoning, because examples may differ in mode."""
+        prompter = cls.for_run(run, {})
         if prompter._style in TEMPLATED:
             prompter._kwargs = prompter._encoder.template.mode(thinks=True)
         return prompter
 
     def encode(self, prompt: str, given: str | None, system: str | None, history: Sequence[Row] = ()) -> list[int]:
-        """Returns the prompt's tokens. `given` is what rows have in their `input` column."""
+        """Returns the prompt's tokens. `given` corresponds to a dataset's `input` column."""
         try:
             if self._style in TAKE_AN_INPUT:
                 context = "\n\n".join(filter(None, (system, given)))
@@ -100,14 +102,14 @@ class Prompter:
                 return self._as_a_chat(messages, system)
             if system and self._style not in ("raw", *TAKE_AN_INPUT):
                 raise UserError(
-                    f"--system is for a run on chats, and this one's rows were {self._style}.", "Leave it out."
+                    f"--system is for a run on chats, and this run's format is {self._style}.", "Remove it."
                 )
-            return self._in_its_format(messages, system)
+            return self._as_plain_text(messages, system)
         except BadRow as problem:
             raise UserError(f"The prompt cannot be asked: {problem}") from None
 
     def read(self, written: str, is_whole: bool) -> tuple[str, str]:
-        """Returns the reasoning, and the answer."""
+        """Returns the reasoning and the answer. `is_whole` says whether generation has ended."""
         if self._style in TEMPLATED:
             return self._encoder.answers.read(written, self._kwargs, is_whole)
         if not written.lstrip().startswith("<think>"):
@@ -121,10 +123,10 @@ class Prompter:
         chat = encoder.fallbacks.adapt(read_chat(messages, system=system, context=len(messages)), lambda _: None)
         return encode_chat_prompt(encoder.tokenizing, encoder.writer.prompt(replace(chat, kwargs=self._kwargs)))
 
-    def _in_its_format(self, messages: list[Row], system: str | None) -> list[int]:
+    def _as_plain_text(self, messages: list[Row], system: str | None) -> list[int]:
         if system is not None:
             messages = [{"role": "system", "content": system}, *messages]
-        marker = response_marker(self._config, self._encoder.tokenizer)
+        marker = response_marker(self._config, self.tokenizer)
         prompt_format = "raw" if self._style == "text" else self._style
-        prompt = prompt_in(prompt_format, messages, self._encoder.tokenizer.eos_token, marker)
+        prompt = prompt_in(prompt_format, messages, self.tokenizer.eos_token, marker)
         return encode_pair_prompt(self._encoder.tokenizing, prompt)

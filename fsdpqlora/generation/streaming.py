@@ -10,7 +10,7 @@ from fsdpqlora.system.logging import visible
 
 
 def decode_continuation(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
-    """Decodes the new tokens behind the prompt, as some tokenizers drop the space that a text begins with."""
+    """Decodes the new tokens together with the prompt's end, because some tokenizers drop a text's leading space."""
     prompt = prompt[-8:]
     before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (prompt, prompt + new))
     return whole[len(before) :]
@@ -19,12 +19,12 @@ def decode_continuation(tokenizer: Any, prompt: list[int], new: list[int]) -> st
 class Answer(NamedTuple):
     text: str
     reasoning: str
-    stopped: bool  # by itself
+    stopped: bool  # the model wrote an end token
 
 
-def read_answer(prompter: Prompter, tokenizer: Any, prompt: list[int], new: list[int], ends: list[int]) -> Answer:
+def read_answer(prompter: Prompter, prompt: list[int], new: list[int], ends: list[int]) -> Answer:
     stopped = new[-1] in ends
-    written = decode_continuation(tokenizer, prompt, new[:-1] if stopped else new)
+    written = decode_continuation(prompter.tokenizer, prompt, new[:-1] if stopped else new)
     reasoning, text = prompter.read(written, stopped)
     return Answer(text, reasoning, stopped)
 
@@ -32,16 +32,15 @@ def read_answer(prompter: Prompter, tokenizer: Any, prompt: list[int], new: list
 class AnswerStreamer:
     """Prints what transformers' `generate` streams: the answer to stdout, and any reasoning to stderr."""
 
-    def __init__(self, prompter: Prompter, tokenizer: Any, prompt: list[int], ends: list[int]) -> None:
+    def __init__(self, prompter: Prompter, prompt: list[int], ends: list[int]) -> None:
         self._prompter = prompter
-        self._tokenizer = tokenizer
         self._prompt = prompt
         self._ends = ends
         self._new: list[int] = []
         self._shown = ["", ""]
 
     def put(self, tokens: torch.Tensor) -> None:
-        if tokens.ndim == 1:  # and not the prompt
+        if tokens.ndim == 1:  # the prompt arrives as a 2-D tensor
             self._new += tokens.tolist()
             self._show(is_whole=False)
 
@@ -51,7 +50,8 @@ class AnswerStreamer:
 
     def _show(self, is_whole: bool) -> None:
         new = [token for token in self._new if token not in self._ends]
-        parts = self._prompter.read(decode_continuation(self._tokenizer, self._prompt, new).rstrip("\ufffd"), is_whole)
+        written = decode_continuation(self._prompter.tokenizer, self._prompt, new)
+        parts = self._prompter.read(written.rstrip("\ufffd"), is_whole)
         for index, (text, stream) in enumerate(zip(parts, (sys.stderr, sys.stdout), strict=True)):
             if len(text) > len(self._shown[index]):
                 if stream is sys.stdout and self._shown[0] and not self._shown[1]:

@@ -17,7 +17,7 @@ STATE = ".quant_state.bitsandbytes__"
 
 @dataclass(frozen=True)
 class BnbSettings:
-    """Holds what a quantized checkpoint's config.json says of it."""
+    """Holds the bitsandbytes settings from a checkpoint's config.json."""
 
     double_quant: bool
     skipped: tuple[str, ...]
@@ -31,7 +31,7 @@ class BnbSettings:
 
 
 def _without_wrappers(name: str) -> str:
-    """Drops `model` and `language_model` from a name, whose order in a vision-language model depends on its age."""
+    """Drops `model` and `language_model` from a name, because their order varies between versions of transformers."""
     return "".join(f".{part}" for part in name.split(".") if part not in ("model", "language_model")) + "."
 
 
@@ -41,11 +41,11 @@ class BnbTensor:
     codes: LazyTensor  # in whichever dtype `quant_storage` was
     absmax: LazyTensor
     table: LazyTensor
-    nested: tuple[LazyTensor, LazyTensor, float] | None  # its table, scales and offset
+    nested: tuple[LazyTensor, LazyTensor, float] | None  # the table, scales and offset of double quantization
 
     def read_codes(self, blocks: range) -> Tensor:
         """Returns a row of bytes for each block."""
-        items = BLOCK // 2 // round(numel(self) / 2 / numel(self.codes))  # stored values a block
+        items = BLOCK // 2 // round(numel(self) / 2 / numel(self.codes))  # stored values per block
         stored = self.codes.read(range(numel(self.codes))[blocks.start * items : blocks.stop * items]).view(torch.uint8)
         return torch.nn.functional.pad(stored, (0, -len(stored) % (BLOCK // 2))).view(-1, BLOCK // 2)
 
@@ -56,7 +56,6 @@ class BnbTensor:
         return NestedScales(read_full(self.absmax), read_full(table), read_full(scales), torch.tensor([offset]))
 
     def read(self, span: range) -> Tensor:
-        """Returns dequantized values, for a copy that is to be trained."""
         blocks, within = rows_holding(span, BLOCK)
         codes = self.read_codes(range(blocks.start, blocks.stop))
         scales = reference.block_scales(self.read_scales())[blocks]
@@ -65,7 +64,6 @@ class BnbTensor:
 
 
 def group_bnb_tensors(stored: LazyStateDict) -> LazyStateDict:
-    """Makes one entry of each quantized weight's several tensors."""
     stored = dict(stored)
     for state_key in [key for key in stored if STATE in key]:
         key = state_key.partition(STATE)[0]
@@ -77,11 +75,8 @@ def group_bnb_tensors(stored: LazyStateDict) -> LazyStateDict:
         try:
             nested = None
             if "nested_offset" in state:
-                nested = (
-                    stored.pop(f"{key}.nested_quant_map"),
-                    stored.pop(f"{key}.nested_absmax"),
-                    state["nested_offset"],
-                )
+                table, scales = stored.pop(f"{key}.nested_quant_map"), stored.pop(f"{key}.nested_absmax")
+                nested = table, scales, state["nested_offset"]
             parts = stored[key], stored.pop(f"{key}.absmax"), stored.pop(f"{key}.quant_map")
         except KeyError as missing:
             raise UserError(f"The quantized weights lack {missing.args[0]}.", "Download the model again.") from None

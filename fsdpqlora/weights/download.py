@@ -15,7 +15,7 @@ from fsdpqlora.system.resources import GIB
 
 T = TypeVar("T")
 SPARE_BYTES = 2**28
-# A file that a stopped run had not finished starts again, so few are begun at once. Each uses many connections.
+# An interrupted file is downloaded again from its start, so few are fetched at once. Each uses many connections.
 FILES_AT_ONCE = 2
 
 
@@ -24,8 +24,8 @@ def files_in(folder: Path) -> set[str]:
     return {str(path.relative_to(folder)) for path in paths if path.is_file()}
 
 
-def with_its_files(name: str, snapshot: Path, use: Callable[[set[str]], T]) -> T:
-    """Calls `use` with the repository's files. Offline it gets the cached ones, and fails if those are not enough."""
+def with_repo_files(name: str, snapshot: Path, use: Callable[[set[str]], T]) -> T:
+    """Calls `use` with the repository's file names, or with the cached names if the hub cannot be reached."""
     try:
         listed = set(hub.list_repo_files(name, revision=snapshot.name))
     except Exception as error:  # the hub's client passes on the errors of its HTTP layer
@@ -56,7 +56,7 @@ def download(name: str, snapshot: Path, missing: list[str]) -> None:
 
 
 def _remove_abandoned_parts(repository: Path) -> None:
-    """Removes what killed downloads have left, which the hub's client never uses again. A live one holds its lock."""
+    """Removes killed downloads' partial files, which the hub's client never resumes. A live download holds a lock."""
     for part in repository.glob("blobs/*.*.incomplete"):
         lock = repository.parent / ".locks" / repository.name / f"{part.name.partition('.')[0]}.lock"
         with suppress(OSError), lock.open("a") as file:

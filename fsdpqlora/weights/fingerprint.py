@@ -1,4 +1,4 @@
-"""Tells a model from its fine-tunes by a few values of each tensor, without reading it."""
+"""Tells a model from its fine-tunes by hashing a few values of each tensor."""
 
 import hashlib
 
@@ -8,14 +8,13 @@ from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, numel
 from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor
 
 VALUES = 64
-PREFIX = "all:"  # names the method
+PREFIX = "all:"  # names the hashing method
 
 
 def fingerprint(tensors: LazyStateDict) -> str:
     """Returns a hash that depends neither on the tensors' names nor on whether a tied one is stored twice."""
-    samples = {
-        _sample(source.codes if isinstance(source, BnbTensor | Mxfp4Tensor) else source) for source in tensors.values()
-    }
+    stored = (source.codes if isinstance(source, BnbTensor | Mxfp4Tensor) else source for source in tensors.values())
+    samples = set(map(_sample, stored))
     return PREFIX + hashlib.sha256("".join(sorted(samples)).encode()).hexdigest()
 
 
@@ -24,6 +23,6 @@ def has_fingerprint(tensors: LazyStateDict, recorded: str | None) -> bool:
 
 
 def _sample(source: LazyTensor) -> str:
-    """Reads from the middle, as a table's first rows are those of special tokens, which training may never touch."""
+    """Samples the middle, because an embedding's first rows belong to special tokens that training may never touch."""
     span = range(numel(source))[numel(source) // 2 :][:VALUES]
     return str(source.read(span).float().tolist()) if span else ""

@@ -1,4 +1,4 @@
-"""Defines tensors that are read a span at a time, and views of them. None holds the values that it stands for."""
+"""Defines lazy tensors, which read a span of their values on demand, and views of them."""
 
 import math
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def rows_holding(span: range, width: int) -> tuple[slice, slice]:
 
 @dataclass(frozen=True)
 class Constant:
-    like: LazyTensor  # in shape and dtype
+    like: LazyTensor  # gives the shape and dtype
     value: float
 
     @property
@@ -57,7 +57,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Joined:
-    """Lays tensors end to end, as the experts of a file make up one 3-D weight."""
+    """Concatenates flattened tensors, for example a file's separate experts into one 3-D weight."""
 
     parts: tuple[LazyTensor, ...]
     shape: tuple[int, ...]
@@ -87,7 +87,7 @@ def parts_of(source: LazyTensor) -> tuple[LazyTensor, ...]:
 
 
 def split_into(source: LazyTensor, shape: tuple[int, ...]) -> tuple[LazyTensor, ...]:
-    """Cuts a tensor into ones of this shape. Any such parts of it are returned as they are, maybe quantized."""
+    """Splits a tensor into tensors of this shape. Parts that already have the shape are reused, and stay quantized."""
     if all(part.shape == shape for part in parts_of(source)):
         return parts_of(source)
     return tuple(Window(source, start, shape) for start in range(0, numel(source), math.prod(shape)))
@@ -95,7 +95,7 @@ def split_into(source: LazyTensor, shape: tuple[int, ...]) -> tuple[LazyTensor, 
 
 @dataclass(frozen=True)
 class Transposed:
-    """Reads all of the matrix for each span."""
+    """Transposes a matrix. Each `read` reads the whole matrix."""
 
     source: LazyTensor
 
@@ -114,7 +114,7 @@ def transposed(source: LazyTensor) -> LazyTensor:
 
 @dataclass(frozen=True)
 class MeanRows:
-    """Makes rows that each hold the mean of another tensor's rows: a new token starts as an average one."""
+    """Repeats the mean of another tensor's rows. A new token's embedding starts at this mean."""
 
     source: LazyTensor
     rows: int

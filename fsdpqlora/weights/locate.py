@@ -17,8 +17,8 @@ from fsdpqlora.runs.record import read_record
 from fsdpqlora.system.files import read_json
 from fsdpqlora.system.hub_errors import explaining_hub_errors
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.download import check_room, download, files_in, with_its_files
-from fsdpqlora.weights.quant_methods import INSTEAD, refuse_unreadable
+from fsdpqlora.weights.download import check_room, download, files_in, with_repo_files
+from fsdpqlora.weights.quant_methods import FORMAT_HINT, refuse_unreadable
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
@@ -28,14 +28,13 @@ class ModelFiles:
     name: str  # what `from_pretrained` takes: a hub id or an absolute path
     commit: str | None  # None for a folder
     folder: Path
-    weights: list[str]  # none if only the description was asked for
+    weights: list[str]  # empty with `description_only` or --random_weights
 
     @classmethod
     def locate(cls, config: ModelConfig, description_only: bool = False) -> "ModelFiles":
-        """Checks that the files exist and are of a kind that trains. Downloads only two small ones."""
-        flag, name = (
-            ("llama_pro_path", config.llama_pro_path) if config.llama_pro_path else ("model_name", config.model_name)
-        )
+        """Checks that the files exist and can be trained. Downloads only config.json and the weight index."""
+        flag = "llama_pro_path" if config.llama_pro_path else "model_name"
+        name = config.llama_pro_path or config.model_name
         folder = Path(name).expanduser().absolute()
         _refuse_gguf(name, {name})
         check = partial(_weight_files, name, wanted=not (description_only or config.random_weights))
@@ -56,7 +55,7 @@ class ModelFiles:
             def fetch(file: str) -> Path:
                 return Path(hub.hf_hub_download(name, file, revision=commit))
 
-            weights = with_its_files(name, folder, lambda available: check(available, fetch))
+            weights = with_repo_files(name, folder, lambda available: check(available, fetch))
         return cls(name, commit, folder, weights)
 
     @classmethod
@@ -69,26 +68,26 @@ class ModelFiles:
         return cls(name, folder.name, folder, [])
 
     def fetch_file(self, file: str) -> Path | None:
-        """Fetches a small file that not every model has."""
+        """Fetches a small optional file, and returns None if the model lacks it."""
         if self.commit and not (self.folder / file).exists():
             with suppress(hub_errors.EntryNotFoundError, hub_errors.HfHubHTTPError):
                 hub.hf_hub_download(self.name, file, revision=self.commit)
         return self.folder / file if (self.folder / file).is_file() else None
 
     def fetch_files(self, names: re.Pattern[str]) -> list[Path]:
-        """Fetches all small files of such names."""
+        """Fetches every file whose name matches the pattern."""
         if not self.commit:
             record = read_record(self.folder)  # a run's folder may hold the user's files too
             there = files_in(self.folder) & set(record.files) if record else files_in(self.folder)
             return [self.folder / file for file in sorted(filter(names.fullmatch, there))]
         with explaining_hub_errors(self.name):
-            files = sorted(filter(names.fullmatch, with_its_files(self.name, self.folder, set)))
+            files = sorted(filter(names.fullmatch, with_repo_files(self.name, self.folder, set)))
             if missing := [file for file in files if not (self.folder / file).exists()]:
                 download(self.name, self.folder, missing)
         return [self.folder / file for file in files]
 
     def fetch_code(self) -> list[Path]:
-        """Fetches the modules that it brings with it, if its config or its tokenizer's names any."""
+        """Fetches the model's custom Python modules, if its config or its tokenizer's config has an `auto_map`."""
         configs = filter(None, map(self.fetch_file, ("config.json", "tokenizer_config.json")))
         if not any("auto_map" in read_json(path) for path in configs):
             return []
@@ -149,4 +148,4 @@ def _weight_files(name: str, available: set[str], fetch: Callable[[str], Path], 
 
 def _refuse_gguf(name: str, files: set[str]) -> None:
     if any(file.lower().endswith(".gguf") for file in files):
-        raise UserError(f"{name} is in GGUF format, which cannot be trained.", INSTEAD)
+        raise UserError(f"{name} is in GGUF format, which cannot be trained.", FORMAT_HINT)

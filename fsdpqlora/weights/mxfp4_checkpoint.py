@@ -1,4 +1,4 @@
-"""Reads a mixture's experts in MXFP4, as gpt-oss stores them.
+"""Reads MoE experts in MXFP4, as gpt-oss stores them.
 
 `X_blocks` is uint8 [experts, out, in / 32, 16], with the earlier value in a byte's low half. `X_scales` is uint8
 [experts, out, in / 32]. A value is `E2M1[code] * 2 ** (scale - 127)`, and the model's own X is [experts, in, out].
@@ -31,15 +31,15 @@ def decode_e8m0(exponents: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Mxfp4Matrix:
-    """Is one expert's matrix, [out, in]."""
+    """Reads one expert's matrix, [out, in]."""
 
-    codes: LazyTensor  # of all experts
+    codes: LazyTensor  # the codes of all experts
     exponents: LazyTensor
     expert: int
     shape: tuple[int, ...]
 
     def read_blocks(self, blocks: range) -> tuple[Tensor, Tensor]:
-        """Returns a row of bytes and an exponent for each."""
+        """Returns a row of bytes and an exponent for each block."""
         first = self.expert * numel(self) // BLOCK + blocks.start
         codes = self.codes.read(range(first * BLOCK // 2, (first + len(blocks)) * BLOCK // 2))
         return codes.view(-1, BLOCK // 2), self.exponents.read(range(first, first + len(blocks)))
@@ -72,7 +72,6 @@ class Mxfp4Tensor:
 
 
 def group_mxfp4_tensors(stored: LazyStateDict) -> LazyStateDict:
-    """Makes one entry of each weight's blocks and scales."""
     stored = dict(stored)
     for key in [key.removesuffix("_blocks") for key in stored if key.endswith("_proj_blocks")]:
         codes = stored.pop(f"{key}_blocks")

@@ -4,7 +4,7 @@ from typing import Any
 
 from fsdpqlora.errors import UserError
 
-INSTEAD = "Pass the model that it was made from, or a copy in FP8, MXFP4, compressed-tensors or bitsandbytes 4-bit."
+FORMAT_HINT = "Pass the model that it was made from, or a copy in FP8, MXFP4, compressed-tensors or bitsandbytes 4-bit."
 METHODS = ("bitsandbytes", "fp8", "mxfp4", "compressed-tensors")
 COMPRESSED_FORMATS = [f"{kind}-quantized" for kind in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack")]
 
@@ -16,9 +16,9 @@ def quant_method(settings: dict[str, Any]) -> str:
 def refuse_unreadable(name: str, settings: dict[str, Any]) -> None:
     method = quant_method(settings)
     if method not in METHODS:
-        raise UserError(f"{name} is quantized by {method.upper()}, which cannot be trained.", INSTEAD)
+        raise UserError(f"{name} is quantized by {method.upper()}, which cannot be trained.", FORMAT_HINT)
     if method == "bitsandbytes" and not (settings.get("load_in_4bit") or settings.get("_load_in_4bit")):
-        raise UserError(f"{name} is quantized to 8 bits by bitsandbytes, which cannot be trained.", INSTEAD)
+        raise UserError(f"{name} is quantized to 8 bits by bitsandbytes, which cannot be trained.", FORMAT_HINT)
     if method == "compressed-tensors" and (feature := _unsupported_compression(settings)):
         raise UserError(
             f"{name} uses compressed-tensors with {feature}, which cannot be read.",
@@ -27,7 +27,7 @@ def refuse_unreadable(name: str, settings: dict[str, Any]) -> None:
 
 
 def bytes_per_value(settings: dict[str, Any]) -> float:
-    """Returns about how large a quantized weight is in the files, with its scale."""
+    """Returns the approximate bytes per value of a quantized weight in the files, including its scales."""
     method = quant_method(settings)
     if method == "compressed-tensors":
         bits = max((group.get("weights") or {}).get("num_bits", 16) for group in settings["config_groups"].values())

@@ -1,4 +1,4 @@
-"""Makes one lazy tensor of each quantized weight's several tensors, by the method that config.json names."""
+"""Groups each quantized weight's stored tensors into one lazy tensor, by the method that config.json names."""
 
 import re
 from typing import Any
@@ -8,11 +8,11 @@ from fsdpqlora.weights.bnb_checkpoint import BnbTensor, group_bnb_tensors
 from fsdpqlora.weights.lazy import LazyStateDict
 from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor, group_mxfp4_tensors
 from fsdpqlora.weights.quant_methods import quant_method
-from fsdpqlora.weights.readers import PickledTensor, SafeTensor
+from fsdpqlora.weights.readers import FileTensor
 from fsdpqlora.weights.scaled_checkpoint import FOR_SERVING, ScaledTensor, group_compressed_tensors, group_fp8_tensors
 
 QuantizedSource = BnbTensor | Mxfp4Tensor | ScaledTensor
-# For each method, the endings of the keys that go with a weight's codes.
+# For each method, these are the key suffixes of the tensors that accompany a weight's codes.
 COMPANIONS = {
     "bitsandbytes": r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)$",
     "mxfp4": r"_proj_scales$",
@@ -38,9 +38,9 @@ def group_quantized_tensors(stored: LazyStateDict, settings: dict[str, Any]) -> 
     else:
         stored = group_bnb_tensors(stored)
     for key, source in stored.items():
-        if isinstance(source, SafeTensor | PickledTensor) and source.is_fp8:
+        if isinstance(source, FileTensor) and source.is_fp8:
             raise UserError(
-                f"{source.path} holds FP8 values in {key}, but no scale for them that config.json tells of.",
+                f"{source.path} holds FP8 values in {key}, but no scale for them that matches config.json.",
                 "Check that config.json has the model's own quantization_config, and that all files are there.",
             )
     return stored

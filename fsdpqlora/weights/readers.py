@@ -14,27 +14,23 @@ from fsdpqlora.weights.lazy import HeldTensor, LazyStateDict, rows_holding
 
 
 @dataclass(frozen=True)
-class SafeTensor:
+class FileTensor:
     path: Path
     key: str
     shape: tuple[int, ...]
     is_fp8: bool
 
+
+class SafeTensor(FileTensor):
     def read(self, span: range) -> Tensor:
         rows, within = rows_holding(span, math.prod(self.shape[1:]))
-        # Opened anew each time: the pages of a file that stays mapped pile up in the resident size.
+        # The file is opened for each read, because the pages of a file that stays mapped add up in resident memory.
         with safe_open(self.path, framework="pt") as file:
             values = file.get_slice(self.key)[rows] if self.shape else file.get_tensor(self.key)
             return values.flatten()[within].clone()
 
 
-@dataclass(frozen=True)
-class PickledTensor:
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    is_fp8: bool
-
+class PickledTensor(FileTensor):
     def read(self, span: range) -> Tensor:
         return HeldTensor(_unpickle(self.path)[self.key]).read(span)
 
@@ -44,7 +40,7 @@ def list_tensors(paths: list[Path]) -> LazyStateDict:
     for path in paths:
         try:
             tensors |= _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickled(path)
-        except Exception as error:  # each reader, and each kind of damage, has its own
+        except Exception as error:  # the type depends on the reader and on the kind of damage
             if "GLOBAL" in str(error):
                 raise UserError(
                     f"{path} holds code as well as weights, and is not opened.", "Use safetensors files."
@@ -65,7 +61,7 @@ def _is_a_pickle(path: Path) -> bool:
 
 def _list_safetensors(path: Path) -> LazyStateDict:
     with safe_open(path, framework="pt") as file:
-        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (the file is not a dict)
         return {
             key: SafeTensor(path, key, tuple(part.get_shape()), part.get_dtype().startswith("F8"))
             for key, part in slices.items()

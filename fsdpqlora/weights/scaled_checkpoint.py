@@ -19,8 +19,8 @@ from fsdpqlora.errors import UserError
 from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, numel, read_full, rows_holding
 from fsdpqlora.weights.mxfp4_checkpoint import decode_e2m1, decode_e8m0
 
-AGAIN = "Download the model again."
-# Scales of activations and of the KV cache. Training computes both in 16 bits.
+REDOWNLOAD = "Download the model again."
+# These keys hold scales of activations and of the KV cache. Training computes both in 16 bits, so it drops them.
 FOR_SERVING = re.compile(
     r"(\.|_proj_)(activation_scale|(input|output)_(global_scale|scale|zero_point)|([qkv]|kv)_scale)$"
 )
@@ -28,7 +28,7 @@ FOR_SERVING = re.compile(
 
 @dataclass(frozen=True)
 class ScaledTensor:
-    """Is `decode(codes) * scales`, where a scale covers a block of rows and columns. The last blocks may be partial."""
+    """Reads `decode(codes) * scales`. A scale covers a block of rows and columns; the last blocks may be partial."""
 
     shape: tuple[int, ...]  # a matrix, or one for each expert
     codes: LazyTensor
@@ -55,7 +55,6 @@ class ScaledTensor:
 
 
 def group_fp8_tensors(stored: LazyStateDict, settings: dict[str, Any]) -> LazyStateDict:
-    """Makes one entry of each weight and its scales."""
     stored = {key: source for key, source in stored.items() if not FOR_SERVING.search(key)}
     for scale_key in [key for key in stored if key.endswith(("_scale_inv", ".weight_scale"))]:
         key = scale_key.rpartition("_scale")[0]
@@ -94,14 +93,14 @@ def group_compressed_tensors(stored: LazyStateDict, settings: dict[str, Any]) ->
 
 
 def _unpack_integers(words: Tensor, bits: int) -> Tensor:
-    """Takes int32 words that hold unsigned integers, the earliest in the lowest bits."""
+    """Unpacks int32 words of offset unsigned integers. The first integer is in a word's lowest bits."""
     unsigned = (words[..., None] >> torch.arange(0, 32, bits, dtype=torch.int32)) & (2**bits - 1)
     return unsigned.flatten(-2).float() - 2 ** (bits - 1)
 
 
 def _take(stored: LazyStateDict, key: str) -> LazyTensor:
     if key not in stored:
-        raise UserError(f"The quantized weights lack {key}.", AGAIN)
+        raise UserError(f"The quantized weights lack {key}.", REDOWNLOAD)
     return stored.pop(key)
 
 
@@ -116,4 +115,4 @@ def _find_block(key: str, shape: tuple[int, ...], scales: LazyTensor, configured
             return configured[0], configured[1]
         if height % down == 0 and width % across == 0:
             return height // down, width // across
-    raise UserError(f"The scales of {key} have the shape {scales.shape}, which does not fit its {shape}.", AGAIN)
+    raise UserError(f"The scales of {key} have the shape {scales.shape}, which does not fit its {shape}.", REDOWNLOAD)

@@ -11,12 +11,8 @@ GENERATION = "generation_config.json"
 
 def stop_tokens(trained: Sequence[int], origin: ModelFiles) -> list[int]:
     """Returns the tokens that were trained to end an answer, and then the base model's own."""
-    return list(dict.fromkeys([*trained, *own_stop_tokens(origin, read_json(origin.folder / "config.json"))]))
-
-
-def own_stop_tokens(origin: ModelFiles, config: dict[str, Any]) -> list[int]:
+    config = read_json(origin.folder / "config.json")
     path = origin.fetch_file(GENERATION)
-    generation = read_json(path) if path else {}
-    places = (generation, config, config.get("text_config") or {})
+    places = (read_json(path) if path else {}, config, config.get("text_config") or {})
     own: Any = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), [])
-    return own if isinstance(own, list) else [own]
+    return list(dict.fromkeys([*trained, *(own if isinstance(own, list) else [own])]))

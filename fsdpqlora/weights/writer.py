@@ -1,4 +1,4 @@
-"""Writes tensors as safetensors files, sharded in transformers' manner."""
+"""Writes tensors as safetensors files, sharded as transformers shards them."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,7 +21,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Writes `stem.safetensors`, or several files and an index in transformers' manner."""
+    """Writes `stem.safetensors`, or several shards and an index."""
     files: list[list[str]] = []
     held: dict[str, Tensor] = {}
     total = 0
@@ -34,8 +34,8 @@ def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]
     for name, tensor in tensors:
         if held and sum(part.nbytes for part in held.values()) + tensor.nbytes > MAX_SHARD_BYTES:
             flush()
-        is_own = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        held[name] = tensor if is_own else tensor.clone(memory_format=torch.contiguous_format)  # not a part of another
+        is_view = not tensor.is_contiguous() or tensor.untyped_storage().nbytes() != tensor.nbytes
+        held[name] = tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor
         total += tensor.nbytes
     flush()
     names = [f"{stem}-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]

@@ -1,7 +1,7 @@
 import pytest
 import regex
 
-from fsdpqlora.evaluation.results import own_parts
+from fsdpqlora.evaluation.results import without_template_text
 from fsdpqlora.evaluation.scores import Scorer
 
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Oban", "high": true}}\n</tool_call>'
@@ -48,4 +48,4 @@ def test_another_call_is_a_miss(change):
 
 def test_a_prompt_is_shown_without_what_the_template_adds():
     prompts = [f"<s>system\nBe brief<e>\n<s>user\nWhen is {what}?<e>\n<s>assistant\n" for what in ("it", "ice")]
-    assert own_parts(prompts) == ["When is it?", "When is ice?"]
+    assert without_template_text(prompts) == ["When is it?", "When is ice?"]
