@@ -364,7 +364,7 @@ def test_it_says_how_long_and_how_much(plan, short_rows):
     assert (found["steps"], projection["tokens_per_second_range"]) == (3 * 63, None)
     assert projection["cost"] == pytest.approx(50 * projection["hours"], rel=1e-3)
     words = plan(LLAMA_8B, f"{TWO_4090S} {short_rows} --num_epochs 3 --rows_per_step 16 --price 50", words=True)
-    assert "Steps: 189 of 16 rows" in words and "Projection for the RTX 4090, not a measurement" in words
+    assert "Steps: 189 of 16 examples" in words and "Projection for the RTX 4090, not a measurement" in words
     assert f"{60 * projection['hours']:.1f} minutes in all" in words and f"{projection['cost']:.2f} in all" in words
 
 
