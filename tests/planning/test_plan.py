@@ -378,7 +378,7 @@ def test_rows_of_unknown_length_give_a_range_that_holds_the_real_figure(plan, sh
         assert low <= real[figure] <= high
     words = plan(LLAMA_8B, f"{flags} --dataset alpaca", words=True)
     assert re.search(r"Time +[\d.]+ minutes to [\d.]+ minutes per million tokens", words)
-    assert "On rows of 64 tokens, --batch_size 1 costs" in words
+    assert "On examples of 64 tokens, --batch_size 1 costs" in words
 
 
 def test_a_price_needs_a_card(capsys):
