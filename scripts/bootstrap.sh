@@ -7,8 +7,8 @@
 #   --stop   stop the instance once the result is safe
 #   --retry  try again after a mistake or repeated crashes, with the same flags and tokens
 #
-# FSDPQLORA_VOLUME  the disk that lasts. Unset: /workspace or /runpod-volume, else the current folder
-# FSDPQLORA_SOURCE  what pip installs: a folder, a wheel or git+URL. Unset: the checkout that holds this script
+# FSDPQLORA_VOLUME  the disk that lasts. Default: /workspace or /runpod-volume, else the current folder
+# FSDPQLORA_SOURCE  what pip installs: a folder, a wheel or git+URL. Default: the checkout that holds this script
 # PYTHON            the interpreter to start from
 set -uo pipefail # never -x: the environment holds tokens
 

@@ -102,8 +102,8 @@ if $toy; then
   kernels=(tests/kernels/test_kernels.py -k "exact or no_dense")
   parity=(tests/parity/test_parity.py -k "bf16-0.05-1")
   options=(tests/parity/test_int8_runs.py tests/model/test_host_memory.py -m "gpu_check and not slow")
-  mixture=(examples/shapes/toy-mixture --layers 1 --context_length 8 --batch_size 1)
-  experts=(tests/parity/test_mixtures.py -k "its_merge and torch and gpt_oss")
+  moe=(examples/shapes/toy-moe --layers 1 --context_length 8 --batch_size 1)
+  experts=(tests/parity/test_moe.py -k "its_merge and torch and gpt_oss")
   preferences=(-k "dpo-1")
   answers=(-k "streamed and qlora")
   matmuls=(--shapes toy --tokens 8)
@@ -119,8 +119,8 @@ else
   kernels=("${workers[@]}" tests/kernels --ignore tests/kernels/test_compile.py)
   parity=("${workers[@]}" tests/parity/test_parity.py tests/parity/test_methods.py tests/training/test_preflight.py tests/model/test_loading.py -m gpu_check)
   options=("${workers[@]}" tests/parity/test_int8_runs.py tests/parity/test_slices.py tests/model/test_host_memory.py -m gpu_check)
-  mixture=(examples/shapes/gpt-oss-120b --layers 4 --context_length 2048 --rows_per_step $((2 * gpus)))
-  experts=("${workers[@]}" tests/parity/test_mixtures.py tests/weights/test_quantized_files.py tests/model/test_mixers.py -k "(its_merge and triton) or flash")
+  moe=(examples/shapes/gpt-oss-120b --layers 4 --context_length 2048 --rows_per_step $((2 * gpus)))
+  experts=("${workers[@]}" tests/parity/test_moe.py tests/weights/test_quantized_files.py tests/model/test_mixers.py -k "(its_merge and triton) or flash")
   preferences=("${workers[@]}" -k "dpo-1 or kto-1 or orpo-1 or simpo-1 or 16_bits")
   answers=("${workers[@]}" -k "llama or gpt_oss or qwen3_5 or streamed or pefts")
   matmuls=(--shapes 70B --tokens 256 4096)
@@ -157,7 +157,7 @@ step "a template's new tokens, and divergence" 120 "$tests trl" \
   "${pytest[@]}" -m gpu_check tests/data/test_chat_runs.py tests/runs/test_good_results.py
 step "column flags, from plan to merge" 120 "$tests" "${pytest[@]}" -m gpu_check tests/data/test_column_runs.py
 step "INT8, slices and the host's embedding" 150 "$tests" "${pytest[@]}" "${options[@]}"
-step "a mixture, planned and measured" 150 "$engine" "$python" -m scripts.checks.check_plan "${mixture[@]}"
+step "an MoE, planned and measured" 150 "$engine" "$python" -m scripts.checks.check_plan "${moe[@]}"
 step "adapters on experts, FP8 and MXFP4" 150 "$tests" "${pytest[@]}" -m gpu_check "${experts[@]}"
 step "preference tuning, against TRL" 120 "$tests trl datasets" \
   "${pytest[@]}" -m gpu_check tests/objectives/test_against_trl.py "${preferences[@]}"

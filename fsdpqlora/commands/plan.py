@@ -12,7 +12,7 @@ from fsdpqlora.config.sections import section
 from fsdpqlora.data.readers.resolve import DUMMY
 from fsdpqlora.distributed.devices import choose_device_type, count_ranks
 from fsdpqlora.errors import UserError, counted
-from fsdpqlora.model.precision import Precision, choose_precision, precision_named, precision_on_a_gpu
+from fsdpqlora.model.precision import Precision, choose_precision, gpu_precision, precision_named
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.select_kernels import int8_needs_sm_80
 from fsdpqlora.model.spec import ModelSpec
@@ -119,7 +119,7 @@ def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan:
 def _described_precision(config: Config) -> Precision:
     """Returns the precision that `train` would use on the described GPU."""
     if config.gpu and config.device != "cpu":
-        return precision_on_a_gpu(config.precision, named_gpu(config.gpu).has_bf16)
+        return gpu_precision(config.precision, named_gpu(config.gpu).has_bf16)
     if config.precision != "auto":
         return precision_named(config.precision)
     if config.device == "cpu" or torch.cuda.is_available():

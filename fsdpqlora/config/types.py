@@ -50,7 +50,7 @@ def token_names(value: str | list[str] | None) -> list[str]:
     return value.split(",") if isinstance(value, str) else listed(value)
 
 
-def is_rows(value: Any) -> bool:
+def is_in_memory(value: Any) -> bool:
     """Returns whether `value` is a list of examples or a `datasets.Dataset`."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], dict | list)
@@ -95,7 +95,7 @@ def _convert_to(value: Any, hint: Any) -> Any:
     if hint in (Names, TokenNames):
         names = (value if isinstance(value, str) else " ".join(value)).replace(",", " ").split()
         return _convert_to(",".join(names), str)
-    if hint == Datasets and is_rows(value):
+    if hint == Datasets and is_in_memory(value):
         return value
     if hint in (Several, Datasets):
         items = value if isinstance(value, list | tuple) else [value]

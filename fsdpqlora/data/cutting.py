@@ -32,7 +32,7 @@ class Cutter:
                 continue
             self._count_example(sequences[0].format, [full], [kept])
             fits = groups and sum(map(len, groups[-1])) + len(kept) <= self.context_length
-            if fits and Document.joining([groups[-1][-1], kept], [Side.NONE] * 2, 0).shared_tokens:
+            if fits and Document.from_sequences([groups[-1][-1], kept], [Side.NONE] * 2, 0).shared_tokens:
                 groups[-1].append(kept)
             else:
                 groups.append([kept])
@@ -111,7 +111,7 @@ class Cutter:
 
     def _document(self, sequences: list[np.ndarray], sides: list[Side]) -> Document:
         stats = self.stats
-        document = Document.joining(sequences, sides, stats.tokens)
+        document = Document.from_sequences(sequences, sides, stats.tokens)
         stats.tokens += len(document.tokens)
         stats.target_tokens += document.targets
         stats.shared_tokens += document.shared_tokens

@@ -14,9 +14,9 @@ from fsdpqlora.data.cache import CachedDocuments, tokenize_once
 from fsdpqlora.data.chat.chat_template import TemplateSource, own_template
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS, as_chat_template
 from fsdpqlora.data.columns.advice import Way, offered
-from fsdpqlora.data.columns.named_columns import check_flags_found_columns, settled_reasoning_column
+from fsdpqlora.data.columns.named_columns import check_flags_found_columns, resolve_reasoning_column
 from fsdpqlora.data.document import IGNORED, Document
-from fsdpqlora.data.encode import Encoder, NothingLeft
+from fsdpqlora.data.encode import Encoder, NoUsableRows
 from fsdpqlora.data.hold_out import check_enough_prompts, held_out_by_examples, held_out_by_prompts, too_few_prompts
 from fsdpqlora.data.mixing import CachedMix
 from fsdpqlora.data.readers.resolve import DataSource, find_sources
@@ -25,14 +25,14 @@ from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted, short_list
 from fsdpqlora.system.logging import log
 
-TEMPLATED = {"chat", "plain"}
-BY_PREFERENCE = ("chat", "plain", *USER_TURNS)  # prompts use the first of these that the run trained on
+CHAT_FORMATS = {"chat", "plain"}
+FORMAT_PRIORITY = ("chat", "plain", *USER_TURNS)  # prompts use the first of these that the run trained on
 # The formats that each flag has an effect on.
 FORMATS_BY_FLAG = {
     "chat_template": {"chat"},
     "chat_template_kwargs": {"chat"},
     "response_template": {"response"},
-    "prompt_format": {"raw", "alpaca", *TEMPLATED},
+    "prompt_format": {"raw", "alpaca", *CHAT_FORMATS},
 }
 MAX_LOST_SHARE = 0.01  # an automatic context length grows until it cuts off less than this share of the targets
 REFUSED_LOST_SHARE = 0.5  # a context length that the user did not choose may cut off at most this share
@@ -62,14 +62,14 @@ class TrainingData:
         config = self.encoder.config
         if not self.training.is_counted:
             return config.reasoning_column
-        return settled_reasoning_column(config, self.training.stats, [each.stats for each in self.held_out.values()])
+        return resolve_reasoning_column(config, self.training.stats, [each.stats for each in self.held_out.values()])
 
-    def template_to_ship(self) -> TemplateSource | None:
+    def trained_template(self) -> TemplateSource | None:
         """Returns a template that renders prompts as they were trained, or None to keep the model's own template."""
         encoder = self.encoder
         stats = self.training.stats
-        style = next((style for style in BY_PREFERENCE if style in self.formats), None)
-        if style in TEMPLATED:
+        style = next((style for style in FORMAT_PRIORITY if style in self.formats), None)
+        if style in CHAT_FORMATS:
             return encoder.template.with_defaults(stats.usual_mode)
         if style is None or self._is_prerendered(style):
             return None
@@ -81,7 +81,7 @@ class TrainingData:
         encoder = self.encoder
         if encoder.tokenizer is None:
             return []
-        is_chat = any(style in TEMPLATED or self._is_prerendered(style) for style in self.formats)
+        is_chat = any(style in CHAT_FORMATS or self._is_prerendered(style) for style in self.formats)
         stops = encoder.tokenizer.convert_tokens_to_ids(encoder.answers.stops) if is_chat else []
         return [token for token in dict.fromkeys([*stops, encoder.tokenizer.eos_token_id]) if token is not None]
 
@@ -101,17 +101,17 @@ class TrainingData:
         return bool(used) and any(encoder.added_tokens.get(token) in used for token in encoder.answers.turn_tokens)
 
 
-def open_data(encoder: Encoder, counts_a_stream: bool, longest_context: int = 0) -> TrainingData:
+def open_data(encoder: Encoder, count_stream: bool, longest_context: int = 0) -> TrainingData:
     """Opens the data. If the examples need it, the returned encoder's context length grows up to `longest_context`."""
     config = encoder.config
     sources = find_sources(encoder.config)
-    if config.streaming and counts_a_stream:
+    if config.streaming and count_stream:
         log.info("The whole stream is read once to count its steps. Pass --max_steps to skip the count")
     while True:
         try:
-            training, held = _open_training(sources.training, encoder, counts_a_stream)
+            training, held = _open_training(sources.training, encoder, count_stream)
             stats = training.stats
-        except NothingLeft as error:
+        except NoUsableRows as error:
             stats = error.stats
             if not stats.lost_targets or encoder.context_length >= longest_context:
                 raise
@@ -129,7 +129,7 @@ def open_data(encoder: Encoder, counts_a_stream: bool, longest_context: int = 0)
     names = [source.name for source in sources.training]
     if not training.rows:
         raise UserError(f"--eval_fraction leaves no row of {names[0]} to train on.", "Lower it, or add rows.")
-    _report(training, names, encoder, is_whole=counts_a_stream or not config.streaming)
+    _report(training, names, encoder, is_whole=count_stream or not config.streaming)
     objective = _resolve_objective(training.all_stats, names, encoder)
     resolved = replace(encoder, config=replace(config, objective=objective))
     evaluation = _open_evaluation(sources.evaluation, resolved)
@@ -174,13 +174,13 @@ def _order(encoder: Encoder, shuffles: bool) -> Order:
 
 
 def _open_training(
-    sources: list[DataSource], encoder: Encoder, counts_a_stream: bool
+    sources: list[DataSource], encoder: Encoder, count_stream: bool
 ) -> tuple[Sampler, CachedSampler | None]:
     """Returns the training sampler and, unless the data is streamed, the sampler that --eval_fraction holds out."""
     config = encoder.config
     order = _order(encoder, config.shuffle)
     if config.streaming:
-        return StreamingSampler(sources, encoder, order, counts_a_stream), None
+        return StreamingSampler(sources, encoder, order, count_stream), None
     cached = CachedDocuments([tokenize_once([source], encoder) for source in sources])
     is_held, variant = _split(cached, config)
     kept = np.flatnonzero(~is_held).astype(np.int32)

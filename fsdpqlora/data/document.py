@@ -39,7 +39,7 @@ class Document(NamedTuple):
     prompt_key: int = 0  # a hash of the prompt, or `key` if there is no prompt, as in plain text
 
     @classmethod
-    def joining(cls, sequences: Sequence[np.ndarray], sides: Sequence[Side], offset: int) -> "Document":
+    def from_sequences(cls, sequences: Sequence[np.ndarray], sides: Sequence[Side], offset: int) -> "Document":
         if list(sides) == [Side.NONE]:
             return cls(sequences[0], offset)
         branches = [Branch(0, 0, sides[0])]

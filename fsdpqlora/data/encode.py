@@ -43,7 +43,7 @@ class _ReadRow(NamedTuple):
     prompt_key: int | None = None
 
 
-class NothingLeft(UserError):
+class NoUsableRows(UserError):
     """No row of a source can be trained on. Its `stats` say why."""
 
     stats: DataStats
@@ -258,22 +258,22 @@ class Encoder:
         stats.skipped[problem.reason] += 1
         stats.first_bad_row = stats.first_bad_row or f"{place}: {problem}"
 
-    def _nothing_left_error(self, name: str, stats: DataStats) -> NothingLeft:
+    def _nothing_left_error(self, name: str, stats: DataStats) -> NoUsableRows:
         if stats.lost_targets:
             cause = f"A --context_length of {self.context_length} cuts every row of {name} before its targets."
-            return NothingLeft(cause, "Raise it.")
+            return NoUsableRows(cause, "Raise it.")
         if stats.first_bad_row:
-            return NothingLeft(f"No row of {name} can be used. The first is at {stats.first_bad_row}")
+            return NoUsableRows(f"No row of {name} can be used. The first is at {stats.first_bad_row}")
         if stats.skipped.keys() & {FILTERED, "tie", "no winner", "no label"}:
             counts = ", ".join(f"{count:,} left out ({reason})" for reason, count in stats.skipped.items())
-            return NothingLeft(f"No row of {name} is left to train on: {counts}.")
+            return NoUsableRows(f"No row of {name} is left to train on: {counts}.")
         if "marked bad" in stats.skipped:
-            return NothingLeft(f"Every answer in {name} is marked bad, so none is left to train on.")
+            return NoUsableRows(f"Every answer in {name} is marked bad, so none is left to train on.")
         if stats.skipped.keys() - {"empty"}:
-            return NothingLeft(
+            return NoUsableRows(
                 f"No row of {name} has a target: an assistant's turn, or a label other than -100 after the first."
             )
-        return NothingLeft(f"{name} has no rows.", "Check that it is the right file, and complete.")
+        return NoUsableRows(f"{name} has no rows.", "Check that it is the right file, and complete.")
 
 
 def _parts_of(example: Prepared) -> list[Rendered | BadRow]:

@@ -55,7 +55,7 @@ class Loader:
         for epoch in count(start.epoch):
             yield from self.epoch(max(start, Position(epoch)), salt=zlib.crc32(f"{seed} {epoch}".encode()))
 
-    def deal(self, step: StepRows, collate: Collate = collate) -> list[Step]:
+    def split_step(self, step: StepRows, collate: Collate = collate) -> list[Step]:
         """Returns each rank's part of the step."""
         documents = [document for row in step.rows for document in row]
         batches = [collate(contents, step.salt, self.shares_prefixes) for contents in self._bins(step.rows)]

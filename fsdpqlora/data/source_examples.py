@@ -119,7 +119,7 @@ class SourceExamples:
             roles = self._count_roles(row)
             has_a_judge = not shape.parts.keys().isdisjoint(("rejected", "rejected_ids")) or "label" in roles.values()
             is_judged = bool(self._filter) or has_a_judge or isinstance(example, Preference)
-            seen.append(ReadExample(place, row, shape, roles, is_judged, key, *parser.exchange_in(example)))
+            seen.append(ReadExample(place, row, shape, roles, is_judged, key, *parser.prompt_and_answer(example)))
         return place, example, key
 
     def _count_roles(self, row: Row) -> dict[str, str]:

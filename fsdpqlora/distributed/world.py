@@ -121,7 +121,7 @@ class World:
         finally:
             timer.cancel()
 
-    def sharded_by(self, strategy: Strategy) -> "World":
+    def with_strategy(self, strategy: Strategy) -> "World":
         """Returns a world with this strategy's mesh. All ranks must call it, because it may create process groups."""
         shards = count_shards(strategy, self.size, self.local_size)
         if shards == self.mesh.size(-1):

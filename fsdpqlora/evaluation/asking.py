@@ -8,7 +8,7 @@ from typing import Any
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
 from fsdpqlora.data.chat.messages import Chat
-from fsdpqlora.data.chat.prompt_formats import USER_TURNS, prompt_in
+from fsdpqlora.data.chat.prompt_formats import USER_TURNS, format_prompt
 from fsdpqlora.data.columns.paths import ABSENT, cell_at
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Supervised
 from fsdpqlora.data.formats.parse_row import ExampleParser, ParserState
@@ -101,8 +101,8 @@ class _EvalPromptParser(ExampleParser):
             return replace(example, completion="")
         return example
 
-    def exchange_in(self, example: Example) -> tuple[str, str]:
-        prompt, answer = super().exchange_in(example)
+    def prompt_and_answer(self, example: Example) -> tuple[str, str]:
+        prompt, answer = super().prompt_and_answer(example)
         return prompt, answer.removesuffix(NO_ANSWER)
 
     def _parse_with_fallbacks(self, row: Any) -> Example:
@@ -142,7 +142,7 @@ class _EvalPromptParser(ExampleParser):
         return example
 
     def _prompt(self, style: str, messages: list[Row]) -> str:
-        return prompt_in(style, messages, self._tokenizer.eos_token, response_marker(self._config, self._tokenizer))
+        return format_prompt(style, messages, self._tokenizer.eos_token, response_marker(self._config, self._tokenizer))
 
 
 def _with_last_answer(chat: Chat) -> Chat:

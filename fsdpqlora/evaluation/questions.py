@@ -10,7 +10,7 @@ from fsdpqlora.config.flags import evaluates
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
-from fsdpqlora.data.dataset import TEMPLATED, TrainingData
+from fsdpqlora.data.dataset import CHAT_FORMATS, TrainingData
 from fsdpqlora.data.document import IGNORED, Document, Side
 from fsdpqlora.data.readers.file_names import inner_suffix
 from fsdpqlora.data.readers.resolve import DataSource, FileRows, find_sources
@@ -109,8 +109,8 @@ def _answers_only(train_on: Any) -> Any:
 def _config(run: TrainedRun, dataset: str | list[str] | None, explicit: Row, style: str | None) -> DataConfig:
     flags = recorded_flags(run)
     flags["train_on"] = _answers_only(flags["train_on"])
-    if style in (*TEMPLATED, "raw", "alpaca"):
-        flags["prompt_format"] = "chat" if style in TEMPLATED else style
+    if style in (*CHAT_FORMATS, "raw", "alpaca"):
+        flags["prompt_format"] = "chat" if style in CHAT_FORMATS else style
     if dataset:
         flags |= dict.fromkeys(("eval_split", "eval_fraction", "eval_samples", "dataset_config", "dataset_split"))
         flags |= dict.fromkeys(("dataset_weights", "encoding", "column_names"))

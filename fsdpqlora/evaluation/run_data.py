@@ -47,7 +47,7 @@ def open_training_data(run: TrainedRun, config: DataConfig) -> TrainingData | No
     if "plain" in run.record.prompt_formats:  # the base had no chat template, and the run saved its headings as one
         encoder = replace(encoder, tokenizer=copy(encoder.tokenizer))
         encoder.tokenizer.chat_template = None
-    data = open_data(encoder, counts_a_stream=False)
+    data = open_data(encoder, count_stream=False)
     # Which examples are trained and which are held out does not depend on how later epochs repeat them.
     known = data.training.fingerprint, data.training.first_epoch_fingerprint
     return data if run.record.data_fingerprint in known else None

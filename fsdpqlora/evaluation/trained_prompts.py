@@ -25,7 +25,7 @@ class TrainedPrompts(NamedTuple):
     def in_words(self, name: str, noun: str) -> str:
         evaluated = counted(self.of, f"distinct {noun}")
         if self.found is None:
-            return f"The training data of {name} is not here as it was, so it was not searched for these {noun}s."
+            return f"The training data of {name} is missing or has changed, so it was not searched for these {noun}s."
         searched = "The training data" if self.is_complete else "The part that was searched of the training data"
         if not self.found:
             return f"{searched} of {name} has none of the {evaluated}."

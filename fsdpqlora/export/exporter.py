@@ -43,7 +43,7 @@ class Exporter:
     world: World
 
     def save_result(self, step: int) -> None:
-        self._save(self.run.replacing_the_result(step), f"The result cannot be written to {self.run.path}")
+        self._save(self.run.replacing_result(step), f"The result cannot be written to {self.run.path}")
 
     def save_best(self, record: RunRecord) -> None:
         self._save(self._replacing_best(record), f"{self.run.best} cannot be written")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.runs.file_names import SIGNATURE
-from fsdpqlora.runs.migrations import files_of_unlisted_merge
+from fsdpqlora.runs.migrations import files_of_unlisted_merge, unlisted_checksums
 from fsdpqlora.runs.own_files import checksum_of, own_files
 from fsdpqlora.system.atomic import move_files, staging_folder, sync_folder, write_json
 from fsdpqlora.system.files import names_in, read_json, read_json_or_empty
@@ -88,16 +88,11 @@ def _checksums(path: Path) -> list[str]:
 
 
 def _edited_names(target: Path) -> set[str]:
-    """Returns the files that have changed since a merge wrote them: by checksum if listed, and otherwise by mtime."""
+    """Returns the files that have changed since a merge wrote them."""
     listing = read_json_or_empty(target / LISTING)
-
-    def is_edited(name: str) -> bool:
-        if "checksums" not in listing:
-            return (target / name).stat().st_mtime > (target / LISTING).stat().st_mtime
-        return not set(_checksums(target / name)) <= set(listing["checksums"].get(name, ()))
-
-    files = (path for path in own_files(target, listing.get("files", ())) if path.suffix not in WEIGHT_SUFFIXES)
-    return set(filter(is_edited, (str(path.relative_to(target)) for path in files)))
+    files = {str(path.relative_to(target)): path for path in own_files(target, listing.get("files", ()))}
+    listed = listing.get("checksums") or unlisted_checksums(files, target / LISTING, _checksums)
+    return {name for name, path in files.items() if not set(_checksums(path)) <= set(listed.get(name, ()))}
 
 
 @contextmanager

@@ -106,7 +106,7 @@ def model_card(record: RunRecord, name: str) -> str:
     if record.model_commit:
         header["base_model"] = record.base_model
     results = {
-        "Steps": f"{record.steps:,} of {counted(record.rows_per_step, 'row')}",
+        "Steps": f"{record.steps:,} of {counted(record.rows_per_step, 'example')}",
         "Last training loss": record.loss,
         "Evaluation loss before training": record.first_eval_loss,
         "Evaluation loss": record.eval_loss,
@@ -128,7 +128,7 @@ def model_card(record: RunRecord, name: str) -> str:
         f"## Use\n\n{_usage(record, name)}",
         _serving(record, name),
         f"## Results\n\n| | |\n|-|-|\n{table}",
-        f"## Settings\n\nThe others had their defaults. `run.json` has all.\n\n{settings}",
+        f"## Settings\n\nAll other flags had their defaults. `run.json` lists every flag.\n\n{settings}",
     ]
     return "\n".join(sections)
 

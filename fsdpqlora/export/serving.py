@@ -7,7 +7,7 @@ from pathlib import Path
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.chat_template import TOOL, ChatTemplate, own_template, probe_chat, probe_tool_chat
 from fsdpqlora.data.chat.prompt_formats import as_chat_template, is_prompt_format
-from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED
+from fsdpqlora.data.dataset import CHAT_FORMATS, FORMAT_PRIORITY
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.export.modelfile import QUESTION, Modelfile, modelfile, render_prompt
 from fsdpqlora.export.trained_run import TrainedRun
@@ -30,9 +30,9 @@ class Serving:
         tokenizer = pretrained.tokenizer
         encoder = Encoder(DataConfig(), tokenizer)
         tokenizing = encoder.tokenizing
-        style = next((style for style in BY_PREFERENCE if style in run.record.prompt_formats), None)
+        style = next((style for style in FORMAT_PRIORITY if style in run.record.prompt_formats), None)
         keeps_own_template = style in VERBATIM and bool(own_template(tokenizer))
-        if style in TEMPLATED or keeps_own_template:
+        if style in CHAT_FORMATS or keeps_own_template:
             template = encoder.template
         elif is_prompt_format(tokenizer.chat_template):
             template = ChatTemplate("chat", tokenizer.chat_template, tokenizer)

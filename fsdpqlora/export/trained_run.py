@@ -20,7 +20,7 @@ from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import holds_a_result, own_files
+from fsdpqlora.runs.own_files import has_result, own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.fingerprint import has_fingerprint
@@ -149,7 +149,7 @@ def _record_of(folder: Path) -> RunRecord:
     checkpoints = RunFolder(folder).checkpoints()
     steps = record.result_steps
     fix = f"Pass its latest checkpoint, {checkpoints[-1]}" if checkpoints else "Let the run finish first"
-    if not holds_a_result(folder, record.files) or steps is None:
+    if not has_result(folder, record.files) or steps is None:
         raise UserError(f"{folder} holds no result: the run is {record.status}, or has --save_model false.", f"{fix}.")
     if steps != record.steps:
         log.warning(

@@ -139,7 +139,7 @@ class Generator:
         @torch.no_grad()
         def losses(batch: list[int]) -> list[float]:
             """Returns each sequence's summed loss, computed as in training: no padding, and a shared prefix once."""
-            document = Document.joining([sequences[index] for index in batch], [Side.NONE] * len(batch), 0)
+            document = Document.from_sequences([sequences[index] for index in batch], [Side.NONE] * len(batch), 0)
             shares = probe.shares_prefixes and self._rope.are_constant_up_to(max(len(sequences[at]) for at in batch))
             flat = collate([document], 0, shares).map(lambda array: torch.tensor(array, device=self._device))
             with self._run.spec.precision.casting(self._device), self._module.using_attention(probe.attention):

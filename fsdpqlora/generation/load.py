@@ -7,7 +7,7 @@ import torch
 
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.device_map import dispatch_model
-from fsdpqlora.model.adapters.trainable_tokens import start_untrained_rows_at_the_mean
+from fsdpqlora.model.adapters.trainable_tokens import mean_init_untrained_rows
 from fsdpqlora.model.build import assemble
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.parallel.host_memory import HOST
@@ -31,7 +31,7 @@ def load_for_generation(
     spec = replace(run.spec, probe=replace(run.spec.probe, attention=attention))
     meta_model = replace(run, spec=spec).build_meta_model()
     if not run.is_trained:
-        start_untrained_rows_at_the_mean(meta_model.model, meta_model.sources, spec.pretrained)
+        mean_init_untrained_rows(meta_model.model, meta_model.sources, spec.pretrained)
     for weight in meta_model.model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.to(spec.precision.frozen)

@@ -8,8 +8,8 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
 from fsdpqlora.data.chat.messages import read_chat
-from fsdpqlora.data.chat.prompt_formats import TAKE_AN_INPUT, prompt_format_of, prompt_in
-from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED
+from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, format_prompt, prompt_format_of
+from fsdpqlora.data.dataset import CHAT_FORMATS, FORMAT_PRIORITY
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.formats.examples import Pair
 from fsdpqlora.data.readers.rows import BadRow, Row
@@ -20,7 +20,7 @@ from fsdpqlora.export.trained_run import TrainedRun
 
 def style_of(formats: list[str]) -> str:
     """Returns the one prompt format to use for a run that was trained on these formats."""
-    return next((style for style in BY_PREFERENCE if style in formats), "text")
+    return next((style for style in FORMAT_PRIORITY if style in formats), "text")
 
 
 def response_marker(config: DataConfig, tokenizer: Any) -> str:
@@ -71,7 +71,7 @@ class Prompter:
         self._config = config
         self._kwargs = kwargs
         self._encoder = Encoder(DataConfig(), tokenizer)
-        if self._style in TEMPLATED:
+        if self._style in CHAT_FORMATS:
             self._encoder.template.check_kwargs(kwargs)
         elif kwargs:
             raise UserError(f"--chat_template_kwargs is for a run on chats, and this run's format is {self._style}.")
@@ -85,22 +85,22 @@ class Prompter:
     def for_reading(cls, run: TrainedRun) -> "Prompter":
         """Returns a prompter that parses answers with or without reasoning, because examples may differ in mode."""
         prompter = cls.for_run(run, {})
-        if prompter._style in TEMPLATED:
+        if prompter._style in CHAT_FORMATS:
             prompter._kwargs = prompter._encoder.template.mode(thinks=True)
         return prompter
 
     def encode(self, prompt: str, given: str | None, system: str | None, history: Sequence[Row] = ()) -> list[int]:
         """Returns the prompt's tokens. `given` corresponds to a dataset's `input` column."""
         try:
-            if self._style in TAKE_AN_INPUT:
+            if self._style in FORMATS_WITH_INPUT:
                 context = "\n\n".join(filter(None, (system, given)))
                 system = context if context or self._config.dataset == "sql" else None
             else:
                 prompt = "\n\n".join(filter(None, (prompt, given)))
             messages = [*history, {"role": "user", "content": prompt}]
-            if self._style in TEMPLATED:
+            if self._style in CHAT_FORMATS:
                 return self._as_a_chat(messages, system)
-            if system and self._style not in ("raw", *TAKE_AN_INPUT):
+            if system and self._style not in ("raw", *FORMATS_WITH_INPUT):
                 raise UserError(
                     f"--system is for a run on chats, and this run's format is {self._style}.", "Remove it."
                 )
@@ -110,7 +110,7 @@ class Prompter:
 
     def read(self, written: str, is_whole: bool) -> tuple[str, str]:
         """Returns the reasoning and the answer. `is_whole` says whether generation has ended."""
-        if self._style in TEMPLATED:
+        if self._style in CHAT_FORMATS:
             return self._encoder.answers.read(written, self._kwargs, is_whole)
         if not written.lstrip().startswith("<think>"):
             is_undecided = not is_whole and "<think>".startswith(written.strip())
@@ -128,5 +128,5 @@ class Prompter:
             messages = [{"role": "system", "content": system}, *messages]
         marker = response_marker(self._config, self.tokenizer)
         prompt_format = "raw" if self._style == "text" else self._style
-        prompt = prompt_in(prompt_format, messages, self.tokenizer.eos_token, marker)
+        prompt = format_prompt(prompt_format, messages, self.tokenizer.eos_token, marker)
         return encode_pair_prompt(self._encoder.tokenizing, prompt)

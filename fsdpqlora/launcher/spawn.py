@@ -54,10 +54,10 @@ def train(config: Config) -> dict[str, Any]:
         folder = RunFolder(folder_of(config))
         folder.check_usable(ModelConfig.of(config), lock)
         resume = ResumeState.find(folder, config)
-    flags = resume.with_its_settings(config) if resume else config
+    flags = resume.with_saved_flags(config) if resume else config
     find_sources(section(DataConfig, flags))
     model = ModelConfig.of(flags)
-    ModelFiles.locate(resume.at_its_commit(model) if resume else model)
+    ModelFiles.locate(resume.with_saved_commit(model) if resume else model)
     if config.device == "cpu":  # this process then need not import torch
         return _run_ranks(config, max(1, config.world_size))
     with importing_libraries():

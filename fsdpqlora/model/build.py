@@ -27,7 +27,7 @@ from fsdpqlora.model.adapters.spec import AdapterSpec, resolve_adapters
 from fsdpqlora.model.adapters.trainable_tokens import (
     TrainableTokens,
     grow_sources,
-    start_untrained_rows_at_the_mean,
+    mean_init_untrained_rows,
     train_token_rows,
     with_vocab_size,
 )
@@ -248,7 +248,7 @@ def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Mode
         stored = world.local_main_first(lambda: stored_tensors(spec))
     meta_model = build_meta_model(spec, stored, world.device)
     if stored:
-        start_untrained_rows_at_the_mean(meta_model.model, meta_model.sources, spec.pretrained)
+        mean_init_untrained_rows(meta_model.model, meta_model.sources, spec.pretrained)
     model = assemble(spec, meta_model)
     model.use_kernels(kernels)
     model.check_init_adapter()

@@ -40,10 +40,10 @@ def choose_precision(name: str, device: torch.device, gather: Callable[[bool], l
     has_bf16 = all(gather(has_bf16)) if gather else has_bf16
     if name == "auto" and device.type == "cpu":
         name = "fp32"
-    return precision_on_a_gpu(name, has_bf16)
+    return gpu_precision(name, has_bf16)
 
 
-def precision_on_a_gpu(name: str, has_bf16: bool) -> Precision:
+def gpu_precision(name: str, has_bf16: bool) -> Precision:
     if name == "auto":
         name = "bf16" if has_bf16 else "fp16_autocast"
     precision = precision_named(name)

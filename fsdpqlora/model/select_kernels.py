@@ -25,7 +25,7 @@ from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 
-WORTH_TIMING = 512  # the smallest hidden size at which a CPU's matmuls are worth timing
+MIN_HIDDEN_SIZE_TO_TIME = 512  # the smallest hidden size at which a CPU's matmuls are worth timing
 TIMED_SHAPE = (1792, 640)  # the shape of an MLP weight in a small model
 
 
@@ -65,7 +65,11 @@ def choose_kernels(
     An `int8` run does not fall back on PyTorch's kernels, where it would have INT8's error without its speed.
     """
     if world.device.type == "cpu" and requested != "triton":
-        return _cpu_kernels(requested, kinds, dtype, world, resumed) if hidden_size >= WORTH_TIMING else TORCH_KERNELS
+        return (
+            _cpu_kernels(requested, kinds, dtype, world, resumed)
+            if hidden_size >= MIN_HIDDEN_SIZE_TO_TIME
+            else TORCH_KERNELS
+        )
     inputs = RandomInputs(dtype, world.device)
     to_time = max_tokens if world.is_main and resumed is None else 0
     kernels = TORCH_KERNELS if requested == "torch" else _try_triton(requested, kinds, to_time, inputs, world, int8)
@@ -118,7 +122,7 @@ def kernels_for_one_process(
     kinds: list[WeightKind], hidden_size: int, dtype: torch.dtype, device: torch.device
 ) -> Kernels:
     """Returns kernels for generating a few tokens at a time, where a fused matmul gains most."""
-    if not kinds or (device.type == "cpu" and hidden_size < WORTH_TIMING):
+    if not kinds or (device.type == "cpu" and hidden_size < MIN_HIDDEN_SIZE_TO_TIME):
         return TORCH_KERNELS
     if device.type == "cpu":
         plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)

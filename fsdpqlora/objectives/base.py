@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor as Tensor
 
     from fsdpqlora.config.flags import PreferenceFlags
     from fsdpqlora.data.batch import MicroBatch, Step
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from fsdpqlora.data.stats import DataStats
     from fsdpqlora.model.runner import ModelRunner
     from fsdpqlora.objectives.context import RunContext
+else:
+    Tensor = Any  # for the annotations of objectives, which cannot import torch
 
 
 class Loss(NamedTuple):
@@ -73,7 +75,7 @@ class Objective(ABC):
 
     def make_step(self, loader: Loader, rows: StepRows, split: str) -> list[Step]:
         """Returns each rank's part of a step. It runs on rank 0."""
-        return loader.deal(rows)
+        return loader.split_step(rows)
 
     def dummy_step(self, batches: list[MicroBatch[Any]]) -> Step:
         """Returns a step of dummy batches that `loss` accepts, for the dry run and the planner's trace."""

@@ -6,14 +6,8 @@ ipo      (c / chosen tokens - r / rejected tokens - 1 / (2 * beta)) ** 2
 robust   (-(1 - e) * log sigmoid(beta * d) + e * log sigmoid(-beta * d)) / (1 - 2 * e), with e the label smoothing
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from fsdpqlora.objectives.base import Tensor
 from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective, logsigmoid
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Dpo(PairwiseObjective):

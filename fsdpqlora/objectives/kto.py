@@ -17,13 +17,11 @@ import numpy as np
 from fsdpqlora.data.batch import MicroBatch, Step
 from fsdpqlora.data.document import Document, Side, first_target
 from fsdpqlora.errors import UserError
-from fsdpqlora.objectives.base import Loss
+from fsdpqlora.objectives.base import Loss, Tensor
 from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, answer_logprobs, sum_by_answer
 from fsdpqlora.system.logging import log
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from fsdpqlora.config.flags import PreferenceFlags
     from fsdpqlora.data.loader import Loader, StepRows
     from fsdpqlora.data.sampler import Sampler
@@ -110,8 +108,10 @@ class Kto(PreferenceObjective):
                 "Pass --rows_per_step 4 or more.",
             )
 
-    def deal(self, loader: Loader, rows: StepRows) -> list[Any]:
-        pairs = zip(super().deal(loader, rows), super().deal(loader, self._mismatch(loader, rows)), strict=True)
+    def split_step(self, loader: Loader, rows: StepRows) -> list[Any]:
+        pairs = zip(
+            super().split_step(loader, rows), super().split_step(loader, self._mismatch(loader, rows)), strict=True
+        )
         return [KtoStep(**vars(step), mismatched=other.micro_batches) for step, other in pairs]
 
     def scored_batches(self, step: KtoStep) -> list[Any]:
@@ -132,7 +132,7 @@ class Kto(PreferenceObjective):
         for index, own in enumerate(examples):
             nearest_first = (examples[index:] + examples[:index])[::-1]
             tokens = np.concatenate([own.prompt, _other_answer(own, nearest_first + spares)])[: loader.context_length]
-            mismatched.append(Document.joining([tokens], [Side.REJECTED], documents[index].offset))
+            mismatched.append(Document.from_sequences([tokens], [Side.REJECTED], documents[index].offset))
         upcoming = iter(mismatched)
         return step._replace(rows=[[next(upcoming) for _ in row] for row in step.rows])
 

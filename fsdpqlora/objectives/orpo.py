@@ -4,19 +4,14 @@ log_odds = p - log(1 - exp(p))
 loss = -beta * log sigmoid(chosen log_odds - rejected log_odds), plus the supervised loss
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fsdpqlora.data.document import Document, first_target
+from fsdpqlora.objectives.base import Tensor
 from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective, logsigmoid
 from fsdpqlora.objectives.preference import AnswerBatch
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 NEARLY_CERTAIN = -1e-7  # a mean log-probability that has rounded to 0 would have infinite odds
 

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fsdpqlora.data.batch import MicroBatch, Step
-from fsdpqlora.objectives.base import Loss
+from fsdpqlora.objectives.base import Loss, Tensor
 from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, sum_by_answer
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from fsdpqlora.data.loader import Loader, StepRows
 
 
@@ -70,8 +68,8 @@ class PairwiseObjective(PreferenceObjective):
             total = total + weight * metrics["sft_loss"]
         return Loss(total, metrics)
 
-    def deal(self, loader: Loader, rows: StepRows) -> list[Any]:
-        steps = super().deal(loader, rows)
+    def split_step(self, loader: Loader, rows: StepRows) -> list[Any]:
+        steps = super().split_step(loader, rows)
         batches = [batch for step in steps for batch in step.micro_batches]
         targets = sum(len(each.targets) - int(each.answer_lengths[~each.is_chosen].sum()) for each in batches)
         return [PairStep(**vars(step), sft_targets=targets) for step in steps]

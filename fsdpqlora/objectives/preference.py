@@ -12,12 +12,10 @@ import numpy as np
 
 from fsdpqlora.data.batch import Array, MicroBatch, Step, collate
 from fsdpqlora.data.document import Document, Side
-from fsdpqlora.objectives.base import Objective
+from fsdpqlora.objectives.base import Objective, Tensor
 from fsdpqlora.runs.file_names import REFERENCE
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from fsdpqlora.data.loader import Loader, StepRows
     from fsdpqlora.model.runner import ModelRunner
     from fsdpqlora.objectives.context import RunContext
@@ -68,16 +66,16 @@ class PreferenceObjective(Objective):
                     is_chosen.append(side == Side.CHOSEN)
         return _with_answers(collate(documents, salt, shares_prefixes), counts, keys, is_chosen)
 
-    def deal(self, loader: Loader, rows: StepRows) -> list[Any]:
+    def split_step(self, loader: Loader, rows: StepRows) -> list[Any]:
         """Returns each rank's part of a step, without the reference log-probabilities."""
-        return loader.deal(rows, self.collate)
+        return loader.split_step(rows, self.collate)
 
     def scored_batches(self, step: Any) -> list[AnswerBatch[np.ndarray]]:
         """Returns all the batches of a step that need reference log-probabilities."""
         return step.micro_batches
 
     def make_step(self, loader: Loader, rows: StepRows, split: str) -> list[Step]:
-        steps = self.deal(loader, rows)
+        steps = self.split_step(loader, rows)
         if self.reference:
             for batch in (batch for step in steps for batch in self.scored_batches(step)):
                 batch.ref_logprobs[:] = self.reference.look_up(split, batch.answer_keys)

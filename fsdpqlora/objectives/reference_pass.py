@@ -64,7 +64,7 @@ class ReferencePass:
 
     def _batches_missing_ref_logprobs(self, known: set[int], loader: Loader, rows: StepRows, split: str) -> list[Step]:
         """Returns whole training micro-batches, so that both passes round alike and the first margin is 0."""
-        steps = self._objective.deal(loader, rows)
+        steps = self._objective.split_step(loader, rows)
         missing = []
         for batches in zip(*map(self._objective.scored_batches, steps), strict=True):
             keys = {key for batch in batches for key in batch.answer_keys}
@@ -105,4 +105,4 @@ class ReferencePass:
                     f"The run's reference needs --init_adapter {config.init_adapter}, which has changed.",
                     f"Restore the original adapter. {START_OVER}",
                 )
-        adapter.under_our_names(run.model.adapter_spec.saved_names).fill(run.model.added_tensors())
+        adapter.with_model_names(run.model.adapter_spec.saved_names).fill(run.model.added_tensors())

@@ -1,15 +1,12 @@
 """Implements supervised fine-tuning: `loss = -mean(log p(target))` over all target tokens of a step."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fsdpqlora.objectives.base import Loss, Objective
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from fsdpqlora.objectives.base import Loss, Objective, Tensor
 
 
 class Sft(Objective):
-    def loss(self, logprobs: "Tensor", batch: Any, step: Any) -> Loss:
+    def loss(self, logprobs: Tensor, batch: Any, step: Any) -> Loss:
         return Loss(-logprobs.sum(), {})
 
     def normalizer(self, step: Any) -> float:

@@ -4,14 +4,8 @@ m = beta * (chosen p - rejected p) - gamma
 loss = -(1 - e) * log sigmoid(m) - e * log sigmoid(-m), with e the label smoothing
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from fsdpqlora.objectives.base import Tensor
 from fsdpqlora.objectives.pairwise import Answers, PairwiseObjective, logsigmoid
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Simpo(PairwiseObjective):

@@ -54,7 +54,7 @@ def settings(plan: Plan) -> str:
     slices = f" in slices of {policy.slice_tokens:,}" if policy.slice_tokens else ""
     embedding = "; the embedding on the host" if policy.embedding_on_host else ""
     return (
-        f"{strategy}{plan.micro_steps} x {counted(plan.batch_size, 'row')} per rank and step, "
+        f"{strategy}{plan.micro_steps} x {counted(plan.batch_size, 'example')} per rank and step, "
         f"up to {policy.max_tokens:,} tokens at once{slices}; "
         f"of {counted(plan.layers, 'layer')}, {policy.recomputed} recomputed, {policy.offloaded} offloaded and "
         f"{policy.activations_offloaded} with their activations offloaded{embedding}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from fsdpqlora.config.flags import Config, is_non_default
 from fsdpqlora.errors import counted
-from fsdpqlora.model.precision import precision_on_a_gpu
+from fsdpqlora.model.precision import gpu_precision
 from fsdpqlora.planning.advice import MEMORY_FLAGS, replan
 from fsdpqlora.planning.planner import Plan, Planner
 from fsdpqlora.planning.workload import Workload
@@ -62,7 +62,7 @@ def _defaults_of_explicit_flags(config: Config, plan: Plan, is_resumed: bool) ->
     if config.init_adapter or config.lora_rank < Config.lora_rank:
         defaults.pop("lora_rank", None)
     if defaults.pop("precision", None) and config.precision == "fp32" and plan.machine.gpu_spec:
-        defaults["precision"] = precision_on_a_gpu("auto", plan.machine.has_bf16).name
+        defaults["precision"] = gpu_precision("auto", plan.machine.has_bf16).name
     return defaults
 
 
@@ -73,7 +73,7 @@ def _describe_slowdown(config: Config, flags: list[str], plan: Plan, faster: Pla
     if plan.machine.gpu_spec:
         words += f": {plan.tokens_per_second:,.0f} tokens/s, against {faster.tokens_per_second:,.0f} without {them}"
     if faster.rows_per_step != plan.rows_per_step:
-        words += f". Steps would then have {counted(faster.rows_per_step, 'row')} instead of {plan.rows_per_step:,}"
+        words += f". Steps would then have {counted(faster.rows_per_step, 'example')} instead of {plan.rows_per_step:,}"
     return f"{words}."
 
 

@@ -11,7 +11,7 @@ from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.files import read_json
 
 TOKENIZER_FLAGS = ("tokenizer_name", "add_tokens", "eos_token")
-OF_THE_FROZEN_WEIGHTS = ("train_type", "n_bits", "double_quant")
+QUANTIZATION_FLAGS = ("train_type", "n_bits", "double_quant")
 
 
 def with_first_stage(config: Config) -> Config:
@@ -25,7 +25,7 @@ def with_first_stage(config: Config) -> Config:
     if keeps_template(config):
         kept.append("chat_template_kwargs")
     if not explicit.keys() & {"model_name", "train_type"}:  # the base model includes its quantization
-        kept += OF_THE_FROZEN_WEIGHTS
+        kept += QUANTIZATION_FLAGS
     flags = {flag: getattr(record.config, flag) for flag in kept if record and is_non_default(record.config, flag)}
     if "model_name" not in explicit:
         flags |= _base_of(folder, record)

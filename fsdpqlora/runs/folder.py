@@ -17,7 +17,7 @@ from fsdpqlora.config.flags import logs_to
 from fsdpqlora.config.sections import ModelConfig, TrainerConfig
 from fsdpqlora.errors import UserError, explaining_write_errors, short_list
 from fsdpqlora.runs.file_names import LOGS, REFERENCE, WEIGHTS
-from fsdpqlora.runs.own_files import foreign_files, has_been_edited, holds_a_result, is_own_checkpoint, own_files
+from fsdpqlora.runs.own_files import foreign_files, has_been_edited, has_result, is_own_checkpoint, own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.runs.subfolders import partial_folder, recover_folder, remove_folder
 from fsdpqlora.system.atomic import atomic_write, move_files, staging_folder, sync, sync_folder, write_json
@@ -65,13 +65,13 @@ class RunFolder:
             if old not in spared:
                 remove_folder(old)
 
-    def holds_a_result(self) -> bool:
+    def has_result(self) -> bool:
         record = self.read()
-        return bool(record and holds_a_result(self.path, record.files))
+        return bool(record and has_result(self.path, record.files))
 
     def holds_work(self) -> bool:
         best = read_record(self.best)
-        return bool(self.checkpoints() or self.holds_a_result() or (best and best.steps))
+        return bool(self.checkpoints() or self.has_result() or (best and best.steps))
 
     def check_usable(self, config: ModelConfig, run: ExitStack) -> None:
         """Checks that a run may write here. An existing run is locked at once, so it cannot change while it is read."""
@@ -141,7 +141,7 @@ class RunFolder:
             file.write_bytes(content)
 
     @contextmanager
-    def replacing_the_result(self, step: int) -> Iterator[Path]:
+    def replacing_result(self, step: int) -> Iterator[Path]:
         """Yields an empty folder. Its files replace the old result only after all of them are written."""
         with staging_folder(partial_folder(self.path / STAGE)) as stage:
             yield stage

@@ -95,6 +95,11 @@ def files_of_unlisted_merge(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if UNLISTED_MERGE_FILES.fullmatch(path.name) or path.name in code]
 
 
+def unlisted_checksums(files: dict[str, Path], listing: Path, checksums: Callable[[Path], Any]) -> dict[str, Any]:
+    """Returns checksums for a merge of format 2, which listed none. A file newer than the listing has been edited."""
+    return {name: checksums(path) for name, path in files.items() if path.stat().st_mtime <= listing.stat().st_mtime}
+
+
 def _refuse_later_format(content: dict[str, Any], latest: int, name: Path) -> None:
     if isinstance(version := content.get("format_version"), int) and version > latest:
         raise UserError(f"{name} was written by a later release of fsdpqlora.", "Upgrade to open it.")

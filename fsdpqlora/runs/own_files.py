@@ -22,7 +22,7 @@ def listed_files(folder: Path) -> list[str]:
     return record.files if record else []
 
 
-def holds_a_result(folder: Path, files: Iterable[str]) -> bool:
+def has_result(folder: Path, files: Iterable[str]) -> bool:
     return any(WEIGHTS.fullmatch(path.name) for path in own_files(folder, files))
 
 

@@ -53,11 +53,11 @@ class ResumeState:
             raise UserError(f"{folder.path} already holds a trained model.", START_OVER)
         if not config.resume:
             raise UserError(f"{folder.path} already holds a run, and --resume is false.", START_OVER)
-        earlier = cls(str(folder.path), record, folder.holds_a_result(), folder.checkpoints())
+        earlier = cls(str(folder.path), record, folder.has_result(), folder.checkpoints())
         earlier._check_explicit_flags(config)
         return earlier
 
-    def with_its_settings(self, config: Config) -> Config:
+    def with_saved_flags(self, config: Config) -> Config:
         """Returns the config with the run's own values for the flags that change the result and are not explicit."""
         saved = self.record.config
         explicit = _explicit(config)
@@ -128,12 +128,12 @@ class ResumeState:
         kept = self.record.rows_per_step
         implied = explicit_rows_per_step(replace(config, rows_per_step=None), ranks)
         if (asked := config.rows_per_step or implied) not in (None, kept):
-            log.warning(f"The run keeps its {counted(kept, 'row')} per step, although these flags imply {asked}.")
+            log.warning(f"The run keeps its {counted(kept, 'example')} per step, although these flags imply {asked}.")
         accumulation = config.gradient_accumulation_steps if implied in (None, kept) else 1
         batch_size = batch_size_of(config)
         return replace(config, rows_per_step=kept, batch_size=batch_size, gradient_accumulation_steps=accumulation)
 
-    def at_its_commit(self, config: ModelConfig) -> ModelConfig:
+    def with_saved_commit(self, config: ModelConfig) -> ModelConfig:
         """Pins a model on the hub to the run's commit, because the model may have changed since."""
         commit = self.record.model_commit
         return replace(config, revision=commit) if commit and not os.path.isdir(config.model_name) else config
@@ -147,7 +147,7 @@ class ResumeState:
             return any(asked[flag] != getattr(saved, flag) for flag in flags if flag in asked)
 
         saved_rows = self.record.rows_per_step
-        step_size = f"{counted(saved_rows, 'row')} per step"
+        step_size = f"{counted(saved_rows, 'example')} per step"
         rows = explicit_rows_per_step(explicit, ranks)
         if differ("batch_size", "gradient_accumulation_steps", "rows_per_step") and rows not in (None, saved_rows):
             raise self._conflict(f"a finished run with {step_size}, and these flags ask for {rows}")
@@ -179,7 +179,7 @@ def inherit_flags(config: Config, resume: ResumeState | None) -> Config:
     """Returns the config with a resumed run's values for the flags that are not explicit, and logs those values."""
     if not resume:
         return config
-    inherited = resume.with_its_settings(config)
+    inherited = resume.with_saved_flags(config)
     if flags := [each.name for each in fields(Config) if getattr(config, each.name) != getattr(inherited, each.name)]:
         log.info(f"Keeping the run's own {' '.join(f'--{flag} {_shown(getattr(inherited, flag))}' for flag in flags)}")
     return inherited

@@ -64,7 +64,7 @@ def preflight(job: TrainingJob, machine: Machine, world: World) -> tuple[Plan, K
         plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     log.info(f"Plan: {report.settings(plan)}. That should take {report.sizes(plan)}")
 
-    world = world.sharded_by(plan.strategy)
+    world = world.with_strategy(plan.strategy)
     if machine.gpu_memory:  # a dry run is useless on a CPU, where running out of memory kills the process
         plan, world = _dry_run_until_it_fits(planner, config, job, plan, kernels, world)
     return plan, kernels, world
@@ -88,7 +88,7 @@ def _dry_run_until_it_fits(
                 f"GPU memory is so tight that steps will be slow. Continuing with {report.settings(slow_but_working)}. "
                 f"To fix that, {flags_to_change(config)}."
             )
-            return slow_but_working, world.sharded_by(slow_but_working.strategy)
+            return slow_but_working, world.with_strategy(slow_but_working.strategy)
         if not safer:
             raise UserError(
                 f"The GPU ran out of memory on the largest micro-batch ({report.settings(plan)}).",
@@ -99,7 +99,7 @@ def _dry_run_until_it_fits(
         )
         log.warning(f"The dry run {problem}. Continuing with {report.settings(safer)}.")
         plan = safer
-        world = world.sharded_by(plan.strategy)
+        world = world.with_strategy(plan.strategy)
         margin *= 2
 
 

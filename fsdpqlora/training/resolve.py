@@ -94,7 +94,7 @@ def resolve(
     _log_default_and_ignored_flags(flags, command)
 
     model = ModelConfig.of(flags, **resume.record.quantization() if resume and recipe_of(flags).quantizer else {})
-    pinned = resume.at_its_commit(model) if resume else model
+    pinned = resume.with_saved_commit(model) if resume else model
     pretrained = world.local_main_first(lambda: Pretrained.open(pinned, description_only=command != "train"))
     with world.together():
         pretrained = with_template_tokens(model, data_config, pretrained, resume)
@@ -107,7 +107,7 @@ def resolve(
         if world.is_main and command == "plan":
             data = _open_local_data(data_config, pretrained, length)
         elif world.is_main:
-            data = _open_data(data_config, pretrained, length, counts_a_stream=flags.max_steps == -1)
+            data = _open_data(data_config, pretrained, length, count_stream=flags.max_steps == -1)
     facts = world.run_on_main(lambda: _measure(command, flags, data, length, explicit_rows))
     flags = replace(flags, objective=facts.objective)  # type: ignore[arg-type]
     steps = count_steps(flags, facts.rows or 0, facts.workload.rows_per_step)
@@ -134,10 +134,10 @@ def _objective(name: str, flags: Config) -> Objective:
     return objective_class(name)(section(PreferenceFlags, flags))
 
 
-def _open_data(config: DataConfig, pretrained: Pretrained, length: int, counts_a_stream: bool) -> TrainingData:
+def _open_data(config: DataConfig, pretrained: Pretrained, length: int, count_stream: bool) -> TrainingData:
     encoder = Encoder(config, pretrained.tokenizer, length, pretrained.vocab_size, stop_tokens([], pretrained.files))
     longest = 0 if config.context_length else pretrained.max_positions or MAX_CONTEXT_LENGTH
-    return open_data(encoder, counts_a_stream, longest)
+    return open_data(encoder, count_stream, longest)
 
 
 def _open_local_data(config: DataConfig, pretrained: Pretrained, length: int) -> TrainingData | None:
@@ -145,7 +145,7 @@ def _open_local_data(config: DataConfig, pretrained: Pretrained, length: int) ->
     sources = find_sources(config)
     if all(isinstance(source.rows, FileRows) for source in (*sources.training, *sources.evaluation)):
         try:
-            return _open_data(config, pretrained, length, counts_a_stream=False)
+            return _open_data(config, pretrained, length, count_stream=False)
         except NoTokenizer:
             log.warning("The examples are not measured. Pass --tokenizer_name to tokenize them.")
     return None

@@ -91,7 +91,7 @@ def announcement(record: RunRecord, steps: int) -> str:
     return (
         f"Training {config.llama_pro_path or config.model_name} by {method} on "
         f"{record.world_size} x {record.device_name}, in {record.precision} with {record.kernels} kernels: "
-        f"{counted(steps, 'step')} of {counted(record.rows_per_step, 'row')}, at a learning rate of {config.lr:g}"
+        f"{counted(steps, 'step')} of {counted(record.rows_per_step, 'example')}, at a learning rate of {config.lr:g}"
     )
 
 

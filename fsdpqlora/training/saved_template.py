@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fsdpqlora.config.sections import DataConfig, ModelConfig
-from fsdpqlora.data.chat.chat_template import TemplateSource, template_in
+from fsdpqlora.data.chat.chat_template import TemplateSource, read_template
 from fsdpqlora.data.chat.prompt_formats import is_prompt_format, prompt_format_of
-from fsdpqlora.data.dataset import BY_PREFERENCE, TEMPLATED, TrainingData
+from fsdpqlora.data.dataset import CHAT_FORMATS, FORMAT_PRIORITY, TrainingData
 from fsdpqlora.errors import UserError, first_line
 from fsdpqlora.runs.first_stage import keeps_template
 from fsdpqlora.runs.record import RunRecord, read_record
@@ -37,7 +37,7 @@ def find_first_stage(config: ModelConfig, data: DataConfig, resume: ResumeState 
     if config.tokenizer_name not in (None, record and record.config.tokenizer_name):
         return None
     try:
-        template = template_in(folder)
+        template = read_template(folder)
     except (OSError, ValueError) as error:
         raise UserError(f"The chat template in {folder} cannot be read ({first_line(error)}).") from None
     # A flag that asks for chats gets the base model's template instead of a prompt format.
@@ -49,18 +49,18 @@ def find_first_stage(config: ModelConfig, data: DataConfig, resume: ResumeState 
 def template_to_save(data: TrainingData, first: FirstStage | None) -> SavedTemplate:
     """Returns the first stage's template if the flags keep it and its kwargs, and otherwise this run's template."""
     config = data.encoder.config
-    own = SavedTemplate(data.template_to_ship(), data.formats, data.end_tokens())
+    own = SavedTemplate(data.trained_template(), data.formats, data.end_tokens())
     if not first or not keeps_template(config):
         return own
     if first.record:
         is_same_mode = config.chat_template_kwargs == first.record.config.chat_template_kwargs
         if not (first.record.has_own_template and is_same_mode):  # no template means no prompts were trained
             return own
-    elif TEMPLATED & set(data.formats):  # an adapter from elsewhere does not record its template kwargs
+    elif CHAT_FORMATS & set(data.formats):  # an adapter from elsewhere does not record its template kwargs
         return own
     prompt_format = prompt_format_of(first.template)
     saved_format = prompt_format.name if prompt_format else "chat"
-    if others := sorted(set(data.formats) & set(BY_PREFERENCE) - {saved_format}):
+    if others := sorted(set(data.formats) & set(FORMAT_PRIORITY) - {saved_format}):
         log.warning(
             f"Some examples are trained as {' and '.join(others)}, but the result keeps --init_adapter's template. "
             "--prompt_format chat trains examples through a chat template."

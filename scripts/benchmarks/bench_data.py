@@ -38,8 +38,8 @@ def measure(model: str, path: Path, streaming: bool, cache: str) -> tuple[float,
     os.environ["XDG_CACHE_HOME"] = cache
     encoder = Encoder(DataConfig(dataset=str(path), packing=True, streaming=streaming), tokenizer, 2048, len(tokenizer))
     started = time.perf_counter()
-    loader = Loader(open_data(encoder, counts_a_stream=False).training, 2, 4, 2)
-    for _ in map(loader.deal, loader.epoch()):
+    loader = Loader(open_data(encoder, count_stream=False).training, 2, 4, 2)
+    for _ in map(loader.split_step, loader.epoch()):
         pass
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 

@@ -94,7 +94,7 @@ def _int8_ways(x: torch.Tensor, weight: QuantizedWeight, scales: torch.Tensor, b
 
 
 def grouped(kind: WeightKind, counts: list[int], triton: Kernels, samples: RandomInputs) -> Iterator[tuple[str, Ways]]:
-    """Yields the ways to multiply by a mixture's `gate_up_proj`, for four experts a token."""
+    """Yields the ways to multiply by an MoE's `gate_up_proj`, for four experts a token."""
     stack = samples.stack(kind)
     dense = samples.normal(*kind.shape)
     adapter = samples.normal(kind.experts, 4, kind.shape[1]).mT

@@ -36,8 +36,8 @@ def main() -> None:
     parser.add_argument("test", type=Path)
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--objectives", nargs="+", default=["dpo", "orpo", "simpo", "kto"])
-    parser.add_argument("--rates", type=float, nargs="+", default=[None], help="Unset: the default")
-    parser.add_argument("--betas", type=float, nargs="+", default=[None], help="Unset: the default")
+    parser.add_argument("--rates", type=float, nargs="+", default=[None], help="Default: the default")
+    parser.add_argument("--betas", type=float, nargs="+", default=[None], help="Default: the default")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)  # so it trains in this process

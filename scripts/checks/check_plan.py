@@ -75,7 +75,7 @@ def print_allowances(record: dict[str, Any], peaks: Peaks) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to train.py.", allow_abbrev=False)
     parser.add_argument("shape", type=Path, help="a folder with a config.json")
-    parser.add_argument("--layers", type=int, nargs="+", default=[None], help="the depths to try. Unset: its own")
+    parser.add_argument("--layers", type=int, nargs="+", default=[None], help="the depths to try. Default: its own")
     arguments, flags = parser.parse_known_args()
     results = []
     for layers in arguments.layers:

@@ -7,7 +7,7 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
-from fsdpqlora import Config, cli
+from fsdpqlora import cli
 from fsdpqlora.commands.doctor import collectives
 from fsdpqlora.commands.doctor import gpu as gpu_checks
 from fsdpqlora.commands.doctor import host as host_checks
@@ -73,7 +73,7 @@ def test_dockers_small_shared_memory_and_a_small_disk(monkeypatch):
     monkeypatch.setattr(host_checks.shutil, "disk_usage", lambda path: Usage(2**26))
     assert "--shm-size" in list(host_checks.check_memory(gpus=2))[-1].fix
     assert list(host_checks.check_memory(gpus=1))[-1].status == "ok"
-    assert "HF_HOME" in next(host_checks.check_disks(Config())).fix
+    assert "HF_HOME" in next(host_checks.check_disks(None)).fix
 
 
 def test_doctors_flags_reach_its_checks(llama, tmp_path, monkeypatch, capsys):

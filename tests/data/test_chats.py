@@ -231,7 +231,7 @@ def test_kwargs_come_from_the_flag_and_from_the_column(tmp_path):
     assert prompts == [served(tokenizer, chat("q"), reasoning_effort=effort) for effort in ("high", "low", "high")]
     with pytest.raises(UserError, match="no variable effort"):
         load(path, tokenizer, chat_template_kwargs='{"effort": "low"}')
-    tokenizer.chat_template = data.template_to_ship()
+    tokenizer.chat_template = data.trained_template()
     assert [served(tokenizer, chat("q"), **kwargs) for kwargs in ({}, {"reasoning_effort": "low"})] == prompts[:2]
 
 
@@ -246,7 +246,7 @@ def test_the_trained_mode_is_shipped_if_the_template_defaults_to_neither(tmp_pat
     data = load(write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat("q", said)}]), tokenizer)
     ((trained, _),) = turns_in(data.training.documents())
     assert tokenizer.decode(trained).endswith(opening)
-    tokenizer.chat_template = data.template_to_ship()
+    tokenizer.chat_template = data.trained_template()
     assert served(tokenizer, chat("q")) == trained
 
 
@@ -478,5 +478,5 @@ def test_text_that_was_rendered_beforehand_keeps_its_end_and_its_template(tmp_pa
     start = "<s>" if "text" in row else ""  # a pair's prompt is the served one, and this template writes no start token
     assert "".join(read_rows(path, tokenizer)[0]) == f"{start}{prompt}Hello<|im_end|>"
     data = load(path, tokenizer)
-    assert data.template_to_ship() == (None if "text" in row else tokenizer.chat_template)
+    assert data.trained_template() == (None if "text" in row else tokenizer.chat_template)
     assert tokenizer.convert_ids_to_tokens(data.end_tokens()) == ["<|im_end|>", "</s>"]

@@ -165,7 +165,7 @@ def test_the_template_that_ships_writes_the_trained_prompt(tmp_path, row, flags,
     tokenizer = tokenizer_with("lfm2", merges)
     data = load(write_jsonl(tmp_path / "rows.jsonl", [row]), tokenizer, **flags)
     ((prompt, _),) = turns_in(data.training.documents())
-    tokenizer.chat_template = data.template_to_ship()
+    tokenizer.chat_template = data.trained_template()
     assert served(tokenizer, [{"role": role, "content": text} for role, text in asked.items()]) == prompt
     prompter = Prompter(data.formats, data.encoder.config, tokenizer, {})
     assert prompter.encode(asked["user"], None, asked.get("system")) == prompt

@@ -129,7 +129,7 @@ def test_the_shipped_template_asks_in_the_trained_mode_and_the_answer_reads_back
         tokenizer, messages = tokenizer_with(name), [ask(1), answer(1, thinks)]
         data = load(write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages}]), tokenizer, 99999)
         ((context, target),) = turns_in(data.training.documents())
-        tokenizer.chat_template = data.template_to_ship()
+        tokenizer.chat_template = data.trained_template()
         assert served(tokenizer, as_a_client_sends(name, tokenizer, messages[:1], None)[0]) == context
         prompter = Prompter(["chat"], data.encoder.config, tokenizer, {})
         assert prompter.encode("ASK1", None, None) == context

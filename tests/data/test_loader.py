@@ -128,6 +128,6 @@ def test_tokens_are_cached_until_anything_changes(tmp_path, monkeypatch):
 
 def test_a_rank_without_rows_runs_real_tokens_without_targets():
     document = Document(np.array([[7, IGNORED], [8, 8], [9, 9]]), 0)
-    busy, idle = Loader(None, 1, 1, ranks=2).deal(StepRows([[document]]))
+    busy, idle = Loader(None, 1, 1, ranks=2).split_step(StepRows([[document]]))
     assert (idle.micro_batches[0].input_ids.tolist(), len(idle.micro_batches[0].targets)) == ([7, 8], 0)
     assert busy.micro_batches[0].targets.tolist() == [8, 9]

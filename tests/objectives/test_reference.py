@@ -16,6 +16,7 @@ from fsdpqlora import UserError
 from fsdpqlora.errors import Stopped
 from fsdpqlora.export.redact import public_copy
 from fsdpqlora.objectives.reference import ReferenceTable
+from fsdpqlora.runs.record import read_record
 from fsdpqlora.training.step import TrainStep
 from tests.runs.test_resume import on_a_cpu, result
 from tests.support import oracle, toys
@@ -154,7 +155,7 @@ def test_rewards_are_reported_everywhere_and_the_reference_is_not_published(trai
     card = (run.folder / "README.md").read_text()
     assert "| Evaluation reward accuracy | 1 |" in card and f"--objective={objective}" in card
     assert json.loads((run.folder / "best/run.json").read_text())["eval_loss"] == min(run.evaluations)
-    with public_copy(run.folder, run.record, card) as copy:
+    with public_copy(run.folder, read_record(run.folder), card) as copy:
         assert (copy / "loss.png").exists() and not (copy / "reference.npz").exists()
     assert "text" in as_json("generate", run.folder / "best", prompt="1:", max_new_tokens=2, device=toys.DEVICE)
 

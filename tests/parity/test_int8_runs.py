@@ -107,7 +107,7 @@ def with_few_levels(config):
 
 
 def test_a_poor_gradient_stops_the_run_with_its_figure(train, base):
-    with pytest.raises(UserError, match=r"off by \d\.\d{3} of the exact one's norm, and the limit is 0\.2"):
+    with pytest.raises(UserError, match=r"off by \d\.\d{3} of the exact gradient's norm, and the limit is 0\.2"):
         train(1, with_few_levels, kernels="torch", **base, **STEP)
 
 

@@ -47,7 +47,7 @@ def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
 
 def with_every_cpu_shortcut(matmul, config):
     """Those that a toy is too narrow for, whichever matmul is the faster here."""
-    with patch.multiple(select_kernels, WORTH_TIMING=0, fastest_cpu_matmul=lambda *_: matmul):
+    with patch.multiple(select_kernels, MIN_HIDDEN_SIZE_TO_TIME=0, fastest_cpu_matmul=lambda *_: matmul):
         return fsdpqlora.train(config)
 
 

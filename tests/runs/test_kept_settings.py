@@ -242,7 +242,7 @@ def test_an_evaluation_split_stays_one_of_the_runs_evaluation_data():
     saved = Config(eval_dataset="org/evals", eval_split="test")
     earlier = ResumeState("run", RunRecord(config=saved, status="stopped"), has_result=False, checkpoints=[])
     lines = ("--eval_split dev", "--eval_dataset org/evals", "--eval_dataset other.csv")
-    found = [earlier.with_its_settings(parse(line)) for line in lines]
+    found = [earlier.with_saved_flags(parse(line)) for line in lines]
     expected = [("org/evals", "dev"), ("org/evals", "test"), ("other.csv", None)]
     assert [(config.eval_dataset, config.eval_split) for config in found] == expected
 
@@ -278,7 +278,7 @@ def test_format_2s_prompt_format_survives_its_own_command_and_trls(formats, flag
     record = json.loads((FIXTURES / "format-2/run/run.json").read_text())
     record = migrate(record | {"config": record["config"] | flags, "prompt_formats": formats}, "run")
     earlier = ResumeState("run", RunRecord(config=Flags.from_dict(record["config"])), has_result=False, checkpoints=[])
-    found = [earlier.with_its_settings(parse(line)).prompt_format for line in ("", "--prompt_format trl")]
+    found = [earlier.with_saved_flags(parse(line)).prompt_format for line in ("", "--prompt_format trl")]
     assert found == [expected, expected.replace("auto", "trl")]
 
 

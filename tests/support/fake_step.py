@@ -137,7 +137,7 @@ def solver_patches():
 
 def own_steps(job, plan, world, count):
     loader = Loader(job.data.training, plan.batch_size, plan.rows_per_step, world.size)
-    return [loader.deal(rows)[world.rank] for rows in islice(loader.endless(0), count)]
+    return [loader.split_step(rows)[world.rank] for rows in islice(loader.endless(0), count)]
 
 
 def watch_steps(config, world):

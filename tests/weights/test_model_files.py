@@ -158,7 +158,7 @@ def test_a_tokenizer_from_elsewhere(train, llama, tmp_path):
 def train_in_small_parts(config):
     with (
         patch.object(writer, "MAX_SHARD_BYTES", 200_000),
-        patch.object(hqq, "SOLVED_AT_ONCE", 2**13),
+        patch.object(hqq, "SOLVER_CHUNK_NUMEL", 2**13),
         patch.object(lazy, "CHUNK_VALUES", 2**12),
     ):
         return fsdpqlora.train(config)

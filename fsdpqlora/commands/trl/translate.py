@@ -18,7 +18,7 @@ from fsdpqlora.config.types import Count, Names, NonNegative, convert_flag
 from fsdpqlora.data.readers.resolve import has_split
 from fsdpqlora.distributed.cluster_env import launcher_env
 from fsdpqlora.errors import UserError, suggestion
-from fsdpqlora.runs.first_stage import OF_THE_FROZEN_WEIGHTS
+from fsdpqlora.runs.first_stage import QUANTIZATION_FLAGS
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.record import read_record
 
@@ -79,7 +79,7 @@ def _init_adapter_flags(given: TrlArguments) -> Flags:
     if not record or given.keys() & {"load_in_4bit", "use_dora"}:
         return {"use_peft": True}
     saved = vars(record.config)
-    kept = [flag for flag in OF_THE_FROZEN_WEIGHTS if saved[flag] != getattr(Config, flag)]
+    kept = [flag for flag in QUANTIZATION_FLAGS if saved[flag] != getattr(Config, flag)]
     return {"train_type": saved["train_type"]} | {flag: saved[flag] for flag in kept if flag not in given}
 
 

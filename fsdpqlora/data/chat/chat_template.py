@@ -55,11 +55,11 @@ def choose_template(config: DataConfig, tokenizer: Any, start: str) -> "ChatTemp
     return ChatTemplate("chat", source, tokenizer)
 
 
-def template_in(path: Path) -> TemplateSource | None:
+def read_template(path: Path) -> TemplateSource | None:
     """Returns the template in a Jinja or JSON file, or in a model's or an adapter's folder."""
     if path.is_dir():
         files = (path / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
-        source = next(filter(None, (template_in(file) for file in files if file.is_file())), None)
+        source = next(filter(None, (read_template(file) for file in files if file.is_file())), None)
         others = {file.stem: file.read_text("utf-8") for file in path.glob("additional_chat_templates/*.jinja")}
         return others | {"default": source} if others and isinstance(source, str) else source
     text = path.read_text(encoding="utf-8-sig")
@@ -71,7 +71,7 @@ def _load_template(name: str) -> TemplateSource:
     path = Path(name).expanduser()
     try:
         if path.exists():
-            source = template_in(path)
+            source = read_template(path)
         else:
             from transformers import AutoTokenizer
 

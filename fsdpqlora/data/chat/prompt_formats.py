@@ -29,7 +29,7 @@ USER_TURNS = {
     "response": "message.content + ('' if message.content.endswith(marker) else marker)",
     "raw": "message.content",
 }
-TAKE_AN_INPUT = ("alpaca", "question")
+FORMATS_WITH_INPUT = ("alpaca", "question")
 
 
 def is_prompt_format(source: Any) -> bool:
@@ -50,7 +50,7 @@ def prompt_format_of(source: Any) -> PromptFormat | None:
     return next((PromptFormat(name, marker) for name in USER_TURNS if _source(name, marker) in source), None)
 
 
-def prompt_in(prompt_format: str, messages: list[Row], end: str, marker: str = "") -> str:
+def format_prompt(prompt_format: str, messages: list[Row], end: str, marker: str = "") -> str:
     return _compiled(prompt_format, marker).render(messages=messages, eos_token=end)
 
 
@@ -66,7 +66,7 @@ def as_chat_template(prompt_format: str, marker: str, start: str, joins_spaces: 
 
 
 def _source(prompt_format: str, marker: str) -> str:
-    if prompt_format in TAKE_AN_INPUT:
+    if prompt_format in FORMATS_WITH_INPUT:
         preamble = _SET_INPUT
         system = ""
     else:

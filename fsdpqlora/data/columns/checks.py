@@ -80,7 +80,7 @@ class ColumnChecks:
         self._first: list[tuple[str, ReadExample, Any]] | None = None  # the first block's unused cells
 
     def check(self, name: str, block: list[ReadExample], sample: Sample) -> None:
-        block = [each for each in block if not each.shape.is_trls and (each.answer or self._needs_answers)]
+        block = [each for each in block if not each.shape.follows_trl and (each.answer or self._needs_answers)]
         trains_only_answers = self._config.train_on not in ("all", "all_but_prompts")
         if self._may_lack_the_answer and self._first is None and trains_only_answers:
             _check_chats_have_answers(block, sample)
@@ -110,7 +110,7 @@ class ColumnChecks:
             if column in example.roles or example.shape.roles.get(column) == "reasoning":  # it may be an on/off flag
                 continue
             for path, value in _fields_to_check(column, cell, example.roles):
-                if not (is_empty(value) or self._columns.is_ignored(path) or self._columns.is_typed(path)):
+                if not (is_empty(value) or self._columns.is_ignored(path) or self._columns.is_explicit(path)):
                     yield path, value
 
 

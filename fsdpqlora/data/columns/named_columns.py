@@ -30,7 +30,7 @@ def check_flags_found_columns(
             raise UserError(f"--{flag} {name} is not among the columns: {short_list(known, 30)}.{hint}")
 
 
-def settled_reasoning_column(config: DataConfig, training: DataStats, others: list[DataStats]) -> str | None:
+def resolve_reasoning_column(config: DataConfig, training: DataStats, others: list[DataStats]) -> str | None:
     """Resolves `--reasoning_column any` to one column name, or to None, if that reads the data in the same way."""
     if config.reasoning_column != ANY_REASONING:
         return config.reasoning_column

@@ -73,7 +73,7 @@ class Columns:
         self._paths = [name for name in self._explicit if "." in name]
         self._ignored_paths = [name for name in listed(config.ignore_columns) if "." in name]
 
-    def is_typed(self, column: str) -> bool:
+    def is_explicit(self, column: str) -> bool:
         """Returns whether a flag names the column."""
         return plain_name(column) in map(plain_name, self._explicit)
 
@@ -136,7 +136,7 @@ class Columns:
             templated,
             {part: [_column(name, row) for name in columns[1:]] for part, columns in found.items()},
             [] if has_no_other else [_column(name, row) for name in _among(free, *asking)],
-            is_trls=bool(as_trl),
+            follows_trl=bool(as_trl),
         )
 
     def _as_trl(self, row: Row, names: list[str]) -> Parts | None:
@@ -188,7 +188,7 @@ class Columns:
         return "pair", self._pair(row, prompts, chosen or completions, sample)[1] | parts
 
     def _candidates_and_winner(self, row: Row, names: list[str], sample: Sample) -> dict[str, str]:
-        columns = [column for column in row if plain_name(column) in names and not self.is_typed(column)]
+        columns = [column for column in row if plain_name(column) in names and not self.is_explicit(column)]
         candidates = [_named("candidate_columns", name, row) for name in listed(self._config.candidate_columns)]
         candidates = candidates or self.winners.candidates_among(columns, sample)
         if winner := self._config.winner_column:
@@ -238,7 +238,7 @@ class Columns:
         found = {part: columns for part, columns in found.items() if part not in self.templates}
         is_a_chat = any(holds_messages(cell_at(row, column)) for column in found.get("prompt", ()))
         if names and not (all(found.values()) or self.templates or is_a_chat):  # a chat's "answer" may be for grading
-            free = [name for name in names if not self.is_typed(name)]
+            free = [name for name in names if not self.is_explicit(name)]
             found = dict(zip(found, inferred_pair(free, (found["prompt"], found["completion"]), sample), strict=True))
         if not all(found.values()):
             raise BadRow("unknown columns", "its columns make no known shape.")

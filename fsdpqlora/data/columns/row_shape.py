@@ -22,7 +22,7 @@ class RowShape:
     templated: list[str] = field(default_factory=list)
     spares: dict[str, list[str]] = field(default_factory=dict)  # the columns to try if a part's column is empty
     questions: list[str] = field(default_factory=list)  # other prompt-like columns, which may just repeat the prompt
-    is_trls: bool = False  # whether the row is read as in TRL, which ignores all other columns
+    follows_trl: bool = False  # whether the row is read as in TRL, which ignores all other columns
 
     @cached_property
     def roles(self) -> dict[str, str]:

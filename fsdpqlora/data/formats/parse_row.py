@@ -12,7 +12,7 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.chat_template import THINK_TAGS
 from fsdpqlora.data.chat.messages import CALL_KEYS, CONTENT_KEYS, Chat, holds_messages, is_a_chat, read_chat, role_of
-from fsdpqlora.data.chat.prompt_formats import GUANACO_MARKER, TAKE_AN_INPUT, USER_TURNS, prompt_in
+from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, GUANACO_MARKER, USER_TURNS, format_prompt
 from fsdpqlora.data.columns.advice import Flags, advise
 from fsdpqlora.data.columns.names import MASKS, TOKENIZED_PAIR
 from fsdpqlora.data.columns.paths import ABSENT, cell_at
@@ -102,7 +102,7 @@ class ExampleParser:
                 self._advice[tuple(row)] = advise(problem.reason, row, self.state.sample, self.columns, self._parses)
             raise BadRow(problem.reason, f"{problem}{self._advice.get(tuple(row), '')}") from None
 
-    def exchange_in(self, example: Example) -> tuple[str, str]:
+    def prompt_and_answer(self, example: Example) -> tuple[str, str]:
         """Returns the text before the last trained answer, and that answer without its reasoning."""
         example = next(iter(example.answers.values())) if isinstance(example, Preference) else example
         if isinstance(example, Pair):
@@ -183,9 +183,9 @@ class ExampleParser:
         return self._answer(row, shape, cells)
 
     def _check_for_images(self, row: Row, shape: RowShape) -> None:
-        for path in [] if shape.is_trls else self.state.sample.images:
+        for path in [] if shape.follows_trl else self.state.sample.images:
             cell = cell_at(row, path)
-            is_wanted = self.columns.is_typed(path) or self.columns.is_ignored(path) or path in shape.templated
+            is_wanted = self.columns.is_explicit(path) or self.columns.is_ignored(path) or path in shape.templated
             is_wanted |= shape.roles.get(path) in ("answer", "chosen", "rejected")
             is_wanted |= path in shape.roles and " " in str(cell)
             if cell is not ABSENT and is_image(path, cell) and not is_wanted:
@@ -330,7 +330,7 @@ class ExampleParser:
         return replace(chat, kwargs=self._kwargs | extra.kwargs)
 
     def _check_for_inline_images(self, prompts: Iterable[str]) -> None:
-        if self._config.check_columns and not self.state.shape.is_trls:
+        if self._config.check_columns and not self.state.shape.follows_trl:
             for image in filter(None, map(INLINE_IMAGE.search, prompts)):
                 raise BadRow("not text", f"its prompt has the image {shown([image[0]])}, and only text is trained.")
 
@@ -357,13 +357,13 @@ class ExampleParser:
             if not is_empty(extra.system):
                 self._note(f"The column {shape.parts['system']} is the system prompt")
             return self._chat(turns, extra, context=1)
-        if extra.tools or (style in TAKE_AN_INPUT and (extra.history or not is_empty(extra.system))):
+        if extra.tools or (style in FORMATS_WITH_INPUT and (extra.history or not is_empty(extra.system))):
             columns = shlex.join(shape.parts[part] for part in ("system", "history", "tools") if part in shape.parts)
             raise UserError(
                 f"The prompt format {style} has no place for some columns.",
                 f"Pass --prompt_format chat, or --ignore_columns {columns}",
             )
-        if style not in TAKE_AN_INPUT:
+        if style not in FORMATS_WITH_INPUT:
             messages = [{"role": "user", "content": extra.around(prompt)}]
             if extra.history or extra.system:
                 earlier = [*extra.history, *messages]
@@ -376,7 +376,7 @@ class ExampleParser:
         is_bare = style == "raw" and len(messages) == 1
         end = getattr(self._tokenizer, "eos_token", "")
         marker = self._style.inherited.marker if self._style.inherited else ""
-        prompt = messages[0]["content"] if is_bare else prompt_in(style, messages, end, marker)
+        prompt = messages[0]["content"] if is_bare else format_prompt(style, messages, end, marker)
         return Pair(style, prompt, completion, is_common_start=shape.name == "whole")
 
     def _text(self, text: str | Iterator[str]) -> Pair | PlainText:

@@ -6,7 +6,7 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.chat_template import ChatTemplate, choose_template, own_template
 from fsdpqlora.data.chat.messages import Chat
-from fsdpqlora.data.chat.prompt_formats import prompt_format_of, prompt_in
+from fsdpqlora.data.chat.prompt_formats import format_prompt, prompt_format_of
 from fsdpqlora.data.columns.row_shape import RowShape
 from fsdpqlora.data.formats.examples import Pair
 from fsdpqlora.data.readers.rows import plain_name
@@ -60,7 +60,7 @@ class PromptStyle:
                 "tools, reasoning or several answers to train.",
                 "Pass --prompt_format chat to replace that format.",
             )
-        prompt = prompt_in(self.inherited.name, earlier, self._tokenizer.eos_token, self.inherited.marker)
+        prompt = format_prompt(self.inherited.name, earlier, self._tokenizer.eos_token, self.inherited.marker)
         return Pair(self.inherited.name, prompt, last["content"])
 
     @cached_property

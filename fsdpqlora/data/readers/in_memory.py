@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdpqlora.config.flags import Config, explicit_flags
-from fsdpqlora.config.types import is_rows
+from fsdpqlora.config.types import is_in_memory
 from fsdpqlora.data.readers.arrow import BATCH, read_batches
 from fsdpqlora.data.readers.rows import BadRow
 from fsdpqlora.errors import UserError, explaining_write_errors, first_line
@@ -18,7 +18,7 @@ def with_rows_in_files(config: Config) -> Config:
     """Replaces in-memory datasets with files. Each is named by its content's hash, so the same call resumes its run."""
     flags = explicit_flags(config)
     files: dict[str, Any] = {
-        flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_rows(flags.get(flag))
+        flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_in_memory(flags.get(flag))
     }
     return Config(**flags | files) if files else config
 

@@ -134,7 +134,7 @@ class SavedAdapter:
         settings = AdapterSettings(rank, alpha, dropout, targets, kind, ExpertSettings.read(config))
         return cls(folder, settings, next(iter(ids.values())) if isinstance(ids, dict) else ids, tensors)
 
-    def under_our_names(self, saved_names: SavedNames) -> "SavedAdapter":
+    def with_model_names(self, saved_names: SavedNames) -> "SavedAdapter":
         tensors = {PREFIX + saved_names.our_name(key.removeprefix(PREFIX)): each for key, each in self.tensors.items()}
         settings = replace(self.settings, targets=tuple(map(saved_names.our_name, self.settings.targets)))
         return replace(self, settings=settings, tensors=tensors)

@@ -50,7 +50,7 @@ def resolve_adapters(
     if resumed:
         settings = resumed
     elif config.init_adapter:
-        init_adapter = SavedAdapter.open(config.init_adapter, config.lora_dropout).under_our_names(saved_names)
+        init_adapter = SavedAdapter.open(config.init_adapter, config.lora_dropout).with_model_names(saved_names)
         _check_against_flags(init_adapter, settings, config, pretrained)
         settings = init_adapter.settings
     else:

@@ -33,7 +33,7 @@ def grow_sources(model: Any, sources: LazyStateDict) -> None:
             sources[name] = grown.setdefault(id(source), Joined((source, extra), tuple(tensor.shape)))
 
 
-def start_untrained_rows_at_the_mean(model: Any, sources: LazyStateDict, pretrained: Pretrained) -> None:
+def mean_init_untrained_rows(model: Any, sources: LazyStateDict, pretrained: Pretrained) -> None:
     """Starts an added token at the mean row, like an appended token, if its row in the files was never trained.
 
     A padded vocabulary's spare rows are often zero, and a norm's gradient at zero is huge. Call it only on the model

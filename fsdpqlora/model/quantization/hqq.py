@@ -16,7 +16,7 @@ from fsdpqlora.model.quantization.linear import WORD, QuantizedLinear, ShardWrit
 from fsdpqlora.weights.lazy import LazyTensor
 
 # The solver needs about 24 bytes per weight beside shards that nearly fill the GPU. An 8B model's tensors fit at once.
-SOLVED_AT_ONCE = 2**26
+SOLVER_CHUNK_NUMEL = 2**26
 
 
 class HqqLinear(QuantizedLinear):
@@ -41,7 +41,7 @@ class HqqLinear(QuantizedLinear):
     @staticmethod
     def loading_bytes(weights: int, on_a_gpu: bool) -> int:
         bytes_per_weight = 24 if on_a_gpu else 36  # on a GPU, the solver works in fp16
-        return bytes_per_weight * min(weights, SOLVED_AT_ONCE) + 2 * weights
+        return bytes_per_weight * min(weights, SOLVER_CHUNK_NUMEL) + 2 * weights
 
     def view_of(self, holder: Any, matrices: tuple[int, ...]) -> QuantizedWeight:
         codes = holder.codes.view(torch.uint8)
@@ -67,7 +67,7 @@ class _Quantizer:
 
     def write(self, offset: int, values: Tensor) -> None:
         self._pieces.append(values.to(self._device))
-        if (end := offset + len(values)) == len(self.span) or end % SOLVED_AT_ONCE == 0:
+        if (end := offset + len(values)) == len(self.span) or end % SOLVER_CHUNK_NUMEL == 0:
             self._solved.append(self._solve())
 
     def _solve(self) -> tuple[Tensor, Tensor, Tensor]:

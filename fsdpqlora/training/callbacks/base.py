@@ -12,17 +12,17 @@ from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.state import TrainState
 from fsdpqlora.training.step import Metrics, TrainStep
 
-# The callbacks get each event in this order.
+# Each event goes to these in order. The loggers are first, so that they connect before the stall timer starts.
 CALLBACKS = [
+    "loss_plot:LossPlot",
+    "wandb_logger:WandbLogger",
+    "tensorboard_logger:TensorBoardLogger",
+    "console_logger:ConsoleLogger",
     "int8_check:Int8Check",
     "expert_load:ExpertLoad",
     "divergence:DivergenceGuard",
     "best_result:BestResult",
     "profiler:Profiler",
-    "loss_plot:LossPlot",
-    "wandb_logger:WandbLogger",
-    "tensorboard_logger:TensorBoardLogger",
-    "console_logger:ConsoleLogger",
 ]
 
 

@@ -28,7 +28,7 @@ class DivergenceGuard(Callback):
         if not state.job.trainer.check_divergence:
             return
         state.watchdog.pause()  # a stream may take long to yield its first examples
-        source = replace(state.source, make_step=lambda loader, rows, split: loader.deal(rows))
+        source = replace(state.source, make_step=lambda loader, rows, split: loader.split_step(rows))
         if sample := list(source.steps("train", _sample_steps)):
             # Where likelihoods may fall in a healthy run, the loss may rise by half the loss of random guessing.
             margin = math.log(state.job.pretrained.vocab_size) / 2 if state.job.objective.may_lower_likelihood else 1.0
