@@ -23,7 +23,6 @@ from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, k
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import style_of
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 MAX_CONTEXT_LENGTH = 2**17
 
@@ -62,7 +61,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     encoder = encoder_of(run, config)
     if sources.evaluation and "text" not in formats:  # so that no expected answer is cut short
         encoder = replace(encoder, context_length=pretrained.max_positions or MAX_CONTEXT_LENGTH)
-    stops = stop_tokens(run.end_tokens, pretrained.files)
+    stops = pretrained.files.stop_tokens(run.end_tokens)
     if sources.evaluation:
         name = " and ".join(source.name for source in sources.evaluation)
         asking = EvalPromptEncoder.like(encoder, formats=formats, style=style, explicit=list(flags))

@@ -15,7 +15,6 @@ from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.prompts import Prompter
 from fsdpqlora.generation.streaming import read_answer
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 SCORES = {"loss": "Loss", "exact_match": "Exact match", "token_f1": "Token F1", "stopped": "Stopped"}
 MIN_NEW_TOKENS = 64
@@ -67,7 +66,7 @@ class Evaluator:
         self.name = name
         self.trained_run = trained_run
         self.questions = questions
-        self._ends = stop_tokens(trained_run.end_tokens, trained_run.spec.pretrained.files)
+        self._ends = trained_run.spec.pretrained.files.stop_tokens(trained_run.end_tokens)
         self._prompter = Prompter.for_reading(trained_run)
         self.expected = [
             read_answer(self._prompter, prompt, expected, self._ends).text if expected else None

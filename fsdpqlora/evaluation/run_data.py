@@ -10,7 +10,6 @@ from fsdpqlora.data.dataset import TrainingData, open_data
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 
 def recorded_flags(run: TrainedRun) -> dict[str, Any]:
@@ -30,8 +29,7 @@ def config_of(recorded: Row, explicit: Row) -> DataConfig:
 def encoder_of(run: TrainedRun, config: DataConfig) -> Encoder:
     pretrained = run.spec.pretrained
     context_length = run.record.config.context_length or DEFAULT_CONTEXT_LENGTH
-    stops = stop_tokens([], pretrained.files)
-    return Encoder(config, pretrained.tokenizer, context_length, pretrained.vocab_size, stops)
+    return Encoder(config, pretrained.tokenizer, context_length, pretrained.vocab_size, pretrained.files.stop_tokens())
 
 
 def training_config(run: TrainedRun, explicit: Row) -> DataConfig:

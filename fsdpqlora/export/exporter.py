@@ -30,8 +30,7 @@ from fsdpqlora.runs.subfolders import commit_folder, partial_folder, recover_fol
 from fsdpqlora.system.atomic import staging_folder, write_json
 from fsdpqlora.system.files import names_in
 from fsdpqlora.weights.lazy import read_full
-from fsdpqlora.weights.locate import ModelFiles
-from fsdpqlora.weights.stop_tokens import GENERATION
+from fsdpqlora.weights.locate import GENERATION, ModelFiles
 from fsdpqlora.weights.writer import write_tensors
 
 

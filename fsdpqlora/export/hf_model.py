@@ -14,9 +14,8 @@ from fsdpqlora.model.hf.weight_mapping import FileLayout
 from fsdpqlora.system.atomic import write_json
 from fsdpqlora.system.files import read_json
 from fsdpqlora.weights.lazy import numel, read_full
-from fsdpqlora.weights.locate import ModelFiles
+from fsdpqlora.weights.locate import GENERATION, ModelFiles
 from fsdpqlora.weights.quantized_files import QuantizedSource
-from fsdpqlora.weights.stop_tokens import GENERATION, stop_tokens
 from fsdpqlora.weights.writer import write_tensors
 
 # A Reader returns a weight by name: one tensor, or a quantized weight's tensors by the suffixes of their keys.
@@ -39,9 +38,9 @@ def write_model(
     for path in (*origin.fetch_files(COMPANIONS), *origin.fetch_code()):
         shutil.copyfile(path, folder / path.name)
     config = read_json(origin.folder / "config.json")
-    base_ends = stop_tokens([], origin)
+    base_ends = origin.stop_tokens()
     if not set(end_tokens) <= set(base_ends):
-        ends = stop_tokens(end_tokens, origin)
+        ends = origin.stop_tokens(end_tokens)
         settings = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
         settings.pop("_from_model_config", None)  # or transformers would take the end token from config.json again
         write_json(folder / GENERATION, settings | {"eos_token_id": ends[0] if len(ends) == 1 else ends})

@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.system.atomic import write_json
 from fsdpqlora.system.files import read_json
 from fsdpqlora.weights.locate import ModelFiles
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json|(merges|vocab)\.txt"
@@ -32,20 +32,17 @@ def write_models_tokenizer(
     folder: Path, pretrained: Pretrained, tokenizer_name: str | None, end_tokens: Sequence[int], trust_remote_code: bool
 ) -> None:
     """Writes the tokenizer after `write_model`. An end token that the model has newly learned becomes the EOS token."""
-    if pretrained.tokenizer is not None:
-        origin = ModelFiles.of_a_tokenizer(tokenizer_name) if tokenizer_name else pretrained.files
-        is_new = end_tokens and end_tokens[0] not in stop_tokens([], pretrained.files)
-        _write(folder, pretrained.shipped_tokenizer, origin, end_tokens[0] if is_new else None, trust_remote_code)
-
-
-def _write(folder: Path, tokenizer: Any, origin: ModelFiles, end: int | None, trust_remote_code: bool) -> None:
-    def load() -> Any:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if pretrained.tokenizer is None:
+        return
+    tokenizer = pretrained.shipped_tokenizer
+    origin = ModelFiles.of_a_tokenizer(tokenizer_name) if tokenizer_name else pretrained.files
+    end = end_tokens[0] if end_tokens and end_tokens[0] not in pretrained.files.stop_tokens() else None
 
     for path in (*origin.fetch_files(TOKENIZER_FILES), *origin.fetch_code()):
         target = folder / path.relative_to(origin.folder)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, target)
+    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code)
     copied = load()
     if new := {index: token for index, token in tokenizer.added_tokens_decoder.items() if index >= len(copied)}:
         _add_tokens(folder, tokenizer, new)

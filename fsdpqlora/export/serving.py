@@ -12,7 +12,6 @@ from fsdpqlora.data.encode import Encoder
 from fsdpqlora.export.modelfile import QUESTION, Modelfile, modelfile, render_prompt
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.system.shell import shell_command
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 # In these prompt formats, the dataset's text may already have been rendered with the model's own chat template.
 VERBATIM = (None, "raw", "response")
@@ -40,7 +39,7 @@ class Serving:
             marker = (run.record.config.response_template or "").replace("\\n", "\n")
             source = as_chat_template(style or "raw", marker, tokenizing.start_text, tokenizing.joins_spaces)
             template = ChatTemplate("chat", source, tokenizer)
-        stops = tokenizer.convert_ids_to_tokens(stop_tokens(run.end_tokens, pretrained.files))
+        stops = tokenizer.convert_ids_to_tokens(pretrained.files.stop_tokens(run.end_tokens))
         start = tokenizer.decode(tokenizing.start)
         return cls(template, not keeps_own_template, modelfile(file_name, architecture, template, start, stops))
 

@@ -18,7 +18,6 @@ from fsdpqlora.generation.batching import generation_inputs, next_batch, probe_b
 from fsdpqlora.generation.load import load_for_generation
 from fsdpqlora.model.hf.rope import RopeLengths
 from fsdpqlora.system.logging import Progress, log
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 Result = TypeVar("Result")
 BATCH_TOKENS = 8192  # the most prompt tokens in a batch, including padding
@@ -69,7 +68,7 @@ class Generator:
     def __init__(self, run: TrainedRun, device_type: str, sampling: Sampling = GREEDY) -> None:
         gpu_count = 0 if device_type == "cpu" else torch.get_device_module(device_type).device_count()
         gpus = [torch.device(device_type, index) for index in range(gpu_count)]
-        self.ends = stop_tokens(run.end_tokens, run.spec.pretrained.files)
+        self.ends = run.spec.pretrained.files.stop_tokens(run.end_tokens)
         self._run = run
         self._sampling = sampling
         self._rope = RopeLengths.of(run.spec.pretrained.hf_config)

@@ -35,7 +35,6 @@ from fsdpqlora.planning.workload import Workload, count_steps
 from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 from fsdpqlora.training.template_tokens import with_template_tokens
-from fsdpqlora.weights.stop_tokens import stop_tokens
 
 MAX_CONTEXT_LENGTH = 2**17  # bounds the default context length of a model that states no limit
 
@@ -135,7 +134,7 @@ def _objective(name: str, flags: Config) -> Objective:
 
 
 def _open_data(config: DataConfig, pretrained: Pretrained, length: int, count_stream: bool) -> TrainingData:
-    encoder = Encoder(config, pretrained.tokenizer, length, pretrained.vocab_size, stop_tokens([], pretrained.files))
+    encoder = Encoder(config, pretrained.tokenizer, length, pretrained.vocab_size, pretrained.files.stop_tokens())
     longest = 0 if config.context_length else pretrained.max_positions or MAX_CONTEXT_LENGTH
     return open_data(encoder, count_stream, longest)
 

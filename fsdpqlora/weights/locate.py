@@ -1,11 +1,12 @@
 """Finds a model's files, in a folder or on the hub, and fetches its weights. Nothing here imports torch."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -20,6 +21,7 @@ from fsdpqlora.system.logging import log
 from fsdpqlora.weights.download import check_room, download, files_in, with_repo_files
 from fsdpqlora.weights.quant_methods import FORMAT_HINT, refuse_unreadable
 
+GENERATION = "generation_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
@@ -93,6 +95,14 @@ class ModelFiles:
             return []
         self.fetch_files(re.compile(r"\w+\.py"))
         return [self.folder / name for name in sorted(own_code(self.folder))]
+
+    def stop_tokens(self, trained: Sequence[int] = ()) -> list[int]:
+        """Returns the tokens that were trained to end an answer, and then the base model's own."""
+        config = read_json(self.folder / "config.json")
+        path = self.fetch_file(GENERATION)
+        places = (read_json(path) if path else {}, config, config.get("text_config") or {})
+        own: Any = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), [])
+        return list(dict.fromkeys([*trained, *(own if isinstance(own, list) else [own])]))
 
     def check_room(self) -> None:
         """Refuses a download that the disk cannot hold."""
