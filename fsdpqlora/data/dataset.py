@@ -68,7 +68,7 @@ class TrainingData:
         """Returns a template that renders prompts as they were trained, or None to keep the model's own template."""
         encoder = self.encoder
         stats = self.training.stats
-        style = next((style for style in FORMAT_PRIORITY if style in self.formats), None)
+        style = style_of(self.formats)
         if style in CHAT_FORMATS:
             return encoder.template.with_defaults(stats.usual_mode)
         if style is None or self._is_prerendered(style):
@@ -99,6 +99,11 @@ class TrainingData:
             return False
         used = self.training.stats.added_ids(style) - {encoder.tokenizing.end, *encoder.tokenizing.start}
         return bool(used) and any(encoder.added_tokens.get(token) in used for token in encoder.answers.turn_tokens)
+
+
+def style_of(formats: list[str]) -> str | None:
+    """Returns the one prompt format to use for a run that was trained on these formats, or None for plain text."""
+    return next((style for style in FORMAT_PRIORITY if style in formats), None)
 
 
 def open_data(encoder: Encoder, count_stream: bool, longest_context: int = 0) -> TrainingData:

@@ -12,7 +12,7 @@ from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.answers import AnswerFormat
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, TurnWriter
 from fsdpqlora.data.chat.chat_template import ChatTemplate, choose_template, own_template
-from fsdpqlora.data.chat.fallbacks import ChatFallbacks
+from fsdpqlora.data.chat.fallbacks import adapt_chat
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.cutting import Cutter
 from fsdpqlora.data.document import Document, Side
@@ -71,10 +71,6 @@ class Encoder:
     @cached_property
     def answers(self) -> AnswerFormat:
         return AnswerFormat(self.template, self.added_tokens)
-
-    @cached_property
-    def fallbacks(self) -> ChatFallbacks:
-        return ChatFallbacks(self.template)
 
     @cached_property
     def writer(self) -> TurnWriter:
@@ -174,7 +170,7 @@ class Encoder:
             return SkippedRow("empty")
         if self.template.format == "plain" and self.config.prompt_format != "plain":
             stats.note("The model has no chat template, so turns go under plain headings. --chat_template gives it one")
-        chat = self.fallbacks.adapt(chat, stats.note)
+        chat = adapt_chat(self.template, chat, stats.note)
         reasonings = [chat.messages[index].get("reasoning", "").strip() for index in chat.trained]
         trains_all = self.config.train_on == "all_but_prompts" and not chat.has_prompt
         if trains_all or (self.config.train_on == "all" and not chat.trained):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
+from fsdpqlora.data.chat.fallbacks import adapt_chat
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS, format_prompt
 from fsdpqlora.data.columns.paths import ABSENT, cell_at
@@ -41,7 +42,7 @@ class EvalPromptEncoder(ServedPromptEncoder):
             return super().written(chat, stats)
         chat = replace(chat, messages=chat.messages[:-1])
         earlier = super().written(chat, stats) if chat.trained else None
-        asking = [Segment(self.writer.prompt(self.fallbacks.adapt(chat, stats.note)), False), BLANK_ANSWER]
+        asking = [Segment(self.writer.prompt(adapt_chat(self.template, chat, stats.note)), False), BLANK_ANSWER]
         documents = earlier.documents if isinstance(earlier, RenderedChat) else []
         return RenderedChat(self.template.format, [*documents, asking], [])
 

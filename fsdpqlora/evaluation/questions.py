@@ -10,7 +10,7 @@ from fsdpqlora.config.flags import evaluates
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
-from fsdpqlora.data.dataset import CHAT_FORMATS, TrainingData
+from fsdpqlora.data.dataset import CHAT_FORMATS, TrainingData, style_of
 from fsdpqlora.data.document import IGNORED, Document, Side
 from fsdpqlora.data.readers.file_names import inner_suffix
 from fsdpqlora.data.readers.resolve import DataSource, FileRows, find_sources
@@ -21,7 +21,6 @@ from fsdpqlora.evaluation.asking import ANSWER_FLAGS, PROMPT_FLAGS, EvalPromptEn
 from fsdpqlora.evaluation.run_data import config_of, encoder_of, open_training_data, recorded_flags, training_config
 from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, key_of, target_spans
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.prompts import style_of
 from fsdpqlora.system.logging import log
 
 MAX_CONTEXT_LENGTH = 2**17
@@ -96,7 +95,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
 def _prompt_style(formats: list[str], dataset: str | list[str] | None, explicit: Row) -> str | None:
     """Returns the prompt format that `generate` uses, or None if each example keeps its training format."""
     styles = set(formats) - {"text", "tokenized"}
-    if not styles or "prompt_format" in explicit or (len(styles) > 1 and not dataset):
+    if "prompt_format" in explicit or (len(styles) > 1 and not dataset):
         return None
     return style_of(formats)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
+from fsdpqlora.data.chat.fallbacks import adapt_chat
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.document import IGNORED, first_target
 from fsdpqlora.data.encode import Encoder
@@ -75,7 +76,7 @@ class ServedPromptEncoder(Encoder):
     def written(self, chat: Chat, stats: DataStats) -> RenderedChat | SkippedRow:
         rendered = super().written(chat, stats)
         if isinstance(rendered, RenderedChat) and self.template.mode(thinks=True):
-            self._remember_other_modes(self.fallbacks.adapt(chat, stats.note))
+            self._remember_other_modes(adapt_chat(self.template, chat, stats.note))
         return rendered
 
     def _remember_other_modes(self, chat: Chat) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsdpqlora.config.sections import DataConfig
-from fsdpqlora.data.chat.chat_template import TOOL, ChatTemplate, own_template, probe_chat, probe_tool_chat
+from fsdpqlora.data.chat.chat_template import ChatTemplate, own_template
 from fsdpqlora.data.chat.prompt_formats import as_chat_template, is_prompt_format
-from fsdpqlora.data.dataset import CHAT_FORMATS, FORMAT_PRIORITY
+from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.export.modelfile import QUESTION, Modelfile, modelfile, render_prompt
 from fsdpqlora.export.trained_run import TrainedRun
@@ -29,7 +29,7 @@ class Serving:
         tokenizer = pretrained.tokenizer
         encoder = Encoder(DataConfig(), tokenizer)
         tokenizing = encoder.tokenizing
-        style = next((style for style in FORMAT_PRIORITY if style in run.record.prompt_formats), None)
+        style = style_of(run.record.prompt_formats)
         keeps_own_template = style in VERBATIM and bool(own_template(tokenizer))
         if style in CHAT_FORMATS or keeps_own_template:
             template = encoder.template
@@ -54,7 +54,7 @@ class Serving:
             ]
             if self.modelfile.run_options:
                 lines.append('Requests to Ollama\'s API need "think": false.')
-            if self.template.shows([TOOL], probe_chat()[:1], probe_tool_chat().tools):
+            if self.template.lists_tools:
                 lines.append("For tool calls, use llama-server: the Modelfile does not give their trained prompts.")
         else:
             lines.append(

@@ -7,20 +7,16 @@ from typing import Any
 
 from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
+from fsdpqlora.data.chat.fallbacks import adapt_chat
 from fsdpqlora.data.chat.messages import read_chat
 from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, format_prompt, prompt_format_of
-from fsdpqlora.data.dataset import CHAT_FORMATS, FORMAT_PRIORITY
+from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.formats.examples import Pair
 from fsdpqlora.data.readers.rows import BadRow, Row
 from fsdpqlora.data.tokenize import TargetTokenizer
 from fsdpqlora.errors import UserError
 from fsdpqlora.export.trained_run import TrainedRun
-
-
-def style_of(formats: list[str]) -> str:
-    """Returns the one prompt format to use for a run that was trained on these formats."""
-    return next((style for style in FORMAT_PRIORITY if style in formats), "text")
 
 
 def response_marker(config: DataConfig, tokenizer: Any) -> str:
@@ -67,7 +63,7 @@ class Prompter:
     def __init__(self, formats: list[str], config: DataConfig, tokenizer: Any, kwargs: Row) -> None:
         """`tokenizer` must be the run's own, whose chat template defaults to the trained mode."""
         self.tokenizer = tokenizer
-        self._style = style_of(formats)
+        self._style = style_of(formats) or "text"
         self._config = config
         self._kwargs = kwargs
         self._encoder = Encoder(DataConfig(), tokenizer)
@@ -120,7 +116,7 @@ class Prompter:
 
     def _as_a_chat(self, messages: list[Row], system: str | None) -> list[int]:
         encoder = self._encoder
-        chat = encoder.fallbacks.adapt(read_chat(messages, system=system, context=len(messages)), lambda _: None)
+        chat = adapt_chat(encoder.template, read_chat(messages, system=system, context=len(messages)), lambda _: None)
         return encode_chat_prompt(encoder.tokenizing, encoder.writer.prompt(replace(chat, kwargs=self._kwargs)))
 
     def _as_plain_text(self, messages: list[Row], system: str | None) -> list[int]:

@@ -235,6 +235,48 @@ class ChatTemplate:
         return None
 
     @cached_property
+    def takes_a_system(self) -> bool:
+        return self.shows([SYSTEM], [{"role": "system", "content": SYSTEM}, probe_chat()[0]])
+
+    @cached_property
+    def takes_later_systems(self) -> bool:
+        first, later = ({"role": "system", "content": word} for word in (SYSTEM, LATER))
+        ask, answer = probe_chat()
+        chats = [first, later, ask], [first, ask, answer, later, ask]
+        return all(self.shows([SYSTEM, LATER], chat) for chat in chats)
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return self.shows([TOOL], probe_chat()[:1], probe_tool_chat().tools)
+
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        chat = probe_tool_chat()
+        ask, call, *_ = chat.messages
+        (first,) = call["tool_calls"]
+        second = first | {"id": "another_id", "function": first["function"] | {"arguments": {"city": LATER}}}
+        return self.shows([VALUE, LATER], [ask, call | {"tool_calls": [first, second]}], chat.tools)
+
+    @cached_property
+    def takes_any_result(self) -> bool:
+        """Returns whether the template renders a tool result even after a call that was written as text."""
+        return self.shows([RESULT], [*probe_chat(), {"role": "tool", "content": RESULT}])
+
+    @cached_property
+    def wraps_results(self) -> bool:
+        chat = probe_tool_chat()
+        return "<tool_response>" in self.try_render(chat.messages, chat.tools).partition(VALUE)[2]
+
+    @cached_property
+    def text_is_reasoning(self) -> bool:
+        """Returns whether a turn with a tool call has only one slot for text and reasoning, as in gpt-oss."""
+        chat = probe_tool_chat()
+        ask, call, *_ = chat.messages
+        thinking = call | {"reasoning": THOUGHT}
+        takes_both = self.shows([THOUGHT, ANSWER], [ask, thinking | {"content": ANSWER}], chat.tools)
+        return not takes_both and self.shows([THOUGHT], [ask, thinking], chat.tools)
+
+    @cached_property
     def _switch(self) -> tuple[str, Any, Any] | None:
         ask = [self.spell(probe_chat()[0])]
         for name, on, off in SWITCHES:

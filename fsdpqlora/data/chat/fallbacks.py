@@ -3,19 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from fsdpqlora.data.chat.chat_template import (
-    ANSWER,
-    LATER,
-    RESULT,
-    SYSTEM,
-    THOUGHT,
-    TOOL,
-    VALUE,
     ChatTemplate,
-    probe_chat,
-    probe_tool_chat,
 )
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.readers.rows import Row, as_json
@@ -24,103 +14,59 @@ Note = Callable[[str], None]
 WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.S)
 
 
-class ChatFallbacks:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+def adapt_chat(template: ChatTemplate, chat: Chat, note: Note) -> Chat:
+    messages = chat.messages
+    tools = chat.tools
+    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        messages = _with_calls_placed(template, messages, note)
+    if tools and not template.lists_tools:
+        note("The chat template has no place for tools, so they are listed in the system prompt")
+        listed = "\n".join(["You can call these tools:", *(as_json(tool["function"]) for tool in tools)])
+        at = int(messages[0]["role"] == "system")
+        messages = [*messages[:at], {"role": "system", "content": listed, "joins": True}, *messages[at:]]
+        tools = []
+    return replace(chat, messages=_merge_moved(_with_systems_placed(template, messages, note)), tools=tools)
 
-    def adapt(self, chat: Chat, note: Note) -> Chat:
-        messages = chat.messages
-        tools = chat.tools
-        if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            messages = self._with_calls_placed(messages, note)
-        if tools and not self._lists_tools:
-            note("The chat template has no place for tools, so they are listed in the system prompt")
-            listed = "\n".join(["You can call these tools:", *(as_json(tool["function"]) for tool in tools)])
-            at = int(messages[0]["role"] == "system")
-            messages = [*messages[:at], {"role": "system", "content": listed, "joins": True}, *messages[at:]]
-            tools = []
-        return replace(chat, messages=_merge_moved(self._with_systems_placed(messages, note)), tools=tools)
 
-    def _with_systems_placed(self, messages: list[Row], note: Note) -> Iterator[Row]:
-        is_at_the_top = True
-        for index, message in enumerate(messages):
-            is_at_the_top &= message["role"] == "system"
-            if message["role"] != "system" or (self._takes_later_systems if index else self._takes_a_system):
-                yield message
-            elif is_at_the_top and self._takes_a_system:
-                yield message | {"joins": True}
-            else:
-                note("The chat template has no place for this system prompt, so it is added to the user's turn")
-                yield message | {"role": "user", "joins": True}
+def _with_systems_placed(template: ChatTemplate, messages: list[Row], note: Note) -> Iterator[Row]:
+    is_at_the_top = True
+    for index, message in enumerate(messages):
+        is_at_the_top &= message["role"] == "system"
+        if message["role"] != "system" or (template.takes_later_systems if index else template.takes_a_system):
+            yield message
+        elif is_at_the_top and template.takes_a_system:
+            yield message | {"joins": True}
+        else:
+            note("The chat template has no place for this system prompt, so it is added to the user's turn")
+            yield message | {"role": "user", "joins": True}
 
-    def _with_calls_placed(self, messages: list[Row], note: Note) -> list[Row]:
-        is_native = self._template.call_style is not None
-        if is_native and not self._takes_parallel_calls:
-            messages = _split_parallel_calls(messages)
-        placed: list[Row] = []
-        follows_a_call = False
-        for message in messages:
-            if message["role"] != "tool":
-                follows_a_call = "tool_calls" in message
-            if message["role"] == "tool" and is_native and (follows_a_call or self._takes_any_result):
-                placed += _unwrapped(message) if self._wraps_results else [message]
-            elif message["role"] == "tool":
-                note("The chat template has no place for some tool results, so they are written as <tool_response>")
-                texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in _unwrapped(message))
-                placed += [{"role": "user", "content": text, "joins": True} for text in texts]
-            elif follows_a_call and not is_native:
-                note("The chat template has no place for tool calls, so they are written as <tool_call>")
-                calls = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
-                content = "\n".join(filter(None, [message["content"], *calls]))
-                placed.append({key: message[key] for key in message if key != "tool_calls"} | {"content": content})
-            elif follows_a_call and message["content"] and self._text_is_reasoning:
-                reasoning = "\n\n".join(filter(None, (message.get("reasoning"), message["content"])))
-                placed.append(message | {"content": "", "reasoning": reasoning})
-            else:
-                placed.append(message)
-        return placed
 
-    @cached_property
-    def _takes_a_system(self) -> bool:
-        return self._template.shows([SYSTEM], [{"role": "system", "content": SYSTEM}, probe_chat()[0]])
-
-    @cached_property
-    def _takes_later_systems(self) -> bool:
-        first, later = ({"role": "system", "content": word} for word in (SYSTEM, LATER))
-        ask, answer = probe_chat()
-        chats = [first, later, ask], [first, ask, answer, later, ask]
-        return all(self._template.shows([SYSTEM, LATER], chat) for chat in chats)
-
-    @cached_property
-    def _lists_tools(self) -> bool:
-        return self._template.shows([TOOL], probe_chat()[:1], probe_tool_chat().tools)
-
-    @cached_property
-    def _takes_parallel_calls(self) -> bool:
-        chat = probe_tool_chat()
-        ask, call, *_ = chat.messages
-        (first,) = call["tool_calls"]
-        second = first | {"id": "another_id", "function": first["function"] | {"arguments": {"city": LATER}}}
-        return self._template.shows([VALUE, LATER], [ask, call | {"tool_calls": [first, second]}], chat.tools)
-
-    @cached_property
-    def _takes_any_result(self) -> bool:
-        """Returns whether the template renders a tool result even after a call that was written as text."""
-        return self._template.shows([RESULT], [*probe_chat(), {"role": "tool", "content": RESULT}])
-
-    @cached_property
-    def _wraps_results(self) -> bool:
-        chat = probe_tool_chat()
-        return "<tool_response>" in self._template.try_render(chat.messages, chat.tools).partition(VALUE)[2]
-
-    @cached_property
-    def _text_is_reasoning(self) -> bool:
-        """Returns whether a turn with a tool call has only one slot for text and reasoning, as in gpt-oss."""
-        chat = probe_tool_chat()
-        ask, call, *_ = chat.messages
-        thinking = call | {"reasoning": THOUGHT}
-        takes_both = self._template.shows([THOUGHT, ANSWER], [ask, thinking | {"content": ANSWER}], chat.tools)
-        return not takes_both and self._template.shows([THOUGHT], [ask, thinking], chat.tools)
+def _with_calls_placed(template: ChatTemplate, messages: list[Row], note: Note) -> list[Row]:
+    is_native = template.call_style is not None
+    if is_native and not template.takes_parallel_calls:
+        messages = _split_parallel_calls(messages)
+    placed: list[Row] = []
+    follows_a_call = False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_a_call = "tool_calls" in message
+        if message["role"] == "tool" and is_native and (follows_a_call or template.takes_any_result):
+            placed += _unwrapped(message) if template.wraps_results else [message]
+        elif message["role"] == "tool":
+            note("The chat template has no place for some tool results, so they are written as <tool_response>")
+            texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in _unwrapped(message))
+            placed += [{"role": "user", "content": text, "joins": True} for text in texts]
+        elif follows_a_call and not is_native:
+            note("The chat template has no place for tool calls, so they are written as <tool_call>")
+            calls = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
+            content = "\n".join(filter(None, [message["content"], *calls]))
+            placed.append({key: message[key] for key in message if key != "tool_calls"} | {"content": content})
+        elif follows_a_call and message["content"] and template.text_is_reasoning:
+            reasoning = "\n\n".join(filter(None, (message.get("reasoning"), message["content"])))
+            placed.append(message | {"content": "", "reasoning": reasoning})
+        else:
+            placed.append(message)
+    return placed
 
 
 def _unwrapped(result: Row) -> list[Row]:

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from typing import Any, NamedTuple
 
-from fsdpqlora.data.readers.rows import Row
+from fsdpqlora.data.readers.rows import Row, as_json
 
 SIGNATURE_COMMENT = "{# A wording of fsdpqlora's for pairs. #}"
 GUANACO_MARKER = "### Assistant: "
@@ -62,7 +62,7 @@ def as_chat_template(prompt_format: str, marker: str, start: str, joins_spaces: 
     is_spaced = "add_generation_prompt and text.endswith(' ')"
     text = f"(text[:-1] if {is_spaced} else text)" if joins_spaces else "text"
     body = _source(prompt_format, marker)
-    return f"{SIGNATURE_COMMENT}{{% set text %}}{body}{{% endset %}}{{{{ {_literal(start)} + {text} }}}}"
+    return f"{SIGNATURE_COMMENT}{{% set text %}}{body}{{% endset %}}{{{{ {as_json(start)} + {text} }}}}"
 
 
 def _source(prompt_format: str, marker: str) -> str:
@@ -70,7 +70,7 @@ def _source(prompt_format: str, marker: str) -> str:
         preamble = _SET_INPUT
         system = ""
     else:
-        preamble = f"{{% set marker = {_literal(marker)} %}}" if marker else ""
+        preamble = f"{{% set marker = {as_json(marker)} %}}" if marker else ""
         system = "{% elif message.content %}{{ message.content + '\\n\\n' }}"
     return (
         preamble
@@ -78,10 +78,6 @@ def _source(prompt_format: str, marker: str) -> str:
         + "{% elif message.role == 'assistant' %}{{ message.content + eos_token + ('' if loop.last else '\\n') }}"
         + f"{system}{{% endif %}}{{% endfor %}}"
     )
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 @cache
