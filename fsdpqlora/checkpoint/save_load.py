@@ -106,9 +106,7 @@ def _write_shards(
             dcp.save(state_dict, storage_writer=CheckpointWriter(destination), process_group=world.cpu_group)
         with world.together(), explaining_write_errors(failure):
             files = list(destination.glob(f"__{world.rank}_*"))
-            for error in [send_files(files, rank, 0, partial, world) for rank in remote_ranks]:
-                if error:
-                    raise error
+            send_files(files, [(rank, 0) for rank in remote_ranks], partial, world)
             return {file.name: checksum(file) for file in files}
     finally:
         if destination != partial:
@@ -126,9 +124,7 @@ def _on_every_machine(path: Path, folder: RunFolder, world: World) -> Iterator[P
         shutil.rmtree(copy, ignore_errors=True)
     with world.together(), explaining_write_errors(f"The checkpoint cannot be copied to {copy}"):
         files = [*path.glob("*.distcp"), path / ".metadata"]
-        for error in [send_files(files, 0, leader, copy, world) for leader in leaders]:
-            if error:
-                raise error
+        send_files(files, [(0, leader) for leader in leaders], copy, world)
     yield copy if world.rank in remote_ranks else path
     if world.rank in leaders:
         shutil.rmtree(copy, ignore_errors=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from fsdpqlora.data.batch import Position, Step
-from fsdpqlora.data.dataset import TrainingData
 from fsdpqlora.data.loader import Loader, StepRows
 from fsdpqlora.distributed.world import World
 
@@ -15,11 +14,7 @@ Select = Callable[[Loader], Iterable[StepRows]]
 
 @dataclass(frozen=True, kw_only=True)
 class StepSource:
-    data: TrainingData | None  # only on rank 0
-    batch_size: int
-    rows_per_step: int
-    supports_varlen: bool
-    shares_prefixes: bool
+    loaders: dict[str, Loader]  # by split. Only rank 0 has any
     seed: int
     world: World
     make_step: Callable[[Loader, StepRows, str], list[Step]]  # takes the split's name, and returns each rank's part
@@ -44,16 +39,6 @@ class StepSource:
             pool.shutdown(wait=False)  # a stream may hang on the network
 
     def _build(self, split: str, select: Select) -> Iterator[list[Step]]:
-        if not (data := self.data):
-            return
-        loader = Loader(
-            sampler=data.training if split == "train" else data.held_out[split],
-            batch_size=self.batch_size,
-            rows_per_step=self.rows_per_step,
-            ranks=self.world.size,
-            supports_varlen=self.supports_varlen,
-            shares_prefixes=self.shares_prefixes,
-            context_length=data.encoder.context_length,
-        )
-        for rows in select(loader):
-            yield self.make_step(loader, rows, split)
+        if loader := self.loaders.get(split):
+            for rows in select(loader):
+                yield self.make_step(loader, rows, split)

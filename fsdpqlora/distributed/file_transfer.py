@@ -37,16 +37,19 @@ def scratch_in(folder: Path, purpose: str) -> Path:
     return folder / f".{socket.gethostname()}.{purpose}.partial"
 
 
-def send_files(files: Iterable[Path], source: int, target: int, folder: Path, world: World) -> OSError | None:
-    """Copies files from the rank `source` into `folder` on the rank `target`. Other ranks do nothing.
+def send_files(files: list[Path], routes: list[tuple[int, int]], folder: Path, world: World) -> None:
+    """For each (source, target) pair of ranks, copies the source's files into `folder` on the target.
 
-    An error is returned instead of raised, so that neither side is left waiting for the other.
+    An error is raised only after the last transfer, so that no rank is left waiting for another.
     """
-    if world.rank == source:
-        return _send(files, target, world)
-    if world.rank == target:
-        return _receive(source, folder, world)
-    return None
+    errors = []
+    for source, target in routes:
+        if world.rank == source:
+            errors.append(_send(files, target, world))
+        elif world.rank == target:
+            errors.append(_receive(source, folder, world))
+    if error := next(filter(None, errors), None):
+        raise error
 
 
 def _send(files: Iterable[Path], target: int, world: World) -> OSError | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fsdpqlora.data.dataset import TrainingData, show_first_row
+from fsdpqlora.data.loader import Loader
 from fsdpqlora.data.step_source import StepSource
 from fsdpqlora.distributed.world import World
 from fsdpqlora.model.build import Model, stored_tensors
@@ -45,16 +46,19 @@ class TrainingJob(Job):
         return replace(self, pretrained=pretrained, spec=replace(self.spec, pretrained=pretrained))
 
     def step_source(self, batch_size: int, world: World) -> StepSource:
-        return StepSource(
-            data=self.data,
-            batch_size=batch_size,
-            rows_per_step=self.workload.rows_per_step,
-            supports_varlen=self.spec.probe.supports_varlen,
-            shares_prefixes=self.spec.probe.shares_prefixes,
-            seed=self.model.seed,
-            world=world,
-            make_step=self.objective.make_step,
-        )
+        loaders = {}
+        if data := self.data:
+            for split, sampler in {"train": data.training, **data.held_out}.items():
+                loaders[split] = Loader(
+                    sampler=sampler,
+                    batch_size=batch_size,
+                    rows_per_step=self.workload.rows_per_step,
+                    ranks=world.size,
+                    supports_varlen=self.spec.probe.supports_varlen,
+                    shares_prefixes=self.spec.probe.shares_prefixes,
+                    context_length=data.encoder.context_length,
+                )
+        return StepSource(loaders=loaders, seed=self.model.seed, world=world, make_step=self.objective.make_step)
 
 
 def set_up_training(job: Job, precision: Precision, world: World) -> TrainingJob:
