@@ -6,38 +6,24 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from fsdpqlora.commands.generate import open_for_answers
 from fsdpqlora.data.readers.rows import Row
-from fsdpqlora.distributed.devices import choose_device_type
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.generator import Generator, Sampling, room_after
-from fsdpqlora.generation.prompts import Prompter, check_utf8, not_utf8, read_kwargs
+from fsdpqlora.generation.generator import room_after
+from fsdpqlora.generation.prompts import Prompter, check_utf8, not_utf8
 from fsdpqlora.generation.streaming import AnswerStreamer, read_answer
 from fsdpqlora.system.logging import console, log
 
 HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. End a line with \\ to continue it on the next"
 
 
-def main(
-    run_dir: str,
-    system: str | None,
-    chat_template_kwargs: str | None,
-    max_new_tokens: int,
-    before: bool,
-    model_name: str | None,
-    device: str,
-    trust_remote_code: bool,
-    **sampling_flags: Any,
-) -> None:
+def main(system: str | None, max_new_tokens: int, **flags: Any) -> None:
     with console(is_main=True, verbose=False, keep_stdout_clean=True):
         check_utf8("--system", system)
-        kwargs = read_kwargs(chat_template_kwargs)
-        sampling = Sampling(**sampling_flags)
-        device_type = choose_device_type(device)
-        run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
-        prompter = Prompter.for_run(run, kwargs)
+        run, prompter, load_generator = open_for_answers(**flags)
         prompter.encode("Hello", None, system)  # so that a mistake in --system shows before the model is loaded
-        generator = Generator(run, device_type, sampling)
+        generator = load_generator()
         log.info(HELP)
         history: list[Row] = []
         for line in _messages():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fsdpqlora.config.flags import Config, MachineFlags, explicit_rows_per_step, recipe_of
+from fsdpqlora.config.flags import Config, MachineFlags, explicit_rows_per_step, method_name, recipe_of
 from fsdpqlora.config.sections import section
 from fsdpqlora.data.readers.resolve import DUMMY
 from fsdpqlora.distributed.devices import choose_device_type, count_ranks
@@ -132,7 +132,7 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
     counting = (
         "--max_steps, or local files without --streaming" if needs_data else "the data's size as --dataset_samples"
     )
-    method = config.train_type + ("" if details["objective"] in ("auto", "sft") else f" and {details['objective']}")
+    method = method_name(config.train_type, details["objective"])
     lines = [
         f"{config.llama_pro_path or config.model_name} by {method} in {details['precision']} on "
         f"{plan.machine.ranks} x {'GPU' if plan.machine.gpu_memory else 'CPU'} "

@@ -453,6 +453,10 @@ def recipe_of(config: ModelFlags) -> Recipe:
     return RECIPES[config.train_type]
 
 
+def method_name(train_type: str, objective: str) -> str:
+    return train_type if objective in ("auto", "sft") else f"{train_type} and {objective}"
+
+
 def logs_to(config: OutputFlags, destination: Destination) -> bool:
     return destination in str(config.log_to).split(",")
 

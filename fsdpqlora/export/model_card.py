@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from fsdpqlora.config.defaults import optimizer_defaults
-from fsdpqlora.config.flags import RESULT_FLAGS, Flags, as_arguments
+from fsdpqlora.config.flags import RESULT_FLAGS, Flags, as_arguments, method_name
 from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.config.types import listed
 from fsdpqlora.errors import counted
@@ -87,8 +87,9 @@ def _renamed(folder: Path, name: str) -> str:
 
 def merged_card(record: RunRecord, base: str) -> str:
     config = public_record(record).config
+    method = method_name(config.train_type, config.objective)
     return (
-        f"{SIGNATURE} from {_code(config.llama_pro_path or config.model_name)}, by {_method(config)} for "
+        f"{SIGNATURE} from {_code(config.llama_pro_path or config.model_name)}, by {method} for "
         f"{counted(record.steps, 'step')} on {_datasets(config)}, and merged into the {base} base. "
         f"`{_auto_class(record)}.from_pretrained` loads this folder.\n"
     )
@@ -97,12 +98,13 @@ def merged_card(record: RunRecord, base: str) -> str:
 def model_card(record: RunRecord, name: str) -> str:
     """Returns a new card, whose commands load the result from `name`."""
     config = public_record(record).config
+    method = method_name(config.train_type, config.objective)
     recipe = RECIPES[config.train_type]
     header: dict[str, Any] = {
         "library_name": "peft" if recipe.adapter else "transformers",
         "pipeline_tag": "text-generation",
     }
-    header["tags"] = ["fsdpqlora", *_method(config).split(" and ")]
+    header["tags"] = ["fsdpqlora", *method.split(" and ")]
     if record.model_commit:
         header["base_model"] = record.base_model
     results = {
@@ -124,17 +126,13 @@ def model_card(record: RunRecord, name: str) -> str:
     settings = _block("sh", " \\\n  ".join(["fsdpqlora train", *map(shell_word, as_arguments(_settings(config)))]))
     sections = [
         f"---\n{yaml.safe_dump(header)}---{_title(name)}",
-        f"{SIGNATURE} from {_code(record.base_model)}, by {_method(config)} on {_datasets(config)}.\n",
+        f"{SIGNATURE} from {_code(record.base_model)}, by {method} on {_datasets(config)}.\n",
         f"## Use\n\n{_usage(record, name)}",
         _serving(record, name),
         f"## Results\n\n| | |\n|-|-|\n{table}",
         f"## Settings\n\nAll other flags had their defaults. `run.json` lists every flag.\n\n{settings}",
     ]
     return "\n".join(sections)
-
-
-def _method(config: Flags) -> str:
-    return config.train_type + ("" if config.objective in ("auto", "sft") else f" and {config.objective}")
 
 
 def _settings(config: Flags) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from fsdpqlora.config.defaults import optimizer_defaults
-from fsdpqlora.config.flags import Flags, explicit_rows_per_step
+from fsdpqlora.config.flags import Flags, explicit_rows_per_step, method_name
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import counted
 from fsdpqlora.kernels.dispatch import Kernels
@@ -87,7 +87,7 @@ def _resolved_flags(job: TrainingJob, model: Model) -> Flags:
 
 def announcement(record: RunRecord, steps: int) -> str:
     config = record.config
-    method = config.train_type + ("" if config.objective == "sft" else f" and {config.objective}")
+    method = method_name(config.train_type, config.objective)
     return (
         f"Training {config.llama_pro_path or config.model_name} by {method} on "
         f"{record.world_size} x {record.device_name}, in {record.precision} with {record.kernels} kernels: "
