@@ -1,13 +1,12 @@
 """Truncates an example's sequences to the context length, groups them into documents, and counts what is cut."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
 
 from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.sections import DataConfig
-from fsdpqlora.data.document import IGNORED, Document, Side, first_target
+from fsdpqlora.data.document import IGNORED, Document, Side, first_target, hash64
 from fsdpqlora.data.formats.examples import Tokens
 from fsdpqlora.data.formats.preferences import equal_answers
 from fsdpqlora.data.readers.rows import BadRow
@@ -142,6 +141,5 @@ def _are_equal(sides: list[Side], sequences: list[np.ndarray]) -> bool:
 
 
 def _with_shared_key(documents: list[Document]) -> list[Document]:
-    digest = hashlib.blake2b(b"".join(document.tokens.tobytes() for document in documents), digest_size=8)
-    key = int.from_bytes(digest.digest(), signed=True)
+    key = hash64(b"".join(document.tokens.tobytes() for document in documents))
     return [document._replace(key=key) for document in documents]

@@ -1,5 +1,6 @@
 """Defines the unit of training data: a sequence of tokens with its labels, or several that belong together."""
 
+import hashlib
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import pairwise
@@ -80,3 +81,7 @@ def _shared_prefix(earlier: np.ndarray, later: np.ndarray) -> int:
     differing = np.flatnonzero(earlier[:most, 0] != later[:most, 0])
     shared = int(differing[0]) if len(differing) else most
     return shared if shared > 1 else 0  # a start token alone is not worth gathering for
+
+
+def hash64(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)

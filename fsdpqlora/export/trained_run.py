@@ -16,11 +16,12 @@ from fsdpqlora.model.adapters.llama_pro import BLOCKS
 from fsdpqlora.model.adapters.serialization import CONFIG_FILE, SavedAdapter
 from fsdpqlora.model.build import MetaModel, build_meta_model, stored_tensors
 from fsdpqlora.model.hf.pretrained import Pretrained
+from fsdpqlora.model.hf.weight_mapping import weight_aliases
 from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.runs.folder import RunFolder
-from fsdpqlora.runs.own_files import has_result, own_files
+from fsdpqlora.runs.own_files import own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.fingerprint import has_fingerprint
@@ -127,13 +128,11 @@ class TrainedRun:
         else:
             paths = own_files(self.folder, self.record.files)
             tensors = list_tensors([path for path in paths if path.match(f"{BLOCKS}*.safetensors")])
-        names = dict[int, list[str]]()
-        for name, weight in meta_model.model.named_parameters(remove_duplicate=False):
-            if weight.requires_grad:
-                names.setdefault(id(weight), []).append(name)
-        if missing := [first for first, *_ in names.values() if first not in tensors]:
+        weights = meta_model.model.named_parameters(remove_duplicate=False)
+        names = weight_aliases({name: weight for name, weight in weights if weight.requires_grad})
+        if missing := [first for first, *_ in names if first not in tensors]:
             raise UserError(f"{self.folder} lacks {short_list(missing)}.", "Copy it again.")
-        for aliases in names.values():
+        for aliases in names:
             meta_model.sources.update(dict.fromkeys(aliases, tensors[aliases[0]]))
         token_rows = {name: source for name, source in tensors.items() if name not in meta_model.sources}
         meta_model.token_rows.update(token_rows)
@@ -149,7 +148,7 @@ def _record_of(folder: Path) -> RunRecord:
     checkpoints = RunFolder(folder).checkpoints()
     steps = record.result_steps
     fix = f"Pass its latest checkpoint, {checkpoints[-1]}" if checkpoints else "Let the run finish first"
-    if not has_result(folder, record.files) or steps is None:
+    if not RunFolder(folder).has_result() or steps is None:
         raise UserError(f"{folder} holds no result: the run is {record.status}, or has --save_model false.", f"{fix}.")
     if steps != record.steps:
         log.warning(

@@ -6,7 +6,6 @@
 """
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -55,7 +54,6 @@ from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.model.quantization.apply import apply_int8, quantize, warn_of_dense_weights
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.fingerprint import fingerprint
 from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor
 from fsdpqlora.weights.quantized_files import group_quantized_tensors, grouped_keys
 from fsdpqlora.weights.random_init import random_sources
@@ -91,10 +89,6 @@ class Model:
     unquantized_linears: list[str]  # routers and the like, by their names within a decoder layer
     stored: LazyStateDict | None = None  # the tensors in the base's files
 
-    @cached_property
-    def fingerprint(self) -> str | None:
-        return fingerprint(self.stored) if self.stored else None
-
     def trained_tensors(self) -> dict[str, Any]:
         """Returns all trainable weights, by their names in the saved result."""
         unfrozen = {target.name: target.tensor for target in self.load_targets if target.tensor.requires_grad}
@@ -113,19 +107,15 @@ class Model:
             self.adapter_spec.init_adapter.fill(self.added_tensors())
 
     def use_kernels(self, kernels: Kernels) -> None:
-        use_kernels(self.module, kernels)
+        for module in self.module.modules():
+            if "kernels" in vars(module):
+                module.kernels = kernels  # type: ignore[assignment]
 
     def use_slices(self, slice_tokens: int) -> None:
         """Makes the layers process `slice_tokens` tokens at a time. 0 turns slicing off."""
         self.module.slice_tokens = slice_tokens
         for mlp in self.sliced_mlps:
             mlp.use_slices(slice_tokens)
-
-
-def use_kernels(root: nn.Module, kernels: Kernels) -> None:
-    for module in root.modules():
-        if "kernels" in vars(module):
-            module.kernels = kernels  # type: ignore[assignment]
 
 
 def stored_tensors(spec: ModelSpec) -> LazyStateDict:
@@ -262,7 +252,7 @@ def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load:
     blocks = model.blocks
     host = HostMemory(world.device)
     offloaded = policy.offloaded_layers(movable_layers([block.trains for block in blocks]))
-    apply_checkpointing((blocks[index] for index in policy.recomputed_layers()), config.reentrant_checkpointing)
+    apply_checkpointing(blocks[: policy.recomputed], config.reentrant_checkpointing)
     offload_activations(blocks, policy.activation_layers(len(blocks)), policy.max_tokens, host, world.device)
     if policy.embedding_on_host:
         assert model.movable_embedding

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fsdpqlora.data.batch import Array, MicroBatch, Step, collate
-from fsdpqlora.data.document import Document, Side
+from fsdpqlora.data.document import Document, Side, hash64
 from fsdpqlora.objectives.base import Objective, Tensor
 from fsdpqlora.runs.file_names import REFERENCE
 
@@ -60,9 +59,8 @@ class PreferenceObjective(Objective):
             for side, group in groupby(document.sequences(), key=lambda sequence: sequence.side):
                 if side != Side.NONE:  # a filler has no answer
                     sequences = list(group)
-                    digest = hashlib.blake2b(b"".join(each.tokens.tobytes() for each in sequences), digest_size=8)
                     counts.append(sum(each.targets for each in sequences))
-                    keys.append(int.from_bytes(digest.digest(), signed=True))
+                    keys.append(hash64(b"".join(each.tokens.tobytes() for each in sequences)))
                     is_chosen.append(side == Side.CHOSEN)
         return _with_answers(collate(documents, salt, shares_prefixes), counts, keys, is_chosen)
 

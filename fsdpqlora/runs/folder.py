@@ -17,7 +17,7 @@ from fsdpqlora.config.flags import logs_to
 from fsdpqlora.config.sections import ModelConfig, TrainerConfig
 from fsdpqlora.errors import UserError, explaining_write_errors, short_list
 from fsdpqlora.runs.file_names import LOGS, REFERENCE, WEIGHTS
-from fsdpqlora.runs.own_files import foreign_files, has_been_edited, has_result, is_own_checkpoint, own_files
+from fsdpqlora.runs.own_files import foreign_files, has_been_edited, is_own_checkpoint, own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.runs.subfolders import partial_folder, recover_folder, remove_folder
 from fsdpqlora.system.atomic import atomic_write, move_files, staging_folder, sync, sync_folder, write_json
@@ -67,7 +67,7 @@ class RunFolder:
 
     def has_result(self) -> bool:
         record = self.read()
-        return bool(record and has_result(self.path, record.files))
+        return bool(record and any(WEIGHTS.fullmatch(path.name) for path in own_files(self.path, record.files)))
 
     def holds_work(self) -> bool:
         best = read_record(self.best)

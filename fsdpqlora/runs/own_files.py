@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fsdpqlora.runs.file_names import MANIFEST, WEIGHTS
+from fsdpqlora.runs.file_names import MANIFEST
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.files import read_json_or_empty
 
@@ -20,10 +20,6 @@ def listed_files(folder: Path) -> list[str]:
     """Returns the files that the folder's `run.json` lists, if it has one."""
     record = read_record(folder)
     return record.files if record else []
-
-
-def has_result(folder: Path, files: Iterable[str]) -> bool:
-    return any(WEIGHTS.fullmatch(path.name) for path in own_files(folder, files))
 
 
 def is_own_checkpoint(folder: Path) -> bool:

@@ -47,7 +47,7 @@ def describe_run(job: TrainingJob, model: Model, plan: Plan, kernels: Kernels, s
         rows_per_step_typed=explicit_rows_per_step(job.plan, world.size) is not None,
         base_model=pretrained.files.name,
         model_commit=pretrained.files.commit,
-        model_fingerprint=world.run_on_main(lambda: model.fingerprint),
+        model_fingerprint=world.run_on_main(lambda: fingerprint(model.stored) if model.stored else None),
         init_adapter_fingerprint=earlier.init_adapter_fingerprint or (fingerprint(start.tensors) if start else None),
         data_fingerprint=job.summary.fingerprint,
         eval_fingerprint=job.summary.eval_fingerprint,

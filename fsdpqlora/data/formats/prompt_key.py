@@ -1,12 +1,11 @@
 """Gives the examples that share a prompt one key."""
 
-import hashlib
 import json
 from itertools import takewhile
 from typing import Any
 
 from fsdpqlora.data.chat.messages import Chat
-from fsdpqlora.data.document import IGNORED
+from fsdpqlora.data.document import IGNORED, hash64
 from fsdpqlora.data.formats.examples import Example, Pair, Preference, Tokens
 
 
@@ -15,10 +14,8 @@ def prompt_key(example: Example) -> int | None:
 
     It hashes the text, because the tokens also depend on the answer's first word and on the thinking mode.
     """
-    if not (prompt := _prompt_of(example)):
-        return None
-    digest = hashlib.blake2b(json.dumps(prompt, default=str).encode(), digest_size=8)
-    return int.from_bytes(digest.digest(), signed=True)
+    prompt = _prompt_of(example)
+    return hash64(json.dumps(prompt, default=str).encode()) if prompt else None
 
 
 def _prompt_of(example: Example) -> list[Any]:

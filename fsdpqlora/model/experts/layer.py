@@ -34,9 +34,8 @@ class Experts(nn.Module):
         self.layout = layout
         self.compute_dtype = dtype
         self.kernels = TORCH_KERNELS
-        self.adapters: dict[
-            str, Any
-        ] = {}  # by projection. They belong to the block's FSDP group, so are not submodules
+        # The adapters, by projection. They belong to the block's FSDP group, so they are not submodules.
+        self.adapters: dict[str, Any] = {}
         self.slice_tokens = 0
         self._activation = _activation_of(original, layout)
         self.register_buffer("load", torch.zeros(layout.num_experts, dtype=torch.int64), persistent=False)

@@ -37,7 +37,7 @@ class FileLayout:
         """Without `stored` tensors, each weight goes under its own name."""
         state = model.state_dict(keep_vars=True)
         if stored is None:
-            return cls({first: [[Part(first, tuple(state[first].shape))]] for first, *_ in _aliases(state)}, {})
+            return cls({first: [[Part(first, tuple(state[first].shape))]] for first, *_ in weight_aliases(state)}, {})
         renamer = _Renamer(model, state)
         stored = renamer.with_experts_joined(stored)  # transformers can load these experts only when fused
         keys = {id(source): key for key, source in stored.items()}
@@ -48,7 +48,8 @@ class FileLayout:
             return [Part(keys[id(part)], part.shape) for part in parts]
 
         parts = {
-            aliases[0]: [stored_parts(found[name]) for name in aliases if name in found] for aliases in _aliases(state)
+            aliases[0]: [stored_parts(found[name]) for name in aliases if name in found]
+            for aliases in weight_aliases(state)
         }
         used = {part.key for copies in parts.values() for copy in copies for part in copy}
         return cls(parts, {key: source for key, source in stored.items() if key not in used})
@@ -73,7 +74,7 @@ def map_weights(model: Any, stored: LazyStateDict, origin: str) -> LazyStateDict
     found = renamer.by_model_names(renamer.with_experts_joined(stored))
     _refuse_wrong_names(model, state, found, f"The weights of {origin}", MISMATCH_FIX)
     sources: LazyStateDict = {}
-    for names in _aliases(state):
+    for names in weight_aliases(state):
         name, *others = [name for name in names if name in found]
         source = found[name]
         shape = tuple(state[name].shape)
@@ -90,7 +91,7 @@ def map_weights(model: Any, stored: LazyStateDict, origin: str) -> LazyStateDict
     return sources
 
 
-def _aliases(state: dict[str, Any]) -> list[list[str]]:
+def weight_aliases(state: dict[str, Any]) -> list[list[str]]:
     """Returns the names of each weight, of which a tied weight has several."""
     aliases = defaultdict(list)
     for name, tensor in state.items():
@@ -101,7 +102,7 @@ def _aliases(state: dict[str, Any]) -> list[list[str]]:
 def _refuse_wrong_names(model: Any, state: dict[str, Any], found: Collection[str], subject: str, fix: str) -> None:
     if unexpected := [name for name in found if name not in state and not _can_ignore(model, name)]:
         raise UserError(f"{subject} hold {short_list(unexpected)}, for which the model has no place.", fix)
-    if missing := [names[0] for names in _aliases(state) if not any(name in found for name in names)]:
+    if missing := [names[0] for names in weight_aliases(state) if not any(name in found for name in names)]:
         raise UserError(f"{subject} lack {short_list(missing)}.", fix)
 
 

@@ -6,16 +6,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MemoryPolicy:
-    recomputed: int = 0
+    recomputed: int = 0  # the first layers, because the backward pass needs the last layer's activations immediately
     offloaded: int = 0
     activations_offloaded: int = 0
     max_tokens: int = 0  # the largest micro-batch, which sizes the host's activation buffers
     slice_tokens: int = 0  # how many tokens a layer processes at a time. 0 turns slicing off
     embedding_on_host: bool = False
-
-    def recomputed_layers(self) -> range:
-        """Returns the first layers, because the backward pass needs the last layer's activations immediately."""
-        return range(self.recomputed)
 
     def offloaded_layers(self, movable: Sequence[int]) -> list[int]:
         return evenly_spaced(self.offloaded, movable)
