@@ -6,6 +6,7 @@ from typing import Any
 from fsdpqlora.config.flags import Flags, StepFlags, recipe_of
 from fsdpqlora.config.objectives import objective_class
 
+MAX_CONTEXT_LENGTH = 2**17  # bounds the default context length of a model that states no limit
 MIN_EPOCH_STEPS = 32  # with about 10 steps, a run on a small dataset ends before it has learned the format
 TARGET_STEP_EXAMPLES = 16
 TARGET_STEP_TOKENS = 8192  # enough compute to overlap the all-gathers between two consumer GPUs

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH
 from fsdpqlora.config.flags import evaluates
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS
@@ -22,8 +23,6 @@ from fsdpqlora.evaluation.run_data import config_of, encoder_of, open_training_d
 from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, key_of, target_spans
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.system.logging import log
-
-MAX_CONTEXT_LENGTH = 2**17
 
 
 @dataclass(frozen=True)

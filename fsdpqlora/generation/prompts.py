@@ -53,7 +53,6 @@ def not_utf8(name: str) -> UserError:
 
 
 def read_kwargs(chat_template_kwargs: str | None) -> Row:
-    """Parses the JSON of `--chat_template_kwargs`."""
     kwargs = json.loads(chat_template_kwargs or "{}")
     check_utf8("--chat_template_kwargs", json.dumps(kwargs, ensure_ascii=False))
     return kwargs

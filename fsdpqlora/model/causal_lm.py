@@ -1,6 +1,6 @@
 """Defines the root module, which maps a micro-batch to the log-probabilities of its targets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from itertools import accumulate, pairwise
@@ -19,6 +19,7 @@ from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.modules import find_decoder
 from fsdpqlora.model.hf.moe import experts_per_token
 from fsdpqlora.model.lm_head import LMHead
+from fsdpqlora.model.slicing import joined
 
 
 class ModelOutput(NamedTuple):
@@ -61,8 +62,8 @@ class CausalLM(nn.Module):
         aux_loss = None
         if options:
             by_layer = zip(*(outputs.router_logits for outputs in calls), strict=True)
-            aux_loss = balancing_loss(list(map(_joined, by_layer)), self._top_k, batch)
-        hidden = _joined([outputs[0][0] for outputs in calls]).index_select(0, batch.logit_indices)
+            aux_loss = balancing_loss(list(map(joined, by_layer)), self._top_k, batch)
+        hidden = joined([outputs[0][0] for outputs in calls]).index_select(0, batch.logit_indices)
         del calls
         with record_function("loss"):
             return ModelOutput(self.head.logprobs(hidden, batch.targets, uniform_grad), aux_loss)
@@ -86,7 +87,3 @@ class CausalLM(nn.Module):
         for start, stop in pairwise(accumulate(batch.seq_lens, initial=0)):
             tensors = (each[start:stop] for each in (batch.input_ids, batch.position_ids, batch.dropout_keys))
             yield ForwardContext((stop - start,), *tensors, **common)  # type: ignore[arg-type]
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

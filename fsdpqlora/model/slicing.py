@@ -62,3 +62,7 @@ class _Slices(torch.autograd.Function):
                 grad_weights = [gradient.float() for gradient in grads]
             del out, grads
         return None, *map(grad_inputs.get, range(len(inputs))), *grad_weights
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Literal, NamedTuple, TypeVar
 
 from fsdpqlora.checkpoint.format import DamagedCheckpoint, read_manifest, verify
-from fsdpqlora.config.defaults import default_evaluation_steps
+from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH, default_evaluation_steps
 from fsdpqlora.config.flags import (
     DEFAULT_CONTEXT_LENGTH,
     Config,
@@ -35,8 +35,6 @@ from fsdpqlora.planning.workload import Workload, count_steps
 from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 from fsdpqlora.training.template_tokens import with_template_tokens
-
-MAX_CONTEXT_LENGTH = 2**17  # bounds the default context length of a model that states no limit
 
 T = TypeVar("T")
 Command = Literal["train", "plan", "data"]

@@ -77,7 +77,6 @@ class ModelFiles:
         return self.folder / file if (self.folder / file).is_file() else None
 
     def fetch_files(self, names: re.Pattern[str]) -> list[Path]:
-        """Fetches every file whose name matches the pattern."""
         if not self.commit:
             record = read_record(self.folder)  # a run's folder may hold the user's files too
             there = files_in(self.folder) & set(record.files) if record else files_in(self.folder)

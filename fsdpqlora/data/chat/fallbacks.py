@@ -4,9 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fsdpqlora.data.chat.chat_template import (
-    ChatTemplate,
-)
+from fsdpqlora.data.chat.chat_template import ChatTemplate
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.readers.rows import Row, as_json
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fsdpqlora.kernels.dropout_mask import Mask
 from fsdpqlora.model.adapters.lora import Lora
+from fsdpqlora.model.slicing import joined
 
 LINEAR_ATTRIBUTES = ("weight", "bias", "in_features", "out_features")
 
@@ -129,7 +130,7 @@ class _LoraMatmuls(torch.autograd.Function):
         ctx.scale = adapters[0].scale / (1 - masks[0].rate) if masks[0] else adapters[0].scale
         a, bs = _stack_and_cast(weights[:count], weights[count:], x.dtype)
         parts = zip(_split(a, len(masks), dim=0), masks, strict=True)
-        hidden = _join([kernels.dropped_matmul(x, part.T, mask, "x") for part, mask in parts]).mul_(ctx.scale)
+        hidden = joined([kernels.dropped_matmul(x, part.T, mask, "x") for part, mask in parts], dim=1).mul_(ctx.scale)
         ctx.recompute = recomputation.function if recomputation else None
         ctx.save_for_backward(recomputation.source if recomputation else x, hidden, a, *bs)
         hiddens = _split(hidden, count, dim=1)
@@ -149,7 +150,7 @@ class _LoraMatmuls(torch.autograd.Function):
                 grad_bs.append(kernels.dense_matmul(part.T, grad_out, None).T)
             else:
                 grad_bs.append(kernels.dense_matmul(grad_out.T, part, None))
-        grad_hidden = _join(grad_hiddens).mul_(ctx.scale)
+        grad_hidden = joined(grad_hiddens, dim=1).mul_(ctx.scale)
 
         masks = ctx.masks
         grad_as: list[Tensor] = []
@@ -170,7 +171,7 @@ def _stack_and_cast(
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the As stacked into one matrix, and the Bs, all cast to `dtype` in one kernel launch."""
     if dtype == torch.float32:
-        return _join(a_list, dim=0), list(b_list)
+        return joined(a_list), list(b_list)
     rank, in_features = a_list[0].shape
     a = a_list[0].new_empty(len(a_list) * rank, in_features, dtype=dtype)
     bs = [torch.empty_like(b, dtype=dtype) for b in b_list]
@@ -189,7 +190,3 @@ def _in_fp32(gradients: list[Tensor]) -> list[Tensor]:
 
 def _split(tensor: Tensor, count: int, dim: int) -> Sequence[Tensor]:
     return tensor.chunk(count, dim) if count > 1 else [tensor]
-
-
-def _join(tensors: Sequence[Tensor], dim: int = 1) -> Tensor:
-    return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]

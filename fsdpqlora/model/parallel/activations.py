@@ -101,8 +101,6 @@ class _OffloadedStorage:
 
 @dataclass(eq=False)
 class _ActivationOffloader:
-    """Offloads the saved tensors of one layer."""
-
     _copy_stream: CopyStream
     _input_buffer_bytes: Callable[[Tensor], int]
     _host: HostMemory
