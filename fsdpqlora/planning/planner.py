@@ -91,14 +91,18 @@ class Planner:
     def __init__(self, spec: ModelSpec, objective: Objective) -> None:
         self.spec = spec
         self.objective = objective
+        self._traced = cache(self._trace)
 
     @cached_property
     def proxy(self) -> ProxyModel:
         return ProxyModel(self.spec)
 
     @cached_property
-    def _traced(self) -> Callable[[TraceInputs], Trace]:
-        return cache(Tracer(self.proxy, self.objective).trace)
+    def _tracer(self) -> Tracer:
+        return Tracer(self.proxy, self.objective)
+
+    def _trace(self, inputs: TraceInputs) -> Trace:
+        return self._tracer.trace(inputs)
 
     def plan(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
         """Returns the fastest settings that fit or, if nothing fits, the settings that come closest."""
