@@ -1,6 +1,5 @@
 import json
 import os
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -20,23 +19,37 @@ import_module("tests.support.preloaded")
 from tests.support import oracle, toys  # noqa: E402
 from tests.support.commands import as_flags  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
+from tests.support.shortcuts import WithShortcuts, take_steps  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", default="auto", help="for every run of the `train` fixture that names none")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    seen = Counter()
-    for item in items:
-        if sampled := item.get_closest_marker("sampled"):
-            if seen[item.function] % sampled.kwargs["every"]:
-                item.add_marker("slow")
-            seen[item.function] += 1
-        is_interpreted_run = toys.DEVICE == "cpu" and "triton" in item.name and "train" in item.fixturenames
-        if is_interpreted_run and not item.get_closest_marker("all_pairs"):
-            item.add_marker("slow")  # tests/kernels has the quick checks of Triton
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks a test's cases as slow, except those that its `quick` mark names."""
+    items = yield
+    cases = [item for item in items if isinstance(item, pytest.Function)] if isinstance(items, list) else []
+    if cases and (quick := cases[0].get_closest_marker("quick")):
+        assert set(quick.args) <= {case.callspec.id for case in cases}, f"{cases[0].originalname} has no such case"
+        for case in cases:
+            if case.callspec.id not in quick.args:
+                case.add_marker("slow")
+    if cases and (sampled := cases[0].get_closest_marker("sampled")):  # TEMP
+        for index, case in enumerate(cases):
+            if index % sampled.kwargs["every"]:
+                case.add_marker("slow")
+    for case in cases:
+        runs_on_ranks = "ranks" in case.fixturenames
+        if (
+            toys.DEVICE == "cpu"
+            and "triton" in case.name
+            and runs_on_ranks
+            and not case.get_closest_marker("all_pairs")
+        ):
+            case.add_marker("kernel_change")  # a run in Triton's interpreter
+    return items
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,31 +99,54 @@ class Run:
         return [line for line in toys.read_jsonl(self.folder / "metrics.jsonl") if "loss" in line]
 
     @property
+    def adapter(self):
+        return oracle.read_adapter(self.folder)
+
+    @property
     def evaluations(self):
         return [line["eval_loss"] for line in toys.read_jsonl(self.folder / "metrics.jsonl") if "eval_loss" in line]
 
 
 @pytest.fixture
-def train(ranks, llama, rows_file, tmp_path, pytestconfig):
-    """Trains the toy Llama on the uneven rows, in file order and in fp32, unless told otherwise.
+def on_ranks(ranks, llama, rows_file, tmp_path, request):
+    """Calls a function of a toy run's config on real ranks, and returns the config and each rank's result.
 
-    FSDP shards it, a micro-batch is one row, and the update is plain. `...` gives a flag back to the product.
+    Unless told otherwise, that run trains the toy Llama on the uneven rows, in file order and in fp32. FSDP shards it,
+    a micro-batch is one row, and the update is plain. `...` gives a flag back to the product.
     """
     numbers = count()
 
-    def run(world_size=1, through=fsdpqlora.train, **flags):
+    def call(world_size, function, flags):
         defaults = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path / f"run{next(numbers)}"}
         defaults |= {"device": toys.DEVICE, "precision": "fp32", "shuffle": False}
-        defaults["kernels"] = pytestconfig.getoption("kernels")
+        defaults["kernels"] = request.config.getoption("kernels")
         defaults |= {"sharding_strategy": "full_shard", "batch_size": 1, "lr_scheduler": "constant"}
         if "grad_norm" not in flags:
             defaults["apply_gradient_clipping"] = False
         config = fsdpqlora.Config(**{name: value for name, value in (defaults | flags).items() if value is not ...})
-        records = ranks.call(world_size, through, config)
+        if not request.node.get_closest_marker("no_shortcuts"):
+            function = WithShortcuts(function)
+        return config, ranks.call(world_size, function, config)
+
+    return call
+
+
+@pytest.fixture
+def train(on_ranks, ranks):
+    """Makes a whole toy run."""
+
+    def run(world_size=1, through=fsdpqlora.train, **flags):
+        config, records = on_ranks(world_size, through, flags)
         assert all(record == records[0] for record in records)
         return Run(folder_of(config), records[0], ranks.output)
 
     return run
+
+
+@pytest.fixture
+def steps(on_ranks):
+    """Takes only the optimizer steps of a toy run."""
+    return lambda world_size=1, **flags: on_ranks(world_size, take_steps, flags)[1][0]
 
 
 @pytest.fixture

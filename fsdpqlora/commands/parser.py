@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Collection
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +18,7 @@ from fsdpqlora.runs.migrations import is_run_json, migrate
 
 TYPES: dict[str, Any] = {field.name: field.type for field in fields(Config)}
 FLAGS = list(TYPES)
+_help_texts = cache(docments)  # it parses the source of a flag group
 
 
 class _Parser(argparse.ArgumentParser):
@@ -113,7 +115,7 @@ def _parser(command: str, purpose: str, options: dict[str, Option], flags: Colle
         _add(parser, name, option)
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
-        comments = docments(group)
+        comments = _help_texts(group)
         for field in (field for field in fields(group) if field.name in flags):
             _add(section, field.name, Option(field.type, field.default, comments[field.name]))
     return parser

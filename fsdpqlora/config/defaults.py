@@ -1,10 +1,12 @@
 """Computes the defaults that follow from the data and from other flags. None depends on the machine."""
 
 import math
+from dataclasses import fields
 from typing import Any
 
-from fsdpqlora.config.flags import Flags, StepFlags, recipe_of
+from fsdpqlora.config.flags import Flags, ProfileFlags, StepFlags, is_non_default, logs_to, recipe_of
 from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.system.logging import log
 
 MAX_CONTEXT_LENGTH = 2**17  # bounds the default context length of a model that states no limit
 MIN_EPOCH_STEPS = 32  # with about 10 steps, a run on a small dataset ends before it has learned the format
@@ -56,3 +58,20 @@ def optimizer_defaults(config: Flags, steps: int) -> dict[str, Any]:
     if config.lr_scheduler != "constant":
         defaults["min_lr_ratio"] = 0.1 if config.lr_scheduler == "cosine" else 0.0
     return defaults | {flag: getattr(config, flag) for flag in defaults if getattr(config, flag) is not None}
+
+
+def log_default_and_ignored_flags(flags: Flags, named: tuple[str, ...]) -> None:
+    for flag in named:
+        if not is_non_default(flags, flag) and not (flag == "model_name" and flags.llama_pro_path):
+            log.info(f"Using the default --{flag}, {getattr(flags, flag)}")
+    # An ignored flag is only a warning, because people toggle a feature and leave its other flags in their scripts.
+    ignored: dict[str, str] = {}
+    if not logs_to(flags, "wandb"):
+        ignored |= dict.fromkeys(("project_name", "name", "group", "entity", "wandb_log_model"), "--log_to wandb")
+    if not flags.profile:
+        ignored |= {field.name: "--profile" for field in fields(ProfileFlags)}
+    if flags.use_gradient_checkpointing is False:
+        ignored["reentrant_checkpointing"] = "--use_gradient_checkpointing"
+    for flag, needed in ignored.items():
+        if is_non_default(flags, flag):
+            log.warning(f"--{flag} has no effect without {needed}.")

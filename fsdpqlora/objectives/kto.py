@@ -18,7 +18,7 @@ from fsdpqlora.data.batch import MicroBatch, Step
 from fsdpqlora.data.document import Document, Side, first_target
 from fsdpqlora.errors import UserError
 from fsdpqlora.objectives.base import Loss, Tensor
-from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, answer_logprobs, sum_by_answer
+from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, sum_by_answer
 from fsdpqlora.system.logging import log
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Kto(PreferenceObjective):
 
     def prepare(self, runner: ModelRunner, step: KtoStep, check: Callable[[], None]) -> Step:
         reference = np.concatenate([batch.ref_logprobs for batch in step.mismatched]).tolist()
-        own = sum(answer_logprobs(runner, step.mismatched, check, exact=False)) - sum(reference)
+        own = sum(self.answer_logprobs(runner, step.mismatched, check, exact=False)) - sum(reference)
         return replace(step, kl=max(0.0, sum(runner.world.all_gather_object(own)) / step.examples))
 
     def extra_forward_passes(self, epochs: int) -> float:

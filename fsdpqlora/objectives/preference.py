@@ -92,6 +92,18 @@ class PreferenceObjective(Objective):
 
             self.reference = ReferencePass(self, run).run()
 
+    def answer_logprobs(
+        self, runner: ModelRunner, batches: list[Any], check: Callable[[], None], exact: bool
+    ) -> list[float]:
+        """Returns the log-probability of each answer in these batches, without dropout or gradients."""
+        sums = []
+        with runner.evaluating(exact):
+            for batch in batches:
+                check()
+                output, on_device = runner.forward(batch)
+                sums.append(sum_by_answer(output.logprobs, on_device)[0])
+        return [value for each in sums for value in each.tolist()]
+
 
 def _with_answers(
     batch: MicroBatch[np.ndarray], counts: list[int], keys: list[int], is_chosen: list[bool]
@@ -112,14 +124,3 @@ def sum_by_answer(logprobs: Tensor, batch: MicroBatch[Tensor]) -> tuple[Tensor, 
     counts = [*batch.target_counts, len(logprobs) - sum(batch.target_counts)]
     sums = torch.stack([part.sum() for part in logprobs.split(counts)])
     return sums[:-1], sums[-1]
-
-
-def answer_logprobs(runner: ModelRunner, batches: list[Any], check: Callable[[], None], exact: bool) -> list[float]:
-    """Returns the log-probability of each answer in these batches, without dropout or gradients."""
-    sums = []
-    with runner.evaluating(exact):
-        for batch in batches:
-            check()
-            output, on_device = runner.forward(batch)
-            sums.append(sum_by_answer(output.logprobs, on_device)[0])
-    return [value for each in sums for value in each.tolist()]

@@ -12,7 +12,6 @@ from fsdpqlora.data.step_source import Select
 from fsdpqlora.errors import UserError
 from fsdpqlora.model.adapters.serialization import SavedAdapter
 from fsdpqlora.objectives.context import RunContext
-from fsdpqlora.objectives.preference import PreferenceObjective, answer_logprobs
 from fsdpqlora.objectives.reference import ReferenceTable
 from fsdpqlora.runs.resume import START_OVER
 from fsdpqlora.system.logging import ONCE, Progress, log
@@ -22,10 +21,10 @@ LABEL = "Computing the reference"
 
 
 class ReferencePass:
-    def __init__(self, objective: PreferenceObjective, run: RunContext) -> None:
-        self._objective = objective
+    def __init__(self, objective: Any, run: RunContext) -> None:
+        self._objective = objective  # a `PreferenceObjective`
         self._run = run
-        self._table: Any = objective.reference  # only rank 0 has a table
+        self._table = objective.reference  # only rank 0 has a table
         if run.world.is_main and not self._table:
             self._table = ReferenceTable(run.folder, run.save_minutes, is_resumed=run.resume is not None)
         self._has_begun = False
@@ -80,7 +79,7 @@ class ReferencePass:
             if run.resume and run.resume.checkpoints:
                 self._restore_init_adapter()
             log.info(f"{LABEL}: the log-probabilities that the model gives each answer before training", extra=ONCE)
-        values = answer_logprobs(run.runner, batches, run.watchdog.check, exact=split != "train")
+        values = self._objective.answer_logprobs(run.runner, batches, run.watchdog.check, exact=split != "train")
         keys = [key for batch in batches for key in batch.answer_keys]
         ranks = run.world.all_gather_object(dict(zip(keys, values, strict=True)))
         logprobs = {key: value for rank in ranks for key, value in rank.items()}

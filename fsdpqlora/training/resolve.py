@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
 from fsdpqlora.checkpoint.format import DamagedCheckpoint, read_manifest, verify
-from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH, default_evaluation_steps
+from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH, default_evaluation_steps, log_default_and_ignored_flags
 from fsdpqlora.config.flags import (
     DEFAULT_CONTEXT_LENGTH,
     Config,
@@ -16,8 +16,6 @@ from fsdpqlora.config.flags import (
     ProfileFlags,
     StepFlags,
     explicit_rows_per_step,
-    is_non_default,
-    logs_to,
     recipe_of,
 )
 from fsdpqlora.config.objectives import objective_class
@@ -88,7 +86,7 @@ def resolve(
     explicit_rows = explicit_rows_per_step(flags, ranks) if ranks else None
     data_config = section(DataConfig, flags)
     world.run_on_main(lambda: find_sources(data_config))
-    _log_default_and_ignored_flags(flags, command)
+    log_default_and_ignored_flags(flags, ("model_name",) if command == "plan" else ("model_name", "dataset"))
 
     model = ModelConfig.of(flags, **resume.record.quantization() if resume and recipe_of(flags).quantizer else {})
     pinned = resume.with_saved_commit(model) if resume else model
@@ -178,23 +176,6 @@ def _resumed_adapters(config: ModelConfig, resume: ResumeState | None) -> Adapte
             verify(checkpoint, [(name, checksums[name]) for name in (CONFIG_FILE, ".metadata")])
             return SavedAdapter.open(str(checkpoint), config.lora_dropout).settings
     return None
-
-
-def _log_default_and_ignored_flags(flags: Config, command: Command) -> None:
-    for flag in ("model_name",) if command == "plan" else ("model_name", "dataset"):
-        if not is_non_default(flags, flag) and not (flag == "model_name" and flags.llama_pro_path):
-            log.info(f"Using the default --{flag}, {getattr(flags, flag)}")
-    # An ignored flag is only a warning, because people toggle a feature and leave its other flags in their scripts.
-    ignored: dict[str, str] = {}
-    if not logs_to(flags, "wandb"):
-        ignored |= dict.fromkeys(("project_name", "name", "group", "entity", "wandb_log_model"), "--log_to wandb")
-    if not flags.profile:
-        ignored |= {field.name: "--profile" for field in fields(ProfileFlags)}
-    if flags.use_gradient_checkpointing is False:
-        ignored["reentrant_checkpointing"] = "--use_gradient_checkpointing"
-    for flag, needed in ignored.items():
-        if is_non_default(flags, flag):
-            log.warning(f"--{flag} has no effect without {needed}.")
 
 
 def _context_length(asked: int | None, limit: int | None) -> int:

@@ -24,10 +24,11 @@ class SquaredMean(Sft):
 
 
 def train_on_squared_means(config):
-    with patch("fsdpqlora.objectives.sft.Sft", SquaredMean):
+    with patch("fsdpqlora.training.resolve.objective_class", return_value=SquaredMean):
         return fsdpqlora.train(config)
 
 
+@pytest.mark.no_shortcuts
 @pytest.mark.parametrize(("world_size", "batch_size"), [(1, 4), (toys.TWO, 1)])
 def test_a_full_fine_tune_takes_the_step_of_plain_autograd(train, llama, rows, world_size, batch_size):
     flags = {"train_type": "full", "optimizer": "sgd", "lr": 0.01, "max_steps": 1, "rows_per_step": 4}

@@ -134,5 +134,5 @@ def test_it_is_refused_where_it_would_do_nothing(train, tmp_path):
     with pytest.raises(UserError, match="no meaning with --train_type lora"):
         Config(int8_matmul=True, train_type="lora")
     odd = toys.write_model(tmp_path / "odd", hidden_size=96, num_attention_heads=2)
-    with pytest.raises(UserError, match=re.escape("sizes 64 divides")):
+    with pytest.raises(UserError, match=re.escape("multiples of 64")):
         train(model_name=odd, int8_matmul=True)

@@ -36,13 +36,13 @@ REENTRANT = RECOMPUTE | {"reentrant_checkpointing": True}
 )
 @pytest.mark.gpu_check
 @pytest.mark.sampled(every=2)
-def test_one_sgd_step(train, llama, adapter, rows, world_size, flags):
+def test_one_sgd_step(steps, llama, adapter, rows, pytestconfig, world_size, flags):
     batch_size = len(rows) // world_size // flags.get("gradient_accumulation_steps", 1)
-    run = train(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
+    run = steps(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
     model = oracle.with_adapter(oracle.dequantized_model(llama, flags.get("double_quant", True)), adapter)
     assert_matches(run, adapter, model, oracle.train(model, [rows], oracle.sgd))
-    asked = run.record["config"]["kernels"]
-    assert run.record["kernels"] == {"auto": "torch" if toys.DEVICE == "cpu" else "triton"}.get(asked, asked)
+    asked = flags.get("kernels", pytestconfig.getoption("kernels"))
+    assert run.kernels == {"auto": "torch" if toys.DEVICE == "cpu" else "triton"}.get(asked, asked)
 
 
 def with_every_cpu_shortcut(matmul, config):
@@ -85,13 +85,13 @@ def test_avx2_trains_as_pytorch_does_and_resumes_to_the_bit(train, tmp_path, tra
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("count", [1, 7])
 @pytest.mark.sampled(every=4)
-def test_partial_step(train, llama, adapter, rows, world_size, reentrant, count):
+def test_partial_step(steps, llama, adapter, rows, world_size, reentrant, count):
     """Seven rows are a whole step and then one row, which leaves every other rank without any."""
     shape = {"gradient_accumulation_steps": 6 // world_size, "reentrant_checkpointing": reentrant} | RECOMPUTE
-    run = train(world_size, init_adapter=adapter, dataset_samples=count, **shape, **SGD)
+    run = steps(world_size, init_adapter=adapter, dataset_samples=count, **shape, **SGD)
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
-    steps = [rows[:6], rows[6:7]] if count == 7 else [rows[:1]]
-    assert_matches(run, adapter, model, oracle.train(model, steps, oracle.sgd))
+    batches = [rows[:6], rows[6:7]] if count == 7 else [rows[:1]]
+    assert_matches(run, adapter, model, oracle.train(model, batches, oracle.sgd))
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -123,10 +123,10 @@ def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tol
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.gpu_check
 @pytest.mark.sampled(every=5)
-def test_kinds_of_llama(train, rows, tmp_path, settings, world_size):
+def test_kinds_of_llama(steps, rows, tmp_path, settings, world_size):
     base = toys.write_model(tmp_path / "base", **settings)
     start = oracle.write_random_adapter(tmp_path / "start", base)
-    run = train(world_size, model_name=base, init_adapter=start, batch_size=12 // world_size, **SGD)
+    run = steps(world_size, model_name=base, init_adapter=start, batch_size=12 // world_size, **SGD)
     model = oracle.with_adapter(oracle.dequantized_model(base), start)
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 
@@ -174,8 +174,8 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_
 )
 @pytest.mark.gpu_check
 @pytest.mark.sampled(every=3)
-def test_three_steps(train, llama, adapter, rows, flags, optimizer, schedule, clip_at):
-    run = train(toys.TWO, init_adapter=adapter, batch_size=4 // toys.TWO, **{"lr": 0.01} | flags)
+def test_three_steps(steps, llama, adapter, rows, flags, optimizer, schedule, clip_at):
+    run = steps(toys.TWO, init_adapter=adapter, batch_size=4 // toys.TWO, **{"lr": 0.01} | flags)
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
     history = oracle.train(model, [rows[:4], rows[4:8], rows[8:]], optimizer, schedule, clip_at or float("inf"))
     assert_matches(run, adapter, model, history)

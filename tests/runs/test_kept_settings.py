@@ -159,8 +159,9 @@ def test_only_flags_that_change_the_result_are_inherited(train, ranks, rows_file
     first = train(max_steps=1, batch_size=2, **kept, **own)
     (record,) = ranks.call(1, fsdpqlora.train, Config(output_dir=first.folder, num_epochs=2, device=toys.DEVICE))
     assert {flag: record["config"][flag] for flag in kept} == kept
-    for flag in (*own, "batch_size", "sharding_strategy"):
+    for flag in (*own, "sharding_strategy"):
         assert record["config"][flag] == getattr(Config, flag)
+    assert record["config"]["batch_size"] == "auto"
     assert (record["rows_per_step"], record["steps"]) == (2, 4), "the typed length replaces the run's"
     assert "Keeping the run's own" in ranks.output and "--lora_rank 4" in ranks.output
 

@@ -63,7 +63,7 @@ def test_a_users_files_stay_unchanged_and_unpublished_or_the_run_is_refused(trai
             pushed = train(**flags, **stage).record["pushed"]
         except UserError as error:
             assert snapshot(folder) == before
-            for name in re.search("holds (.*), which this run did not write", str(error))[1].split(", "):
+            for name in re.search("holds (.*), which this run would overwrite", str(error))[1].split(", "):
                 planted = {path: content for path, content in planted.items() if not path.is_relative_to(folder / name)}
                 (folder / name).rename(tmp_path / f"moved-{chance.random()}")
             pushed = train(**flags, **stage).record["pushed"]
@@ -77,7 +77,7 @@ def test_a_users_files_stay_unchanged_and_unpublished_or_the_run_is_refused(trai
 )
 def test_a_taken_name_is_refused_even_with_overwrite(train, tmp_path, name):
     planted = plant(tmp_path / "out", [name])
-    with pytest.raises(UserError, match=f"holds {name}, which this run did not write"):
+    with pytest.raises(UserError, match=f"holds {name}, which this run would overwrite"):
         train(output_dir=tmp_path / "out", overwrite=True, max_steps=1, **SMALL)
     assert snapshot(tmp_path / "out") == planted
 

@@ -149,7 +149,8 @@ def relative_distance(start, ours, expected):
 
 
 def assert_matches(run, start, model, history, tolerance=1e-4):
-    assert update_error(start, run.folder, model) < tolerance
+    ours = {name: torch.as_tensor(tensor) for name, tensor in run.adapter.items()}
+    assert relative_distance(read_adapter(start), ours, get_peft_model_state_dict(model)) < tolerance
     assert_same_history(run, history, tolerance)
 
 

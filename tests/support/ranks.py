@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,11 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import fsdpqlora
 from fsdpqlora import UserError
 from fsdpqlora.errors import Stopped
 from scripts.checks.find_shared_backend import as_own_machine, backend_names
-from tests.support.caching import reusing_probes_and_traces
 from tests.support.toys import DEVICE
 
 # Forked from one process that has done the imports. CUDA would not survive that.
@@ -86,8 +84,7 @@ def _serve(pipe):
         dist.init_process_group(backend, f"file://{meeting}/store", rank=rank, world_size=size)
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
             try:
-                with reusing_probes_and_traces() if function is fsdpqlora.train else nullcontext():
-                    result = function(*arguments)
+                result = function(*arguments)
             except (UserError, Stopped) as error:
                 result = error
             except Exception:

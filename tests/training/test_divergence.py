@@ -17,6 +17,8 @@ from tests.runs.test_resume import checkpoints, result
 from tests.support import oracle, toys
 from tests.support.faults import Signalled
 
+pytestmark = pytest.mark.no_shortcuts
+
 ROWS = [{"prompt": f"{word}?", "completion": word[::-1] * 2} for word in ("sky", "grass", "snow", "coal")]
 PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": row["completion"][:-1]} for row in ROWS]
 
