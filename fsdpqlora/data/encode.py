@@ -19,8 +19,9 @@ from fsdpqlora.data.document import Document, Side
 from fsdpqlora.data.formats.examples import Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
 from fsdpqlora.data.formats.parse_row import ExampleParser
 from fsdpqlora.data.packing import batches
+from fsdpqlora.data.readers.cells import check_text
 from fsdpqlora.data.readers.resolve import DataSource, DummyRows
-from fsdpqlora.data.readers.rows import BadRow, check_text
+from fsdpqlora.data.readers.rows import BadRow
 from fsdpqlora.data.source_examples import FILTERED, SourceExamples
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.data.tokenize import PIECE, TargetTokenizer

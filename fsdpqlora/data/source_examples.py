@@ -17,6 +17,7 @@ from fsdpqlora.data.columns.values import as_number
 from fsdpqlora.data.formats.examples import Example, Preference, SkippedRow
 from fsdpqlora.data.formats.parse_row import ExampleParser
 from fsdpqlora.data.formats.prompt_key import prompt_key
+from fsdpqlora.data.readers.cells import is_empty
 from fsdpqlora.data.readers.resolve import DataSource
 from fsdpqlora.data.readers.rows import (
     BadColumn,
@@ -24,7 +25,6 @@ from fsdpqlora.data.readers.rows import (
     ReadOptions,
     Row,
     UnsavedFormula,
-    is_empty,
     or_bad_row,
     plain_name,
     unsaved_formula,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fsdpqlora.data.batch import MicroBatch, Step
+from fsdpqlora.data.batch import Step
 from fsdpqlora.data.document import Document, Side, first_target
 from fsdpqlora.errors import UserError
 from fsdpqlora.objectives.base import Loss, Tensor
@@ -45,6 +45,7 @@ class _Example(NamedTuple):
 
 class Kto(PreferenceObjective):
     examples = "labelled"
+    step_type = KtoStep
     defaults = {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}
     adapter_lr = 2e-4
     min_rows_per_step = 4
@@ -116,9 +117,6 @@ class Kto(PreferenceObjective):
 
     def scored_batches(self, step: KtoStep) -> list[Any]:
         return [*step.micro_batches, *step.mismatched]
-
-    def dummy_step(self, batches: list[MicroBatch[Any]]) -> Step:
-        return KtoStep(**vars(super().dummy_step(batches)))
 
     def _mismatch(self, loader: Loader, step: StepRows) -> StepRows:
         """Gives each prompt the answer of the nearest earlier example with another prompt, wrapping around the step."""

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fsdpqlora.data.batch import MicroBatch, Step
+from fsdpqlora.data.batch import Step
 from fsdpqlora.objectives.base import Loss, Tensor
 from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, sum_by_answer
 
@@ -40,6 +40,7 @@ class Answers(NamedTuple):
 
 class PairwiseObjective(PreferenceObjective):
     examples = "pairs"
+    step_type = PairStep
 
     @abstractmethod
     def pair_losses(self, chosen: Answers, rejected: Answers) -> Tensor: ...
@@ -73,9 +74,6 @@ class PairwiseObjective(PreferenceObjective):
         batches = [batch for step in steps for batch in step.micro_batches]
         targets = sum(len(each.targets) - int(each.answer_lengths[~each.is_chosen].sum()) for each in batches)
         return [PairStep(**vars(step), sft_targets=targets) for step in steps]
-
-    def dummy_step(self, batches: list[MicroBatch[Any]]) -> Step:
-        return PairStep(**vars(super().dummy_step(batches)))
 
 
 def logsigmoid(x: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ class PreferenceObjective(Objective):
     weight_lr = 1e-6
     may_lower_likelihood = True
     uses_model_dropout = False  # dropout noise would drown the difference between two answers
+    step_type: type[Step] = Step
     needs_reference = False
     same_answers_each_epoch = True  # if so, the reference pass covers only the first epoch
     reference: ReferenceTable | None = None  # on rank 0, after `setup`
@@ -84,7 +85,7 @@ class PreferenceObjective(Objective):
             half = len(batch.targets) // 2
             return _with_answers(batch, [len(batch.targets) - half, half], [0, 0], [True, False])
 
-        return super().dummy_step(list(map(as_a_pair, batches)))
+        return self.step_type(list(map(as_a_pair, batches)), tokens=1, target_tokens=1, examples=1)
 
     def setup(self, run: RunContext) -> None:
         if self.needs_reference:

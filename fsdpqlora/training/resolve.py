@@ -70,7 +70,8 @@ class Job:
 
 
 class _DataFacts(NamedTuple):
-    objective: str
+    objective_name: str
+    objective: Objective
     context_length: int
     workload: Workload
     rows: int | None
@@ -104,7 +105,7 @@ def resolve(
         elif world.is_main:
             data = _open_data(data_config, pretrained, length, count_stream=flags.max_steps == -1)
     facts = world.run_on_main(lambda: _measure(command, flags, data, length, explicit_rows))
-    flags = replace(flags, objective=facts.objective)  # type: ignore[arg-type]
+    flags = replace(flags, objective=facts.objective_name)  # type: ignore[arg-type]
     steps = count_steps(flags, facts.rows or 0, facts.workload.rows_per_step)
     return Job(
         flags=flags,
@@ -114,7 +115,7 @@ def resolve(
         trainer=TrainerConfig.of(flags, facts.eval_steps),
         machine=section(MachineFlags, flags),
         profile=section(ProfileFlags, flags),
-        objective=_objective(facts.objective, flags),
+        objective=facts.objective,
         pretrained=pretrained,
         resumed_adapters=world.run_on_main(lambda: _resumed_adapters(model, resume)),
         resume=resume,
@@ -123,10 +124,6 @@ def resolve(
         rows=facts.rows,
         steps=steps,
     )
-
-
-def _objective(name: str, flags: Config) -> Objective:
-    return objective_class(name)(section(PreferenceFlags, flags))
 
 
 def _open_data(config: DataConfig, pretrained: Pretrained, length: int, count_stream: bool) -> TrainingData:
@@ -150,7 +147,7 @@ def _measure(
     command: Command, flags: Config, data: TrainingData | None, length: int, explicit_rows: int | None
 ) -> _DataFacts:
     name = data.encoder.config.objective if data else flags.objective
-    objective = _objective(name, flags)
+    objective = objective_class(name)(section(PreferenceFlags, flags))
     step_flags = section(StepFlags, flags)
     if data:
         objective.check_data(data.training.stats)
@@ -159,13 +156,13 @@ def _measure(
         is_unpacked = not flags.packing or flags.dataset == DUMMY
         rows = sum(counts) if all(counts) and not flags.dataset_weights and is_unpacked else None
         workload = Workload.of_equal_rows(step_flags, objective, length, rows, explicit_rows)
-        return _DataFacts(name, length, workload, rows)
+        return _DataFacts(name, objective, length, workload, rows)
     workload = Workload.of(step_flags, objective, data, explicit_rows)
     rows = data.training.rows
     steps = count_steps(step_flags, rows, workload.rows_per_step)
     tokens = data.training.tokens * steps / math.ceil(rows / workload.rows_per_step)
     eval_steps = default_evaluation_steps(steps, tokens, data.evaluation.tokens) if data.evaluation else ()
-    return _DataFacts(name, data.encoder.context_length, workload, rows, eval_steps)
+    return _DataFacts(name, objective, data.encoder.context_length, workload, rows, eval_steps)
 
 
 def _resumed_adapters(config: ModelConfig, resume: ResumeState | None) -> AdapterSettings | None:

@@ -46,18 +46,10 @@ class TrainingJob(Job):
         return replace(self, pretrained=pretrained, spec=replace(self.spec, pretrained=pretrained))
 
     def step_source(self, batch_size: int, world: World) -> StepSource:
-        loaders = {}
-        if data := self.data:
-            for split, sampler in {"train": data.training, **data.held_out}.items():
-                loaders[split] = Loader(
-                    sampler=sampler,
-                    batch_size=batch_size,
-                    rows_per_step=self.workload.rows_per_step,
-                    ranks=world.size,
-                    supports_varlen=self.spec.probe.supports_varlen,
-                    shares_prefixes=self.spec.probe.shares_prefixes,
-                    context_length=data.encoder.context_length,
-                )
+        probe = self.spec.probe
+        shape = (batch_size, self.workload.rows_per_step, world.size, probe.supports_varlen, probe.shares_prefixes)
+        samplers = {"train": self.data.training, **self.data.held_out} if self.data else {}
+        loaders = {split: Loader(sampler, *shape, self.model.context_length) for split, sampler in samplers.items()}
         return StepSource(loaders=loaders, seed=self.model.seed, world=world, make_step=self.objective.make_step)
 
 

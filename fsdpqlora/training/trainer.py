@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from fsdpqlora.checkpoint.save_load import Checkpoint
 from fsdpqlora.data.batch import START, Position, Step
-from fsdpqlora.distributed.allocator_watch import AllocatorWatch
 from fsdpqlora.distributed.watchdog import Watchdog
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import Stopped, UserError
@@ -95,7 +94,6 @@ class Trainer:
         state = self._state
         if state.step < state.steps and (state.step == 0 or self._is_due(self._config.eval_steps)):
             self._evaluate()
-        allocator = AllocatorWatch(state.world)
         state.emit("on_train_begin")
         for step in self._steps():
             metrics = state.train_step.step(state.step + 1, step, state.watchdog.check)
@@ -103,7 +101,6 @@ class Trainer:
             state.position = step.after
             state.emit("on_step_end", step, metrics)
             self._log(metrics)
-            allocator.after_step(state.step)
             if state.step == state.steps:
                 continue  # `_save_result` evaluates and saves the last step
             if self._is_due(self._config.eval_steps):

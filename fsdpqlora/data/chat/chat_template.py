@@ -11,7 +11,8 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.messages import REASONING_KEYS, Chat, read_chat
 from fsdpqlora.data.chat.prompt_formats import is_prompt_format
-from fsdpqlora.data.readers.rows import BadRow, Row, as_json, shared_length
+from fsdpqlora.data.readers.cells import as_json
+from fsdpqlora.data.readers.rows import BadRow, Row, shared_length
 from fsdpqlora.errors import UserError, first_line, short_list
 
 # The fallback template uses only words and the end token, which every base model has been trained on.

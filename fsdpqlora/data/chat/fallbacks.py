@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fsdpqlora.data.chat.chat_template import ChatTemplate
 from fsdpqlora.data.chat.messages import Chat
-from fsdpqlora.data.readers.rows import Row, as_json
+from fsdpqlora.data.readers.cells import as_json
+from fsdpqlora.data.readers.rows import Row
 
 Note = Callable[[str], None]
 WRAPPED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.S)

@@ -6,11 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fsdpqlora.data.chat.tool_calls import pair_results_with_calls, read_calls, read_tools
-from fsdpqlora.data.readers.rows import (
-    BOOKKEEPING,
-    MAX_MESSAGES,
-    BadRow,
-    Row,
+from fsdpqlora.data.readers.cells import (
     as_json,
     as_list,
     as_object,
@@ -20,6 +16,7 @@ from fsdpqlora.data.readers.rows import (
     first_of,
     is_empty,
 )
+from fsdpqlora.data.readers.rows import BOOKKEEPING, MAX_MESSAGES, BadRow, Row
 
 CALL = "function_call"  # ShareGPT's role for an assistant turn that is a call
 ROLES = {

@@ -5,7 +5,8 @@ import re
 from functools import cache
 from typing import Any, NamedTuple
 
-from fsdpqlora.data.readers.rows import Row, as_json
+from fsdpqlora.data.readers.cells import as_json
+from fsdpqlora.data.readers.rows import Row
 
 SIGNATURE_COMMENT = "{# A wording of fsdpqlora's for pairs. #}"
 GUANACO_MARKER = "### Assistant: "

@@ -4,7 +4,8 @@ import ast
 import json
 from typing import Any
 
-from fsdpqlora.data.readers.rows import BadRow, Row, as_list, as_object, as_structure, first_of, is_empty
+from fsdpqlora.data.readers.cells import as_list, as_object, as_structure, first_of, is_empty
+from fsdpqlora.data.readers.rows import BadRow, Row
 
 ARGUMENT_KEYS = ("arguments", "parameters", "params", "input", "args")
 

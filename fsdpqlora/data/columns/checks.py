@@ -38,7 +38,8 @@ from fsdpqlora.data.columns.values import (
     words_of,
 )
 from fsdpqlora.data.columns.winners import siblings_among
-from fsdpqlora.data.readers.rows import BadRow, Row, is_empty, or_bad_row, parsed_if_structure, plain_name
+from fsdpqlora.data.readers.cells import is_empty, parsed_if_structure
+from fsdpqlora.data.readers.rows import BadRow, Row, or_bad_row, plain_name
 from fsdpqlora.errors import UserError
 
 # This share of a column's cells may differ from the answer without counting as a second answer, to allow for spelling.

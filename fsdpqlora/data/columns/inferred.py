@@ -20,7 +20,8 @@ from fsdpqlora.data.columns.names import (
 from fsdpqlora.data.columns.options import count_options, options_among, picks_one
 from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import are_categories, as_number, as_verdict, is_a_reference, most
-from fsdpqlora.data.readers.rows import BOOKKEEPING, parsed_if_structure
+from fsdpqlora.data.readers.cells import parsed_if_structure
+from fsdpqlora.data.readers.rows import BOOKKEEPING
 
 Sides = tuple[list[str], list[str]]  # the columns that may be the prompt, and the columns that may be the answer
 

@@ -6,7 +6,7 @@ from string import ascii_uppercase, digits
 from typing import Any
 
 from fsdpqlora.data.columns.names import words_in
-from fsdpqlora.data.readers.rows import as_prose, is_empty, parsed_if_structure
+from fsdpqlora.data.readers.cells import as_prose, is_empty, parsed_if_structure
 
 ONE_OPTION = re.compile(r"(?:(?:option|choice|op|ending|answer|sol)_?([a-j]|\d)|([a-j]))")
 LABEL = re.compile(r"\s*\(?([A-Za-z0-9])\s?[).:](?!\d)")

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fsdpqlora.data.readers.rows import Row, as_json, parsed_if_structure, plain_name
+from fsdpqlora.data.readers.cells import as_json, parsed_if_structure
+from fsdpqlora.data.readers.rows import Row, plain_name
 
 ABSENT: Any = object()
 

@@ -29,7 +29,8 @@ from fsdpqlora.data.columns.row_templates import RowTemplate
 from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import are_categories, most, restates
 from fsdpqlora.data.columns.winners import Winners
-from fsdpqlora.data.readers.rows import BOOKKEEPING, BadRow, Row, as_truth, plain_name
+from fsdpqlora.data.readers.cells import as_truth
+from fsdpqlora.data.readers.rows import BOOKKEEPING, BadRow, Row, plain_name
 from fsdpqlora.errors import short_list, suggestion
 
 ANY_REASONING = "any"

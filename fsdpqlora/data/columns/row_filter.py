@@ -8,7 +8,8 @@ from jinja2 import Undefined
 
 from fsdpqlora.data.columns.row_templates import RowTemplate
 from fsdpqlora.data.columns.values import as_number, as_verdict, leading_number, shown
-from fsdpqlora.data.readers.rows import BadRow, Row, as_json, is_empty, parsed_if_structure, plain_name
+from fsdpqlora.data.readers.cells import as_json, is_empty, parsed_if_structure
+from fsdpqlora.data.readers.rows import BadRow, Row, plain_name
 from fsdpqlora.errors import UserError, short_list
 
 RESERVED = ("true", "false", "none", "row", "not", "and", "or", "in", "is", "if", "else")

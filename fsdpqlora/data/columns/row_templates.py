@@ -10,7 +10,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from fsdpqlora.data.columns.options import listed_options
-from fsdpqlora.data.readers.rows import BadRow, Row, as_json, as_structure, as_text, plain_name
+from fsdpqlora.data.readers.cells import as_json, as_structure, as_text
+from fsdpqlora.data.readers.rows import BadRow, Row, plain_name
 from fsdpqlora.errors import UserError, first_line, short_list, suggestion
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from fsdpqlora.data.columns.names import ABOUT_THE_SOURCE, PICTURE, has_word
 from fsdpqlora.data.columns.paths import ABSENT, cell_at, nested_fields
 from fsdpqlora.data.columns.values import is_image, most
-from fsdpqlora.data.readers.rows import Row, RowIterator, is_empty
+from fsdpqlora.data.readers.cells import is_empty
+from fsdpqlora.data.readers.rows import Row, RowIterator
 from fsdpqlora.errors import UserError
 
 BLOCK_ROWS = 1000

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fsdpqlora.data.columns.names import PICTURE, has_word
-from fsdpqlora.data.readers.rows import as_json, as_truth, plain_name
+from fsdpqlora.data.readers.cells import as_json, as_truth
+from fsdpqlora.data.readers.rows import plain_name
 
 # These words may be class names, so they count as verdicts only if both sides occur or a flag names the column.
 VERDICT_WORDS = """t/f y/n pass/fail passed/failed success/failure valid/invalid approved/denied accept/reject ok/nok

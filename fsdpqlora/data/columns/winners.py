@@ -9,7 +9,8 @@ from fsdpqlora.config.types import listed
 from fsdpqlora.data.columns.names import GOOD, has_word, is_descriptive, is_inverted, stem_of, words_in
 from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import as_number, as_verdict, most, shown
-from fsdpqlora.data.readers.rows import BadColumn, Row, is_empty
+from fsdpqlora.data.readers.cells import is_empty
+from fsdpqlora.data.readers.rows import BadColumn, Row
 from fsdpqlora.errors import UserError
 
 TIE = re.compile(r"tied?|draw|both(bad|good)?|neither|none|equal|same")

@@ -8,17 +8,8 @@ from fsdpqlora.data.chat.messages import Chat, holds_messages
 from fsdpqlora.data.columns.options import listed_options
 from fsdpqlora.data.columns.row_shape import RowShape
 from fsdpqlora.data.columns.values import is_a_reference, shown
-from fsdpqlora.data.readers.rows import (
-    BadRow,
-    Row,
-    as_json,
-    as_prose,
-    as_structure,
-    first_of,
-    is_empty,
-    parsed_if_structure,
-    plain_name,
-)
+from fsdpqlora.data.readers.cells import as_json, as_prose, as_structure, first_of, is_empty, parsed_if_structure
+from fsdpqlora.data.readers.rows import BadRow, Row, plain_name
 from fsdpqlora.system.shell import shell_word
 
 REASONING_MODE = re.compile(r"on|off|true|false|yes|no|none|low|medium|high|[01]", re.I)  # a setting, and not text

@@ -32,20 +32,8 @@ from fsdpqlora.data.formats.preferences import (
     without_the_answer,
 )
 from fsdpqlora.data.formats.prompt_style import PromptStyle
-from fsdpqlora.data.readers.rows import (
-    MAX_CHARACTERS,
-    BadColumn,
-    BadRow,
-    Row,
-    as_json,
-    as_list,
-    as_structure,
-    as_text,
-    as_truth,
-    is_empty,
-    or_bad_row,
-    too_long,
-)
+from fsdpqlora.data.readers.cells import as_json, as_list, as_structure, as_text, as_truth, is_empty
+from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadColumn, BadRow, Row, or_bad_row, too_long
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.shell import shell_word
 

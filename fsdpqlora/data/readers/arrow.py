@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fsdpqlora.data.readers.cells import parse_json
 from fsdpqlora.data.readers.file_names import COLUMNAR
-from fsdpqlora.data.readers.rows import MAX_BYTES, MAX_CHARACTERS, BadRow, Row, RowIterator, parse_json, too_long
+from fsdpqlora.data.readers.rows import MAX_BYTES, MAX_CHARACTERS, BadRow, Row, RowIterator, too_long
 from fsdpqlora.errors import UserError
 
 BATCH = 256

@@ -5,16 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from fsdpqlora.data.readers.rows import (
-    JSON,
-    MAX_CHARACTERS,
-    RowIterator,
-    not_json,
-    or_bad_row,
-    parse_json,
-    too_long,
-    within_depth,
-)
+from fsdpqlora.data.readers.cells import JSON, not_json, parse_json, within_depth
+from fsdpqlora.data.readers.rows import MAX_CHARACTERS, RowIterator, or_bad_row, too_long
 from fsdpqlora.errors import UserError
 
 NEXT_VALUE = re.compile(r"[^\s,\ufeff]")

@@ -22,6 +22,7 @@ CALLBACKS = [
     "expert_load:ExpertLoad",
     "divergence:DivergenceGuard",
     "best_result:BestResult",
+    "allocator_watch:AllocatorWatch",
     "profiler:Profiler",
 ]
 
