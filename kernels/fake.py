@@ -15,7 +15,7 @@ from fsdpqlora.kernels.reference import dense_matmul
 
 
 def gpu_kernels(triton: bool, has_bf16: bool = True) -> Kernels:
-    """Returns fakes of a GPU's kernels. A GPU without bf16 predates sm_80, so lacks FlashAttention and Triton's dot."""
+    """Returns fakes of a GPU's kernels. A GPU without bf16 also lacks FlashAttention and Triton's dot."""
     kernels = replace(TORCH_KERNELS, rms_norm=_FusedNorm.apply, flash_attention=has_bf16, flash_sinks=has_bf16)
     if not triton:
         return kernels

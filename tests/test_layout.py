@@ -100,3 +100,30 @@ def test_the_public_names():
 
 def test_the_flag_reference_is_current():
     assert (ROOT / "docs/flags.md").read_text() == reference(), "run: python scripts/flag_reference.py > docs/flags.md"
+
+
+def files_that_match(pattern, within=""):
+    paths = (path for path in SOURCES if path.is_relative_to(ROOT / "fsdpqlora" / within) or not within)
+    return {str(path.relative_to(ROOT)) for path in paths if re.search(pattern, path.read_text())}
+
+
+def test_components_take_a_section_and_not_every_flag():
+    importers = files_that_match(r"config\.flags import (\([^)]*|.*)\b(Config|Flags)\b")
+    assert 0 < len({path for path in importers if "/config/" not in path}) <= 25
+
+
+@pytest.mark.parametrize(
+    ("pattern", "within", "home"),
+    [
+        (r"(?i)format.[0-9]|predates|(earlier|first|older) release", "", "fsdpqlora/runs/migrations.py"),
+        (r"(?i)(?<!u)int8", "training", "fsdpqlora/training/callbacks/"),
+    ],
+)
+def test_a_feature_stays_in_its_home(pattern, within, home):
+    found = files_that_match(pattern, within)
+    assert found and all(path.startswith(home) for path in found), found
+
+
+@pytest.mark.parametrize("package", ["training", "model"])
+def test_only_objectives_know_kto_and_the_reference_model(package):
+    assert not files_that_match(r"(?i)\bkto|ref_logprobs|reference.(model|pass|log-?prob)|mismatched", package)

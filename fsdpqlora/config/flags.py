@@ -1,7 +1,7 @@
 """Declares every flag. The comment above a field is its help text. Nothing here imports torch."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.recipes import RECIPES, Recipe
@@ -29,6 +29,10 @@ from fsdpqlora.errors import UserError, counted
 
 DEFAULT_CONTEXT_LENGTH = 2048
 
+if TYPE_CHECKING:
+    TrainType = str
+else:
+    TrainType = Literal[*RECIPES]
 Device = Literal["auto", "cuda", "xpu", "cpu"]
 Destination = Literal["tqdm", "stdout", "wandb", "tensorboard"]
 Strategy = Literal["auto", "full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"]
@@ -51,7 +55,7 @@ class ModelFlags:
     # The token that ends a text or a completion. Default: the tokenizer's EOS token
     eos_token: str | None = None
     # The method: how the frozen weights are stored and what is trained. custom_lora is lora, custom_qlora is qlora
-    train_type: Literal[*RECIPES] = "qlora"  # type: ignore[valid-type]
+    train_type: TrainType = "qlora"
     # Bits per weight for HQQ quantization
     n_bits: Literal[2, 3, 4, 8] = 4
     # The number of layers that LLaMA-Pro adds, as a fraction of the model's layers. At least one is added

@@ -16,6 +16,7 @@ from fsdpqlora.config.flags import recipe_of
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import UserError
 from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.model.adapters import trainable_tokens
 from fsdpqlora.model.adapters.apply import apply_adapters, initialize_adapters
 from fsdpqlora.model.adapters.experts import ExpertLora, apply_expert_adapters
 from fsdpqlora.model.adapters.linear import AdaptedLinear
@@ -23,13 +24,6 @@ from fsdpqlora.model.adapters.llama_pro import LLAMA_PRO_KEY, Expansion
 from fsdpqlora.model.adapters.lora import Lora
 from fsdpqlora.model.adapters.serialization import peft_tensors
 from fsdpqlora.model.adapters.spec import AdapterSpec, resolve_adapters
-from fsdpqlora.model.adapters.trainable_tokens import (
-    TrainableTokens,
-    grow_sources,
-    mean_init_untrained_rows,
-    train_token_rows,
-    with_vocab_size,
-)
 from fsdpqlora.model.calibration import calibrate_int8
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.experts.balance import aux_loss_coef
@@ -82,7 +76,7 @@ class Model:
     adapter_spec: AdapterSpec | None
     adapters: dict[str, Lora | ExpertLora]
     experts: list[Experts]
-    token_rows: dict[str, TrainableTokens]
+    token_rows: dict[str, trainable_tokens.TrainableTokens]
     embedding: LazyTensor
     movable_embedding: nn.Embedding | None
     sliced_mlps: list[SlicedMlp | Experts]
@@ -147,10 +141,10 @@ def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, devic
         hf_config = expansion.expand_config(hf_config)
         sources = expansion.expand_sources(sources, model)
     if pretrained.added_ids:
-        hf_config = with_vocab_size(hf_config, pretrained.vocab_size)
+        hf_config = trainable_tokens.with_vocab_size(hf_config, pretrained.vocab_size)
     if hf_config is not pretrained.hf_config:
         model = init_on_meta(hf_config, spec.precision.frozen, spec.probe.attention, config.trust_remote_code)
-        grow_sources(model, sources)
+        trainable_tokens.grow_sources(model, sources)
 
     experts = find_experts(model)
     adapter_spec = None
@@ -208,7 +202,7 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
         adapters = {**on_linears, **apply_expert_adapters(model, adapter_spec.expert_targets, dtype)}
     token_rows = {}
     if spec.pretrained.added_ids and not recipe.trains_all:
-        token_rows = train_token_rows(model, spec.pretrained.added_ids, sources)
+        token_rows = trainable_tokens.train_token_rows(model, spec.pretrained.added_ids, sources)
     patch_modules(model)
     blocks = make_blocks(model)
     module = CausalLM(model, dtype, dropout_keys, meta_model.aux_loss_coef)
@@ -238,7 +232,7 @@ def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Mode
         stored = world.local_main_first(lambda: stored_tensors(spec))
     meta_model = build_meta_model(spec, stored, world.device)
     if stored:
-        mean_init_untrained_rows(meta_model.model, meta_model.sources, spec.pretrained)
+        trainable_tokens.mean_init_untrained_rows(meta_model.model, meta_model.sources, spec.pretrained)
     model = assemble(spec, meta_model)
     model.use_kernels(kernels)
     model.check_init_adapter()

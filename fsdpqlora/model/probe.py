@@ -21,17 +21,10 @@ from fsdpqlora.model.adapters.llama_pro import Expansion
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.context import ForwardContext
 from fsdpqlora.model.experts.layer import replace_experts
+from fsdpqlora.model.hf import modules
 from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.meta_model import init_on_meta
 from fsdpqlora.model.hf.mixers import patch_mixers
-from fsdpqlora.model.hf.modules import (
-    find_layers,
-    is_transposed,
-    linear_layers,
-    modules_of_layers,
-    text_modules,
-    within_layer,
-)
 from fsdpqlora.model.hf.moe import find_experts
 from fsdpqlora.model.hf.patch import patch_modules
 from fsdpqlora.model.hf.rope import RopeLengths, patch_rope
@@ -111,16 +104,16 @@ class _Probe:
     def _run_reference(self) -> None:
         model = self._meta_model(self._tiny, "eager")
         self._model = model
-        if sum(weight.numel() for weight in text_modules(model).parameters()) > MAX_WEIGHTS:
+        if sum(weight.numel() for weight in modules.text_modules(model).parameters()) > MAX_WEIGHTS:
             raise ValueError("it is still too large")
         self._weights: LazyStateDict = {
             name: HeldTensor(_random(name, tensor)) for name, tensor in _text_state(model).items()
         }
         _fill(model, self._weights)
         self._nonstandard: set[str] = set()
-        prefix = find_layers(model)[0]
-        for name, linear in linear_layers(model).items():
-            linear.register_forward_hook(partial(self._note_if_nonstandard, within_layer(name, prefix)))
+        prefix = modules.find_layers(model)[0]
+        for name, linear in modules.linear_layers(model).items():
+            linear.register_forward_hook(partial(self._note_if_nonstandard, modules.within_layer(name, prefix)))
         self._expected = _logits_and_gradient(model, partial(_reference_logits, model), self._documents)
 
     @cached_property
@@ -158,10 +151,10 @@ class _Probe:
                 _reference_logits(model, torch.cat([ids[:-4], ids[:4]]))[:-4], self._expected[0][: len(ids) - 4]
             ):
                 raise ValueError("its tokens see later ones")
-        if any(weight.ndim == 0 for weight in text_modules(model).parameters()):
+        if any(weight.ndim == 0 for weight in modules.text_modules(model).parameters()):
             raise ValueError("FSDP cannot shard its scalar weights")
         # A weight that only some tokens reach would have a gradient on only some ranks, which would then hang.
-        for name, module in list(modules_of_layers(model).items())[1:]:
+        for name, module in list(modules.modules_of_layers(model).items())[1:]:
             if "expert" in name and isinstance(module, nn.ModuleList | nn.ModuleDict):
                 raise ValueError("its experts are separate modules, not transformers' fused ones")
 
@@ -180,8 +173,8 @@ class _Probe:
         replace_experts(model, find_experts(model), torch.float32)
         _fill(model, weights)
         nonstandard_linears = frozenset(self._nonstandard)
-        prefix = find_layers(model)[0]
-        linears = linear_layers(model, nonstandard_linears)
+        prefix = modules.find_layers(model)[0]
+        linears = modules.linear_layers(model, nonstandard_linears)
         recorders = {name: _RecordingLinear(linear) for name, linear in linears.items()}
         for name, recorder in recorders.items():
             model.set_submodule(name, recorder)
@@ -209,7 +202,7 @@ class _Probe:
         with torch.no_grad():
             ours.train()  # training mode can call other layers
             logits(calls[0])
-        names = {name: within_layer(name, prefix) for name in recorders}
+        names = {name: modules.within_layer(name, prefix) for name in recorders}
         called = {names[name] for name, recorder in recorders.items() if recorder.called}
         shares_prefixes = attention == VARLEN_ATTENTION and self._shares_prefixes(ours.eval())
         return ProbeResult(attention, nonstandard_linears, frozenset(names.values()) - called, shares_prefixes)
@@ -256,7 +249,7 @@ class _RecordingLinear(nn.Module):
 
     def __init__(self, linear: Any) -> None:
         super().__init__()
-        self.weight = (linear.weight.T if is_transposed(linear) else linear.weight).detach().clone()
+        self.weight = (linear.weight.T if modules.is_transposed(linear) else linear.weight).detach().clone()
         self.out_features, self.in_features = self.weight.shape
         self.bias = linear.bias
         self.called = False
@@ -267,7 +260,7 @@ class _RecordingLinear(nn.Module):
 
 
 def _text_state(model: Any) -> dict[str, Tensor]:
-    used = {id(tensor) for tensor in text_modules(model).state_dict(keep_vars=True).values()}
+    used = {id(tensor) for tensor in modules.text_modules(model).state_dict(keep_vars=True).values()}
     return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in used}
 
 

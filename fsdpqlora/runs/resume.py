@@ -95,9 +95,7 @@ class ResumeState:
             return
         before = self.record.prompt_formats
         if before == formats:
-            reason = (
-                "Its content, the tokenizer or the template has changed, or how examples are read: see CHANGELOG.md."
-            )
+            reason = "Its content, the tokenizer, the template or the parsing has changed: see CHANGELOG.md."
         else:
             reason = f"Its examples were formatted as {' and '.join(before)}, and now as {' and '.join(formats)}."
         if before == ["alpaca"] and formats != before:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -55,6 +56,7 @@ def test_a_short_run_gets_a_higher_rate():
 )
 def test_a_typed_split_sets_the_step(flags, expected):
     assert explicit_rows_per_step(Config(**flags), ranks=3) == expected
+    assert explicit_rows_per_step(replace(Config(), **flags), ranks=3) == expected
 
 
 @pytest.mark.parametrize(("size", "machine"), [(1, {}), (2, {}), (3, {"gpu": "4090"}), (1, {"streaming": True})])

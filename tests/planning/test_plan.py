@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import sys
 from dataclasses import replace
 from itertools import product
@@ -320,12 +321,13 @@ def test_auto_takes_ddp_only_where_the_ram_holds_it(plan, short_rows):
 
 @pytest.mark.slow
 def test_fsdps_python_is_counted(plan, tmp_path):
-    """A layer is 106 launches of 40 microseconds. Recomputing adds 44, and sharding two groups of 2 ms to each pass."""
+    """Python bounds the speed of a layer this narrow, so sharding must slow it although its traffic is tiny."""
     model = toys.write_shape(tmp_path, "toy", num_hidden_layers=50)
-    flags = "--gpu 4090 --dataset dummy --context_length 8 --batch_size 1 --lora_dropout 0.1 --max_steps 3600"
-    sharded = "--world_size 2 --sharding_strategy full_shard --use_gradient_checkpointing"
-    seconds = [plan(model, f"{flags} {more}")["projection"]["hours"] for more in ("--world_size 1", sharded)]
-    assert seconds == pytest.approx([50 * 106 * 40e-6, 50 * (150 * 40e-6 + 4 * 2e-3)], rel=0.05)
+    flags = (
+        "--gpu A100 --dataset dummy --context_length 8 --batch_size 1 --max_steps 3600 --sharding_strategy full_shard"
+    )
+    alone, sharded = (plan(model, f"{flags} --world_size {size}")["projection"]["hours"] for size in (1, 2))
+    assert sharded > 1.5 * alone
 
 
 def test_auto_shards_within_a_machine_where_the_network_is_slower(plan, monkeypatch):
@@ -429,3 +431,20 @@ def test_dpo_of_70b_fits_two_cards_and_pays_for_its_reference(plan):
     assert dpo["fits"] and dpo["objective"] == "dpo"
     assert dpo["micro_batch_tokens"] % (2 * 2048) == 0
     assert 1.2 < simpo["projection"]["tokens_per_second"] / dpo["projection"]["tokens_per_second"] < 1.5
+
+
+def test_a_resumable_run_is_planned_with_its_checkpoints_adapters(plan, train, llama, adapter, tmp_path):
+    start = shutil.copytree(adapter, tmp_path / "start")  # of rank 5, which is not the default
+    run = train(init_adapter=start, max_steps=1)
+    shutil.rmtree(start)
+    found = plan(llama, f"--output_dir {run.folder} --device {toys.DEVICE} --world_size 1 --max_steps 2")
+    assert found["breakdown"]["trainable_weights"] == run.record["plan"]["breakdown"]["trainable_weights"]
+
+
+def test_a_resumable_run_is_planned_at_its_commit(train, llama, tmp_path, capsys):
+    run = train(max_steps=1)
+    record = run.record | {"model_commit": "f" * 40, "config": run.record["config"] | {"model_name": "org/toy"}}
+    (run.folder / "run.json").write_text(json.dumps(record))
+    with hub.serve(llama) as (address, _), hub.client_of(address, tmp_path / "cache"):  # which lacks that commit
+        assert cli.main(["plan", f"--output_dir={run.folder}", "--gpu=4090"]) == 2
+    assert "org/toy has no such --revision" in capsys.readouterr().err

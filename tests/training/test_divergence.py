@@ -131,7 +131,6 @@ def test_ruined_weights_with_a_low_preference_loss_do_not_become_the_best(train,
 def test_the_rule():
     losses = iter([2.0, 0.1, 2.9, 3.1])
     check = SampleLoss(lambda: next(losses), margin=1)
-    check.begin(None)
     assert [check.cause(step) is None for step in (1, 2, 3)] == [True, True, False]
     assert re.search(r"is 3\.1, against 2 before", check.cause(3))
     assert json.dumps(check.state(2)) == '{"start": 2.0, "baseline": 2.0, "loss": 2.9}'

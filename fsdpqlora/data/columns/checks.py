@@ -7,20 +7,8 @@ from typing import Any, NamedTuple
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.messages import ends_with_an_answer, is_a_chat, read_chat
+from fsdpqlora.data.columns import names
 from fsdpqlora.data.columns.advice import NAMING_FLAGS, Way, listing, offered
-from fsdpqlora.data.columns.names import (
-    ABOUT_AN_ANSWER,
-    ANSWERING,
-    EXTRA_COLUMNS,
-    GOOD,
-    OTHER_ANSWER,
-    has_word,
-    is_descriptive,
-    is_inverted,
-    is_judging,
-    stem_of,
-    words_in,
-)
 from fsdpqlora.data.columns.options import count_options, listed_options, picks_one
 from fsdpqlora.data.columns.paths import nested_fields
 from fsdpqlora.data.columns.roles import Columns
@@ -124,7 +112,7 @@ def _fields_to_check(column: str, cell: Any, used: Collection[str]) -> list[tupl
     if has_a_used_field(column):
         return [field for field in fields if not has_a_used_field(field[0])]
     # An object that no flag reaches into is metadata, so only fields with names such as "score" are checked.
-    return [(column, cell), *(field for field in fields if is_judging(field[0].rpartition(".")[2]))]
+    return [(column, cell), *(field for field in fields if names.is_judging(field[0].rpartition(".")[2]))]
 
 
 def _find_verdicts(unused: dict[str, Cells], sample: Sample, is_for_training: bool) -> _Finding | None:
@@ -133,9 +121,9 @@ def _find_verdicts(unused: dict[str, Cells], sample: Sample, is_for_training: bo
         return None
     column, cells = columns[0], unused[columns[0]]
     name = as_variable(column, cells[0][0].row)
-    sides = ["false", "true"] if is_inverted(column) else ["true", "false"]
+    sides = ["false", "true"] if names.is_inverted(column) else ["true", "false"]
     more = {}
-    if plain_name(column) in EXTRA_COLUMNS["verdict"]:  # after filtering, this column would still select KTO
+    if plain_name(column) in names.EXTRA_COLUMNS["verdict"]:  # after filtering, this column would still select KTO
         sides = ["true"]
         more = {"objective": "sft"} if is_for_training else {}
     ways: list[Way] = [({"filter": f"{name} == {side}"} | more, f"If {side} is good, to keep those") for side in sides]
@@ -150,14 +138,16 @@ def _holds_verdicts(column: str, cells: Cells, sample: Sample) -> bool:
         return False
     spellings = {str(value).strip().lower() for value in values}
     verdicts = list(map(as_verdict, spellings))
-    needed = {False} if plain_name(column) in EXTRA_COLUMNS["verdict"] else {True, False}
+    needed = {False} if plain_name(column) in names.EXTRA_COLUMNS["verdict"] else {True, False}
     if not needed <= set(verdicts) or verdicts.count(None) > MAX_OTHER_VALUES:
         return False
     if any(as_number(value) is not None and as_verdict(value) is None for value in sample.values(column)):
         return False  # the values are classes or scores
     has_class_names = any(as_number(each) is not None or each.startswith("pos") for each in spellings)
     may_be_classes = None in verdicts or has_class_names
-    return not (may_be_classes and is_descriptive(column)) and not restates(values, [each.answer for each, _ in cells])
+    return not (may_be_classes and names.is_descriptive(column)) and not restates(
+        values, [each.answer for each, _ in cells]
+    )
 
 
 def _find_scores(unused: dict[str, Cells]) -> _Finding | None:
@@ -172,14 +162,14 @@ def _find_scores(unused: dict[str, Cells]) -> _Finding | None:
     upper: Way = {"filter": f"{name} > {middle}"}, "If higher is better, to keep the upper half of the range"
     lower: Way = {"filter": f"{name} < {middle}"}, "If lower is better, to keep the lower half"
     cause = f"{_with_values(unused, columns)} may score the answers to one prompt, so some answers may be poor."
-    return _Finding(columns, cause, [lower, upper] if is_inverted(column) else [upper, lower])
+    return _Finding(columns, cause, [lower, upper] if names.is_inverted(column) else [upper, lower])
 
 
 def _holds_scores(column: str, cells: Cells) -> bool:
-    if is_descriptive(column):
+    if names.is_descriptive(column):
         return False
     scored = [(example, number) for example, cell in cells if (number := leading_number(cell)) is not None]
-    if 2 * len(scored) <= len(cells) or (_are_ids([number for _, number in scored]) and not is_judging(column)):
+    if 2 * len(scored) <= len(cells) or (_are_ids([number for _, number in scored]) and not names.is_judging(column)):
         return False
     first: dict[int | None, tuple[str, float]] = {}
     for example, number in scored:
@@ -206,11 +196,21 @@ def _find_options(unused: dict[str, Cells], has_template: bool) -> _Finding | No
             for example, cell in cells
         )
 
-    lacking = [column for column, cells in unused.items() if not (is_descriptive(column) or is_a_chat(cells[0][1]))]
-    lacking = [each for each in lacking if not has_word(each, ABOUT_AN_ANSWER) and "solution" not in words_in(each)]
+    lacking = [
+        column for column, cells in unused.items() if not (names.is_descriptive(column) or is_a_chat(cells[0][1]))
+    ]
+    lacking = [
+        each
+        for each in lacking
+        if not names.has_word(each, names.ABOUT_AN_ANSWER) and "solution" not in names.words_in(each)
+    ]
     groups = [[column] for column in lacking if are_picked(unused[column])]
-    labelled = [c for c in lacking if stem_of(c) and len(words_in(c)[-1]) == 1 and not is_descriptive(stem_of(c))]
-    series = siblings_among([column for column in labelled if not is_judging(column)])
+    labelled = [
+        c
+        for c in lacking
+        if names.stem_of(c) and len(names.words_in(c)[-1]) == 1 and not names.is_descriptive(names.stem_of(c))
+    ]
+    series = siblings_among([column for column in labelled if not names.is_judging(column)])
     groups += [group for group in series if are_picked(unused[group[0]], len(group))]
     if not groups:
         return None
@@ -242,8 +242,8 @@ def _find_other_answers(unused: dict[str, Cells]) -> _Finding | None:
 
 
 def _holds_other_answers(column: str, cells: Cells) -> bool:
-    is_named = has_word(column, ANSWERING) or has_word(column, OTHER_ANSWER)
-    is_named &= not (is_descriptive(column) or has_word(column, ABOUT_AN_ANSWER))
+    is_named = names.has_word(column, names.ANSWERING) or names.has_word(column, names.OTHER_ANSWER)
+    is_named &= not (names.is_descriptive(column) or names.has_word(column, names.ABOUT_AN_ANSWER))
     single = [(each, cell) for each, cell in cells if each.answer and "rejected" not in each.shape.parts]
     found = [(example, text) for example, cell in single for text in _answers_in(cell, is_named, example.answer)]
     texts = [text for _, text in found]
@@ -295,7 +295,7 @@ def _check_chats_have_answers(block: list[ReadExample], sample: Sample) -> None:
 
 
 def _best_first(columns: list[str]) -> list[str]:
-    return sorted(columns, key=lambda column: not has_word(column, GOOD))
+    return sorted(columns, key=lambda column: not names.has_word(column, names.GOOD))
 
 
 def _with_values(unused: dict[str, Cells], columns: list[str]) -> str:

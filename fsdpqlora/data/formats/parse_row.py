@@ -21,16 +21,9 @@ from fsdpqlora.data.columns.row_shape import RowShape
 from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import INLINE_IMAGE, as_verdict, is_image, shown
 from fsdpqlora.data.document import IGNORED, Side
+from fsdpqlora.data.formats import preferences
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
 from fsdpqlora.data.formats.extra_columns import ExtraColumns, not_text
-from fsdpqlora.data.formats.preferences import (
-    before_the_answer,
-    check_there_is_a_prompt,
-    common_start,
-    last_turn_only,
-    paired_chats,
-    without_the_answer,
-)
 from fsdpqlora.data.formats.prompt_style import PromptStyle
 from fsdpqlora.data.readers.cells import as_json, as_list, as_structure, as_text, as_truth, is_empty
 from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadColumn, BadRow, Row, or_bad_row, too_long
@@ -162,7 +155,7 @@ class ExampleParser:
             raise BadRow("labelled answer columns", cause)
         elif not is_supervised:
             answer = self._answer(row, shape, cells)
-            answer = last_turn_only(answer) if isinstance(answer, Chat) else answer
+            answer = preferences.last_turn_only(answer) if isinstance(answer, Chat) else answer
             return Preference({Side.CHOSEN if is_good else Side.REJECTED: answer})
         elif not is_good:
             return SkippedRow("marked bad")
@@ -208,10 +201,10 @@ class ExampleParser:
             cells = cells | {part: cell}
         answers: list[Any] = [cells.get("completion"), cells["rejected"]]
         if isinstance(cells.get("prompt"), list) and holds_messages(cells["prompt"]):
-            return cells | {"prompt": without_the_answer(cells["prompt"], answers)}
+            return cells | {"prompt": preferences.without_the_answer(cells["prompt"], answers)}
         if shape.name == "whole" and all(isinstance(answer, str) and answer.strip() for answer in answers):
             others = {name: cell for name, cell in row.items() if name not in shape.roles}
-            check_there_is_a_prompt(common_start(*answers), others)
+            preferences.check_there_is_a_prompt(preferences.common_start(*answers), others)
         return cells
 
     def _preference_pair(self, row: Row, shape: RowShape, cells: Row) -> Preference[Supervised]:
@@ -219,19 +212,21 @@ class ExampleParser:
         rejected = cells["rejected"]
         if shape.name == "whole" and not holds_messages(chosen):
             texts = [as_text(cells[part], self._name_of(part, shape)) for part in ("completion", "rejected")]
-            prompt = common_start(*texts)
+            prompt = preferences.common_start(*texts)
             cells = cells | {"prompt": prompt, "completion": texts[0][len(prompt) :]}
             cells["rejected"] = texts[1][len(prompt) :]
         good = self._answer(row, shape, cells)
         if shape.name == "chat":  # the chat's last turn is the chosen answer
             turns = _as_turns(rejected, "assistant")
-            earlier = [] if _opens_a_chat(turns) else before_the_answer(as_list(cells["messages"], "the chat"))
+            earlier = (
+                [] if _opens_a_chat(turns) else preferences.before_the_answer(as_list(cells["messages"], "the chat"))
+            )
             cells = cells | {"messages": earlier + turns}
         bad = self._answer(row, shape, cells, "rejected")
         if isinstance(good, Chat) != isinstance(bad, Chat):
             raise BadRow("bad message", "one answer is a text and the other a list of messages.")
         if isinstance(good, Chat) and isinstance(bad, Chat):
-            good, bad = paired_chats(good, bad)
+            good, bad = preferences.paired_chats(good, bad)
         return Preference({Side.CHOSEN: good, Side.REJECTED: bad})
 
     def _tokenized(self, shape: RowShape, cells: Row) -> Example:

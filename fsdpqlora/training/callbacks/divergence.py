@@ -32,8 +32,8 @@ class DivergenceGuard(Callback):
         if sample := list(source.steps("train", _sample_steps)):
             # Where likelihoods may fall in a healthy run, the loss may rise by half the loss of random guessing.
             margin = math.log(state.job.pretrained.vocab_size) / 2 if state.job.objective.may_lower_likelihood else 1.0
-            self.sample_loss = SampleLoss(partial(self._cross_entropy, sample), margin)
-            self.sample_loss.begin(state.checkpoint.state.get("sample_loss") if state.checkpoint else None)
+            saved = state.checkpoint.state.get("sample_loss") if state.checkpoint else None
+            self.sample_loss = SampleLoss(partial(self._cross_entropy, sample), margin, saved)
 
     def on_resume(self, saved: dict[str, Any]) -> None:
         state = self.state

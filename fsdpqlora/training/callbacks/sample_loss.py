@@ -48,19 +48,14 @@ class SampleLoss:
     A passed check does not raise the baseline. Otherwise a run could be ruined a little at each checkpoint.
     """
 
-    def __init__(self, measure: Callable[[], float], margin: float) -> None:
-        """`measure` returns the sample's loss under the current weights. `margin` is the rise that is allowed."""
+    def __init__(self, measure: Callable[[], float], margin: float, saved: dict[str, Any] | None = None) -> None:
+        """`measure` returns the current loss, which may rise by `margin`. `saved` is a checkpoint's `state`."""
         self._measure = measure
         self._margin = margin
         self._losses: dict[int, float] = {}  # by step
-        self._start = math.nan
-        self._baseline = math.nan
-        self._failing_since: int | None = None  # the first step of the current series of failed checks
-
-    def begin(self, saved: dict[str, Any] | None) -> None:
-        """Sets the baseline from a saved `state`, or else measures it. Call this before a checkpoint is loaded."""
         self._start = saved["start"] if saved else self.loss(0)
         self._baseline = saved["baseline"] if saved else self._start
+        self._failing_since: int | None = None  # the first step of the current series of failed checks
 
     def accept(self, step: int) -> None:
         """Raises the baseline to the current weights' loss, if their loss is higher."""
