@@ -63,9 +63,11 @@ class Quiet(BaseHTTPRequestHandler):
 @contextmanager
 def running(handler):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()  # or its thread would spin on the closed socket, and slow every later test
 
 
 @contextmanager
