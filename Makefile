@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := .venv/servers
 
-.PHONY: setup servers demo test test-slow lint
+.PHONY: setup servers demo test test-slow test-changed lint
 
 setup: .venv/installed
 
@@ -37,7 +37,10 @@ test-slow: export LLAMA_CPP_DIR := $(abspath $(SERVERS))/llama.cpp
 test-slow: export PATH := $(PATH):$(abspath $(SERVERS))/llama.cpp/bin:$(abspath $(SERVERS))/ollama/bin
 endif
 test-slow: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'slow and not whole_grid'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'slow and not costly and not whole_grid'
+
+test-changed: setup
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/costly_tests.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem():
-    """Marks a test's cases as slow, except those that its `quick` mark names."""
+    """Marks a test's cases as slow, except those that its `quick` mark names, and runs on Triton as costly."""
     items = yield
     cases = [item for item in items if isinstance(item, pytest.Function)] if isinstance(items, list) else []
     if cases and (quick := cases[0].get_closest_marker("quick")):
@@ -36,19 +36,10 @@ def pytest_pycollect_makeitem():
         for case in cases:
             if case.callspec.id not in quick.args:
                 case.add_marker("slow")
-    if cases and (sampled := cases[0].get_closest_marker("sampled")):  # TEMP
-        for index, case in enumerate(cases):
-            if index % sampled.kwargs["every"]:
-                case.add_marker("slow")
     for case in cases:
-        runs_on_ranks = "ranks" in case.fixturenames
-        if (
-            toys.DEVICE == "cpu"
-            and "triton" in case.name
-            and runs_on_ranks
-            and not case.get_closest_marker("all_pairs")
-        ):
-            case.add_marker("kernel_change")  # a run in Triton's interpreter
+        is_interpreted = toys.DEVICE == "cpu" and "triton" in case.name and "ranks" in case.fixturenames
+        if is_interpreted and not case.get_closest_marker("all_pairs"):
+            case.add_marker(pytest.mark.costly(group="kernels"))
     return items
 
 

@@ -82,7 +82,7 @@ def _resolved_flags(job: TrainingJob, model: Model) -> Flags:
         resolved["router_aux_loss_coef"] = model.module.aux_loss_coef
         if model.adapter_spec:
             resolved["expert_lora_rank"] = model.adapter_spec.expert_rank
-    return Flags.from_dict(vars(replace(flags, **resolved)))
+    return Flags.from_dict(vars(flags) | resolved)
 
 
 def announcement(record: RunRecord, steps: int) -> str:

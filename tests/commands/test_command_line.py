@@ -37,7 +37,7 @@ def local_hub(llama, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["own", "torchrun"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("own")
 def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_path, local_hub, launcher, monkeypatch):
     monkeypatch.setattr(oracle, "DEVICE", "cpu")  # a GPU rounds a few scales to other codes
     environment, downloaded = local_hub
@@ -156,7 +156,7 @@ def test_a_rank_that_raises_is_named_with_its_error(flags, tmp_path):
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "failed"
 
 
-@pytest.mark.slow
+@pytest.mark.costly(group="faults")
 @pytest.mark.timeout(1200)  # eight starts of two ranks: five minutes on a slow CPU, and more beside other tests
 def test_every_fault_ends_all_processes_and_the_same_command_resumes(tmp_path):
     faults = ["sigterm", "usr1-rank", "kill-rank", "stall-rank", "kill-launcher", "flip-byte"]

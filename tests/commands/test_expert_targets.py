@@ -14,7 +14,7 @@ from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
-from tests.parity.test_mixtures import merged, write_mixture
+from tests.parity.test_moe import merged, write_mixture
 from tests.support import oracle
 
 BOTH = "mlp.experts.gate_up_proj mlp.experts.down_proj"

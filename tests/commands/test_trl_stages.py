@@ -29,7 +29,7 @@ def test_string_columns_stay_raw_on_a_chat_model_unless_a_flag_says_otherwise(tm
 
 
 @pytest.mark.parametrize("command", ROWS)
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("sft")
 def test_an_init_adapter_brings_its_base_and_train_type(train, ranks, llama, tmp_path, command):
     first = train(train_type="hqq_lora", n_bits=8, max_steps=1)
     data = toys.write_jsonl(tmp_path / "rows.jsonl", ROWS[command])

@@ -60,7 +60,7 @@ def test_a_typed_split_sets_the_step(flags, expected):
 
 
 @pytest.mark.parametrize(("size", "machine"), [(1, {}), (2, {}), (3, {"gpu": "4090"}), (1, {"streaming": True})])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("1-machine0", "3-machine2")
 def test_the_default_step_and_update_are_the_same_on_any_machine(train, llama, adapter, tmp_path, size, machine):
     rows = toys.token_rows([3, 9, 5] * 44)
     data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)

@@ -62,7 +62,7 @@ def evaluate(as_json, run):
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("batch_size", [1, 3, 64])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("1", "64")
 def test_the_answers_are_pefts_and_the_loss_is_the_runs(evaluate, run, llama, batch_size):
     found, rows = evaluate(before=True, batch_size=batch_size)
     record = json.loads((run / "run.json").read_text())

@@ -60,7 +60,7 @@ def test_a_prompt_does_not_depend_on_its_answer(train, merging_base, tmp_path, p
     ],
     ids=["cached", "streamed", "all", "dpo"],
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("cached")
 def test_nor_does_a_held_out_prompt(train, merging_base, tmp_path, answers, flags):
     data = toys.write_jsonl(
         tmp_path / "rows.jsonl", [{"prompt": f"{number} missouri"} | answers for number in range(4)]
@@ -80,7 +80,7 @@ def test_nor_does_a_held_out_prompt(train, merging_base, tmp_path, answers, flag
     ids=["raw", "alpaca", "response", "plain"],
 )
 @pytest.mark.parametrize("shape", ["strings", "messages"])
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("strings-raw", "messages-alpaca")
 def test_a_second_stage_is_asked_as_its_first(train, merging_base, tmp_path, first_row, flags, shape):
     def pair(prompt):
         if shape == "strings":
@@ -114,7 +114,7 @@ def test_a_dataset_is_asked_as_served_where_the_run_had_several_formats(train, m
 
 
 @pytest.mark.parametrize("thinks", [True, False])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("True")
 def test_a_chat_is_asked_in_the_trained_mode(train, tmp_path, thinks):
     base = toys.write_model(tmp_path / "base", vocab_size=320)
     tokenizer_with("qwen3").save_pretrained(base)

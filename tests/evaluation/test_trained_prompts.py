@@ -68,7 +68,7 @@ def test_only_a_streams_start_is_searched(train, as_json, tmp_path, monkeypatch)
 @pytest.mark.parametrize("eval_grouping", ["prompts", "examples"])
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("prompt_column", ["prompt", "question"], ids=["raw", "chat"])
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("raw-False-prompts", "chat-False-examples")
 def test_exactly_the_held_out_rows_are_scored(train, as_json, tmp_path, eval_grouping, streaming, prompt_column):
     rows = [
         {prompt_column: f"q{prompt}", "completion": f"a{prompt}{answer}"} for prompt in range(8) for answer in "xyz"

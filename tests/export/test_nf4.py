@@ -9,7 +9,7 @@ from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from fsdpqlora.cli import main
-from tests.parity.test_mixtures import write_mixture
+from tests.parity.test_moe import write_mixture
 from tests.support import oracle, toys
 
 
@@ -19,7 +19,7 @@ def merge(run, *flags):
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("llama")
 def test_transformers_loads_what_it_would_have_made(train, tmp_path, capsys, family):
     base = toys.write_model(tmp_path / "base", family, intermediate_size=192)
     run = train(model_name=base, max_steps=2, lr=3e-3)

@@ -102,7 +102,7 @@ def in_folder_with_a_hub(config):
 
 
 @pytest.mark.parametrize("train_type", ["lora", "full"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("lora")
 def test_a_push_holds_only_the_last_names_of_relative_paths(train, llama, tmp_path, train_type):
     shutil.copytree(llama, tmp_path / "acme/base")
     (tmp_path / "acme/held").mkdir()

@@ -33,7 +33,7 @@ def test_generate_takes_best_a_checkpoint_a_moved_base_and_a_system_prompt(train
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2", "mamba", "bloom", *toys.MIXTURES])
-@pytest.mark.sampled(every=7)
+@pytest.mark.quick("llama", "gpt_oss")
 def test_a_batch_gives_each_prompts_own_answer_and_loss(train, rows, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE | toys.MIXTURES).get(family, {}))
     run = train(model_name=base, max_steps=1, lr=1e-2)
@@ -51,7 +51,7 @@ def test_a_batch_gives_each_prompts_own_answer_and_loss(train, rows, tmp_path, f
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("train_type", ["qlora", "bnb_dora"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("qlora")
 def test_layers_that_fit_no_gpu_are_streamed_to_it(train, rows, tmp_path, train_type):
     run = train(
         model_name=toys.write_model(tmp_path / "base", num_hidden_layers=4), train_type=train_type, max_steps=1, lr=1e-2

@@ -15,7 +15,7 @@ KERNELS |= {"grouped_matmul", "grouped_dense", "grouped_weight_grad"}
 
 @pytest.mark.parametrize("formats", ["nf4", pytest.param("everything", marks=pytest.mark.whole_grid)])
 @pytest.mark.parametrize("architecture", SHARED_KIB)
-@pytest.mark.slow
+@pytest.mark.costly(group="kernels")
 def test_every_configuration_compiles_and_fits(architecture, formats):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compile_ahead", architecture, formats]

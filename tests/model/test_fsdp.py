@@ -41,7 +41,11 @@ def counting_collectives(config):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick(
+    "{}-1-12-4",
+    "{'sharding_strategy': 'hybrid_full_shard'}-1-0-0",
+    "{'sharding_strategy': 'hybrid_shard_grad_op'}-2-8-4",
+)
 def test_what_ranks_send_each_other(train, monkeypatch, flags, ranks_a_machine, gathers, reductions):
     """Two micro-steps on two layers, each of which has a frozen group and a group of adapters.
 

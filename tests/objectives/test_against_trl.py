@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.parity.test_families import ALONE
-from tests.parity.test_mixtures import random_adapter, write_mixture
+from tests.parity.test_moe import random_adapter, write_mixture
 from tests.support import oracle, toys
 from tests.support.preferences import LR, rows_for, train_by_trl
 
@@ -44,7 +44,7 @@ def two_steps(train, tmp_path, size, model, name, **flags):
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("size", SPLITS)
 @pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("dpo-1", "ipo-2", "hinge-3", "orpo-1", "simpo-2", "kto-3")
 def test_an_adapter(train, llama, adapter, tmp_path, name, size):
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
     run = two_steps(train, tmp_path, size, model, name, init_adapter=adapter)
@@ -65,7 +65,7 @@ def test_an_adapter(train, llama, adapter, tmp_path, name, size):
     ],
 )
 @pytest.mark.slow
-def test_mixtures_and_hybrids(train, tmp_path, family, name, size):
+def test_moe_and_hybrid_models(train, tmp_path, family, name, size):
     base = write_mixture(tmp_path, family)
     start = random_adapter(tmp_path, base)
     model = oracle.with_adapter(oracle.dequantized_model(base), start)
@@ -74,7 +74,7 @@ def test_mixtures_and_hybrids(train, tmp_path, family, name, size):
 
 
 @pytest.mark.parametrize(("family", "name"), [("llama", "dpo"), ("gpt2", "dpo"), ("llama", "orpo"), ("bloom", "dpo")])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("llama-dpo")
 def test_a_full_fine_tune_needs_no_second_model_and_has_no_dropout(train, tmp_path, family, name):
     base = toys.write_model(tmp_path / "base", family, **ALONE.get(family, {}))
     model = oracle.plain_model(base)

@@ -76,7 +76,7 @@ def figures(run):
     [{}, {"train_type": "full"}, {"objective": "kto", "streaming": True}, {"packing": True, "lora_dropout": 0.1}],
     ids=str,
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("{}")
 def test_a_killed_run_resumes_bit_for_bit_without_computing_it_again(train, flags, tmp_path, more):
     flags |= more | {"max_steps": 6, "save_steps": 2, "eval_fraction": 0.2}
     calm = train(2, **flags | {"output_dir": tmp_path / "calm"})
@@ -103,14 +103,17 @@ def test_each_answer_is_computed_once_even_if_that_is_stopped(train, flags, tmp_
 
 @on_a_cpu
 @pytest.mark.parametrize("train_type", ["qlora", "full"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("qlora")
 def test_a_run_that_gets_more_rows_goes_back_to_its_first_weights(train, adapter, flags, tmp_path, train_type):
     start = shutil.copytree(adapter, tmp_path / "start")
     flags |= {"train_type": train_type} | ({"init_adapter": start} if train_type == "qlora" else {})
     held_out = toys.write_jsonl(tmp_path / "held.jsonl", pairs(3, seed=1))
     longer = flags | {"max_steps": 3, "eval_dataset": held_out}
     calm = train(2, **longer | {"output_dir": tmp_path / "calm"})
-    train(2, max_steps=1, **flags)
+    first = train(2, max_steps=1, **flags)
+    if train_type == "qlora":  # a saved reference is matched by the recorded flags' JSON, where 8 and 8.0 differ
+        alpha = json.loads((start / "adapter_config.json").read_text())["lora_alpha"]
+        assert json.dumps(first.record["config"]["lora_alpha"]) == json.dumps(alpha)
     run = train(2, Counting(), **longer)
     assert "Computed 22 answers" in run.output
     assert (figures(run)[-1], result(run)) == (figures(calm)[-1], result(calm))
@@ -142,7 +145,7 @@ def test_under_int8_the_margins_start_at_zero_too(train, adapter, flags):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "orpo", "simpo", "kto"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("dpo")
 def test_rewards_are_reported_everywhere_and_the_reference_is_not_published(train, tmp_path, as_json, objective):
     rows = [{"prompt": f"{number}:", "chosen": " yes", "rejected": " no"} for number in range(24)]
     data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)

@@ -12,7 +12,7 @@ from tests.support.templates import tokenizer_with
 @pytest.mark.parametrize(
     ("family", "shares"), [("llama", True), ("gemma2", True), ("mixtral", True), ("lfm2", False), ("bloom", False)]
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("llama-True")
 def test_one_step(train, tmp_path, as_json, family, shares):
     settings = (FLAT | ALONE).get(family, {}) | {"max_position_embeddings": 1024, "vocab_size": 320}
     base = toys.write_model(tmp_path / "base", family, **settings)

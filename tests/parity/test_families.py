@@ -85,7 +85,7 @@ def takes_no_adapter(name):
 
 
 @pytest.mark.parametrize("family", FLAT | ALONE)
-@pytest.mark.sampled(every=8)
+@pytest.mark.quick("mistral", "mixtral", "lfm2")
 def test_one_sgd_step(train, rows, rows_file, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE)[family])
     start = oracle.write_random_adapter(tmp_path / "start", base, unless=takes_no_adapter)
@@ -98,7 +98,7 @@ def test_one_sgd_step(train, rows, rows_file, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3", "mixtral"])
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("gpt2")
 def test_a_full_fine_tune_where_ranks_reach_different_experts_loads_in_transformers(train, rows, tmp_path, family):
     """The second step has a row of two tokens on one rank, and none on the other."""
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
@@ -113,7 +113,7 @@ def test_a_full_fine_tune_where_ranks_reach_different_experts_loads_in_transform
 @pytest.mark.parametrize(
     ("family", "train_type"), [("gpt2", "bnb_dora"), ("mixtral", "hqq_lora"), ("gemma3", "qlora"), ("mixtral", "lora")]
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("gpt2-bnb_dora")
 def test_a_new_adapter_loads_in_peft(train, rows, rows_file, tmp_path, family, train_type):
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
     run = train(TWO, model_name=base, train_type=train_type, eval_dataset=rows_file, batch_size=6, lr=1e-3)
@@ -124,7 +124,7 @@ def test_a_new_adapter_loads_in_peft(train, rows, rows_file, tmp_path, family, t
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2", "mixtral"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("gpt2", "olmo2")
 def test_llama_pro_starts_at_the_base_models_loss(train, rows, rows_file, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
     run = train(TWO, model_name=base, train_type="bnb_llama_pro", eval_dataset=rows_file, batch_size=6)

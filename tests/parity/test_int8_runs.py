@@ -25,12 +25,13 @@ def base(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("world_size", "kernels"), [(2, "auto"), (1, "auto"), (3, "auto"), (1, "triton")])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("2-auto")
 @pytest.mark.gpu_check
 def test_a_step_is_near_the_exact_one_and_evaluation_is_exact(train, base, rows, tmp_path, world_size, kernels):
     short = toys.token_rows([9, 3, 7, 2, 8, 5]) if kernels == "triton" else rows[:6]
     data = toys.write_jsonl(tmp_path / "rows.jsonl", short)
-    run = train(world_size, dataset=data, eval_dataset=data, kernels=kernels, **base, **STEP)
+    step = STEP | {"batch_size": 6 // world_size}  # the check sees one micro-batch, so make that the whole step
+    run = train(world_size, dataset=data, eval_dataset=data, kernels=kernels, **base, **step)
     model = oracle.with_adapter(oracle.dequantized_model(base["model_name"]), base["init_adapter"])
     loss = oracle.mean_loss(model, short)
     loss.backward()
@@ -44,7 +45,7 @@ def test_a_step_is_near_the_exact_one_and_evaluation_is_exact(train, base, rows,
     }
     distance = oracle.relative_distance(start, trained, exact)
     assert 1e-3 < distance < 0.1
-    assert run.record["int8_gradient_error"] == pytest.approx(distance, rel=0.5)
+    assert run.record["int8_gradient_error"] == pytest.approx(distance, rel=1e-3)
 
 
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="a GPU does not repeat to the bit")

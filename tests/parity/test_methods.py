@@ -39,7 +39,9 @@ def biased(tmp_path_factory):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick(
+    "lora-{}", "bnb_dora-{'use_cpu_offload': True, 'reentrant_checkpointing': True, 'use_activation_cpu_offload': True}"
+)
 def test_adapters(train, biased, rows, rows_file, tmp_path, train_type, flags):
     start = oracle.write_random_adapter(tmp_path / "start", biased, use_dora="dora" in train_type)
     shape = {"batch_size": 12 // TWO, "eval_dataset": rows_file, "eval_samples": 2}
@@ -73,7 +75,7 @@ def test_a_new_dora_on_hqq_starts_at_the_librarys_model_on_any_number_of_ranks(
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("2-{'sharding_strategy': 'shard_grad_op'}", "4-{'sharding_strategy': 'hybrid_full_shard'}")
 def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_size, flags):
     """Four ranks are two machines of two. Evaluating first leaves layers gathered, which must not go stale."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
@@ -98,7 +100,7 @@ def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_s
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("2-False-{}", "2-False-{'sharding_strategy': 'ddp'}")
 def test_full(train, rows, rows_file, tmp_path, world_size, tied, flags):
     """The second step has one row, so some ranks have no target."""
     base = toys.write_model(tmp_path / "base", tie_word_embeddings=tied, attention_bias=True)
@@ -145,7 +147,7 @@ def test_block_expansion_writes_the_same_function(expanded, rows):
 
 
 @pytest.mark.parametrize(("quantizer", "by_path"), [("bnb", False), ("bnb", True), ("hqq", False)])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("bnb-False")
 def test_llama_pro(train, expanded, rows, rows_file, quantizer, by_path):
     base, grown = expanded
     flags = {"llama_pro_path": grown, "use_cpu_offload": True} if by_path else {"expansion_rate": 0.4}
@@ -177,7 +179,7 @@ def test_a_llama_pro_path_without_new_layers(train, llama):
     [("llama", {}), ("gemma2", {"head_dim": 32, "vocab_size": VOCABULARY + 6}), ("phi", {})],
     ids=["untied", "tied, scaled and with spare rows", "with a bias"],
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("untied")
 def test_added_tokens(train, tmp_path, model_type, settings):
     base = toys.write_model(tmp_path / "base", model_type, **settings)
     texts = [

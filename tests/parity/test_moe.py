@@ -32,7 +32,7 @@ def merged(run, tmp_path, *flags):
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 @pytest.mark.parametrize("family", MIXTURES)
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("qwen3_moe-torch", "qwen3_5_moe_text-torch", "mixtral-torch", "llama4_text-torch")
 def test_one_step_and_its_merge(train, tmp_path, family, kernels):
     base = write_mixture(tmp_path, family)
     start = random_adapter(tmp_path, base)
@@ -59,7 +59,7 @@ def test_one_step_and_its_merge(train, tmp_path, family, kernels):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=6)
+@pytest.mark.quick("gpt_oss-3-{'slice_tokens': 7, 'use_gradient_checkpointing': True}")
 def test_other_ways_to_take_that_step(train, rows, rows_file, tmp_path, family, size, flags):
     base = write_mixture(tmp_path, family)
     start = random_adapter(tmp_path, base, use_rslora=True, alpha_pattern={"experts.down_proj": 3})
@@ -73,7 +73,7 @@ def test_other_ways_to_take_that_step(train, rows, rows_file, tmp_path, family, 
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss", "nemotron_h", "gemma4_text"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("qwen3_5_moe_text")
 def test_by_default_experts_get_adapters_that_peft_loads(train, rows, rows_file, tmp_path, family):
     base = write_mixture(tmp_path, family)
     run = train(TWO, model_name=base, eval_dataset=rows_file, batch_size=3, lr=1e-3)
@@ -116,7 +116,7 @@ def test_the_busiest_experts_share_is_logged(train, rows, tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("{'lora_dropout': 0.1}-PEFT has no --lora_dropout")
 def test_a_run_says_why_experts_get_none(train, tmp_path, flags, reason):
     base = write_mixture(tmp_path, "mixtral")
     if "init_adapter" in flags:
@@ -148,7 +148,7 @@ def test_a_typed_rank_is_obeyed_or_refused(train, llama, tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("mixtral-2-{'batch_size': 2, 'gradient_accumulation_steps': 3, 'use_gradient_checkpointing': True}")
 def test_a_router_that_trains_gets_transformers_balancing_loss_of_each_row(train, rows, tmp_path, family, size, flags):
     base = write_mixture(tmp_path, family, router_aux_loss_coef=0.5)
     run = train(size, model_name=base, train_type="full", optimizer="sgd", lr=0.05, **flags)

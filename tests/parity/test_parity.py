@@ -35,7 +35,17 @@ REENTRANT = RECOMPUTE | {"reentrant_checkpointing": True}
     ids=lambda flags: ",".join(f"{name}={value}" for name, value in flags.items()) or "defaults",
 )
 @pytest.mark.gpu_check
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick(
+    "defaults-1",
+    "defaults-3",
+    "gradient_accumulation_steps=2-2",
+    "use_gradient_checkpointing=True,reentrant_checkpointing=True-2",
+    "use_cpu_offload=True,gradient_accumulation_steps=2-3",
+    "double_quant=False,low_memory=False,loading_workers=3-1",
+    "kernels=torch,offload_layers=1,use_activation_cpu_offload=True,use_gradient_checkpointing=False-3",
+    "use_activation_cpu_offload=True-2",
+    "slice_tokens=37,use_activation_cpu_offload=True,use_cpu_offload=True-3",
+)
 def test_one_sgd_step(steps, llama, adapter, rows, pytestconfig, world_size, flags):
     batch_size = len(rows) // world_size // flags.get("gradient_accumulation_steps", 1)
     run = steps(world_size, init_adapter=adapter, batch_size=batch_size, **SGD, **flags)
@@ -53,7 +63,7 @@ def with_every_cpu_shortcut(matmul, config):
 
 @pytest.mark.parametrize("matmul", ["oneDNN", pytest.param("AVX2", marks=toys.needs_avx2)])
 @pytest.mark.parametrize(("rank", "flags"), [(1, KEEP), (16, KEEP), (16, {"use_activation_cpu_offload": True})])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("1-flags0-oneDNN", "16-flags2-oneDNN")
 def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
     start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
     flags = flags | SGD | {"device": "cpu", "kernels": "auto", "init_adapter": start, "batch_size": 6}
@@ -84,7 +94,7 @@ def test_avx2_trains_as_pytorch_does_and_resumes_to_the_bit(train, tmp_path, tra
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("count", [1, 7])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("1-False-1", "1-True-2", "7-False-3")
 def test_partial_step(steps, llama, adapter, rows, world_size, reentrant, count):
     """Seven rows are a whole step and then one row, which leaves every other rank without any."""
     shape = {"gradient_accumulation_steps": 6 // world_size, "reentrant_checkpointing": reentrant} | RECOMPUTE
@@ -100,7 +110,7 @@ def test_partial_step(steps, llama, adapter, rows, world_size, reentrant, count)
     [("bf16", 5e-2), ("bf16_autocast", 5e-2), ("bf16_buffers_autocast", 5e-2), ("fp16_autocast", 1e-2)],
 )
 @pytest.mark.gpu_check
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("bf16-0.05-1", "bf16_autocast-0.05-2", "fp16_autocast-0.01-1")
 def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tolerance):
     if toys.DEVICE == "cuda" and "bf16" in precision and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bf16")
@@ -122,7 +132,7 @@ def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tol
 )
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.gpu_check
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("1-tied", "3-odd widths")
 def test_kinds_of_llama(steps, rows, tmp_path, settings, world_size):
     base = toys.write_model(tmp_path / "base", **settings)
     start = oracle.write_random_adapter(tmp_path / "start", base)
@@ -173,7 +183,7 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_
     ids=["adamw", "adam flags", "adam", "adadelta", "clip", "default clip", "clip off", "schedule"],
 )
 @pytest.mark.gpu_check
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("adamw", "adadelta", "clip off")
 def test_three_steps(steps, llama, adapter, rows, flags, optimizer, schedule, clip_at):
     run = steps(toys.TWO, init_adapter=adapter, batch_size=4 // toys.TWO, **{"lr": 0.01} | flags)
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)

@@ -32,7 +32,7 @@ DROPOUT = {"lora_dropout": 0.3, "lora_rank": 4, "lr": 1.0}
     ],
     ids=str,
 )
-@pytest.mark.sampled(every=9)
+@pytest.mark.quick("llama-2-{'lora_dropout': 0.3, 'lora_rank': 4, 'lr': 1.0, 'use_gradient_checkpointing': True}")
 @pytest.mark.gpu_check
 def test_two_steps_are_those_without_slices(train, rows_file, tmp_path, family, world_size, flags):
     base = toys.write_model(tmp_path / "base", family, **FLAT.get(family, {}))

@@ -56,7 +56,7 @@ def plan(capsys):
 @pytest.mark.parametrize(
     ("rank", "context", "most_host"), [(16, 512, 16), (64, 512, 24), (64, 2048, 40)], ids=["16", "64", "64 long"]
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("16")
 def test_70b_fits_two_cards(plan, rank, context, most_host):
     found = plan(LLAMA_70B, f"{TWO_CARDS} --lora_rank {rank} --context_length {context}")
     assert found["fits"]
@@ -247,7 +247,7 @@ def test_the_datas_own_lengths_count(plan, tmp_path):
 
 
 @pytest.mark.parametrize("train_type", [name for name in RECIPES if "custom" not in name])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("full", "hqq_dora")
 def test_every_train_type_holds_what_its_format_takes(plan, tmp_path, train_type):
     model = toys.write_shape(tmp_path, "llama-3.1-8b", num_hidden_layers=10)
     parts = plan(model, f"--gpu H200 --world_size 2 --train_type {train_type} --sharding_strategy full_shard")[
@@ -296,7 +296,7 @@ def short_rows(tmp_path_factory):
 
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.1-70b"])
 @pytest.mark.parametrize("is_short", [True, False], ids=["short rows", "full rows"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("short rows-llama-3.1-8b")
 def test_no_flags_are_within_a_tenth_of_the_best_strategy_and_split(plan, monkeypatch, short_rows, shape, is_short):
     calls, real = [], Planner.plan
     monkeypatch.setattr(Planner, "plan", lambda *arguments: calls.append(arguments) or real(*arguments))
@@ -348,7 +348,7 @@ def test_the_typed_flags_that_cost_speed_are_named_with_the_figure(plan, short_r
     slow, fast = (plan(LLAMA_8B, f"{flags} {more}") for more in ("--batch_size 1", ""))
     speeds = [found["projection"]["tokens_per_second"] for found in (slow, fast)]
     assert slow["faster"].startswith(f"--batch_size 1 costs {1 - speeds[0] / speeds[1]:.0%} of the projected speed")
-    assert "16 rows instead of 2" in slow["faster"] and fast["faster"] is None
+    assert "16 examples instead of 2" in slow["faster"] and fast["faster"] is None
     assert plan(LLAMA_8B, f"{flags} --precision fp32")["faster"].startswith("--precision fp32 costs")
     accumulating = plan(LLAMA_8B, f"{flags} --gradient_accumulation_steps 8")
     assert accumulating["faster"].startswith("--gradient_accumulation_steps 8 costs")

@@ -63,7 +63,7 @@ def test_a_run_under_its_releases_defaults_resumes_with_the_losses_it_would_have
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("qwen2_moe")
 def test_a_mixture_of_format_1_resumes_and_merges_as_it_was_made(ranks, stopped, family):
     stopped(f"format-1-{family}")
     rows = toys.token_rows([9, 20])
@@ -251,7 +251,7 @@ def test_an_evaluation_split_stays_one_of_the_runs_evaluation_data():
 @pytest.mark.parametrize(
     "line", ["--output_dir run", "--config run/run.json", "--output_dir run --prompt_format auto --wd 0.5"]
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("--output_dir run")
 def test_format_2_keeps_its_raw_rows_its_hold_out_and_its_weight_decay(ranks, stopped, line):
     stopped("format-2-chat")
     (record,) = ranks.call(1, fsdpqlora.train, parse(f"{line} --max_steps 4 --device cpu"))
@@ -296,7 +296,7 @@ def test_trls_commands_find_the_default_folders_of_format_2(stopped):
 @pytest.mark.parametrize(
     "line", ["--output_dir run", "--config run/run.json", "--output_dir run --reasoning_column explanation"]
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("--output_dir run")
 def test_a_run_that_trained_an_explanation_goes_on_with_it_and_with_its_unused_verdict(ranks, stopped, line):
     stopped("format-2-explanation")
     for steps in (3, 4):

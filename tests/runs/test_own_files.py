@@ -50,7 +50,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(every=12)
+@pytest.mark.quick("0")
 def test_a_users_files_stay_unchanged_and_unpublished_or_the_run_is_refused(train, rows_file, tmp_path, seed):
     chance, folder, planted = random.Random(seed), tmp_path / "out", {}
     flags = chance.choice([SMALL, {"train_type": "full"}, {"train_type": "bnb_llama_pro"}])
@@ -122,7 +122,7 @@ def test_a_run_whose_record_is_lost_still_knows_its_files(train):
 
 
 @pytest.mark.parametrize("flags", [SMALL, {"train_type": "full"}, {"train_type": "bnb_llama_pro"}], ids=str)
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("{'lora_rank': 2, 'lora_target_modules': 'q_proj'}")
 def test_what_is_published_has_no_host_and_no_absolute_path(train, llama, rows_file, tmp_path, flags):
     flags = flags | {"eval_dataset": rows_file, "tokenizer_name": llama, "output_dir": tmp_path / "my run"}
     run = train(through=with_a_hub, hub_model_id="org/mine", max_steps=1, **flags)

@@ -67,13 +67,13 @@ def test_a_run_that_is_stopped_inside_steps_and_evaluations_ends_as_an_undisturb
 
 
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.sampled(every=2)
+@pytest.mark.quick("1")
 def test_a_run_resumes_with_another_number_of_ranks(train, adapter, size):
     flags = {"init_adapter": adapter, "lr": 1e-2, "batch_size": 2, "shuffle": True}
     calm, first = train(2, max_steps=6, **flags), train(2, in_small_files, max_steps=2, **flags)
     assert len(list(first.folder.glob("checkpoints/step-2/*.distcp"))) > 10
     run = train(size, max_steps=6, output_dir=first.folder, **flags)
-    assert f"keeps its 4 rows per step, although these flags imply {2 * size}" in run.output
+    assert f"keeps its 4 examples per step, although these flags imply {2 * size}" in run.output
     assert "schedule is recomputed for 6 steps" in run.output
     assert oracle.relative_distance(*map(oracle.read_adapter, (adapter, run.folder, calm.folder))) < 1e-3
     assert [step["tokens"] for step in run.steps] == [step["tokens"] for step in calm.steps]
@@ -92,7 +92,7 @@ def test_a_finished_run_says_so_and_another_is_refused_by_name(train, llama, row
         "--wd was 0.0 and is now 0.1": {"wd": 0.1},
         "--context_length was 128": {"context_length": 64},
         "a finished run of 2 steps, and these flags ask for 1": {"max_steps": 1},
-        "a finished run with 1 row per step, and these flags ask for 4": {"batch_size": 4},
+        "a finished run with 1 example per step, and these flags ask for 4": {"batch_size": 4},
         "--packing was false": {"packing": True},
         "other data: --dataset": {"dataset": data},
     }
@@ -120,7 +120,7 @@ def test_a_finished_run_says_so_and_another_is_refused_by_name(train, llama, row
         ({"save_minutes": 0, "stall_seconds": 0}, [5]),  # never, not at once
     ],
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("flags0-kept0")
 def test_when_checkpoints_are_written(train, flags, kept):
     run = train(batch_size=4, max_steps=5, **SMALL, **flags)
     assert checkpoints(run.folder) == [f"step-{step}" for step in kept]
@@ -129,7 +129,7 @@ def test_when_checkpoints_are_written(train, flags, kept):
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "checkpoint.json", "tokenizer.json"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("__0_0.distcp")
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(train, name):
     first = train(max_steps=2, save_steps=1, **SMALL)
     flags = {"output_dir": first.folder, "max_steps": 3, **SMALL}

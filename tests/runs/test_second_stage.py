@@ -179,7 +179,7 @@ def test_a_base_on_the_hub_is_pinned_and_one_that_is_gone_is_named(train, llama,
     first = train(model_name=base, **toys.ONE_STEP)
     second = train(model_name=..., init_adapter=first.folder, max_steps=1)
     shutil.rmtree(base)
-    with pytest.raises(UserError, match=r"trained on the folder .*base, which is not here. Pass --model_name"):
+    with pytest.raises(UserError, match=r"trained on the folder .*base, which is not here. Pass .* --model_name"):
         with_first_stage(Config(init_adapter=first.folder))
     record = first.record | {"base_model": "org/model", "model_commit": "abc"}
     (first.folder / "run.json").write_text(json.dumps(record))

@@ -59,7 +59,11 @@ def clone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "origin", [pytest.param("wheel", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.launchers)]
+    "origin",
+    [
+        pytest.param("wheel", marks=pytest.mark.costly(group="kernels")),
+        pytest.param("git", marks=pytest.mark.launchers),
+    ],
 )
 def test_an_installed_copy_runs_its_kernels(clone, llama, tmp_path, origin):
     pip, source = [sys.executable, "-m", "pip", "-q"], f"git+file://{clone}"

@@ -9,7 +9,7 @@ from tests.support import commands
 SCRIPT = commands.ROOT / "scripts/gpu_check.sh"
 
 
-@pytest.mark.slow
+@pytest.mark.costly(group="gpu_check")
 @pytest.mark.timeout(1800)  # nineteen steps, each with starts of its own: several minutes on a slow CPU
 def test_every_step_runs_at_toy_size(tmp_path):
     result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, timeout=1700, PYTHON=sys.executable)

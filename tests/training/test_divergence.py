@@ -103,7 +103,7 @@ def test_a_signal_does_not_save_ruined_weights(train, fitted, tmp_path):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "simpo", "kto", "orpo"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("dpo")
 def test_a_preference_run_may_lower_its_likelihoods_but_not_be_ruined(train, fitted, tmp_path, objective):
     flags = fitted | {"dataset": toys.write_jsonl(tmp_path / "pairs.jsonl", PAIRS), "objective": objective}
     assert train(num_epochs=10, **flags).record["status"] == "finished"

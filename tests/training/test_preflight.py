@@ -3,6 +3,7 @@
 import re
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +11,6 @@ import torch
 
 import fsdpqlora
 from fsdpqlora import Config, UserError, engine
-from fsdpqlora.distributed.allocator_watch import AllocatorWatch
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.distributed.world import World
 from fsdpqlora.model.build import parallelize_and_load
@@ -18,6 +18,7 @@ from fsdpqlora.model.runner import ModelRunner
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import GIB
 from fsdpqlora.training import preflight
+from fsdpqlora.training.callbacks.allocator_watch import AllocatorWatch
 from fsdpqlora.training.step import TrainStep
 from tests.support import oracle, toys
 from tests.support.oracle import SGD
@@ -165,10 +166,13 @@ def watch_steps_where_rank_1_retries(config):
         console(world.is_main, verbose=False),
         patch.object(World, "allocation_retries", lambda _: retries[0]),
     ):
-        watch = AllocatorWatch(world)
+        state = SimpleNamespace(world=world)
+        watch = AllocatorWatch(state)
+        watch.on_train_begin()
         for step in range(1, 16):
+            state.step = step
             retries[0] += world.rank == world.size - 1 and step > 2
-            watch.after_step(step)
+            watch.on_step_end(None, {})
 
 
 def test_steps_that_thrash_are_warned_of_without_flooding(ranks):

@@ -19,6 +19,6 @@ def test_each_step_is_there_once_after_a_resume_and_a_new_start(train, rows_file
 
 def test_destinations_are_checked():
     assert Config(log_to="WandB, tensorboard").log_to == "wandb,tensorboard"
-    for destinations, cause in (("tensorbored", "It takes tqdm, stdout, wandb"), ("tqdm stdout", "Pass one")):
+    for destinations, cause in (("tensorbored", "It takes tqdm, stdout, wandb"), ("tqdm stdout", "Pass only one")):
         with pytest.raises(UserError, match=cause):
             Config(log_to=destinations)

@@ -45,7 +45,7 @@ def save_in_4_bits(base, folder, **settings):
         ("gpt2", "fp4", True, "float16", ()),
     ],
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.quick("llama-nf4-True-bfloat16-skipped0")
 def test_already_quantized(train, rows, tmp_path, family, kind, double_quant, storage, skipped):
     base = toys.write_model(tmp_path / "base", family, **FLAT.get(family, {}))
     settings = {
@@ -84,7 +84,7 @@ def test_already_quantized_experts_and_llama_pro(train, rows, rows_file, tmp_pat
 
 
 @pytest.mark.parametrize("form", ["one file", "sharded"])
-@pytest.mark.sampled(every=3)
+@pytest.mark.quick("one file")
 def test_bin_files(train, rows, rows_file, tmp_path, form):
     base = toys.write_model(tmp_path / "base")
     expected = oracle.mean_loss(oracle.dequantized_model(base), rows).item()

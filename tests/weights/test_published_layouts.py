@@ -16,7 +16,7 @@ from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.spec import ModelSpec
 from tests.model.test_loading import edit_weights
-from tests.parity.test_mixtures import merged, write_mixture
+from tests.parity.test_moe import merged, write_mixture
 from tests.support import hub, oracle, toys
 from tests.weights.test_quantized_files import in_fp8, in_mxfp4
 

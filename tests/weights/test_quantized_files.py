@@ -12,7 +12,7 @@ from fsdpqlora import UserError
 from fsdpqlora.weights.lazy import HeldTensor, read_full
 from fsdpqlora.weights.quantized_files import group_quantized_tensors, grouped_keys
 from fsdpqlora.weights.readers import list_tensors
-from tests.parity.test_mixtures import merged, random_adapter, write_mixture
+from tests.parity.test_moe import merged, random_adapter, write_mixture
 from tests.support import oracle, toys
 from tests.support.oracle import SGD, assert_loss, assert_matches
 
@@ -154,7 +154,7 @@ def test_a_missing_or_misshapen_scale_is_refused(train, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W8A16", "NVFP4", "MXFP4A16"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.quick("FP8", "W4A16")
 def test_compressed_tensors(train, rows, rows_file, tmp_path, scheme):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme

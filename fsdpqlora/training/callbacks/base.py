@@ -20,10 +20,10 @@ CALLBACKS = [
     "console_logger:ConsoleLogger",
     "int8_check:Int8Check",
     "expert_load:ExpertLoad",
+    "profiler:Profiler",  # closes before the final divergence check
     "divergence:DivergenceGuard",
     "best_result:BestResult",
     "allocator_watch:AllocatorWatch",
-    "profiler:Profiler",
 ]
 
 
