@@ -37,7 +37,7 @@ def local_hub(llama, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["own", "torchrun"])
-@pytest.mark.quick("own")
+@pytest.mark.slow
 def test_a_hub_model_takes_the_oracles_step(flags, llama, adapter, rows, tmp_path, local_hub, launcher, monkeypatch):
     monkeypatch.setattr(oracle, "DEVICE", "cpu")  # a GPU rounds a few scales to other codes
     environment, downloaded = local_hub
@@ -81,6 +81,7 @@ def test_from_a_script_without_a_main_guard(llama, tmp_path):
         ("--context_length=1", ["--context_length", "Raise it"]),
     ],
 )
+@pytest.mark.quick("--lora_rnak=3-words2", "--dataset=nowhere.jsonl-words0", "--lr=-1-words3")
 def test_mistakes(flags, tmp_path, local_hub, mistake, words):
     assert_refused(commands.run([*TRAIN, *flags, "--world_size=2", mistake], **local_hub[0]), *words)
     assert not (tmp_path / "out").exists()
@@ -103,6 +104,7 @@ def test_a_missing_weight_file(flags, llama, tmp_path):
     assert_refused(commands.run([*TRAIN, *flags, f"--model_name={lost.parent}"]), lost.name)
 
 
+@pytest.mark.slow
 def test_a_mistake_under_torchrun_is_told_once(flags):
     result = commands.run([*TORCHRUN, TRAIN[1], *flags, "--lora_rnak=3"])
     assert result.returncode != 0
@@ -132,6 +134,7 @@ def test_the_installed_commands_rendezvous_is_where_it_is_told(flags):
 
 
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="torch can use this GPU")
+@pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_is_not_passed_over(flags, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 4090'\n")
@@ -166,6 +169,7 @@ def test_every_fault_ends_all_processes_and_the_same_command_resumes(tmp_path):
     assert "is damaged" in result["last"]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_terminal_and_a_second_ctrl_c_stops_it_at_once(flags, tmp_path):
     command, metrics = [*TRAIN, *flags, "--max_steps=100000"], tmp_path / "out/metrics.jsonl"
     launcher = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)

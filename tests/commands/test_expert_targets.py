@@ -74,6 +74,7 @@ def test_a_dense_model_gets_no_flag_for_experts(llama):
     assert (config.lora_target_modules, config.expert_lora_rank) == ("all", None)
 
 
+@pytest.mark.slow
 def test_one_layers_experts_train_and_load_in_peft(train, rows, rows_file, tmp_path):
     base = write_mixture(tmp_path, "gpt_oss")
     flags = {"lora_target_modules": "1.mlp.experts.down_proj", "eval_dataset": rows_file, "eval_samples": 2}

@@ -60,7 +60,7 @@ def test_a_typed_split_sets_the_step(flags, expected):
 
 
 @pytest.mark.parametrize(("size", "machine"), [(1, {}), (2, {}), (3, {"gpu": "4090"}), (1, {"streaming": True})])
-@pytest.mark.quick("1-machine0", "3-machine2")
+@pytest.mark.quick("1-machine0")
 def test_the_default_step_and_update_are_the_same_on_any_machine(train, llama, adapter, tmp_path, size, machine):
     rows = toys.token_rows([3, 9, 5] * 44)
     data = toys.write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -106,6 +106,7 @@ def test_our_allocator_setting_joins_the_users(monkeypatch, name, value, expecte
     assert os.environ[name] == expected
 
 
+@pytest.mark.slow
 def test_openmp_waits_without_spinning():
     code = "from fsdpqlora.cli import main; main(['--help']); import torch"
     environment = ["env", "-u", "OMP_WAIT_POLICY", "OMP_DISPLAY_ENV=verbose"]

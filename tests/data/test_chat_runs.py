@@ -53,7 +53,7 @@ def assert_answers(run, tmp_path, capsys, thinks=False):
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4_v10", "deepseek_r1_distill", "gptoss"])
 @pytest.mark.parametrize("thinks", [False, True])
-@pytest.mark.quick("False-qwen3_5_think")
+@pytest.mark.slow
 def test_answers_come_back_under_todays_templates(train, tmp_path, capsys, name, thinks):
     base, data = write_base(tmp_path / "base", tokenizer_with(name)), write_chats(tmp_path / "rows.jsonl", thinks)
     run = train(model_name=base, dataset=data, batch_size=2, max_steps=80, lr=1e-2, grad_norm=1, lr_scheduler="linear")

@@ -38,6 +38,7 @@ JOBS = {
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_a_whole_job(train, llama, as_json, tmp_path, job):
     text, flags, plain_rows, objective = JOBS[job]
     path, plain = write(tmp_path, text), write(tmp_path, plain_rows)

@@ -192,6 +192,7 @@ def test_kinds_of_reasoning_are_not_reasoning(tmp_path):
     assert examples(tmp_path, rows) == ["q -> a"] * 10
 
 
+@pytest.mark.slow
 def test_a_sorted_file_hides_nothing(tmp_path):
     def rows(column, *values):
         return [{"question": f"q{value}", "answer": "a", column: value} for value in values for _ in range(1001)]
@@ -265,6 +266,7 @@ def targets(found):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.quick("labels", "chats")
 def test_other_names_orders_and_harmless_columns_never_change_the_targets(tmp_path, shape):
     rows, flags = SHAPES[shape]
     expected = targets(examples(tmp_path, rows, **flags))

@@ -161,6 +161,12 @@ def test_a_mistake_in_a_template(tmp_path, template, message):
     ],
     ids=str,
 )
+@pytest.mark.quick(
+    "{'question': 'q', 'answer': 'a'}-{'prompt_format': 'plain'}-{'user': 'q'}-False",
+    "{'text': 'q\\\\nA: a'}-{'response_template': '\\\\\\\\nA:'}-{'user': 'q'}-False",
+    "{'instruction': 'q', 'input': 'x', 'output': ' a'}-{'prompt_format': 'alpaca'}-{'system': 'x', 'user': 'q'}-False",
+    "{'prompt': 'It is ', 'completion': 'blue'}-{}-{'user': 'It is '}-False",
+)
 def test_the_template_that_ships_writes_the_trained_prompt(tmp_path, row, flags, asked, merges):
     tokenizer = tokenizer_with("lfm2", merges)
     data = load(write_jsonl(tmp_path / "rows.jsonl", [row]), tokenizer, **flags)

@@ -27,7 +27,7 @@ def test_a_packed_step_equals_the_unpacked_one(train, llama, adapter, rows, flag
     "flags", [{"packing": True}, {"streaming": True}, {"packing": True, "streaming": True}], ids=str
 )
 @pytest.mark.parametrize("count", [1, 7, 101])
-@pytest.mark.quick("1-{'packing': True}", "101-{'packing': True}")
+@pytest.mark.quick("101-{'packing': True}")
 def test_every_target_counts_once_an_epoch_on_three_ranks(train, llama, tmp_path, count, flags):
     """With no learning, the summed loss shows which targets were taken, and not only how many."""
     rows = toys.token_rows([2 + 7 * row % 23 for row in range(count)])
@@ -42,7 +42,7 @@ def test_every_target_counts_once_an_epoch_on_three_ranks(train, llama, tmp_path
 
 
 @pytest.mark.parametrize(("every", "expected"), [(2, [0, 2, 4, 6]), ("epoch", [0, 3, 6])])
-@pytest.mark.quick("2-expected0")
+@pytest.mark.slow
 def test_evaluating_on_a_share_as_the_run_goes(train, every, expected):
     run = train(toys.TWO, eval_fraction=0.25, eval_steps=every, rows_per_step=3, num_epochs=2, **SMALL)
     assert [line["step"] for line in toys.read_jsonl(run.folder / "metrics.jsonl") if "eval_loss" in line] == expected
@@ -72,6 +72,7 @@ def test_the_template_is_saved(train, tmp_path):
 
 
 @pytest.mark.parametrize("inside", ["", "output/run"])
+@pytest.mark.slow
 def test_a_runs_output_among_its_data_is_not_data(train, tmp_path, inside):
     toys.write_jsonl(tmp_path / "rows.jsonl", [{"text": "abc"}] * 4)
     for dataset in (tmp_path, tmp_path / "**/*.json*"):

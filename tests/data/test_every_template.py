@@ -16,6 +16,7 @@ EXCEPTIONS = {}
 # Those that take only typed parts, as their models also see images.
 IN_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
 EFFORT_SWITCHES = ("inkling", "mistral_medium_3_5", "mistral_medium_3_5_v2")
+COMMON = ("deepseekv3", "gemma3", "glm4moe", "gptoss", "llama3_1", "llava_next", "qwen2_5", "qwen3")
 TOOL = {
     "type": "function",
     "function": {
@@ -100,6 +101,7 @@ def as_text(message):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick(*COMMON)
 def test_each_answer_follows_its_own_prompt_and_stops(tmp_path, name):
     tokenizer = tokenizer_with(name)
     for kind, messages in CHATS.items():
@@ -124,6 +126,7 @@ def test_each_answer_follows_its_own_prompt_and_stops(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick(*COMMON)
 def test_the_shipped_template_asks_in_the_trained_mode_and_the_answer_reads_back(tmp_path, name):
     for thinks in (False, True):
         tokenizer, messages = tokenizer_with(name), [ask(1), answer(1, thinks)]

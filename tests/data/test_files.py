@@ -201,6 +201,7 @@ def test_damage_is_named(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("name", "content"), [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.csv", "text\n%s")]
 )
+@pytest.mark.quick("a.csv-text\\n%s")
 def test_a_row_beyond_the_limit_is_refused(tmp_path, name, content):
     with pytest.raises(UserError, match=r"line \d: the row has over 33,554,432 characters"):
         read(save(tmp_path / name, content % ("a" * 35_000_000)))

@@ -75,6 +75,7 @@ def test_the_share_of_examples_is_near_the_fraction(tmp_path, sizes, streaming):
     assert load(answered(tmp_path, sizes), eval_fraction=0.1, streaming=streaming).evaluation.rows == 10
 
 
+@pytest.mark.slow
 def test_a_stream_is_split_beyond_its_first_pool(tmp_path, monkeypatch):
     monkeypatch.setattr("fsdpqlora.data.packing.POOL_ROWS", 20)
     path = answered(tmp_path, [3] * 200)

@@ -36,7 +36,7 @@ def counting_gathers(config):
     ],
     ids=["auto", "full_shard", "offload", "shard_grad_op"],
 )
-@pytest.mark.quick("auto")
+@pytest.mark.slow
 def test_it_trains_as_peft_does_resumes_and_merges(train, llama, adapter, rows, tmp_path, flags, strategy, gathers):
     flags = {"init_adapter": adapter, "rows_per_step": 6, "batch_size": 3} | oracle.SGD | flags
     flags["gpu_memory"] = 4  # so that a CPU goes through the dry run too

@@ -62,7 +62,7 @@ def evaluate(as_json, run):
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("batch_size", [1, 3, 64])
-@pytest.mark.quick("1", "64")
+@pytest.mark.quick("64")
 def test_the_answers_are_pefts_and_the_loss_is_the_runs(evaluate, run, llama, batch_size):
     found, rows = evaluate(before=True, batch_size=batch_size)
     record = json.loads((run / "run.json").read_text())
@@ -243,6 +243,7 @@ def test_chat_loads_once_and_remembers_until_it_is_cleared(run, monkeypatch, cap
     assert loading.call_count == 1
 
 
+@pytest.mark.slow
 def test_each_sampling_flag_has_its_effect(run, as_json, capsys):
     def answer(**flags):
         return as_json("generate", run, prompt="cat", max_new_tokens=8, device=toys.DEVICE, **flags)["text"]

@@ -80,7 +80,7 @@ def test_nor_does_a_held_out_prompt(train, merging_base, tmp_path, answers, flag
     ids=["raw", "alpaca", "response", "plain"],
 )
 @pytest.mark.parametrize("shape", ["strings", "messages"])
-@pytest.mark.quick("strings-raw", "messages-alpaca")
+@pytest.mark.quick("strings-raw")
 def test_a_second_stage_is_asked_as_its_first(train, merging_base, tmp_path, first_row, flags, shape):
     def pair(prompt):
         if shape == "strings":

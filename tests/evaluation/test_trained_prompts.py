@@ -23,6 +23,7 @@ def in_words(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_trained_prompts_are_counted_while_the_data_is_as_it_was(train, as_json, tmp_path, capsys):
     data = questions(tmp_path / "train.jsonl", ["held", "p", "q", "r"])
     run = train(dataset=data, eval_fraction=0.25, **ONE_STEP).folder
@@ -42,6 +43,7 @@ def test_trained_prompts_are_counted_while_the_data_is_as_it_was(train, as_json,
         assert "was not searched" in Path(found["report"]).read_text()
 
 
+@pytest.mark.slow
 def test_a_first_stages_prompts_count_too(train, as_json, tmp_path, capsys):
     first = train(dataset=questions(tmp_path / "first.jsonl", "pq"), **ONE_STEP).folder
     pairs = toys.write_jsonl(

@@ -131,6 +131,7 @@ def test_the_disk_must_hold_the_model_twice(llama_cpp, merge, run, monkeypatch):
     assert done.status == 2 and "on another disk" in done.said and "Converting" not in done.said
 
 
+@pytest.mark.slow
 def test_an_edited_modelfile_stays_and_the_new_one_is_printed(llama_cpp, merge, tmp_path):
     merge("q8_0")
     path = tmp_path / "out/Modelfile"
@@ -215,6 +216,7 @@ def test_an_escape_character_in_a_printed_command_stays_text(llama_cpp, merge, t
     ],
     ids=["raw", "text", "alpaca"],
 )
+@pytest.mark.quick("text")
 def test_a_base_without_a_template_gets_no_headings_that_it_never_saw(train, request, tmp_path, row, prompt):
     base = toys.write_model(tmp_path / "base", max_position_embeddings=256)
     folder = train(model_name=base, dataset=toys.write_jsonl(tmp_path / "rows.jsonl", [row]), **toys.ONE_STEP).folder

@@ -113,6 +113,7 @@ def qwen3_5(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [{"train_type": "lora", **SMALL}, {"train_type": "full", "max_steps": 1}], ids=str)
+@pytest.mark.slow
 def test_a_vision_language_base_comes_back_whole(train, qwen3_5, rows, rows_file, tmp_path, flags):
     run = train(model_name=qwen3_5, eval_dataset=rows_file, **flags)
     merged = merge(run, tmp_path)

@@ -49,10 +49,7 @@ def command(*arguments):
     ],
     ids=str,
 )
-@pytest.mark.quick(
-    "None-{'train_type': 'qlora', 'add_tokens': '<a>'}-",
-    "tied-{'train_type': 'full', 'add_tokens': '<a>'}-checkpoints/step-2",
-)
+@pytest.mark.quick("tied-{'train_type': 'full', 'add_tokens': '<a>'}-checkpoints/step-2")
 def test_the_merged_model_gives_the_runs_loss(train, llama, rows, tmp_path, model, flags, part):
     base = toys.write_model(tmp_path / "base", **MODELS[model]) if model else llama
     rows = [
@@ -102,7 +99,7 @@ def test_merging_into_the_original_equals_peft_and_nothing_is_replaced_unasked(t
     ],
     ids=str,
 )
-@pytest.mark.quick("('prompt', 'completion')-{'train_type': 'hqq_dora'}")
+@pytest.mark.slow
 def test_two_answers_come_back_and_end(train, tmp_path, capsys, monkeypatch, columns, flags):
     monkeypatch.chdir(tmp_path)
     template = (
@@ -172,7 +169,7 @@ def model_by_card(card):
 
 
 @pytest.mark.parametrize("train_type", ["hqq_lora", "bnb_llama_pro", "full"])
-@pytest.mark.quick("hqq_lora")
+@pytest.mark.slow
 def test_a_pushed_cards_commands_fetch_the_run(train, llama, rows, rows_file, tmp_path, monkeypatch, train_type):
     run = train(train_type=train_type, max_steps=1, lr=1e-3, eval_dataset=rows_file)
     record = read_record(run.folder)
@@ -206,7 +203,7 @@ def test_what_is_no_run_or_has_no_room_is_refused_before_its_download(llama, tmp
 
 
 @pytest.mark.parametrize(("model", "train_type"), [("mixture", "qlora"), ("own", "hqq_lora"), ("own", "lora")])
-@pytest.mark.quick("mixture-qlora")
+@pytest.mark.slow
 def test_the_card_of_an_unusual_model_gives_the_runs_loss(
     train, rows, rows_file, tmp_path, monkeypatch, model, train_type
 ):

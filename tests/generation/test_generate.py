@@ -33,7 +33,7 @@ def test_generate_takes_best_a_checkpoint_a_moved_base_and_a_system_prompt(train
 
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2", "mamba", "bloom", *toys.MIXTURES])
-@pytest.mark.quick("llama", "gpt_oss")
+@pytest.mark.quick("llama")
 def test_a_batch_gives_each_prompts_own_answer_and_loss(train, rows, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE | toys.MIXTURES).get(family, {}))
     run = train(model_name=base, max_steps=1, lr=1e-2)

@@ -18,6 +18,8 @@ AVX2 = pytest.param("AVX2", marks=[needs_avx2, pytest.mark.skipif(DEVICE != "cpu
 
 GPUS = {"Hopper": "sm_90", "a 4090": "sm_89"}
 FUSED = [f"{name}{card}" for card in ("", " on Hopper", " on a 4090") for name in ("small", "large", "split")]
+INTERPRETED = [pytest.mark.costly(group="kernels")] if DEVICE == "cpu" else []
+FUSED = [name if name == "small" else pytest.param(name, marks=INTERPRETED) for name in FUSED]
 
 
 @pytest.fixture(params=["torch", "triton", *FUSED, AVX2])

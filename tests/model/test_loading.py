@@ -72,6 +72,7 @@ def test_each_rank_reads_its_part_and_the_codes_are_those_of_the_whole(ranks, mo
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16_buffers_autocast"])
 @pytest.mark.gpu_check
+@pytest.mark.quick("fp32")
 def test_codes_that_spell_a_nan_survive_fsdp(train, model, rows, rows_file, precision):
     def fill(tensors):
         # Every code is 15 but each word's first, which varies the NaN's payload.

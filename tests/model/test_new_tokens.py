@@ -31,6 +31,7 @@ def with_mean_row(model, row):
 
 
 @pytest.mark.parametrize(("train_type", "tied"), [("lora", False), ("lora", True), ("full", False)])
+@pytest.mark.quick("full-False")
 def test_a_spare_row_starts_at_the_mean(train, tmp_path, train_type, tied):
     base = write_padded(tmp_path, tie_word_embeddings=tied)
     data = toys.write_jsonl(tmp_path / "rows.jsonl", [ROW])

@@ -44,7 +44,7 @@ def two_steps(train, tmp_path, size, model, name, **flags):
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("size", SPLITS)
 @pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.quick("dpo-1", "ipo-2", "hinge-3", "orpo-1", "simpo-2", "kto-3")
+@pytest.mark.quick("dpo-1", "orpo-1", "simpo-2", "kto-3")
 def test_an_adapter(train, llama, adapter, tmp_path, name, size):
     model = oracle.with_adapter(oracle.dequantized_model(llama), adapter)
     run = two_steps(train, tmp_path, size, model, name, init_adapter=adapter)

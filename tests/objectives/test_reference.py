@@ -76,7 +76,7 @@ def figures(run):
     [{}, {"train_type": "full"}, {"objective": "kto", "streaming": True}, {"packing": True, "lora_dropout": 0.1}],
     ids=str,
 )
-@pytest.mark.quick("{}")
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit_without_computing_it_again(train, flags, tmp_path, more):
     flags |= more | {"max_steps": 6, "save_steps": 2, "eval_fraction": 0.2}
     calm = train(2, **flags | {"output_dir": tmp_path / "calm"})
@@ -177,5 +177,6 @@ def test_a_start_with_another_rate_keeps_it_and_one_with_another_model_does_not(
     assert "Computed 20 answers" in train(1, Counting(), **flags | {"double_quant": False, "lr": 1e-4}).output
 
 
+@pytest.mark.slow
 def test_plan_reads_the_objective_from_a_stream_too(llama, flags, as_json):
     assert as_json("plan", model_name=llama, dataset=flags["dataset"], streaming=True)["objective"] == "dpo"

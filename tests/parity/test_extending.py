@@ -54,6 +54,7 @@ def extend(patch):
     patch.setitem(RECIPES, "custom_qlora", Recipe("novel", "novel"))
 
 
+@pytest.mark.slow
 def test_they_train_resume_and_merge(train, rows, rows_file, tmp_path, monkeypatch):
     flags = {"train_type": "custom_qlora", "eval_dataset": rows_file, "lr": 3e-3, "output_dir": tmp_path / "out"}
     train(2, train_extended, max_steps=1, **flags)

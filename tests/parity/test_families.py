@@ -85,7 +85,7 @@ def takes_no_adapter(name):
 
 
 @pytest.mark.parametrize("family", FLAT | ALONE)
-@pytest.mark.quick("mistral", "mixtral", "lfm2")
+@pytest.mark.quick("mistral")
 def test_one_sgd_step(train, rows, rows_file, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE)[family])
     start = oracle.write_random_adapter(tmp_path / "start", base, unless=takes_no_adapter)
@@ -113,7 +113,7 @@ def test_a_full_fine_tune_where_ranks_reach_different_experts_loads_in_transform
 @pytest.mark.parametrize(
     ("family", "train_type"), [("gpt2", "bnb_dora"), ("mixtral", "hqq_lora"), ("gemma3", "qlora"), ("mixtral", "lora")]
 )
-@pytest.mark.quick("gpt2-bnb_dora")
+@pytest.mark.slow
 def test_a_new_adapter_loads_in_peft(train, rows, rows_file, tmp_path, family, train_type):
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
     run = train(TWO, model_name=base, train_type=train_type, eval_dataset=rows_file, batch_size=6, lr=1e-3)
@@ -124,7 +124,7 @@ def test_a_new_adapter_loads_in_peft(train, rows, rows_file, tmp_path, family, t
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2", "mixtral"])
-@pytest.mark.quick("gpt2", "olmo2")
+@pytest.mark.slow
 def test_llama_pro_starts_at_the_base_models_loss(train, rows, rows_file, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **FLAT[family])
     run = train(TWO, model_name=base, train_type="bnb_llama_pro", eval_dataset=rows_file, batch_size=6)
@@ -132,6 +132,7 @@ def test_llama_pro_starts_at_the_base_models_loss(train, rows, rows_file, tmp_pa
     assert 0 < run.steps[0]["grad_norm"] < 20  # a zeroed projection before a norm would give thousands
 
 
+@pytest.mark.slow
 def test_added_tokens_where_there_is_a_second_table(train, tmp_path):
     base = toys.write_model(tmp_path / "base", "gemma4_text", **GEMMA_4)
     data = toys.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "<x>", "completion": "<x>"}])
@@ -150,6 +151,7 @@ def test_the_text_half_of_a_model_whose_vision_tower_is_not_built(train, rows, r
     assert run.evaluations[0] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_family_that_brings_its_own_code(train, rows, rows_file, tmp_path):
     base = toys.write_model(tmp_path / "base")
     expected = oracle.mean_loss(oracle.plain_model(base), rows).item()
@@ -165,6 +167,7 @@ def test_a_family_that_brings_its_own_code(train, rows, rows_file, tmp_path):
     assert train(TWO, model_name=pushed, **flags).evaluations[0] == pytest.approx(first.evaluations[1], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_layerdrop_cannot_part_the_ranks(train, tmp_path):
     base = toys.write_model(tmp_path / "base", "opt", **NO_GQA, ffn_dim=64, word_embed_proj_dim=128, layerdrop=0.5)
     run = train(2, model_name=base)

@@ -49,6 +49,7 @@ def test_a_step_is_near_the_exact_one_and_evaluation_is_exact(train, base, rows,
 
 
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="a GPU does not repeat to the bit")
+@pytest.mark.slow
 def test_it_resumes_to_the_bit_from_an_init_adapter(train, base):
     flags = base | STEP | {"lr": 0.1, "lora_dropout": 0.1, "use_gradient_checkpointing": True}
     whole, first = train(**flags | {"max_steps": 2}), train(**flags)

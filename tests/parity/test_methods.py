@@ -55,6 +55,7 @@ def test_adapters(train, biased, rows, rows_file, tmp_path, train_type, flags):
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.slow
 def test_a_new_dora_on_hqq_starts_at_the_librarys_model_on_any_number_of_ranks(
     train, llama, rows, rows_file, world_size
 ):
@@ -75,7 +76,7 @@ def test_a_new_dora_on_hqq_starts_at_the_librarys_model_on_any_number_of_ranks(
     ],
     ids=str,
 )
-@pytest.mark.quick("2-{'sharding_strategy': 'shard_grad_op'}", "4-{'sharding_strategy': 'hybrid_full_shard'}")
+@pytest.mark.quick("2-{'sharding_strategy': 'shard_grad_op'}")
 def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_size, flags):
     """Four ranks are two machines of two. Evaluating first leaves layers gathered, which must not go stale."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
@@ -100,7 +101,7 @@ def test_strategies(train, llama, adapter, rows, rows_file, monkeypatch, world_s
     ],
     ids=str,
 )
-@pytest.mark.quick("2-False-{}", "2-False-{'sharding_strategy': 'ddp'}")
+@pytest.mark.quick("2-False-{'sharding_strategy': 'ddp'}")
 def test_full(train, rows, rows_file, tmp_path, world_size, tied, flags):
     """The second step has one row, so some ranks have no target."""
     base = toys.write_model(tmp_path / "base", tie_word_embeddings=tied, attention_bias=True)
@@ -147,7 +148,7 @@ def test_block_expansion_writes_the_same_function(expanded, rows):
 
 
 @pytest.mark.parametrize(("quantizer", "by_path"), [("bnb", False), ("bnb", True), ("hqq", False)])
-@pytest.mark.quick("bnb-False")
+@pytest.mark.slow
 def test_llama_pro(train, expanded, rows, rows_file, quantizer, by_path):
     base, grown = expanded
     flags = {"llama_pro_path": grown, "use_cpu_offload": True} if by_path else {"expansion_rate": 0.4}

@@ -32,7 +32,7 @@ def merged(run, tmp_path, *flags):
 @pytest.mark.gpu_check
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 @pytest.mark.parametrize("family", MIXTURES)
-@pytest.mark.quick("qwen3_moe-torch", "qwen3_5_moe_text-torch", "mixtral-torch", "llama4_text-torch")
+@pytest.mark.quick("qwen3_moe-torch")
 def test_one_step_and_its_merge(train, tmp_path, family, kernels):
     base = write_mixture(tmp_path, family)
     start = random_adapter(tmp_path, base)
@@ -59,7 +59,7 @@ def test_one_step_and_its_merge(train, tmp_path, family, kernels):
     ],
     ids=str,
 )
-@pytest.mark.quick("gpt_oss-3-{'slice_tokens': 7, 'use_gradient_checkpointing': True}")
+@pytest.mark.slow
 def test_other_ways_to_take_that_step(train, rows, rows_file, tmp_path, family, size, flags):
     base = write_mixture(tmp_path, family)
     start = random_adapter(tmp_path, base, use_rslora=True, alpha_pattern={"experts.down_proj": 3})
@@ -73,7 +73,7 @@ def test_other_ways_to_take_that_step(train, rows, rows_file, tmp_path, family, 
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss", "nemotron_h", "gemma4_text"])
-@pytest.mark.quick("qwen3_5_moe_text")
+@pytest.mark.slow
 def test_by_default_experts_get_adapters_that_peft_loads(train, rows, rows_file, tmp_path, family):
     base = write_mixture(tmp_path, family)
     run = train(TWO, model_name=base, eval_dataset=rows_file, batch_size=3, lr=1e-3)
@@ -84,6 +84,7 @@ def test_by_default_experts_get_adapters_that_peft_loads(train, rows, rows_file,
     assert_loss(oracle.with_adapter(oracle.dequantized_model(base), run.folder), rows, run.evaluations[-1])
 
 
+@pytest.mark.slow
 def test_experts_that_no_token_reaches_hang_no_rank(train, tmp_path):
     """One rank has a row of three tokens, and the other none."""
     base = write_mixture(tmp_path, "qwen3_moe", num_experts=16)

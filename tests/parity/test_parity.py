@@ -63,7 +63,7 @@ def with_every_cpu_shortcut(matmul, config):
 
 @pytest.mark.parametrize("matmul", ["oneDNN", pytest.param("AVX2", marks=toys.needs_avx2)])
 @pytest.mark.parametrize(("rank", "flags"), [(1, KEEP), (16, KEEP), (16, {"use_activation_cpu_offload": True})])
-@pytest.mark.quick("1-flags0-oneDNN", "16-flags2-oneDNN")
+@pytest.mark.quick("16-flags2-oneDNN")
 def test_the_cpus_shortcuts(train, llama, rows, tmp_path, rank, flags, matmul):
     start = oracle.write_random_adapter(tmp_path / "start", llama, r=rank)
     flags = flags | SGD | {"device": "cpu", "kernels": "auto", "init_adapter": start, "batch_size": 6}
@@ -132,7 +132,7 @@ def test_mixed_precision(train, llama, adapter, rows, world_size, precision, tol
 )
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.gpu_check
-@pytest.mark.quick("1-tied", "3-odd widths")
+@pytest.mark.quick("1-tied")
 def test_kinds_of_llama(steps, rows, tmp_path, settings, world_size):
     base = toys.write_model(tmp_path / "base", **settings)
     start = oracle.write_random_adapter(tmp_path / "start", base)
@@ -146,6 +146,7 @@ def test_kinds_of_llama(steps, rows, tmp_path, settings, world_size):
     [{"target_modules": ["v_proj"], "layers_to_transform": [1], "r": 1}, {"use_rslora": True}],
     ids=["one layer of rank 1", "rslora"],
 )
+@pytest.mark.quick("one layer of rank 1")
 def test_kinds_of_starting_adapter(train, llama, rows, tmp_path, settings):
     start = oracle.write_random_adapter(tmp_path / "start", llama, **settings)
     run = train(toys.TWO, init_adapter=start, batch_size=6 // toys.TWO, **SGD)
@@ -200,6 +201,7 @@ def test_evaluation_is_what_peft_computes_from_the_saved_adapter(train, llama, r
     assert after < before - 0.1
 
 
+@pytest.mark.slow
 def test_a_fresh_run_does_not_depend_on_the_number_of_ranks(train):
     flags = {"shuffle": True, "num_epochs": 2, "lora_rank": 4, "lora_alpha": 16, "lora_dropout": 0.1} | SGD
     one, three = train(1, batch_size=6, **flags), train(3, gradient_accumulation_steps=2, **flags)

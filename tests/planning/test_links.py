@@ -48,6 +48,7 @@ def train_on_links(gbps, config):
         return fsdpqlora.train(config)
 
 
+@pytest.mark.slow
 def test_a_run_plans_with_what_it_measured_and_keeps_that_when_it_resumes(train, tmp_path):
     flags = {"output_dir": tmp_path / "run", "gpu": "4090"}
     first = train(2, partial(train_on_links, 6), max_steps=1, **flags)

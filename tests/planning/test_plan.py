@@ -115,6 +115,7 @@ def test_plan_says_what_int8_would_gain(plan):
     assert (exact["slice_tokens"], int8["int8_tokens_per_second"]) == (0, None)
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_does_not_fit(plan):
     found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 512 --train_type full --lora_dropout 0")
     assert not found["fits"]
@@ -143,6 +144,7 @@ def test_more_gpus_are_advised_for_the_step_that_they_would_make(plan):
     assert "2 GPUs (--world_size 2)" in plan(LLAMA_8B, f"{flags} --lora_rank 16")["changes_that_fit"]
 
 
+@pytest.mark.slow
 def test_activations_stay_where_weights_take_less_ram(plan):
     found = plan(LLAMA_70B, f"{TWO_CARDS} --context_length 1100 --host_memory 23 --lora_rank 64")
     assert (found["fits"], found["activation_offload"]) == (True, False)
@@ -171,6 +173,7 @@ def test_the_cards_that_people_rent_are_known(typed, reported, gib):
     assert (named_gpu(typed).gib, named_gpu(typed).has_bf16) == (gib, "Tesla" not in reported)
 
 
+@pytest.mark.slow
 def test_a_t4_is_planned_in_fp16_and_gets_no_advice_that_it_cannot_take(plan, tmp_path, capsys):
     model = toys.write_shape(tmp_path, "llama-3.1-8b", num_hidden_layers=2)
     flags = "--gpu T4 --host_memory 64 --batch_size 1 --rows_per_step 16 --context_length 128 --dataset dummy"
@@ -209,6 +212,7 @@ def test_lanes_need_a_gpu():
         on_lanes(8, model_name=LLAMA_8B, device="cpu")
 
 
+@pytest.mark.slow
 def test_the_allocators_pools_are_never_negative(plan):
     flags = f"{TWO_4090S} --sharding_strategy ddp --batch_size 1 --gradient_accumulation_steps 2 --lora_rank 64"
     assert plan(LLAMA_8B, f"{flags} --context_length 64 --dataset dummy")["breakdown"]["allocator_pools"] >= 0.3
@@ -227,6 +231,7 @@ def test_attention_counts_only_the_keys_that_a_query_sees(window, keys):
     assert counter.phases["start"].flops == (2 + 5) * 2 * query.numel() * keys
 
 
+@pytest.mark.slow
 def test_the_disk_has_room_for_the_best_result_and_for_exporting(plan, llama, rows_file):
     flags = f"--gpu 4090 --dataset {rows_file} --batch_size 1 --lora_rank 512"
     plain, evaluated = (plan(llama, f"{flags} {more}") for more in ("", "--eval_fraction 0.2"))
@@ -247,7 +252,7 @@ def test_the_datas_own_lengths_count(plan, tmp_path):
 
 
 @pytest.mark.parametrize("train_type", [name for name in RECIPES if "custom" not in name])
-@pytest.mark.quick("full", "hqq_dora")
+@pytest.mark.quick("full")
 def test_every_train_type_holds_what_its_format_takes(plan, tmp_path, train_type):
     model = toys.write_shape(tmp_path, "llama-3.1-8b", num_hidden_layers=10)
     parts = plan(model, f"--gpu H200 --world_size 2 --train_type {train_type} --sharding_strategy full_shard")[
@@ -262,6 +267,7 @@ def test_every_train_type_holds_what_its_format_takes(plan, tmp_path, train_type
     assert parts["optimizer_state"] == pytest.approx(trained * 8 / 2 / 2**30, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_mixture_counts_all_its_experts(plan, tmp_path):
     mixtral = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 4}
     found = plan(toys.write_shape(tmp_path, "llama-3.1-8b", **mixtral), "--gpu A100 --world_size 1")
@@ -277,6 +283,7 @@ def test_the_120b_class_fits_two_cards_with_no_flags(plan, shape):
     assert found["batch_size"] > 1
 
 
+@pytest.mark.slow
 def test_time_is_a_projection(plan):
     flags = "--world_size 2 --host_memory 64 --context_length 512 --dataset_samples 1000"
     slow, fast = (plan(LLAMA_8B, f"{flags} --gpu {gpu_spec}")["projection"] for gpu_spec in (3090, 4090))
@@ -296,7 +303,7 @@ def short_rows(tmp_path_factory):
 
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.1-70b"])
 @pytest.mark.parametrize("is_short", [True, False], ids=["short rows", "full rows"])
-@pytest.mark.quick("short rows-llama-3.1-8b")
+@pytest.mark.slow
 def test_no_flags_are_within_a_tenth_of_the_best_strategy_and_split(plan, monkeypatch, short_rows, shape, is_short):
     calls, real = [], Planner.plan
     monkeypatch.setattr(Planner, "plan", lambda *arguments: calls.append(arguments) or real(*arguments))
@@ -330,6 +337,7 @@ def test_fsdps_python_is_counted(plan, tmp_path):
     assert sharded > 1.5 * alone
 
 
+@pytest.mark.slow
 def test_auto_shards_within_a_machine_where_the_network_is_slower(plan, monkeypatch):
     find = command.find_machine
     strategies = []
@@ -359,6 +367,7 @@ def test_gpus_that_a_small_set_leaves_idle_are_named(plan):
     assert "rows for only 2 of the 8 GPUs" in found["faster"]
 
 
+@pytest.mark.slow
 def test_it_says_how_long_and_how_much(plan, short_rows):
     found = plan(LLAMA_8B, f"{TWO_4090S} {short_rows} --num_epochs 3 --rows_per_step 16 --price 50")
     projection = found["projection"]

@@ -69,6 +69,7 @@ def with_evaluations_that_end_being_finite(config):
 @pytest.mark.parametrize(
     ("every", "steps", "kept"), [(2, 5, ["step-2", "step-3"]), (6, 7, ["diverged-step-7", "step-5", "step-6"])]
 )
+@pytest.mark.quick("2-5-kept0")
 def test_nothing_is_saved_after_an_evaluation_that_is_not_finite(train, rows_file, tmp_path, every, steps, kept):
     flags = {"eval_dataset": rows_file, "eval_steps": every, "save_steps": 1, **SMALL}
     with pytest.raises(UserError, match=rf"last good state is kept: the checkpoint \S*{kept[-1]}"):
@@ -119,6 +120,7 @@ def test_a_fingerprint_of_format_1_is_checked_as_it_was_made(llama):
     assert not has_fingerprint(list_tensors(sorted(llama.glob("*.safetensors"))), recorded)
 
 
+@pytest.mark.slow
 def test_another_base_is_told_wherever_a_run_is_used(train, tmp_path, capsys):
     base = toys.write_model(tmp_path / "base", num_hidden_layers=5)
     run = train(model_name=base, max_steps=1, **SMALL)

@@ -55,6 +55,7 @@ def assert_ended_as_undisturbed():
     [(2, "--config run/run.json"), (2, f"{ITS_OWN_COMMAND} --output_dir run"), (1, "--output_dir run")],
     ids=["its record", "its command", "its folder"],
 )
+@pytest.mark.quick("its folder-format-2", "its folder-format-1-defaults", "its command-format-2")
 def test_a_run_under_its_releases_defaults_resumes_with_the_losses_it_would_have_had(ranks, stopped, name, size, line):
     stopped(name)
     ranks.call(size, fsdpqlora.train, parse(f"{line} --device cpu"))
@@ -153,6 +154,7 @@ def test_format_1s_unset_flags_get_its_defaults(old, expected):
     assert {flag: config[flag] for flag in expected} == expected
 
 
+@pytest.mark.slow
 def test_only_flags_that_change_the_result_are_inherited(train, ranks, rows_file):
     kept = {"lora_rank": 4, "lr": 1e-2, "seed": 7, "packing": True, "eval_dataset": str(rows_file), "eval_samples": 1}
     own = {"use_cpu_offload": True, "kernels": "torch", "save_steps": 1, "logging_steps": 5, "host_memory": 50}
@@ -194,6 +196,7 @@ def test_a_records_values_give_way_to_flags_that_they_contradict(stopped, typed,
     assert parse(f"--config run.json {typed}") == replace(parse("--config run.json"), **changes)
 
 
+@pytest.mark.slow
 def test_an_old_run_whose_rows_are_now_read_otherwise_opens_whole(ranks, stopped, capsys):
     stopped("format-1-alpaca")
     asked = []
@@ -296,7 +299,7 @@ def test_trls_commands_find_the_default_folders_of_format_2(stopped):
 @pytest.mark.parametrize(
     "line", ["--output_dir run", "--config run/run.json", "--output_dir run --reasoning_column explanation"]
 )
-@pytest.mark.quick("--output_dir run")
+@pytest.mark.slow
 def test_a_run_that_trained_an_explanation_goes_on_with_it_and_with_its_unused_verdict(ranks, stopped, line):
     stopped("format-2-explanation")
     for steps in (3, 4):

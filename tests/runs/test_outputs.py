@@ -14,6 +14,7 @@ from fsdpqlora.runs.record import RunRecord
 from tests.support import hub, oracle, toys
 
 
+@pytest.mark.no_shortcuts
 def test_a_runs_folder(train, rows, rows_file):
     run = train(2, batch_size=4, num_epochs=2, eval_dataset=rows_file)
     assert json.loads((run.folder / "run.json").read_text()) == run.record

@@ -97,6 +97,7 @@ def test_a_saved_prompt_format_is_known_again(name):
     assert prompt_format_of(as_chat_template(name, marker, "<s>", joins_spaces=True)) == (name, marker)
 
 
+@pytest.mark.slow
 def test_dpo_on_string_columns_keeps_what_the_first_stage_learned(train, chat_model, file_of, as_json):
     questions = file_of(QUESTIONS)
     first = train(model_name=chat_model, dataset=questions, lr=1e-2, batch_size=4, max_steps=40)
@@ -117,6 +118,7 @@ def test_dpo_on_string_columns_keeps_what_the_first_stage_learned(train, chat_mo
     ],
     ids=["thinking", "as TRL's commands", "a flag", "after plain text"],
 )
+@pytest.mark.quick("as TRL's commands")
 def test_the_saved_mode_is_the_first_stages(train, chat_model, file_of, first_rows, second_flags, thinks):
     first = train(model_name=chat_model, dataset=file_of(first_rows), **toys.ONE_STEP)
     second = train(model_name=..., dataset=file_of(PAIRS), init_adapter=first.folder, max_steps=1, **second_flags)
@@ -141,6 +143,7 @@ def test_template_variables_of_the_first_stage_apply(train, chat_model, file_of,
     ],
     ids=["raw", "alpaca", "plain", "response"],
 )
+@pytest.mark.quick("plain")
 def test_a_first_stages_prompt_format_holds_for_rows_of_any_shape(
     train, chat_model, file_of, first_prompt, examples, flags
 ):

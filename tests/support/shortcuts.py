@@ -1,4 +1,4 @@
-"""Makes toy runs quick. The probe, the planner's trace and the divergence check are most of a toy run's time."""
+"""Makes toy runs quick. The probe, the trace, the divergence check and the plot are most of a toy run's time."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -51,7 +51,12 @@ class WithShortcuts:
 
     def __call__(self, config):
         stores = self.function in (fsdpqlora.train, take_steps)
-        with _ready_probe_and_plan(config, stores), patch.object(sample_loss, "SAMPLE_EXAMPLES", 3):
+        with (
+            _ready_probe_and_plan(config, stores),
+            patch.object(sample_loss, "SAMPLE_EXAMPLES", 3),
+            patch("matplotlib.figure.Figure.savefig"),  # loss.png is then empty
+            patch("os.fsync"),
+        ):
             return self.function(config)
 
 

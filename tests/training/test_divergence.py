@@ -55,6 +55,7 @@ def test_the_samples_loss_is_that_of_the_good_answers_on_any_ranks(train, llama,
         assert sample_loss(run.folder / "checkpoints/step-1")["start"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_ruined_continuation_keeps_the_good_result_until_the_check_is_turned_off(train, slowly_ruined):
     first = train(max_steps=2, **slowly_ruined)
     good = result(first)
@@ -79,6 +80,7 @@ class WithLosses:
             return fsdpqlora.train(config)
 
 
+@pytest.mark.slow
 def test_a_run_is_not_ruined_a_little_at_each_checkpoint(train, slowly_ruined, tmp_path):
     with pytest.raises(UserError, match="last good state is kept") as error:
         train(max_steps=30, save_steps=1, keep_checkpoints=1, output_dir=tmp_path / "out", **slowly_ruined)
@@ -103,7 +105,7 @@ def test_a_signal_does_not_save_ruined_weights(train, fitted, tmp_path):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "simpo", "kto", "orpo"])
-@pytest.mark.quick("dpo")
+@pytest.mark.slow
 def test_a_preference_run_may_lower_its_likelihoods_but_not_be_ruined(train, fitted, tmp_path, objective):
     flags = fitted | {"dataset": toys.write_jsonl(tmp_path / "pairs.jsonl", PAIRS), "objective": objective}
     assert train(num_epochs=10, **flags).record["status"] == "finished"
@@ -111,6 +113,7 @@ def test_a_preference_run_may_lower_its_likelihoods_but_not_be_ruined(train, fit
         train(max_steps=3, lr=1, **flags)
 
 
+@pytest.mark.slow
 def test_a_spike_is_not_saved_and_only_a_lasting_one_stops_the_run(train, tmp_path):
     flags = {"save_steps": 1, "keep_checkpoints": 9, "lora_rank": 2}
     run = train(1, WithLosses([1, 1, 9, 9, 1]), max_steps=4, **flags)

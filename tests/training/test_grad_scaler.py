@@ -53,6 +53,7 @@ def saved_steps(folder):
     ("pattern", "message", "kept"),
     [("..x.x.x.x.x.....", "5 of the last 10 steps", [1, 2, 5, 6]), ("..x.xx.", "3 of the last 7 steps", [1, 2, 4, 5])],
 )
+@pytest.mark.slow
 def test_good_steps_between_the_skipped_ones_do_not_hide_them(train, poisoned, tmp_path, pattern, message, kept):
     flags = {"model_name": poisoned, "dataset": rows_of(pattern, tmp_path), "save_steps": 1}
     first = train(max_steps=2, **flags)
@@ -64,6 +65,7 @@ def test_good_steps_between_the_skipped_ones_do_not_hide_them(train, poisoned, t
     assert saved_steps(first.folder) == kept
 
 
+@pytest.mark.slow
 def test_the_checkpoint_from_before_the_skips_outlives_a_long_series_of_them(train, poisoned, tmp_path):
     rows = rows_of("....x.......x.......xxxx", tmp_path)
     with pytest.raises(UserError, match=r"is kept: the checkpoint \S*step-3\. .*from step 4 on"):

@@ -64,7 +64,7 @@ def test_learning_rates(flags, rates):
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 @pytest.mark.parametrize("decays_all", [False, True])
-@pytest.mark.quick("False-gpt2", "True-qwen3")
+@pytest.mark.quick("False-gpt2")
 def test_weight_decay_spares_what_trainer_spares(train, rows, tmp_path, family, decays_all):
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0) if family == "gpt2" else {}
     base = toys.write_model(tmp_path / "base", family, **dropouts)

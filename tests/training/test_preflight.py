@@ -137,6 +137,7 @@ def train_where_rank_1_thrashes_without_offload(config):
         return fsdpqlora.train(config)
 
 
+@pytest.mark.slow
 def test_a_dry_run_that_thrashes_counts_as_too_tight(train):
     flags = {"max_steps": 1, "gpu_memory": 4}
     run = train(toys.TWO, train_where_rank_1_thrashes_without_offload, **flags)
@@ -258,6 +259,7 @@ def test_a_real_gpu_is_not_waited_for_within_a_step(ranks, llama, rows_file, tmp
     assert ranks.call(world_size, train_forbidding_waits, config)[0]["steps"] == 3
 
 
+@pytest.mark.slow
 def test_random_weights_need_only_the_config_and_are_the_same_on_any_ranks(train, llama, tmp_path):
     (tmp_path / "config.json").write_text((llama / "config.json").read_text())
     flags = {"model_name": tmp_path, "random_weights": True, "dataset": "dummy", "context_length": 16, "max_steps": 2}

@@ -11,6 +11,7 @@ def events(path):
     return json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
 
 
+@pytest.mark.slow
 def test_each_rank_writes_each_cycle_with_named_regions(train, tmp_path):
     schedule = {"wait_steps": 1, "warmup_steps": 1, "active_steps": 1, "profiling_frequency": 3, "repeat": 2}
     train(toys.TWO, profile=True, profiling_output=tmp_path / "p", max_steps=9, **schedule)

@@ -40,6 +40,7 @@ def records_in(path):
         position += 7 + length
 
 
+@pytest.mark.slow
 def test_one_wandb_run_has_each_step_once_over_several_starts(train, rows_file, tmp_path):
     flags = {"log_to": "wandb", "name": "n", "group": "g", "entity": "e", "output_dir": tmp_path / "out"}
     flags |= {"batch_size": 6, "max_steps": 4, "eval_dataset": rows_file, "eval_steps": "never", "save_steps": 1}

@@ -65,6 +65,7 @@ def test_already_quantized(train, rows, tmp_path, family, kind, double_quant, st
     assert_matches(run, start, model, oracle.train(model, [rows], oracle.sgd))
 
 
+@pytest.mark.slow
 def test_already_quantized_experts_and_llama_pro(train, rows, rows_file, tmp_path):
     base = toys.write_model(tmp_path / "base", "mixtral", **FLAT["mixtral"])
     small = shutil.copytree(base, tmp_path / "small")
@@ -84,7 +85,7 @@ def test_already_quantized_experts_and_llama_pro(train, rows, rows_file, tmp_pat
 
 
 @pytest.mark.parametrize("form", ["one file", "sharded"])
-@pytest.mark.quick("one file")
+@pytest.mark.slow
 def test_bin_files(train, rows, rows_file, tmp_path, form):
     base = toys.write_model(tmp_path / "base")
     expected = oracle.mean_loss(oracle.dequantized_model(base), rows).item()
@@ -172,6 +173,7 @@ def test_a_large_model_is_saved_in_several_files(ranks, llama, rows_file, tmp_pa
     torch.testing.assert_close(oracle.plain_model(tmp_path).state_dict(), oracle.plain_model(llama).state_dict())
 
 
+@pytest.mark.slow
 def test_hqq_solves_a_large_tensor_in_parts(ranks, llama, rows, rows_file, tmp_path):
     flags = {"model_name": llama, "dataset": rows_file, "output_dir": tmp_path, "device": toys.DEVICE}
     config = fsdpqlora.Config(train_type="hqq_lora", precision="fp32", eval_dataset=rows_file, max_steps=1, **flags)

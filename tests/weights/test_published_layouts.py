@@ -42,6 +42,7 @@ def one_by_one(base, family):
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "llama4_text"])
+@pytest.mark.slow
 def test_experts_stored_one_by_one_train_and_merge_into_fused_ones(train, rows, rows_file, tmp_path, family):
     base = write_mixture(tmp_path, family)
     run = train(model_name=one_by_one(base, family), eval_dataset=rows_file, eval_samples=2, max_steps=1, lr=1e-2)

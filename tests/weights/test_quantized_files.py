@@ -73,6 +73,7 @@ def by_transformers(folder):
     ],
     ids=str,
 )
+@pytest.mark.quick("fp8 by tensor-{}")
 def test_one_step_and_its_merge(train, tmp_path, form, flags):
     base = write_mixture(tmp_path, "gpt_oss" if form == "mxfp4" else "qwen3_moe")
     small = in_mxfp4(base) if form == "mxfp4" else in_fp8(base, [32, 64] if "block" in form else None)
@@ -154,7 +155,7 @@ def test_a_missing_or_misshapen_scale_is_refused(train, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W8A16", "NVFP4", "MXFP4A16"])
-@pytest.mark.quick("FP8", "W4A16")
+@pytest.mark.quick("W4A16")
 def test_compressed_tensors(train, rows, rows_file, tmp_path, scheme):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
