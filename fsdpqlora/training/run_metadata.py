@@ -76,13 +76,14 @@ def _resolved_flags(job: TrainingJob, model: Model) -> Flags:
     is_mixed = flags.prompt_format == "auto" and "raw" in formats and len(formats) > 1
     if is_mixed and not (flags.chat_template or job.pretrained.tokenizer.chat_template):
         resolved["prompt_format"] = "trl"  # otherwise `eval` would apply the saved template to the raw examples
-    if model.adapter_spec:
+    resolved = dict(vars(replace(flags, **resolved)))
+    if model.adapter_spec:  # not converted to a float, because a saved reference is matched by these values' JSON
         resolved |= {"lora_rank": model.adapter_spec.settings.rank, "lora_alpha": model.adapter_spec.settings.alpha}
     if model.experts:
         resolved["router_aux_loss_coef"] = model.module.aux_loss_coef
         if model.adapter_spec:
             resolved["expert_lora_rank"] = model.adapter_spec.expert_rank
-    return Flags.from_dict(vars(flags) | resolved)
+    return Flags.from_dict(resolved)
 
 
 def announcement(record: RunRecord, steps: int) -> str:

@@ -42,6 +42,7 @@ def watching_the_folder(config):
     return record | {"at_the_start": early[0], "plotted": plotted, "pid": os.getpid()}
 
 
+@pytest.mark.no_shortcuts
 def test_the_record_and_the_plot(train, rows_file):
     run = train(1, watching_the_folder, eval_dataset=rows_file, eval_samples=1, **ONE_STEP | {"max_steps": 3})
     record, later = run.record, run.steps[1:]
