@@ -25,6 +25,7 @@ GROUPS = {
         "fsdpqlora/model/experts",
         "pyproject.toml",
     ],
+    "models": ["fsdpqlora/model", "fsdpqlora/planning", "kernels/fake.py", "examples/shapes"],
     "faults": ["fsdpqlora/launcher", "fsdpqlora/distributed", "fsdpqlora/checkpoint", "fsdpqlora/system/signals.py"],
     "gpu_check": ["kernels", "scripts/gpu_check.sh", "scripts/benchmarks", "scripts/checks", "scripts/support"],
 }
@@ -53,7 +54,8 @@ def run_changed(root: Path, groups: dict[str, list[str]], everything: bool = Fal
             print(f"{group}: skipped, because its code has not changed since it last passed", flush=True)
             continue
         print(f"{group}: running", flush=True)
-        if subprocess.call([*PYTEST, "-m", f"costly(group='{group}') and not whole_grid"], cwd=root):
+        marks = f"costly(group='{group}') and not whole_grid and not every_family"
+        if subprocess.call([*PYTEST, "-m", marks], cwd=root):
             all_passed = False
             passed.pop(group, None)
         elif current:

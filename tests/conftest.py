@@ -21,6 +21,9 @@ from tests.support.commands import as_flags  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.shortcuts import WithShortcuts, take_steps  # noqa: E402
 
+# The slow tests in these files plan full-size models or try many architectures.
+MODEL_SWEEPS = ("test_plan.py", "test_traced.py", "test_families.py", "test_moe.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", default="auto", help="for every run of the `train` fixture that names none")
@@ -28,7 +31,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem():
-    """Marks a test's cases as slow, except those that its `quick` mark names, and runs on Triton as costly."""
+    """Marks a test's cases as slow, except those that its `quick` mark names, and assigns two costly groups."""
     items = yield
     cases = [item for item in items if isinstance(item, pytest.Function)] if isinstance(items, list) else []
     if cases and (quick := cases[0].get_closest_marker("quick")):
@@ -40,6 +43,8 @@ def pytest_pycollect_makeitem():
         is_interpreted = toys.DEVICE == "cpu" and "triton" in case.name and "ranks" in case.fixturenames
         if is_interpreted and not case.get_closest_marker("all_pairs"):
             case.add_marker(pytest.mark.costly(group="kernels"))
+        elif case.path.name in MODEL_SWEEPS and case.get_closest_marker("slow"):
+            case.add_marker(pytest.mark.costly(group="models"))
     return items
 
 

@@ -29,6 +29,7 @@ def test_without_a_frequency_every_cycle_waits(train, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.no_shortcuts
 def test_memory_stacks_and_shapes(train, tmp_path):
     flags = {"profile": True, "profiling_output": tmp_path, "warmup_steps": 0, "active_steps": 1, "max_steps": 1}
     train(profile_memory=True, with_stack=True, with_shapes=True, **flags)
