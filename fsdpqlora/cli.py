@@ -39,6 +39,9 @@ RUN = {
     "model_name": Option(str | None, None, "The base model's location, if it has moved. Default: as in training"),
     "device": Option(Device, "auto", "The device to run on. auto is the GPUs, or the CPU if there are none"),
     "trust_remote_code": Option(bool, False, "Allow running Python code that comes with the model"),
+    "weight_cache": Option(
+        Literal["auto"] | bool | None, None, "See train's --weight_cache. Default: auto, or false if the run had false"
+    ),
 }
 PLAN = {
     "price": Option(Positive | None, None, "The whole machine's hourly price, in any currency. Default: no cost shown"),
@@ -100,6 +103,11 @@ EVAL = {
     "output_dir": Option(str | None, None, "The folder for the answers and the report. Default: RUN/eval-1 and so on"),
 }
 DATA = {"show": Option(Natural | Literal[-1], 3, "The number of examples to show. -1 shows all")}
+FILLING = ["model_name", "revision", "train_type", "n_bits", "double_quant", "precision", "trust_remote_code", "device"]
+CACHE = {
+    "action": Option(Several, "list", "list, fill, or remove followed by entries' names or all", is_positional=True),
+    **{flag: Option(TYPES[flag] | None, None, f"For fill: see train's --{flag}") for flag in FILLING},
+}
 COMMANDS = {
     "train": Command("Fine-tune a model, or resume the run that the same flags started", {}),
     "plan": Command("Estimate a run's memory, time and cost from train's flags, without loading weights", JSON | PLAN),
@@ -116,6 +124,11 @@ COMMANDS = {
     "chat": Command("Chat with a trained model", RUN | CHAT, ()),
     "generate": Command("Generate one answer from a trained model", RUN | GENERATE | JSON, ()),
     "merge": Command("Export a trained model as a transformers model or a GGUF file", RUN | MERGE, ()),
+    "cache": Command(
+        "List the cached models and tokens, fill the weight cache ahead of a run, or remove entries",
+        CACHE | JSON,
+        (),
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from fsdpqlora.errors import counted
 from fsdpqlora.export.exporter import result_names
 from fsdpqlora.export.hub import check_hub, push_to_hub
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.precision import choose_precision
 from fsdpqlora.planning.machine import agree_on_machine, staying_within
 from fsdpqlora.runs.folder import RunFolder
@@ -53,15 +54,16 @@ def run(config: Config, world: World) -> RunRecord:
         step = checkpoint.state["step"] if checkpoint else 0
         world.run_on_main(lambda: folder.check_names_are_free(job.trainer, names, job.objective.files, step))
 
-        # Plan the memory and try the plan, and then download the weights.
+        # Plan the memory, and try the plan while the weights download.
         machine = agree_on_machine(job.machine, world)
         resources.enter_context(staying_within(machine, job.machine, world.device))
-        plan, kernels, world = preflight(job, machine, world)
-        model = assemble_from_files(job.spec, kernels, world)
+        supply = resources.enter_context(WeightSupply(job.spec, world.device, world, folder.path))
+        plan, kernels, world = preflight(job, machine, supply, world)
+        model = assemble_from_files(job.spec, supply.tensors(), kernels, world)
         if untrained := world.run_on_main(lambda: check_weights(job, model)):  # finding these needs the weights
             job = job.with_trainable_tokens(untrained)
-            plan, kernels, world = preflight(job, machine, world)
-            model = assemble_from_files(job.spec, kernels, world)
+            plan, kernels, world = preflight(job, machine, supply, world)
+            model = assemble_from_files(job.spec, supply.tensors(), kernels, world)
 
         # Every mistake that a user can make has been checked for. Only now is the run's folder written.
         record = describe_run(job, model, plan, kernels, step, world)

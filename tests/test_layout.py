@@ -18,8 +18,9 @@ ORDER = {
     "fsdpqlora": "__main__ > __init__ cli > commands > launcher evaluation > engine > training > planning"
     " > objectives generation > export > model > checkpoint > data weights > distributed > runs > config > system"
     " > errors kernels",
-    "fsdpqlora.model": "runner > build > calibration select_kernels > spec > probe > causal_lm > parallel"
-    " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing",
+    "fsdpqlora.model": "runner > build > cache calibration select_kernels > spec > probe > causal_lm > parallel"
+    " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
+    " > segment_sum",
     "fsdpqlora.data": "step_source > dataset loader > sampler > cache hold_out > mixing > encode > source_examples"
     " > tokenize cutting > formats > columns > chat stats > readers batch packing > document",
     "fsdpqlora.kernels": "autotune cpu_backends fake > verify > dispatch > cpu gpu random_inputs > grouped_reference"

@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import unicodedata
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,7 @@ def main(
     model_name: str | None,
     device: str,
     trust_remote_code: bool,
+    weight_cache: str | bool | None,
     **reading: Any,
 ) -> None:
     with console(is_main=True, verbose=False, keep_stdout_clean=True):
@@ -55,12 +58,15 @@ def main(
             raise UserError("--dataset_split needs a --dataset.")
         reading |= {"eval_split": dataset_split, "eval_samples": dataset_samples}
         explicit = {flag: value for flag, value in reading.items() if value is not None}
-        runs = {name: TrainedRun.open(name, model_name, trust_remote_code) for name in listed(run_dir)}
+        open_run = partial(
+            TrainedRun.open, base=model_name, trust_remote_code=trust_remote_code, weight_cache=weight_cache
+        )
+        runs = {name: open_run(name) for name in listed(run_dir)}
         evaluators = [Evaluator(name, run, read_questions(run, dataset, explicit)) for name, run in runs.items()]
         _check_same_examples(evaluators, has_one_dataset=bool(dataset))
         _check_expected_answers(evaluators[0], scorer)
         if before:
-            evaluators = [*_before_training(evaluators, model_name, trust_remote_code), *evaluators]
+            evaluators = [*_before_training(evaluators, open_run), *evaluators]
         folder = _output_folder(output_dir, next(iter(runs)))
         max_new_tokens = max_new_tokens or max(evaluator.default_new_tokens() for evaluator in evaluators)
 
@@ -105,7 +111,7 @@ def _check_expected_answers(evaluator: Evaluator, scorer: Scorer) -> None:
         log.warning(f"--match is not found in {counted(len(unmatched), 'expected answer')}, which get no score.")
 
 
-def _before_training(evaluators: list[Evaluator], model_name: str | None, trust_remote_code: bool) -> list[Evaluator]:
+def _before_training(evaluators: list[Evaluator], open_run: Callable[..., TrainedRun]) -> list[Evaluator]:
     """Returns one evaluator for each distinct pair of starting model and questions."""
     groups: list[list[Evaluator]] = []
     for evaluator in evaluators:
@@ -116,7 +122,7 @@ def _before_training(evaluators: list[Evaluator], model_name: str | None, trust_
     baselines = []
     for group in groups:
         name = "before" if len(groups) == 1 else f"before {', '.join(each.name for each in group)}"
-        run = TrainedRun.open(group[0].name, model_name, trust_remote_code, trained=False)
+        run = open_run(group[0].name, trained=False)
         baselines.append(Evaluator(name, run, group[0].questions))
     return baselines
 

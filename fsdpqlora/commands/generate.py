@@ -41,11 +41,12 @@ def open_for_answers(
     model_name: str | None,
     device: str,
     trust_remote_code: bool,
+    weight_cache: str | bool | None,
     **sampling_flags: Any,
 ) -> tuple[TrainedRun, Prompter, Callable[[], Generator]]:
     """Returns the run, its prompter, and a function that loads the model once the prompt has been checked."""
     kwargs = read_kwargs(chat_template_kwargs)
     sampling = Sampling(**sampling_flags)
     device_type = choose_device_type(device)
-    run = TrainedRun.open(run_dir, model_name, trust_remote_code, trained=not before)
+    run = TrainedRun.open(run_dir, model_name, trust_remote_code, not before, weight_cache)
     return run, Prompter.for_run(run, kwargs), lambda: Generator(run, device_type, sampling)

@@ -35,6 +35,7 @@ def main(
     model_name: str | None,
     device: str,
     trust_remote_code: bool,
+    weight_cache: str | bool | None,
 ) -> None:
     with console(is_main=True, verbose=False), handling_stop_signals(_stop):
         if gguf and quantize:
@@ -45,7 +46,12 @@ def main(
         target = shown.expanduser().resolve()
         torch_device = claim_device(device, 0)
         check_target(target, overwrite)
-        run = TrainedRun.open(run_dir, model_name, trust_remote_code)
+        # With --quantize, a dequantized base would round back to its NF4 values and lose the adapter's update.
+        base = base or ("original" if quantize else "dequantized")
+        if base == "original" and weight_cache is True:
+            raise UserError("--weight_cache has no effect on a merge into the original weights.", "Leave it out.")
+        weight_cache = False if base == "original" else weight_cache
+        run = TrainedRun.open(run_dir, model_name, trust_remote_code, weight_cache=weight_cache)
         files = run.spec.pretrained.files
         if files.folder.resolve() == target:
             raise UserError(f"{target} is the base model of this run.", "Pass another --output_dir.")
@@ -53,9 +59,7 @@ def main(
         if llama_cpp:
             llama_cpp.check_architecture(architectures)
         target_dtype = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else run.spec.precision.compute
-        # With --quantize, a dequantized base would round back to its NF4 values and lose the adapter's update.
-        base = base or ("original" if quantize else "dequantized")
-        merge = Merge(run, base, target_dtype, bool(quantize), torch_device)
+        merge = Merge(run, base, target_dtype, bool(quantize), torch_device, target)
         check_disk_space(target, llama_cpp.bytes_needed(merge.disk_bytes) if llama_cpp else merge.disk_bytes)
         name = re.sub(r"[^\w.-]+", "-", source.name).strip(".-") or "model"
         file_name = f"{name}-{(gguf or '').upper()}.gguf"

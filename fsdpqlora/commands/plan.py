@@ -11,7 +11,9 @@ from fsdpqlora.config.flags import Config, MachineFlags, explicit_rows_per_step,
 from fsdpqlora.config.sections import section
 from fsdpqlora.data.readers.resolve import DUMMY
 from fsdpqlora.distributed.devices import choose_device_type, count_ranks
+from fsdpqlora.distributed.world import OneProcess
 from fsdpqlora.errors import UserError, counted
+from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.precision import Precision, choose_precision, gpu_precision, precision_named
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.select_kernels import int8_needs_sm_80
@@ -19,18 +21,26 @@ from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import changes_that_fit, replan
 from fsdpqlora.planning.gpus import PCIE, named_gpu
-from fsdpqlora.planning.links import with_links_of_one_process
+from fsdpqlora.planning.links import time_drive, with_links_of_one_process
 from fsdpqlora.planning.machine import describes_a_gpu, find_machine
-from fsdpqlora.planning.planner import Plan, Planner
+from fsdpqlora.planning.plan import Plan
+from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
-from fsdpqlora.planning.time_and_cost import PlannedRun, describe_projection, project
+from fsdpqlora.planning.time_and_cost import (
+    PlannedRun,
+    describe_first_step,
+    describe_projection,
+    first_step_minutes,
+    project,
+)
 from fsdpqlora.planning.workload import Workload, count_steps
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.resume import ResumeState, inherit_flags
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import own_memory
-from fsdpqlora.training.resolve import OneProcess, resolve
+from fsdpqlora.training.resolve import resolve
+from fsdpqlora.weights.locate import ModelFiles
 
 MIN_INT8_SPEEDUP = 1.1  # a smaller projected speedup is not reported
 SHORT_LENGTH = 64  # if the examples' lengths are unknown, the projection ranges from this many tokens to the context
@@ -79,7 +89,10 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         return PlannedRun(planner.plan(job.plan, workload, machine), steps or None)
 
     run = run_of(workload)
-    plan = run.plan
+    if run.plan.policy.on_disk and not describes_a_gpu(config):
+        machine = replace(machine, measured_drive_gbps=time_drive())
+        run = run_of(workload)
+    plan, first_step = _with_storage(run.plan, planner.spec, config, device)
     is_resumed = resume is not None
     slow = slow_flags(planner, config, workload, plan, is_resumed) if plan.fits else None
     idle = idle_gpus(plan, is_resumed) if plan.fits else None
@@ -91,6 +104,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         short = run_of(short_rows)
         if not slow and (slow := slow_flags(planner, config, short_rows, short.plan, is_resumed)):
             slow = f"On examples of {SHORT_LENGTH} tokens, {slow}"
+    prefix = workload.prefix_to_share(planner.spec, job.objective)
     return plan, {
         "precision": precision.name,
         "objective": config.objective,
@@ -99,8 +113,30 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         "changes_that_fit": [] if plan.fits else changes_that_fit(planner, config, workload, plan),
         "faster": " ".join(filter(None, (slow, idle))) or None,
         "projection": project(run, short, price),
+        "first_step_minutes": first_step,
+        "drive_gbps": machine.drive_gbps,
+        "drive_is_measured": machine.measured_drive_gbps is not None,
+        "common_prefix_tokens": round(prefix.tokens) if prefix else 0,
         "int8_tokens_per_second": _speed_with_int8(planner, config, workload, plan),
     }
+
+
+def _with_storage(plan: Plan, spec: ModelSpec, config: Config, device: torch.device) -> tuple[Plan, dict[str, float]]:
+    """Returns the plan with what this machine's disks allow, and the minutes to the first step.
+
+    A machine that is only described, or a folder without weights, keeps the least that the run needs.
+    """
+    download = plan.sizes.files
+    is_cached = False
+    if not describes_a_gpu(config):
+        with suppress(UserError):
+            files = ModelFiles.locate(spec.config)
+            spec = replace(spec, pretrained=replace(spec.pretrained, files=files))
+            supply = WeightSupply(spec, device, OneProcess(), folder_of(config))
+            download = download * len(files.missing()) // max(1, len(files.weights))
+            plan = replace(plan, storage=supply.choose(plan.outputs, is_required=plan.policy.on_disk > 0))
+            is_cached = plan.storage.caches and supply.entry.is_complete()
+    return plan, first_step_minutes(plan, download, is_cached)
 
 
 def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan: Plan) -> float | None:
@@ -147,6 +183,10 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
         "These are estimates, for "
         + ("the data's own lengths." if details["lengths"] == "data" else "examples that all fill the context."),
     ]
+    if tokens := details["common_prefix_tokens"]:
+        lines.append(f"The examples begin with about {tokens:,} common tokens, which a micro-batch computes once.")
+    if plan.fits:
+        lines.append(describe_first_step(details["first_step_minutes"], plan.machine))
     if details["objective"] == "auto":
         lines.append("The data was not read, so this plan assumes SFT. For preference data, pass --objective.")
     if not plan.machine.gpu_memory and config.device == "auto":

@@ -278,14 +278,20 @@ class MemoryFlags:
     use_cpu_offload: Literal["auto"] | bool = "auto"
     # Offload exactly this many layers to RAM, evenly spaced. Default: --use_cpu_offload decides
     offload_layers: Natural | None = None
+    # Stream this many more layers from the weight cache in every pass. auto streams only what RAM cannot hold
+    disk_layers: Natural | Literal["auto"] = "auto"
     # Keep the activations saved for the backward pass in RAM. auto offloads as few layers as needed
     use_activation_cpu_offload: Literal["auto"] | bool = "auto"
     # Tokens that an MLP processes at a time, to limit its memory. 0 means all. Default: all, if that fits
     slice_tokens: Natural | None = None
     # auto is the fastest that fits. shard_grad_op all-gathers once, ddp replicates, `hybrid_*` shards per machine
     sharding_strategy: Strategy = "auto"
+    # Keep an MoE's frozen experts in their shards, and send the tokens to them. auto does so if that is faster
+    expert_parallel: Literal["auto"] | bool = "auto"
     # Reduce gradients only in a step's last micro-step, and keep them unsharded until then
     no_sync: bool = False
+    # Keep the quantized model on disk for later starts. auto does so for a large model, if the disk has room
+    weight_cache: Literal["auto"] | bool = "auto"
     # Limit the RAM used while loading weights. false lets the loading threads read further ahead
     low_memory: bool = True
     # The number of threads per rank that read weights. -1 means 2
@@ -504,6 +510,7 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
     has_chosen = config.chosen_column or config.chosen_template
     uses_chat_template = config.prompt_format in ("auto", "chat", "trl")
     offload_agrees = config.use_cpu_offload in ("auto", bool(config.offload_layers))
+    shards_weights = config.sharding_strategy != "ddp"
     # Each entry has the flags, the condition under which they have an effect, and the message for when it is false.
     requirements = [
         (other_objectives, is_auto, wrong_objective),
@@ -542,6 +549,11 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
         (("hub_model_id", "wandb_log_model"), config.save_model, "has nothing to push with --save_model false"),
         (("response_template",), config.train_on != "all", "contradicts --train_on all"),
         (("offload_layers",), offload_agrees, "contradicts --use_cpu_offload"),
+        (("weight_cache",), bool(recipe.quantizer) or not config.weight_cache, wrong_method),
+        (("disk_layers",), bool(recipe.quantizer) or not config.disk_layers, wrong_method),
+        (("disk_layers",), bool(config.weight_cache) or not config.disk_layers, "contradicts --weight_cache false"),
+        (("expert_parallel",), not (recipe.trains_all and config.expert_parallel), wrong_method),
+        (("expert_parallel",), shards_weights or not config.expert_parallel, "contradicts --sharding_strategy ddp"),
         (("warmup_steps",), config.profile, "needs --profile; for the learning rate, use --warmup_ratio"),
     ]
     unmet = [(flag, requirement) for flags, met, requirement in requirements if not met for flag in flags]

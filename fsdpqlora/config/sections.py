@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 from fsdpqlora.config.defaults import optimizer_defaults
 from fsdpqlora.config.flags import (
     AdapterFlags,
+    Config,
     DataFlags,
     EvaluationFlags,
     Flags,
@@ -47,6 +48,7 @@ class ModelConfig(AdapterFlags, ModelFlags):
     context_length: int | None  # None means the model's limit
     use_gradient_checkpointing: Literal["auto"] | bool
     reentrant_checkpointing: bool
+    weight_cache: Literal["auto"] | bool
     loading_workers: int
     read_ahead: int  # how many chunks of weights each loading worker may read ahead
     # Loading a saved run sets the next two fields, so that the model is quantized as it was in training.
@@ -57,6 +59,11 @@ class ModelConfig(AdapterFlags, ModelFlags):
     def of(cls, flags: Flags, **resolved: Any) -> Self:
         workers = 2 if flags.loading_workers == -1 else flags.loading_workers
         return section(cls, flags, loading_workers=workers, read_ahead=1 if flags.low_memory else 16, **resolved)
+
+    @classmethod
+    def from_explicit(cls, flags: dict[str, Any]) -> Self:
+        """Checks the flags of a command that takes only a few of them."""
+        return cls.of(Config(**flags))
 
 
 @dataclass(frozen=True, kw_only=True)

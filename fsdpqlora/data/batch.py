@@ -7,10 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from fsdpqlora.data.document import IGNORED, Branch, Document, Side
+from fsdpqlora.data.document import IGNORED, Branch, Document, Side, common_length
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")
+MIN_COMMON_PREFIX = 16  # sharing fewer tokens between examples would not pay for the copies around attention
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class MicroBatch(Generic[Array]):
     dropout_keys: Array  # [tokens], fixed by the seed, the epoch and the token's place in the data
     logit_indices: Array  # [targets]: the positions whose next token is a target
     targets: Array  # [targets]
+
+    # For each call of the decoder, the most tokens on any rank. Empty if all ranks have equally many.
+    padded_lens: tuple[int, ...] = ()
 
     # These two are set only if a prefix is shared.
     unshare_indices: Array | None = None  # [sum(seq_lens)]: gathers the full sequences from the stored tokens
@@ -97,15 +101,46 @@ def _with_shared_prefixes(batch: MicroBatch[np.ndarray], documents: list[Documen
         for earlier, later in pairwise(document.branches):
             originals[first + later.start :][: later.shared] = originals[first + earlier.start :][: later.shared]
         first += len(document.tokens)
+    return _sharing(batch, originals)
+
+
+def with_common_prefixes(batch: MicroBatch[np.ndarray]) -> MicroBatch[np.ndarray]:
+    """Stores the tokens that several examples begin with only once, such as a system prompt."""
+    unshare_indices, share_indices = _sharing_indices(batch)
+    sequences = np.split(batch.input_ids[unshare_indices], batch.cu_seqlens[1:-1])
+    originals = share_indices[unshare_indices]
+    prefixes = common_prefixes(sequences)
+    for earlier, later, length in prefixes:
+        originals[batch.cu_seqlens[later] :][:length] = originals[batch.cu_seqlens[earlier] :][:length]
+    return _sharing(batch, originals) if prefixes else batch
+
+
+def common_prefixes(sequences: list[np.ndarray]) -> list[tuple[int, int, int]]:
+    """Returns (earlier, later, length) for the sequences that begin like the one before them in sorted order."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+    found = [(one, other, common_length(sequences[one], sequences[other])) for one, other in pairwise(order)]
+    return [prefix for prefix in found if prefix[2] >= MIN_COMMON_PREFIX]
+
+
+def _sharing_indices(batch: MicroBatch[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    if batch.unshare_indices is None or batch.share_indices is None:
+        return np.arange(len(batch.input_ids)), np.arange(len(batch.input_ids))
+    return batch.unshare_indices, batch.share_indices
+
+
+def _sharing(batch: MicroBatch[np.ndarray], originals: np.ndarray) -> MicroBatch[np.ndarray]:
+    """Keeps only the original tokens. `originals` says for each token of the full sequences which one it copies."""
+    stored_at, full_at = _sharing_indices(batch)
     share_indices, unshare_indices = np.unique(originals, return_inverse=True)
-    input_ids = batch.input_ids[share_indices]
+    kept = stored_at[share_indices]
+    input_ids = batch.input_ids[kept]
     return replace(
         batch,
         host_input_ids=input_ids,
         input_ids=input_ids,
-        position_ids=batch.position_ids[share_indices],
-        dropout_keys=batch.dropout_keys[share_indices],
-        logit_indices=unshare_indices[batch.logit_indices],
+        position_ids=batch.position_ids[kept],
+        dropout_keys=batch.dropout_keys[kept],
+        logit_indices=unshare_indices[full_at[batch.logit_indices]],
         unshare_indices=unshare_indices,
         share_indices=share_indices,
     )

@@ -25,6 +25,7 @@ from fsdpqlora.data.mixing import interleaved, total_size
 from fsdpqlora.data.readers.resolve import DataSource, digest_of
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError
+from fsdpqlora.system.cache_locks import IN_USE, Lock
 from fsdpqlora.system.files import cache_folder
 from fsdpqlora.system.logging import Progress, log
 
@@ -52,6 +53,7 @@ class CacheEntry:
     branches: np.ndarray  # each row is a document's index followed by a `Branch`, sorted by the index
     stats: DataStats
     digest: str
+    in_use: Lock | None  # keeps `fsdpqlora cache remove` away
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -105,6 +107,7 @@ def tokenize_once(sources: list[DataSource], encoder: Encoder, select: Select = 
         if folder:
             return _open(folder, encoder.config.objective)
     scratch = _make_scratch_folder()
+    writing = _hold(scratch)
     try:
         _write(scratch, sources, encoder, select)
         cached = _open(scratch, encoder.config.objective)
@@ -120,6 +123,7 @@ def tokenize_once(sources: list[DataSource], encoder: Encoder, select: Select = 
         ) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        del writing
 
 
 def _entry_folder(sources: list[DataSource], encoder: Encoder, select_key: Any) -> Path | None:
@@ -172,7 +176,8 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Se
     (folder / STARTS).write_bytes(starts)
     (folder / BRANCHES).write_bytes(branches)
     stats = DataStats.total(all_stats)
-    about = {"summary": vars(stats), "digest": _digest(folder), "keys": digest_of(folder / KEYS)}
+    about: dict[str, Any] = {"summary": vars(stats), "digest": _digest(folder), "keys": digest_of(folder / KEYS)}
+    about["sources"] = [source.name for source in sources]  # for `fsdpqlora cache`
     (folder / ABOUT).write_text(json.dumps(about | {"objectives": [encoder.config.objective, stats.objective]}))
 
 
@@ -180,6 +185,12 @@ def _digest(folder: Path) -> str:
     """Returns the data's fingerprint. Saved runs are compared with it, so the formula must never change."""
     names = [name for name in (TOKENS, STARTS, BRANCHES) if name != BRANCHES or (folder / name).stat().st_size]
     return hashlib.sha256("".join(digest_of(folder / name) for name in names).encode()).hexdigest()
+
+
+def _hold(folder: Path) -> Lock | None:
+    with suppress(OSError):  # not every file system has locks, and the open files would outlive a removal anyway
+        return Lock(folder / IN_USE, exclusive=False)
+    return None
 
 
 def _open(folder: Path, objective: str) -> CacheEntry:
@@ -194,4 +205,5 @@ def _open(folder: Path, objective: str) -> CacheEntry:
         branches=np.fromfile(folder / BRANCHES, np.int32).reshape(-1, 1 + len(Branch._fields)),
         stats=DataStats(**about["summary"]),
         digest=about["digest"],
+        in_use=_hold(folder),
     )

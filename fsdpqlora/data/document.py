@@ -76,10 +76,15 @@ def first_target(tokens: np.ndarray) -> int:
     return int(np.argmax(tokens[:, 1] != IGNORED))
 
 
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    """Returns how many leading token ids two sequences have in common."""
+    most = min(len(one), len(other))
+    differing = np.flatnonzero(one[:most] != other[:most])
+    return int(differing[0]) if len(differing) else most
+
+
 def _shared_prefix(earlier: np.ndarray, later: np.ndarray) -> int:
-    most = min(len(earlier), first_target(later))
-    differing = np.flatnonzero(earlier[:most, 0] != later[:most, 0])
-    shared = int(differing[0]) if len(differing) else most
+    shared = common_length(earlier[:, 0], later[: first_target(later), 0])
     return shared if shared > 1 else 0  # a start token alone is not worth gathering for
 
 

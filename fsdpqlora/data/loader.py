@@ -4,13 +4,13 @@ import heapq
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from fsdpqlora.data.batch import START, MicroBatch, Position, Step, collate
+from fsdpqlora.data.batch import START, MicroBatch, Position, Step, collate, with_common_prefixes
 from fsdpqlora.data.document import IGNORED, Document, Side
 from fsdpqlora.data.sampler import PackedRow, Sampler
 from fsdpqlora.errors import UserError
@@ -37,6 +37,7 @@ class Loader:
     supports_varlen: bool = True  # whether the model can keep documents apart
     shares_prefixes: bool = False  # whether the model can compute a prefix once for several sequences
     context_length: int | None = None
+    shares_across_examples: bool = False  # whether it also does so for the examples of a micro-batch
 
     def epoch(self, start: Position = START, salt: int = 0) -> Iterator[StepRows]:
         rows = self.sampler.epoch(*start)
@@ -59,11 +60,21 @@ class Loader:
         """Returns each rank's part of the step."""
         documents = [document for row in step.rows for document in row]
         batches = [collate(contents, step.salt, self.shares_prefixes) for contents in self._bins(step.rows)]
+        if self.shares_across_examples:
+            batches = list(map(with_common_prefixes, batches))
+        batches = self._with_padded_lens(batches)
+        # The count includes a prefix that examples share, or it would depend on how the step is split.
         tokens = _tokens(documents) - (sum(each.shared_tokens for each in documents) if self.shares_prefixes else 0)
         targets = sum(document.targets for document in documents)
         return [
             Step(batches[rank :: self.ranks], tokens, targets, len(documents), step.after) for rank in range(self.ranks)
         ]
+
+    def _with_padded_lens(self, batches: list[MicroBatch[np.ndarray]]) -> list[MicroBatch[np.ndarray]]:
+        """Tells each micro-batch how many tokens the other ranks have, which experts in place need to know."""
+        calls = [(len(batch.input_ids),) if self.supports_varlen else batch.seq_lens for batch in batches]
+        most = [tuple(np.max(calls[first:][: self.ranks], 0).tolist()) for first in range(0, len(calls), self.ranks)]
+        return [replace(batch, padded_lens=most[index // self.ranks]) for index, batch in enumerate(batches)]
 
     def _bins(self, rows: list[PackedRow]) -> list[list[Document]]:
         """Returns the documents of each micro-batch."""

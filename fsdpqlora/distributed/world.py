@@ -4,7 +4,7 @@ import resource
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -162,6 +162,22 @@ class World:
         if self.device.type != "cpu":
             return torch.get_device_module(self.device).max_memory_allocated(self.device) / GIB
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (GIB if sys.platform == "darwin" else 2**20)
+
+
+class OneProcess:
+    """Stands in for the `World` in a command that starts no ranks."""
+
+    is_main = True
+    local_rank = 0
+    together = nullcontext
+
+    def run_on_main(self, work: Callable[[], T]) -> T:
+        return work()
+
+    local_main_first = run_on_main
+
+    def all_gather_object(self, value: T) -> list[T]:
+        return [value]
 
 
 def count_shards(strategy: str, size: int, local_size: int) -> int:

@@ -61,7 +61,8 @@ def _data_of_each_stage(run: TrainedRun, later: tuple[Path, ...] = ()) -> Iterat
         yield None
     elif read_record(folder):  # an adapter from elsewhere counts as part of the base model
         try:
-            base = str(run.spec.pretrained.files.folder)
+            files = run.spec.pretrained.files
+            base = None if files.commit else files.name  # a local model may have moved since the earlier stage
             first = TrainedRun.open(str(folder.absolute()), base, run.spec.config.trust_remote_code)
         except UserError:
             yield None

@@ -12,18 +12,22 @@ from fsdpqlora.export.model_card import CARD, merged_card
 from fsdpqlora.export.nf4 import Nf4Packer
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.model.build import file_layout_of
+from fsdpqlora.model.cache.describe import ModelSizes, base_on_meta
 from fsdpqlora.model.hf.meta_model import init_on_meta
 from fsdpqlora.model.quantization.apply import check_quantizer, quantizer_of
 from fsdpqlora.system.logging import Progress, log
 from fsdpqlora.system.process import tune_heap
+from fsdpqlora.weights.cache.storage import DiskNeed
 from fsdpqlora.weights.lazy import numel
 
 MIN_KEPT_SHARE = 0.9  # of the adapter's update. A merge that rounds away more gets a warning
 
 
 class Merge:
-    def __init__(self, run: TrainedRun, base: str, dtype: torch.dtype, in_nf4: bool, device: torch.device) -> None:
-        """Runs every check that needs no weight to be read."""
+    def __init__(
+        self, run: TrainedRun, base: str, dtype: torch.dtype, in_nf4: bool, device: torch.device, target: Path
+    ) -> None:
+        """Fetches the base model, and runs every check that needs no weight to be read."""
         spec = run.spec
         if base == "dequantized":
             check_quantizer(spec.config, device)
@@ -31,14 +35,15 @@ class Merge:
             if quantizer and quantizer.depends_on_device and device.type != run.record.device:
                 log.warning(f"The quantizer finds slightly different codes on a {device.type} than it did in the run.")
         tune_heap(spec.pretrained.hidden_size)
-        meta_model = run.build_meta_model()
+        stored = run.base_tensors(device, DiskNeed(target, ModelSizes.of(spec, base_on_meta(spec)).merged))
+        meta_model = run.build_meta_model(stored)
         hf_model = init_on_meta(meta_model.hf_config, dtype, "eager", spec.config.trust_remote_code)
         self._run = run
         self._base = base
         self._dtype = dtype
         self._changes = config_changes(spec.pretrained.hf_config, meta_model.hf_config)
         self._weights = dict(hf_model.named_parameters())
-        self._layout = file_layout_of(spec, run.stored)
+        self._layout = file_layout_of(spec, stored)
         self._merged = MergedWeights(spec, meta_model, base == "dequantized", device)
         self._total = sum(weight.nbytes for weight in self._weights.values())
         self.disk_bytes = self._total + sum(map(numel, self._layout.others.values())) * dtype.itemsize

@@ -3,18 +3,21 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fsdpqlora.checkpoint.format import is_checkpoint, trained_tensors
 from fsdpqlora.config.flags import RESULT_FLAGS, Flags, ModelFlags, recipe_of
 from fsdpqlora.config.sections import ModelConfig
+from fsdpqlora.distributed.world import OneProcess
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.export.hub import find_result
 from fsdpqlora.model.adapters.llama_pro import BLOCKS
 from fsdpqlora.model.adapters.serialization import CONFIG_FILE, SavedAdapter
-from fsdpqlora.model.build import MetaModel, build_meta_model, stored_tensors
+from fsdpqlora.model.build import MetaModel, build_meta_model
+from fsdpqlora.model.cache.supply import NO_OUTPUTS, WeightSupply
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.hf.weight_mapping import weight_aliases
 from fsdpqlora.model.precision import precision_named
@@ -24,6 +27,7 @@ from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.own_files import own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.system.logging import log
+from fsdpqlora.weights.cache.storage import DiskNeed
 from fsdpqlora.weights.fingerprint import has_fingerprint
 from fsdpqlora.weights.lazy import LazyStateDict
 from fsdpqlora.weights.readers import list_tensors
@@ -42,7 +46,9 @@ class TrainedRun:
     is_trained: bool
 
     @classmethod
-    def open(cls, name: str, base: str | None, trust_remote_code: bool, trained: bool = True) -> "TrainedRun":
+    def open(
+        cls, name: str, base: str | None, trust_remote_code: bool, trained: bool = True, weight_cache: Any = None
+    ) -> "TrainedRun":
         """Opens a run's result, or its starting model if not `trained`. `base` overrides the recorded base model."""
         folder = find_result(name)
         record = _record_of(folder)
@@ -57,8 +63,13 @@ class TrainedRun:
             base = str(folder)
         commit = None if base else record.model_commit
         base = base or _base_of(record)
+        if weight_cache is None:
+            weight_cache = "auto" if record.config.weight_cache else False
+        elif weight_cache is True and not recipe.quantizer:
+            raise UserError(f"--weight_cache has no meaning for {name}, which is not quantized.", "Leave it out.")
         config = replace(
             config,
+            weight_cache=weight_cache,
             model_name=base,
             llama_pro_path=config.llama_pro_path and base,
             revision=commit,
@@ -92,10 +103,11 @@ class TrainedRun:
             start["adapter"] = record.init_adapter_fingerprint or config.init_adapter, config.lora_alpha
         return start
 
-    @cached_property
-    def stored(self) -> LazyStateDict:
-        """Returns the tensors in the base model's files."""
-        return stored_tensors(self.spec)
+    def base_tensors(self, device: torch.device, outputs: DiskNeed = NO_OUTPUTS) -> LazyStateDict:
+        """Returns the base model's tensors. A new weight cache is filled on `device`, and leaves room for `outputs`."""
+        with WeightSupply(self.spec, device, OneProcess(), outputs.folder) as supply:
+            supply.start(outputs.size)
+            return supply.tensors() or {}
 
     @property
     def tokenizer_origin(self) -> str | None:
@@ -107,9 +119,8 @@ class TrainedRun:
         is_a_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
         return name if path.is_dir() or is_a_hub_id else str(self.folder)
 
-    def build_meta_model(self) -> MetaModel:
-        """Builds the meta model. Fully trained weights replace the base model's."""
-        stored = self.stored
+    def build_meta_model(self, stored: LazyStateDict) -> MetaModel:
+        """Builds the meta model on the `base_tensors`. Fully trained weights replace the base model's."""
         files = self.spec.pretrained.files
         is_full_model = files.folder == self.folder.absolute()
         if not is_full_model and not has_fingerprint(stored, self.record.model_fingerprint):

@@ -16,6 +16,7 @@ from fsdpqlora.model.build import Model, initialize_added_weights
 from fsdpqlora.model.load import load_weights
 from fsdpqlora.model.parallel.fsdp import allocate
 from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
+from fsdpqlora.model.parallel.placement import slots_of
 from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.system.logging import log
 
@@ -70,7 +71,8 @@ def dispatch_model(model: Model, hf_model: nn.Module, gpus: list[torch.device], 
     allocate(hf_model, lambda weight: weight.new_empty((), device=main_device).expand(weight.shape))
     with copying():  # every weight is quantized on the first GPU, and then copied to its own
         load_weights(model.load_targets, main_device, shards=1, workers=2, read_ahead=1)
-        initialize_added_weights(model, WeightOffloader(blocks, streamed, main_device) if streamed else None, seed)
+        offloaded = {index: slots_of(blocks[index].layer) for index in streamed}
+        initialize_added_weights(model, WeightOffloader(blocks, offloaded, main_device) if streamed else None, seed)
         model.load_init_adapter()
     model.use_kernels(kernels)
 

@@ -29,7 +29,7 @@ def load_for_generation(
     main_device = gpus[0] if gpus else HOST
     check_quantizer(run.spec.config, main_device)
     spec = replace(run.spec, probe=replace(run.spec.probe, attention=attention))
-    meta_model = replace(run, spec=spec).build_meta_model()
+    meta_model = replace(run, spec=spec).build_meta_model(run.base_tensors(main_device))
     if not run.is_trained:
         mean_init_untrained_rows(meta_model.model, meta_model.sources, spec.pretrained)
     for weight in meta_model.model.parameters():

@@ -27,6 +27,7 @@ from fsdpqlora.model.adapters.spec import AdapterSpec, resolve_adapters
 from fsdpqlora.model.calibration import calibrate_int8
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.experts.balance import aux_loss_coef
+from fsdpqlora.model.experts.exchange import TokenExchange
 from fsdpqlora.model.experts.layer import Experts, replace_experts
 from fsdpqlora.model.experts.quantize import quantize_experts
 from fsdpqlora.model.hf.meta_model import init_on_meta
@@ -35,23 +36,26 @@ from fsdpqlora.model.hf.modules import find_layers, text_modules, unfreeze
 from fsdpqlora.model.hf.moe import ExpertsLayout, find_experts
 from fsdpqlora.model.hf.patch import patch_modules
 from fsdpqlora.model.hf.rope import patch_rope
-from fsdpqlora.model.hf.weight_mapping import FileLayout, check_names, map_weights
-from fsdpqlora.model.load import LoadTarget, list_load_targets, load_weights
+from fsdpqlora.model.hf.weight_mapping import FileLayout, map_weights
+from fsdpqlora.model.load import LoadTarget, list_load_targets, load_weights, own_part
 from fsdpqlora.model.parallel.activations import apply_checkpointing, offload_activations
-from fsdpqlora.model.parallel.block import Block, make_blocks, movable_layers
+from fsdpqlora.model.parallel.block import Block, make_blocks
+from fsdpqlora.model.parallel.disk_reader import DiskReader
 from fsdpqlora.model.parallel.fsdp import allocate, apply_fsdp
 from fsdpqlora.model.parallel.host_embedding import HostEmbedding, movable_embedding
 from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.model.parallel.placement import Placement, Slot
+from fsdpqlora.model.parallel.sliced_attention import SlicedAttention, can_slice_attention
 from fsdpqlora.model.parallel.slices import SlicedMlp, can_slice
 from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.model.quantization.apply import apply_int8, quantize, warn_of_dense_weights
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.system.logging import log
+from fsdpqlora.weights.cache.converted import cached_state
+from fsdpqlora.weights.cache.file import CachedTensor
 from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor
-from fsdpqlora.weights.quantized_files import group_quantized_tensors, grouped_keys
 from fsdpqlora.weights.random_init import random_sources
-from fsdpqlora.weights.readers import list_tensors
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class MetaModel:
     token_rows: LazyStateDict = field(default_factory=dict)  # trained token rows that are not part of an adapter
 
 
-@dataclass(frozen=True)
+@dataclass
 class Model:
     spec: ModelSpec
     module: CausalLM
@@ -79,9 +83,10 @@ class Model:
     token_rows: dict[str, trainable_tokens.TrainableTokens]
     embedding: LazyTensor
     movable_embedding: nn.Embedding | None
-    sliced_mlps: list[SlicedMlp | Experts]
+    sliceable: list[SlicedMlp | SlicedAttention | Experts]
     unquantized_linears: list[str]  # routers and the like, by their names within a decoder layer
     stored: LazyStateDict | None = None  # the tensors in the base's files
+    disk_reader: DiskReader | None = None
 
     def trained_tensors(self) -> dict[str, Any]:
         """Returns all trainable weights, by their names in the saved result."""
@@ -108,22 +113,21 @@ class Model:
     def use_slices(self, slice_tokens: int) -> None:
         """Makes the layers process `slice_tokens` tokens at a time. 0 turns slicing off."""
         self.module.slice_tokens = slice_tokens
-        for mlp in self.sliced_mlps:
-            mlp.use_slices(slice_tokens)
+        for module in self.sliceable:
+            module.use_slices(slice_tokens)
 
-
-def stored_tensors(spec: ModelSpec) -> LazyStateDict:
-    """Lists the tensors in the model's files. Missing files are downloaded once their index is checked."""
-    pretrained = spec.pretrained
-    files = pretrained.files
-    if keys := files.keys_before_download():
-        model = init_on_meta(pretrained.hf_config, spec.precision.frozen, "eager", spec.config.trust_remote_code)
-        check_names(model, grouped_keys(keys, pretrained.quantization), files.name)
-    return group_quantized_tensors(list_tensors(files.fetch_weights()), pretrained.quantization)
+    def keep_experts_in_place(self, exchange: TokenExchange) -> None:
+        """Leaves this rank only its own part of the frozen experts. Call it before the model gets memory."""
+        for experts in self.experts:
+            if experts.is_frozen:
+                experts.keep_own_experts(exchange)
 
 
 def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, device: Any = HOST) -> MetaModel:
-    """Runs stage 1. Without `stored` tensors, the weights are drawn at random for `device`."""
+    """Runs stage 1. Without `stored` tensors, the weights are drawn at random for `device`.
+
+    With --random_weights, `stored` has only the weights that are cached.
+    """
     config = spec.config
     pretrained = spec.pretrained
     recipe = recipe_of(config)
@@ -131,8 +135,8 @@ def build_meta_model(spec: ModelSpec, stored: LazyStateDict | None = None, devic
     if config.llama_pro_path and not hasattr(hf_config, LLAMA_PRO_KEY):
         raise UserError(f"{config.llama_pro_path} has no new layers.", "Make it with scripts/block_expansion.py.")
     model = init_on_meta(hf_config, spec.precision.frozen, spec.probe.attention, config.trust_remote_code)
-    if stored is None:
-        sources = random_sources(model, config.seed, device)
+    if stored is None or config.random_weights:
+        sources = random_sources(model, config.seed, device) | (stored or {})
     else:
         sources = map_weights(model, stored, pretrained.files.name)
 
@@ -207,6 +211,7 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
     blocks = make_blocks(model)
     module = CausalLM(model, dtype, dropout_keys, meta_model.aux_loss_coef)
     mlps = [SlicedMlp(block.layer, spec.precision) for block in blocks if can_slice(block.layer)]
+    attentions = [SlicedAttention(block.layer, spec.precision) for block in blocks if can_slice_attention(block.layer)]
     return Model(
         spec=spec,
         module=module,
@@ -220,17 +225,15 @@ def assemble(spec: ModelSpec, meta_model: MetaModel) -> Model:
         token_rows=token_rows,
         embedding=embedding,
         movable_embedding=movable_embedding(model.get_input_embeddings(), module),
-        sliced_mlps=[*mlps, *experts.values()],
+        sliceable=[*mlps, *attentions, *experts.values()],
         unquantized_linears=unquantized_linears,
     )
 
 
-def assemble_from_files(spec: ModelSpec, kernels: Kernels, world: World) -> Model:
-    """Runs stages 1 and 2. It downloads the weights once on each machine, and checks them against the model."""
-    stored = None
-    if not spec.config.random_weights:
-        stored = world.local_main_first(lambda: stored_tensors(spec))
+def assemble_from_files(spec: ModelSpec, stored: LazyStateDict | None, kernels: Kernels, world: World) -> Model:
+    """Runs stages 1 and 2 on the tensors of a `WeightSupply`, and checks them against the model."""
     meta_model = build_meta_model(spec, stored, world.device)
+    stored = None if spec.config.random_weights else stored
     if stored:
         trainable_tokens.mean_init_untrained_rows(meta_model.model, meta_model.sources, spec.pretrained)
     model = assemble(spec, meta_model)
@@ -245,19 +248,29 @@ def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load:
     config = spec.config
     blocks = model.blocks
     host = HostMemory(world.device)
-    offloaded = policy.offloaded_layers(movable_layers([block.trains for block in blocks]))
+    shards = world.mesh.size(-1)
+    if policy.experts_in_place:
+        group = world.mesh.get_group(world.mesh.ndim - 1)
+        # Without weights, this rank takes the worst case: every rank's tokens choose its experts.
+        model.keep_experts_in_place(TokenExchange(group, group.rank(), shards, assumed_load=None if load else shards))
+    placement = Placement(blocks, policy, shards)
     apply_checkpointing(blocks[: policy.recomputed], config.reentrant_checkpointing)
     offload_activations(blocks, policy.activation_layers(len(blocks)), policy.max_tokens, host, world.device)
     if policy.embedding_on_host:
         assert model.movable_embedding
         allocate(model.movable_embedding, lambda weight: torch.empty_like(weight, device=HOST), recurse=False)
         model.movable_embedding.forward = HostEmbedding(model.movable_embedding, world.device)  # type: ignore
-    apply_fsdp(model.module, blocks, offloaded, host, recipe_of(config).trains_all, spec.precision, world)
+    trains_all = recipe_of(config).trains_all
+    with placement.allocating(host, world.device):
+        apply_fsdp(model.module, blocks, placement.layers_on_host, host, trains_all, spec.precision, world)
     if load:
-        load_weights(model.load_targets, world.device, world.mesh.size(-1), config.loading_workers, config.read_ahead)
+        load_weights(model.load_targets, world.device, shards, config.loading_workers, config.read_ahead)
         world.barrier()  # another rank may have a slower disk
-    unsharded = [index for index in offloaded if not isinstance(blocks[index].layer, FSDPModule)]
-    offloader = WeightOffloader(blocks, unsharded, world.device) if unsharded else None
+    if load and placement.on_disk:
+        model.disk_reader = DiskReader(_cached_weights(model, placement), host, policy.prefetches)
+    offloader = None
+    if placement.fetched:
+        offloader = WeightOffloader(blocks, placement.fetched, world.device, model.disk_reader, policy.prefetches)
     if load:
         initialize_added_weights(model, offloader, config.seed)
     if config.int8_matmul:
@@ -266,6 +279,14 @@ def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load:
     if load:
         model.load_init_adapter()
         log.debug(str(model.module))
+
+
+def _cached_weights(model: Model, placement: Placement) -> dict[int, dict[Slot, CachedTensor]]:
+    states = {
+        target.module: cached_state(target.source) for target in model.load_targets if target.attribute == "codes"
+    }
+    layers = placement.on_disk.items()
+    return {index: {slot: own_part(*slot, states[slot.module] or {}) for slot in slots} for index, slots in layers}
 
 
 def initialize_added_weights(model: Model, offloader: WeightOffloader | None, seed: int) -> None:

@@ -80,10 +80,11 @@ class CausalLM(nn.Module):
     def _contexts(self, batch: MicroBatch[Tensor]) -> Iterator[ForwardContext]:
         """Yields one context for the whole batch, or one per sequence if the decoder cannot keep sequences apart."""
         common: dict[str, Any] = {"kernels": self.kernels, "slice_tokens": self.slice_tokens}
+        padded_lens = batch.padded_lens or (0,) * len(batch.seq_lens)
         if self._supports_varlen or len(batch.seq_lens) == 1:
             shared = {each.name: vars(batch)[each.name] for each in fields(ForwardContext) if each.name in vars(batch)}
-            yield ForwardContext(**shared, **common, input_version=batch.input_ids._version)
+            yield ForwardContext(**shared, **common, padded_len=padded_lens[0], input_version=batch.input_ids._version)
             return
-        for start, stop in pairwise(accumulate(batch.seq_lens, initial=0)):
-            tensors = (each[start:stop] for each in (batch.input_ids, batch.position_ids, batch.dropout_keys))
-            yield ForwardContext((stop - start,), *tensors, **common)  # type: ignore[arg-type]
+        for (start, stop), padded_len in zip(pairwise(accumulate(batch.seq_lens, initial=0)), padded_lens, strict=True):
+            tensors = {name: vars(batch)[name][start:stop] for name in ("input_ids", "position_ids", "dropout_keys")}
+            yield ForwardContext((stop - start,), **tensors, **common, padded_len=padded_len)

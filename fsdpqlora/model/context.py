@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels
+from fsdpqlora.model.segment_sum import CopyRows, Segments
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class ForwardContext:
     cu_seqlens: Tensor | None = None
     unshare_indices: Tensor | None = None
     share_indices: Tensor | None = None
+    padded_len: int = 0  # the most tokens that any rank has in this call. 0 if all ranks have equally many
     host_input_ids: Any = None  # a copy in numpy, because reading `input_ids` back would wait for the device
     input_version: int = 0  # of `input_ids`, to notice a decoder that changes them in place
     kernels: Kernels = TORCH_KERNELS
@@ -35,6 +37,17 @@ class ForwardContext:
         """Returns `cu_seqlens` on the device and on the host. fla's cache needs the same tensors in every layer."""
         on_host = torch.tensor([0, *accumulate(self.seq_lens)])
         return on_host.to(self.position_ids.device, non_blocking=True), on_host
+
+    def unshare(self, x: Tensor) -> Tensor:
+        """Copies x [tokens, ...] to the full sequences, each of which has its own copy of a shared prefix."""
+        # While generating, layers may lie on several GPUs.
+        indices, *copies = (each.to(x.device) for each in (self.unshare_indices, *self._copies))  # type: ignore[union-attr]
+        return CopyRows.apply(x, indices, Segments(*copies))
+
+    @cached_property
+    def _copies(self) -> Segments:
+        assert self.unshare_indices is not None
+        return Segments.of_copies(self.unshare_indices, len(self.input_ids))
 
 
 _CURRENT: ContextVar[ForwardContext | None] = ContextVar("fsdpqlora.forward_context", default=None)

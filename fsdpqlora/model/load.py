@@ -13,11 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from fsdpqlora.distributed.dtensor import local_rows, local_tensor
+from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.hf.modules import text_modules
 from fsdpqlora.model.quantization.experts import QuantizedExperts
-from fsdpqlora.model.quantization.linear import QuantizedLinear, ShardWriter
+from fsdpqlora.model.quantization.linear import CodeCopier, QuantizedLinear, ShardWriter
 from fsdpqlora.system.logging import Progress
-from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, Transposed, chunk_ranges
+from fsdpqlora.weights.cache.converted import cached_state
+from fsdpqlora.weights.cache.file import CachedTensor
+from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, Transposed, Window, chunk_ranges
 
 
 @dataclass(frozen=True)
@@ -91,8 +94,40 @@ class _DenseWriter:
         pass
 
 
+class _CacheCopier(CodeCopier):
+    """Copies this rank's rows of a quantized module from the weight cache. It skips the weights that stream."""
+
+    def __init__(self, module: nn.Module, state: dict[str, CachedTensor]) -> None:
+        self._module = module
+        self._state = state
+
+    def finish(self) -> None:
+        for name in self._state:
+            tensor = getattr(self._module, name)
+            source = own_part(self._module, name, self._state)
+            if not tensor.is_meta:
+                writer = _DenseWriter(tensor)
+                for piece in chunk_ranges(writer.span):
+                    writer.write(piece.start - writer.span.start, source.read(piece))
+
+
+def own_part(module: nn.Module, name: str, state: dict[str, CachedTensor]) -> CachedTensor:
+    """Returns the cached form of a quantized module's tensor. Experts in place hold only a part of what is cached."""
+    tensor = getattr(module, name)
+    cached = state[name]
+    if isinstance(module, QuantizedExperts) and isinstance(tensor, nn.Parameter):
+        cached = cached.rows(module.part * len(tensor), len(tensor))
+    assert (cached.shape, cached.dtype) == (tensor.shape, tensor.dtype), f"the cache has another layout of {name}"
+    return cached
+
+
 def _writers_for(target: LoadTarget, device: torch.device, turn: int) -> list[tuple[LazyTensor, ShardWriter]]:
     """Returns the target's writers, each with its source. Only an MoE's experts have several writers."""
+    if target.attribute == "codes" and (state := cached_state(target.source)):
+        return [(target.source, _CacheCopier(target.module, state))]
+    if isinstance(target.module, Experts) and target.attribute in target.module.layout.shapes:
+        first = target.module.own.start * math.prod(target.source.shape[1:])
+        return [(Window(target.source, first, target.tensor.shape), _DenseWriter(target.tensor))]
     if isinstance(target.module, QuantizedExperts):
         return target.module.shard_writers(target.source, device)
     if isinstance(target.module, QuantizedLinear) and target.attribute == "codes":

@@ -51,6 +51,7 @@ class ProbeResult:
     nonstandard_linears: frozenset[str]  # layers that do more than multiply, and are left unchanged
     unused_linears: frozenset[str]  # layers that are never called, so an adapter on them would do nothing
     shares_prefixes: bool  # whether sequences can share a prefix: only attention mixes tokens, and RoPE is constant
+    has_dropout: bool  # whether the model draws random numbers while it trains, for dropout or a router's jitter
 
     @property
     def supports_varlen(self) -> bool:
@@ -199,13 +200,16 @@ class _Probe:
             raise ValueError("it changes its own weights as it runs")
         for recorder in recorders.values():
             recorder.called = False
+        random_state = torch.get_rng_state()
         with torch.no_grad():
             ours.train()  # training mode can call other layers
             logits(calls[0])
+        has_dropout = not torch.equal(random_state, torch.get_rng_state())
         names = {name: modules.within_layer(name, prefix) for name in recorders}
         called = {names[name] for name, recorder in recorders.items() if recorder.called}
         shares_prefixes = attention == VARLEN_ATTENTION and self._shares_prefixes(ours.eval())
-        return ProbeResult(attention, nonstandard_linears, frozenset(names.values()) - called, shares_prefixes)
+        unused_linears = frozenset(names.values()) - called
+        return ProbeResult(attention, nonstandard_linears, unused_linears, shares_prefixes, has_dropout)
 
     @torch.no_grad()
     def _shares_prefixes(self, ours: CausalLM) -> bool:

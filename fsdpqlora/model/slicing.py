@@ -1,4 +1,4 @@
-"""Applies a per-token function to a slice of the tokens at a time, and saves only its inputs."""
+"""Applies a function to a slice of the tokens at a time, and saves only its inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 
+def even_slices(tokens: int, slice_tokens: int) -> list[slice]:
+    return [slice(first, first + slice_tokens) for first in range(0, tokens, slice_tokens)]
+
+
 def in_slices(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
-    slice_tokens: int,
+    slices: list[slice],
     dtype: torch.dtype,
     overwrites_input: bool = False,
 ) -> Tensor:
@@ -20,7 +24,6 @@ def in_slices(
     `function(rows, is_backward, *parts)` computes the tokens `rows`. In the backward pass only its graph is used, so it
     may skip its last matmul. With `overwrites_input`, the gradient of `inputs[0]` overwrites `inputs[0]`.
     """
-    slices = [slice(first, first + slice_tokens) for first in range(0, inputs[0].shape[-2], slice_tokens)]
     out = _Slices.apply((function, slices, dtype, overwrites_input, len(inputs)), *inputs, *weights)
     # The output is filled after the inputs are saved, which is where a checkpointed layer stops recomputing.
     with torch.no_grad():

@@ -10,7 +10,8 @@ from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.errors import UserError
 from fsdpqlora.model.precision import precision_named
 from fsdpqlora.planning.machine import Machine
-from fsdpqlora.planning.planner import Plan, Planner
+from fsdpqlora.planning.plan import Plan
+from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.workload import MAX_GPUS, Workload
 from fsdpqlora.system.resources import GIB
 
@@ -20,6 +21,8 @@ MEMORY_FLAGS = (
     "use_activation_cpu_offload",
     "offload_layers",
     "slice_tokens",
+    "disk_layers",
+    "expert_parallel",
 )
 STRUCTURE_FLAGS = ("train_type", "precision", "lora_rank", "lora_dropout", "int8_matmul")
 
@@ -43,7 +46,10 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     rows = workload.rows_per_step
 
     def fits(workload: Workload = workload, machine: Machine = machine, **flags: Any) -> bool:
-        return replan(planner, config, workload, machine, **flags).fits
+        try:
+            return replan(planner, config, workload, machine, **flags).fits
+        except UserError:  # the change contradicts another flag
+            return False
 
     def fits_on(gpus: int) -> bool:
         try:
@@ -56,6 +62,8 @@ def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan:
     explicit = {flag: getattr(Config, flag) for flag in MEMORY_FLAGS if is_non_default(config, flag)}
     if explicit and fits(**explicit):
         found.append(f"leave out {' and '.join(f'--{flag}' for flag in explicit)}")
+    if config.weight_cache is False and recipe.quantizer and fits(weight_cache="auto"):
+        found.append("leave out --weight_cache")
     if plan.batch_size > 1 and fits(batch_size="auto", gradient_accumulation_steps=1, rows_per_step=rows):
         change = f"--batch_size auto --rows_per_step {rows}"
         if is_non_default(config, "gradient_accumulation_steps"):

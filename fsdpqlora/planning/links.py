@@ -1,7 +1,11 @@
-"""Times a machine's links: from the host to each GPU, and between the GPUs."""
+"""Times a machine's links: from the host to each GPU, between the GPUs, and from the drive."""
 
+import os
+import tempfile
+import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,8 +17,11 @@ from fsdpqlora.planning.gpus import NVLINK_GBPS, Links
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
+from fsdpqlora.weights.cache.file import ALIGNMENT, CacheFile, CacheFileWriter, aligned
+from fsdpqlora.weights.cache.listing import weights_folder
 
 TIMED_BYTES = 2**26  # large enough to hide the launch time. All timings take half a second on four PCIe lanes
+TIMED_READS = 4
 
 
 def with_links(machine: Machine, resumed: RunRecord | None, world: World) -> Machine:
@@ -69,6 +76,26 @@ def time_host_copy(device: torch.device, host: HostMemory | None = None) -> floa
     source = (host or HostMemory(device)).empty([TIMED_BYTES], torch.uint8)
     target = torch.empty_like(source, device=device)
     return _gbps(TIMED_BYTES, time_call(lambda: target.copy_(source, non_blocking=True), device, calls=3))
+
+
+def time_drive() -> float | None:
+    """Returns the GB/s at which the weight cache's drive reads, or None if it has no room for a trial file."""
+    content = torch.randint(256, (TIMED_BYTES,), dtype=torch.uint8)  # a drive may compress zeros
+    with suppress(OSError):
+        weights_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=weights_folder(), prefix=".timing-") as file:
+            writer = CacheFileWriter(file.file)  # type: ignore[arg-type]
+            writer.add([TIMED_READS * TIMED_BYTES], [content] * TIMED_READS)
+            writer.finish({})
+            file.flush()
+            os.fsync(file.fileno())
+            trial = CacheFile(Path(file.name))
+            buffer = aligned(torch.zeros(TIMED_BYTES + ALIGNMENT, dtype=torch.uint8))[:TIMED_BYTES].numpy()
+            started = time.perf_counter()
+            for index in range(TIMED_READS):
+                trial.read_uncached(index * TIMED_BYTES, buffer)
+            return _gbps(TIMED_READS * TIMED_BYTES, time.perf_counter() - started)
+    return None
 
 
 def describe_links(links: Links, ranks: int, local_ranks: int) -> str:

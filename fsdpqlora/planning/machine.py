@@ -14,6 +14,7 @@ from fsdpqlora.system.resources import GIB, free_memory, own_memory
 CONTEXT = int(0.75 * GIB)  # a GPU's context, with the code of its libraries and NCCL's buffers
 LATER_CONTEXT = int(0.15 * GIB)  # the part of CONTEXT that is allocated only in the first step
 MAX_HELD_BACK = GIB
+ASSUMED_DRIVE_GBPS = 6  # a PCIe 4 NVMe drive
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Machine:
     held_back: int = 0  # bytes of each GPU that other programs on it may grow into
     has_bf16: bool = True  # a GPU without it also lacks FlashAttention, and our fused and INT8 matmuls
     known_links: Links | None = None  # measured, or given by `--pcie_lanes`
+    measured_drive_gbps: float | None = None
 
     @property
     def assumed_spec(self) -> GpuSpec:
@@ -37,6 +39,10 @@ class Machine:
     @property
     def links(self) -> Links:
         return self.known_links or self.assumed_spec.links
+
+    @property
+    def drive_gbps(self) -> float:
+        return self.measured_drive_gbps or ASSUMED_DRIVE_GBPS
 
 
 def describes_a_gpu(config: MachineFlags) -> bool:

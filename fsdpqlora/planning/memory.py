@@ -10,15 +10,16 @@ from fsdpqlora.config.flags import recipe_of
 from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.distributed.world import count_shards
 from fsdpqlora.model.parallel.block import movable_layers
+from fsdpqlora.model.parallel.disk_reader import ring_shape
 from fsdpqlora.model.parallel.host_memory import pack_slabs, power_of_two
 from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.quantization.apply import quantizer_of
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.planning.machine import Machine
-from fsdpqlora.planning.op_counter import allocated
-from fsdpqlora.planning.proxy_model import ProxyModel, WeightShapes
-from fsdpqlora.planning.trace import Trace
+from fsdpqlora.planning.tracing.op_counter import allocated
+from fsdpqlora.planning.tracing.proxy_model import ProxyModel, WeightShapes
+from fsdpqlora.planning.tracing.trace import Trace
 from fsdpqlora.system.resources import GIB
 from fsdpqlora.weights.writer import MAX_SHARD_BYTES
 
@@ -69,9 +70,17 @@ class GroupSizes:
         self.adapters = sum(allocated(weight.shard_bytes(shards)) for weight in weights.adapters)
         self.buffers = weights.buffer_bytes
         # The pinned sizes of offloaded weights follow `apply_fsdp`. A trained weight's gradient is pinned too.
-        self.in_slabs = [weight.shard_bytes(shards) for weight in weights.frozen if layout.fits_a_slab(weight.rows)]
+        self._in_slabs = [weight for weight in weights.frozen if layout.fits_a_slab(weight.rows)]
         uneven = [weight for weight in weights.frozen if not layout.fits_a_slab(weight.rows)]
         self.pinned_alone = sum(power_of_two(weight.shard_bytes(shards)) for weight in uneven + 2 * weights.trained)
+
+        # These follow `Placement`. A layer with experts in place offloads nothing else.
+        self._shards = shards
+        self._own_experts = weights.own_experts
+        self.own_experts = sum(allocated(weight.shard_bytes(1)) for weight in weights.own_experts)
+        unsharded = [] if weights.trained else weights.own_experts if shards > 1 else weights.frozen
+        self.fetched = sum(allocated(weight.shard_bytes(1)) for weight in unsharded)
+        self.streamable = sum(weight.shard_bytes(1) for weight in unsharded if weight.is_quantized)
 
         adapters_in_fsdp = self.adapters if layout.has_adapter_groups else 0
         frozen_in_fsdp = self.frozen if is_layer and layout.has_layer_group(trains=False) else 0
@@ -81,10 +90,16 @@ class GroupSizes:
         self.gathered = (frozen_in_fsdp + adapters_in_fsdp + self.trained * cast_itemsize // 4) * shards
         self.gather_buffer = self.gathered if shards > 1 else 0
 
+    def slab_sizes(self, is_on_disk: bool) -> list[int]:
+        """Returns the bytes of each weight that is pinned in a slab if the layer is offloaded."""
+        weights, shards = (self._own_experts, 1) if self._own_experts else (self._in_slabs, self._shards)
+        return [weight.shard_bytes(shards) for weight in weights if not (is_on_disk and weight.is_quantized)]
+
 
 class MemoryModel:
-    def __init__(self, proxy: ProxyModel, config: PlanConfig, machine: Machine) -> None:
+    def __init__(self, proxy: ProxyModel, config: PlanConfig, machine: Machine, prefetches: bool) -> None:
         self.proxy = proxy
+        self.prefetches = prefetches
         self.config = config
         self._model = proxy.spec.config
         self.machine = machine
@@ -95,17 +110,30 @@ class MemoryModel:
         self.layers = [by_kind[kind] for kind in proxy.kinds]
         self.outside = sizes(proxy.outside, is_layer=False)
         self.movable = movable_layers([bool(layer.trained) for layer in self.layers])
+        self.streamable = [index for index, layer in enumerate(self.layers) if layer.streamable]
         # No gradient flows through the layers before the first trainable layer, so they save no activations.
         trains = [bool(group.trained or group.adapters) for group in (self.outside, *self.layers)]
         self.first_with_gradient = 0 if config.reentrant_checkpointing else max(0, trains.index(True) - 1)
         self.trainable_bytes = self.shards * sum(each.trained + each.adapters for each in (self.outside, *self.layers))
 
+    def can_hold_the_layers(self) -> bool:
+        """Returns whether a rank's frozen layers alone fit into its GPU and its share of the RAM."""
+        room = (self.machine.gpu_memory or 0) + self.machine.host_memory / self.machine.local_ranks
+        return sum(layer.frozen + layer.own_experts for layer in self.layers) <= room
+
+    def layers_away(self, policy: MemoryPolicy) -> dict[int, bool]:
+        """Returns the layers that leave the device, and for each whether it is on the disk."""
+        on_disk = policy.disk_layers(self.streamable)
+        return dict.fromkeys(policy.offloaded_layers(self.movable, on_disk), False) | dict.fromkeys(on_disk, True)
+
     def needs(self, trace: Trace, policy: MemoryPolicy, accumulates: bool) -> MemoryUse:
         layers = self.layers
-        offloaded = set(policy.offloaded_layers(self.movable))
+        away = self.layers_away(policy)
+        offloaded = {index for index in away if not layers[index].own_experts}
         on_device = [layer for index, layer in enumerate(layers) if index not in offloaded]
         on_host = [layers[index] for index in offloaded]
         frozen = sum(layer.frozen for layer in on_device) + sum(group.buffers for group in (self.outside, *layers))
+        frozen += sum(layer.own_experts for index, layer in enumerate(layers) if index not in away)
         if recipe_of(self._model).trains_all and not on_device:
             on_host.append(self.outside)
         else:
@@ -135,16 +163,29 @@ class MemoryModel:
         }
 
         activations = [saved[index] for index in policy.activation_layers(len(layers))]
+        streamed = [layers[index].streamable for index, is_on_disk in away.items() if is_on_disk]
+        disk_buffers = math.prod(ring_shape(max(streamed), policy.prefetches)) if streamed else 0
         if self.machine.gpu_memory is None:
-            return MemoryUse({}, self._cpu_needs(gpu, on_host, sum(activations), kept_copies))
+            in_ram = sum(group.frozen + (2 + kept_copies) * group.trained for group in on_host)
+            in_ram += sum(layers[index].own_experts for index in away) - sum(streamed)
+            apart = {
+                "offloaded_layers": in_ram,
+                "offloaded_activations": sum(activations),
+                "disk_buffers": disk_buffers,
+            }
+            return MemoryUse({}, self._cpu_needs(gpu, apart))
         pinned_activations = _slab_bytes([trace.hidden] * len(activations))
         if policy.recomputed < len(layers):
             pinned_activations = max(pinned_activations, 4 * sum(activations))  # many tensors, whose buffers grow
-        offloaded_layers = _slab_bytes(size for group in on_host for size in group.in_slabs)
+        offloaded_layers = sum(
+            _slab_bytes(size for index in indices for size in layers[index].slab_sizes(away[index]))
+            for indices in (offloaded, away.keys() - offloaded)
+        )
         offloaded_layers += sum(group.pinned_alone + kept_copies * group.trained for group in on_host)
         per_rank = {
             "offloaded_layers": offloaded_layers,
             "offloaded_activations": pinned_activations,
+            "disk_buffers": disk_buffers,
             "processes": GPU_PROCESS,
         }
         if embedding_on_host:  # torch also caches pinned buffers for the looked-up rows, at every power of two
@@ -206,8 +247,8 @@ class MemoryModel:
         # Entry i of these lists counts the layers before layer i.
         saved_on_device = (0 if index in activations_offloaded else size for index, size in enumerate(saved))
         activations_before = list(accumulate(saved_on_device, initial=trace.start.change))
-        streamed = [] if self.layout.has_layer_group(False) else sorted(layers[i].frozen for i in offloaded)[-2:]
-        always_gathered = outside.gathered + sum(streamed)
+        fetched = sorted((layers[index].fetched for index in self.layers_away(policy)), reverse=True)
+        always_gathered = outside.gathered + sum(fetched[: 2 if policy.prefetches else 1])
         kept_gathered = (0 if reshards[index] else layer.gathered for index, layer in enumerate(layers))
         gathered_before = list(accumulate(kept_gathered, initial=always_gathered))
 
@@ -325,13 +366,9 @@ class MemoryModel:
             return 0
         return self.trainable_bytes if recipe_of(self._model).adapter else min(self.trainable_bytes, MAX_SHARD_BYTES)
 
-    def _cpu_needs(
-        self, peak: dict[str, int], offloaded: list[GroupSizes], activations: int, copies: int
-    ) -> dict[str, int]:
+    def _cpu_needs(self, peak: dict[str, int], offloaded: dict[str, int]) -> dict[str, int]:
         """Returns the needs of a run on the CPU, whose device memory is RAM too."""
-        per_rank = {name: size for name, size in peak.items() if name not in ALLOWANCES}
-        per_rank["offloaded_layers"] = sum(group.frozen + (2 + copies) * group.trained for group in offloaded)
-        per_rank["offloaded_activations"] = activations
+        per_rank = {name: size for name, size in peak.items() if name not in ALLOWANCES} | offloaded
         # What the heap holds between tensors, and gloo's own copy of a layer.
         per_rank["allocator_pools"] = (peak["activations"] + peak["working"]) // 4 + self.layers[-1].gather_buffer
         per_rank["processes"] = CPU_PROCESS

@@ -1,25 +1,27 @@
 """Chooses the fastest settings that fit."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
-from fsdpqlora.config.flags import Strategy
+from fsdpqlora.config.flags import Strategy, recipe_of
 from fsdpqlora.config.sections import PlanConfig
-from fsdpqlora.errors import UserError
+from fsdpqlora.distributed.world import count_shards
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.model.cache.describe import ModelSizes, base_on_meta
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
 from fsdpqlora.planning.machine import Machine
-from fsdpqlora.planning.memory import MemoryModel, MemoryUse
-from fsdpqlora.planning.proxy_model import ProxyModel
+from fsdpqlora.planning.memory import MemoryModel
+from fsdpqlora.planning.plan import Plan
+from fsdpqlora.planning.policy import fastest_policy
 from fsdpqlora.planning.speed import micro_step_seconds
-from fsdpqlora.planning.trace import Trace, TraceInputs, Tracer
+from fsdpqlora.planning.tracing.proxy_model import ProxyModel
+from fsdpqlora.planning.tracing.trace import Trace, TraceInputs, Tracer
 from fsdpqlora.planning.workload import Workload, batch_sizes
-from fsdpqlora.weights.quant_methods import bytes_per_value
+from fsdpqlora.weights.cache.storage import Storage
 
 MIN_STRATEGY_SPEEDUP = 1.1  # another strategy must beat full_shard, which takes the least memory, by this factor
 MIN_SPEEDUP = 1.03  # a speed-up below this factor is not worth the memory of larger micro-batches
@@ -27,62 +29,10 @@ SLICE_COUNTS = (2, 4, 8, 16, 32)
 MIN_SLICE_TOKENS = 512  # fewer would not keep the tensor cores busy
 
 
-@dataclass(frozen=True)
-class Plan:
-    machine: Machine
-    layers: int
+class Layout(NamedTuple):
     strategy: Strategy
-    policy: MemoryPolicy
-    rows_per_step: int
-    batch_size: int
-    micro_steps: int
-    max_documents: int  # of a micro-batch
-    needs: MemoryUse
-    disk: int  # of the run, with the model's files
-    merged: int  # the bytes of the model that `merge` writes
-    step_tokens: float  # on average
-    step_seconds: float = 0  # a projection
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.step_tokens / self.step_seconds
-
-    @property
-    def gpu_bytes(self) -> int:
-        return sum(self.needs.gpu.values())
-
-    @property
-    def host_bytes(self) -> int:
-        return sum(self.needs.host.values())
-
-    @property
-    def disk_with_merge(self) -> int:
-        return self.disk + self.merged
-
-    @property
-    def disk_with_gguf(self) -> int:
-        """Returns the peak of `merge --gguf`, where the merged model lies beside its equally large conversion."""
-        return self.disk + 2 * self.merged
-
-    @property
-    def fits_the_gpu(self) -> bool:
-        return self.gpu_bytes <= (self.machine.gpu_memory or 0)
-
-    @property
-    def fits(self) -> bool:
-        return self.fits_the_gpu and self.host_bytes <= self.machine.host_memory
-
-    @property
-    def shortfall(self) -> float:
-        """Returns the bytes that each rank lacks, on its GPU and in RAM together."""
-        machine = self.machine
-        in_ram = max(0, self.host_bytes - machine.host_memory) / machine.local_ranks
-        return in_ram + max(0, self.gpu_bytes - (machine.gpu_memory or 0))
-
-    @property
-    def working_bytes(self) -> int:
-        """Returns a rank's working memory, which is an upper bound on what slicing can save."""
-        return self.needs.gpu["working"] if self.needs.gpu else self.needs.host["working"] // self.machine.local_ranks
+    expert_shards: int  # 1 unless the experts stay in place
+    prefetches: bool = True
 
 
 class Planner:
@@ -91,45 +41,87 @@ class Planner:
     def __init__(self, spec: ModelSpec, objective: Objective) -> None:
         self.spec = spec
         self.objective = objective
+        self._proxies = cache(partial(ProxyModel, spec))
+        self._tracers = cache(lambda expert_shards: Tracer(self._proxies(expert_shards), objective))
         self._traced = cache(self._trace)
 
-    @cached_property
+    @property
     def proxy(self) -> ProxyModel:
-        return ProxyModel(self.spec)
+        return self._proxies(1)
 
     @cached_property
-    def _tracer(self) -> Tracer:
-        return Tracer(self.proxy, self.objective)
+    def _sizes(self) -> ModelSizes:
+        return ModelSizes.of(self.spec, base_on_meta(self.spec))
 
     def _trace(self, inputs: TraceInputs) -> Trace:
-        return self._tracer.trace(inputs)
+        return self._tracers(inputs.expert_shards).trace(inputs)
 
     def plan(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
-        """Returns the fastest settings that fit or, if nothing fits, the settings that come closest."""
-        if config.slice_tokens and not self.proxy.model.sliced_mlps:
+        """Returns the fastest settings that fit or, if nothing fits, the settings that come closest.
+
+        The disk is the last resort, because its speed is the least certain of the assumptions.
+        """
+        if config.slice_tokens and not self.proxy.model.sliceable:
             raise UserError(
                 "--slice_tokens needs experts or an MLP like Llama's, and this model has neither.", "Leave it out."
             )
-        strategies = _strategies(machine) if config.sharding_strategy == "auto" else [config.sharding_strategy]
-        plans = [self._plan_splits(replace(config, sharding_strategy=each), workload, machine) for each in strategies]
-        if not (fitting := [plan for splits in plans for plan in splits if plan.fits]):
-            return plans[0][-1]
-        limit = MIN_STRATEGY_SPEEDUP * _fastest(fitting).step_seconds
-        close = [plan for plan in fitting if plan.step_seconds < limit]
-        best = _fastest([plan for plan in close if plan.strategy == strategies[0]] or close)
-        alike = (plan for plan in close if plan.strategy == best.strategy)
-        as_fast = (plan for plan in alike if plan.step_seconds <= MIN_SPEEDUP * best.step_seconds)
-        return min(as_fast, key=lambda plan: plan.batch_size)
+        layouts = self._layouts(config, machine)
+        streaming = [layout for layout in layouts if self._can_stream(layout, config, machine)]
+        if config.disk_layers not in ("auto", 0) and not streaming:
+            raise UserError(
+                "--disk_layers streams only what FSDP does not gather: experts in place, or any layer under ddp.",
+                "Leave out --sharding_strategy and --expert_parallel.",
+            )
+        resorts = [(replace(config, disk_layers=0), layouts)] if config.disk_layers in ("auto", 0) else []
+        if config.disk_layers:
+            resorts += [(config, streaming), (config, [each._replace(prefetches=False) for each in streaming])]
+        plans: list[list[Plan]] = []
+        for settings, choices in resorts:
+            plans += [self._plan_splits(settings, layout, workload, machine) for layout in choices]
+            if fitting := [plan for splits in plans for plan in splits if plan.fits]:
+                return _best(fitting, plans[0][0])
+        smallest = (splits[-1] for splits in plans if splits[-1].strategy == plans[0][0].strategy)
+        return min(smallest, key=lambda plan: plan.shortfall)
 
-    def _plan_splits(self, config: PlanConfig, workload: Workload, machine: Machine) -> list[Plan]:
-        """Plans one sharding strategy, from the largest micro-batches down."""
-        memory = MemoryModel(self.proxy, config, machine)
+    def _layouts(self, config: PlanConfig, machine: Machine) -> list[Layout]:
+        """Returns the layouts that the flags allow. The first wins unless another is clearly faster."""
+        counts = {experts.layout.num_experts for experts in self.proxy.model.experts if experts.is_frozen}
+        if config.expert_parallel is True and not counts:
+            raise UserError("--expert_parallel needs an MoE model with frozen experts.", "Leave it out.")
+        strategies = _strategies(machine) if config.sharding_strategy == "auto" else [config.sharding_strategy]
+        layouts = []
+        for strategy in strategies:
+            shards = count_shards(strategy, machine.ranks, machine.local_ranks)
+            if config.expert_parallel is not True or machine.ranks == 1:
+                layouts.append(Layout(strategy, 1))
+            if config.expert_parallel and shards > 1 and counts and not any(count % shards for count in counts):
+                layouts.append(Layout(strategy, shards))
+        if not layouts:
+            raise UserError(
+                f"--expert_parallel cannot split {min(counts)} experts evenly over {counted(shards, 'rank')}.",
+                "Leave it out, or pass a --world_size that divides them.",
+            )
+        return layouts
+
+    def _can_stream(self, layout: Layout, config: PlanConfig, machine: Machine) -> bool:
+        is_unsharded = count_shards(layout.strategy, machine.ranks, machine.local_ranks) == 1
+        has_cache = bool(config.weight_cache and recipe_of(self.spec.config).quantizer)
+        return has_cache and (is_unsharded or layout.expert_shards > 1)
+
+    def _plan_splits(self, config: PlanConfig, layout: Layout, workload: Workload, machine: Machine) -> list[Plan]:
+        """Plans one layout, from the largest micro-batches down."""
+        config = replace(config, sharding_strategy=layout.strategy)
+        memory = MemoryModel(self._proxies(layout.expert_shards), config, machine, layout.prefetches)
         supports_varlen = self.spec.probe.supports_varlen
         plans: list[Plan] = []
-        for size in batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if supports_varlen else [1]:
+        sizes = batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if supports_varlen else [1]
+        if not config.disk_layers and not memory.can_hold_the_layers():
+            sizes = sizes[-1:]  # each size costs a trace, and none can fit
+        for size in sizes:
             plan = self._plan_split(config, workload, memory, size)
             plans.append(plan)
-            keeps_everything = plan.fits and plan.policy == MemoryPolicy(max_tokens=plan.policy.max_tokens)
+            least = MemoryPolicy(max_tokens=plan.policy.max_tokens, experts_in_place=plan.policy.experts_in_place)
+            keeps_everything = plan.fits and plan.policy == least
             if (
                 keeps_everything
                 and plan.step_seconds > MIN_SPEEDUP * _fastest([p for p in plans if p.fits]).step_seconds
@@ -145,7 +137,7 @@ class Planner:
 
         plan = in_slices(config.slice_tokens or 0)
         is_automatic = config.slice_tokens is None and config.use_gradient_checkpointing is not False
-        if not is_automatic or not self.proxy.model.sliced_mlps:
+        if not is_automatic or not self.proxy.model.sliceable:
             return plan
         for count in SLICE_COUNTS:
             slice_tokens = math.ceil(plan.policy.max_tokens / count)
@@ -166,10 +158,11 @@ class Planner:
                 config = weights_only
                 plan = other
         is_automatic = config.use_cpu_offload == "auto" and config.offload_layers is None
-        if is_automatic and plan.policy.offloaded and self.proxy.movable_embedding_bytes:
+        away = plan.policy.offloaded + plan.policy.on_disk
+        if is_automatic and away and memory.machine.gpu_memory and self.proxy.movable_embedding_bytes:
             other = planned(config, embedding_on_host=True)
-            spares_a_layer = other.policy.offloaded < plan.policy.offloaded and other.step_seconds <= plan.step_seconds
-            if other.fits and (spares_a_layer or not plan.fits):
+            spares_a_layer = other.policy.offloaded + other.policy.on_disk < away
+            if other.fits and (not plan.fits or (spares_a_layer and other.step_seconds <= plan.step_seconds)):
                 return other
         return plan
 
@@ -187,15 +180,19 @@ class Planner:
         documents = workload.max_documents(tokens)
         micro_steps = math.ceil(rows / (batch_size * machine.ranks))
         on_gpu = machine.gpu_memory is not None
-        shares = self.spec.probe.shares_prefixes and workload.shared > 0
+        shares = workload.shares_prefixes(self.spec, self.objective)
         mean_length = workload.mean_length * (1 - workload.shared if shares else 1)
         # Without variable-length attention, the trace treats all the tokens as one sequence.
         longest = min(tokens, workload.longest) if self.spec.probe.supports_varlen else tokens
         triton = config.kernels != "torch"
         slices = config.slice_tokens or 0
-        trace = self._traced(TraceInputs(tokens, longest, documents, slices, shares, on_gpu, triton, machine.has_bf16))
-        disk = self._disk(config, memory)
+        expert_shards = memory.proxy.expert_shards
+        inputs = TraceInputs(
+            tokens, longest, documents, slices, shares, on_gpu, triton, machine.has_bf16, expert_shards
+        )
+        trace = self._traced(inputs)
 
+        @cache
         def plan_for(policy: MemoryPolicy) -> Plan:
             return Plan(
                 machine=machine,
@@ -207,38 +204,52 @@ class Planner:
                 micro_steps=micro_steps,
                 max_documents=documents,
                 needs=memory.needs(trace, policy, micro_steps > 1),
-                disk=disk,
+                sizes=self._sizes,
+                storage=self._least_storage(config, policy),
+                outputs=self._outputs(config, memory),
                 merged=self.proxy.values * self.spec.precision.compute.itemsize,
                 step_tokens=mean_length * rows,
             )
 
-        def is_enough(policy: MemoryPolicy) -> bool:
-            plan = plan_for(policy)
-            return plan.fits_the_gpu if machine.gpu_memory else plan.fits  # offloading more would only take more RAM
-
         least = MemoryPolicy(max_tokens=tokens, slice_tokens=slices, embedding_on_host=embedding_on_host)
-        policy = _fastest_policy(least, config, memory, is_enough)
+        policy = fastest_policy(
+            replace(least, experts_in_place=expert_shards > 1, prefetches=memory.prefetches), config, memory, plan_for
+        )
         # With fewer rows than ranks, the ranks without a row wait.
-        usual = mean_length * max(1, rows / micro_steps / machine.ranks)
+        usual_rows = max(1, rows / micro_steps / machine.ranks)
+        usual = mean_length * usual_rows
+        if prefix := workload.prefix_to_share(self.spec, self.objective):
+            usual -= max(0, prefix.share * workload.mean_length * usual_rows - prefix.tokens)
         seconds = micro_step_seconds(memory, trace, usual, policy, workload.extra_forward_passes)
         return replace(plan_for(policy), step_seconds=micro_steps * seconds)
 
-    def _disk(self, config: PlanConfig, memory: MemoryModel) -> int:
-        """Adds up the model's files, the result, and the checkpoints at the moment that a new checkpoint completes."""
-        proxy = self.proxy
-        pretrained = self.spec.pretrained
-        itemsize = getattr(getattr(pretrained.hf_config, "dtype", None), "itemsize", 2)
-        files = 0 if self.spec.config.random_weights else proxy.values * itemsize
-        if files and pretrained.quantization:
-            layers = [proxy.layers[kind] for kind in proxy.kinds]
-            is_mxfp4 = pretrained.has_mxfp4_experts
-            packed = sum(layer.expert_values if is_mxfp4 else layer.quantized_values for layer in layers)
-            files -= int(packed * (itemsize - bytes_per_value(pretrained.quantization)))
+    def _least_storage(self, config: PlanConfig, policy: MemoryPolicy) -> Storage:
+        is_automatic = config.weight_cache == "auto" and self._sizes.is_worth_caching
+        caches = is_automatic or config.weight_cache is True or policy.on_disk > 0
+        return Storage(caches, keeps_sources=not caches)
+
+    def _outputs(self, config: PlanConfig, memory: MemoryModel) -> int:
+        """Adds up the result, and the checkpoints at the moment that a new checkpoint completes."""
         checkpoints = (config.keep_checkpoints + 1) * (1 + config.optimizer.state_copies)
         results = 0
         if config.save_model:
             results = 3 if config.keeps_best else 1  # the last, the best, and its replacement
-        return files + memory.trainable_bytes * (checkpoints + results)
+        return memory.trainable_bytes * (checkpoints + results)
+
+
+def _best(fitting: list[Plan], preferred: Plan) -> Plan:
+    """Keeps the `preferred` plan's layout unless another is clearly faster. Takes the smallest fast batches."""
+
+    def layout_of(plan: Plan) -> tuple[str, bool]:
+        return plan.strategy, plan.policy.experts_in_place
+
+    limit = MIN_STRATEGY_SPEEDUP * _fastest(fitting).step_seconds
+    close = [plan for plan in fitting if plan.step_seconds < limit]
+    same_strategy = [plan for plan in close if plan.strategy == preferred.strategy]
+    best = _fastest([plan for plan in close if layout_of(plan) == layout_of(preferred)] or same_strategy or close)
+    alike = (plan for plan in close if layout_of(plan) == layout_of(best))
+    as_fast = (plan for plan in alike if plan.step_seconds <= MIN_SPEEDUP * best.step_seconds)
+    return min(as_fast, key=lambda plan: plan.batch_size)
 
 
 def _fastest(plans: list[Plan]) -> Plan:
@@ -246,47 +257,10 @@ def _fastest(plans: list[Plan]) -> Plan:
 
 
 def _strategies(machine: Machine) -> list[Strategy]:
-    """Returns the strategies that `auto` chooses among. The first strategy wins unless another is clearly faster."""
+    """Returns the strategies that `auto` chooses among."""
     strategies: list[Strategy] = ["full_shard"]
     if machine.ranks > 1:
         strategies += ["ddp", "shard_grad_op"]
     if 1 < machine.local_ranks < machine.ranks and machine.is_even:
         strategies += ["hybrid_full_shard", "hybrid_shard_grad_op"]
     return strategies
-
-
-def _fastest_policy(
-    least: MemoryPolicy, config: PlanConfig, memory: MemoryModel, is_enough: Callable[[MemoryPolicy], bool]
-) -> MemoryPolicy:
-    """Recomputes every layer before it offloads any. Activations go first, because most batches have few."""
-    layers = len(memory.layers)
-    movable = len(memory.movable)
-    recompute = config.use_gradient_checkpointing
-    activations = config.use_activation_cpu_offload
-    offload = config.offload_layers
-    if offload is None and config.use_cpu_offload != "auto":
-        offload = movable if config.use_cpu_offload else 0
-    if (offload or 0) > movable:
-        raise UserError(f"--offload_layers is {offload}, but this model has {movable} that can be offloaded.")
-    # With activations offloaded explicitly, a layer that is not recomputed would send all that it keeps to the host.
-    if recompute == "auto" and activations is True:
-        recompute = True
-    policy = replace(
-        least,
-        recomputed=layers if recompute is True else 0,
-        offloaded=offload or 0,
-        activations_offloaded=layers if activations is True else 0,
-    )
-    limits = {}  # of the settings that are left to the plan, in the order in which it raises them
-    if recompute == "auto":
-        limits["recomputed"] = layers
-    if activations == "auto" and memory.machine.gpu_memory:
-        limits["activations_offloaded"] = layers - 2 if layers > 2 else layers  # the last two would save nothing
-    if offload is None and memory.machine.gpu_memory:
-        limits["offloaded"] = movable
-    for setting, limit in limits.items():
-        if limit and not is_enough(policy):
-            changes: list[dict[str, Any]] = [{setting: count} for count in range(1, limit + 1)]
-            candidates = [replace(policy, **change) for change in changes]
-            policy = candidates[min(bisect_left(candidates, True, key=is_enough), limit - 1)]
-    return policy

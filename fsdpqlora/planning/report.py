@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fsdpqlora.errors import counted
-from fsdpqlora.planning.planner import Plan
+from fsdpqlora.planning.plan import Plan
 from fsdpqlora.system.resources import GIB
 
 
@@ -20,6 +20,11 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "disk_with_merge_gib": gib(plan.disk_with_merge),
         "disk_with_gguf_gib": gib(plan.disk_with_gguf),
         "offload_layers": plan.policy.offloaded,
+        "disk_layers": plan.policy.on_disk,
+        "prefetches": plan.policy.prefetches,
+        "expert_parallel": plan.policy.experts_in_place,
+        "weight_cache": plan.storage.caches,
+        "keeps_model_files": plan.storage.keeps_sources,
         "recompute_layers": plan.policy.recomputed,
         "activation_offload": plan.policy.activations_offloaded > 0,
         "activation_offload_layers": plan.policy.activations_offloaded,
@@ -37,6 +42,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "links": asdict(plan.machine.known_links) if plan.machine.known_links else None,
         "breakdown": {name: gib(size) for name, size in (plan.needs.gpu or plan.needs.host).items()},
         "host_breakdown": {name: gib(size) for name, size in plan.needs.host.items()},
+        "disk_breakdown": {name: gib(size) for name, size in plan.disk_parts.items()},
     }
 
 
@@ -53,11 +59,14 @@ def settings(plan: Plan) -> str:
     strategy = f"{plan.strategy}, " if plan.machine.ranks > 1 else ""
     slices = f" in slices of {policy.slice_tokens:,}" if policy.slice_tokens else ""
     embedding = "; the embedding on the host" if policy.embedding_on_host else ""
+    in_place = "experts in place, " if policy.experts_in_place else ""
+    on_disk = f", {policy.on_disk} on the disk" if policy.on_disk else ""
+    on_disk += "" if policy.prefetches else " (not prefetched)"
     return (
-        f"{strategy}{plan.micro_steps} x {counted(plan.batch_size, 'example')} per rank and step, "
+        f"{strategy}{in_place}{plan.micro_steps} x {counted(plan.batch_size, 'example')} per rank and step, "
         f"up to {policy.max_tokens:,} tokens at once{slices}; "
-        f"of {counted(plan.layers, 'layer')}, {policy.recomputed} recomputed, {policy.offloaded} offloaded and "
-        f"{policy.activations_offloaded} with their activations offloaded{embedding}"
+        f"of {counted(plan.layers, 'layer')}, {policy.recomputed} recomputed, {policy.offloaded} offloaded{on_disk} "
+        f"and {policy.activations_offloaded} with their activations offloaded{embedding}"
     )
 
 
@@ -68,7 +77,7 @@ def tables(plan: Plan) -> str:
 
     lines = table("Each GPU", plan.gpu_bytes, plan.needs.gpu) if plan.needs.gpu else []
     lines += table("Host RAM", plan.host_bytes, plan.needs.host)
-    lines += table("Disk", plan.disk, {})
+    lines += table("Disk", plan.disk, plan.disk_parts)
     lines += table("Disk, with merge", plan.disk_with_merge, {})
     lines += table("Disk, with merge --gguf", plan.disk_with_gguf, {})
     return "\n".join(lines)

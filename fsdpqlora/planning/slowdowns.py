@@ -8,7 +8,8 @@ from fsdpqlora.config.flags import Config, is_non_default
 from fsdpqlora.errors import counted
 from fsdpqlora.model.precision import gpu_precision
 from fsdpqlora.planning.advice import MEMORY_FLAGS, replan
-from fsdpqlora.planning.planner import Plan, Planner
+from fsdpqlora.planning.plan import Plan
+from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.workload import Workload
 
 MIN_REPORTED_SLOWDOWN = 0.2  # flags are reported if together they cost this share of the speed

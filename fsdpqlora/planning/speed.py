@@ -4,8 +4,8 @@ from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.planning.links import describe_links
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel
-from fsdpqlora.planning.op_counter import PhaseStats
-from fsdpqlora.planning.trace import Trace
+from fsdpqlora.planning.tracing.op_counter import PhaseStats
+from fsdpqlora.planning.tracing.trace import Trace
 
 MEMORY_SHARE = 0.8  # of the GPU's peak memory bandwidth
 INT8_SHARE = 0.6  # of the GPU's INT8 peak. Published Triton kernels reach 58 to 64% on a 5090
@@ -53,9 +53,10 @@ def micro_step_seconds(
     def device_seconds(phase: PhaseStats, untraced_values: int = 0) -> float:
         traffic = scale * phase.traffic + phase.weight_traffic + untraced_values * (itemsize + 0.5)
         matmuls = phase.flops / matmul_rate + phase.int8_ops / int8_rate + phase.grouped_flops / grouped_rate
-        return scale * matmuls + traffic / memory_rate
+        # Nothing hides the exchange of tokens, because the layer needs its result at once.
+        return scale * (matmuls + phase.exchanged / gather_rate) + traffic / memory_rate
 
-    offloaded = set(policy.offloaded_layers(memory.movable))
+    away = memory.layers_away(policy)
     activations_offloaded = set(policy.activation_layers(len(proxy.kinds)))
     forward = 0.0
     backward = 0.0
@@ -63,6 +64,7 @@ def micro_step_seconds(
     regathers = 0.0
     reductions = 0.0
     copies = 0.0
+    reads = 0.0
     for index, (kind, group) in enumerate(zip(proxy.kinds, memory.layers, strict=True)):
         traced = trace.layers[kind]
         # The trace has no count of dequantized values for a layer that could not be traced.
@@ -72,7 +74,9 @@ def micro_step_seconds(
         copy_out = 2 * group.gather_buffer / memory_rate
         # Python runs ahead of the device, so a layer takes as long as the slower of the two.
         device = device_seconds(traced.forward, untraced_values) + copy_out
-        forward += max(device, _python_seconds(traced.forward.operators, fsdp_groups))
+        python = _python_seconds(traced.forward.operators, fsdp_groups)
+        # Experts in place wait for the device to count their rows, so Python loses its lead in every layer.
+        forward += device + python if group.own_experts else max(device, python)
         if index >= memory.first_with_gradient:
             device = device_seconds(traced.backward, untraced_values) + (copy_out if is_gathered_again else 0)
             operators = traced.backward.operators
@@ -90,13 +94,18 @@ def micro_step_seconds(
         copied = 0.0
         if index in activations_offloaded:
             copied += scale * (trace.hidden if index < policy.recomputed else traced.kept)
-        if index in offloaded:
-            copied += group.frozen + group.trained
+        if index in away:
+            copied += group.own_experts or group.frozen + group.trained
+        if away.get(index):  # a machine's ranks share its drive
+            reads += machine.local_ranks * group.streamable / (machine.drive_gbps * 1e9)
         copies += copied / host_rate
     passes = ((forward, gathers + copies), (backward, regathers + reductions + copies))
     loss = max(device_seconds(trace.loss), _python_seconds(trace.loss.operators, fsdp_groups=0))
     look_up = scale * trace.hidden / host_rate if policy.embedding_on_host else 0
-    forward, backward = (max(compute + EXPOSED_TRAFFIC * traffic, traffic) for compute, traffic in passes)
+    if policy.prefetches:
+        forward, backward = (max(compute + EXPOSED_TRAFFIC * traffic, traffic, reads) for compute, traffic in passes)
+    else:
+        forward, backward = (compute + max(traffic, reads) for compute, traffic in passes)
     return look_up + loss + forward + backward + extra_forward_passes * (look_up + loss / 2 + forward)
 
 

@@ -2,8 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from fsdpqlora.planning.planner import Plan
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.speed import assumptions
+
+# These are assumed. Rates are bytes per second, of the model's files.
+DOWNLOAD_RATE = 1e9 / 8
+GPU_QUANTIZING_RATE = 1e9
+CPU_QUANTIZING_RATE = 2e8
+PLANNING_SECONDS = 20
+TRYING_SECONDS = 130  # timing the kernels, and the dry run
 
 
 class PlannedRun(NamedTuple):
@@ -21,7 +29,42 @@ def project(run: PlannedRun, short: PlannedRun | None, price: float | None) -> d
         f"{name}_range": sorted([value, others[name]]) if others and value is not None else None
         for name, value in figures.items()
     }
-    return {"gpu": gpu_spec.name, **figures, **ranges, "assumptions": assumptions(run.plan.machine)}
+    return {"gpu": gpu_spec.name, **figures, **ranges, "assumptions": _assumptions(run.plan)}
+
+
+def _assumptions(plan: Plan) -> str:
+    return assumptions(plan.machine) + (f", and {describe_drive(plan.machine)}" if plan.policy.on_disk else "")
+
+
+def describe_drive(machine: Machine) -> str:
+    return f"a drive {'measured' if machine.measured_drive_gbps else 'assumed'} to read {machine.drive_gbps:g} GB/s"
+
+
+def first_step_minutes(plan: Plan, download_bytes: int, is_cached: bool) -> dict[str, float]:
+    """Projects the time to the first step, for the first start on a machine and for later ones."""
+    sizes = plan.sizes
+    drive_rate = plan.machine.drive_gbps * 1e9
+    on_gpu = plan.machine.gpu_memory is not None
+    trying = TRYING_SECONDS if on_gpu else 0
+    quantizing = sizes.files / min(drive_rate, GPU_QUANTIZING_RATE if on_gpu else CPU_QUANTIZING_RATE)
+    download = download_bytes / DOWNLOAD_RATE
+    if plan.storage.caches:  # the cache is read once to check it, and then the layers that do not stay there are loaded
+        loading = sizes.cache * (1 - plan.policy.on_disk / plan.layers) / drive_rate
+        later = trying + sizes.cache / drive_rate + loading
+        first = later if is_cached else max(download, trying + quantizing) + loading
+    else:
+        later = trying + quantizing
+        first = max(download, trying) + quantizing
+    return {name: round((PLANNING_SECONDS + each) / 60, 1) for name, each in (("first", first), ("later", later))}
+
+
+def describe_first_step(minutes: dict[str, float], machine: Machine) -> str:
+    first, later = (_duration(minutes[name] / 60) for name in ("first", "later"))
+    when = first if first == later else f"{first}, and {later} on later starts"
+    return (
+        f"Time to the first step, projected: {when}. That takes a download at {8 * DOWNLOAD_RATE / 1e9:g} Gbit/s, "
+        f"and {describe_drive(machine)}."
+    )
 
 
 def _figures(run: PlannedRun, price: float | None) -> dict[str, Any]:

@@ -2,21 +2,28 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
 from fsdpqlora.config.defaults import default_rows_per_step
 from fsdpqlora.config.flags import StepFlags, explicit_rows_per_step, is_non_default
 from fsdpqlora.config.sections import PlanConfig
+from fsdpqlora.data.batch import common_prefixes
 from fsdpqlora.data.dataset import TrainingData
 from fsdpqlora.data.loader import max_rows, max_tokens
-from fsdpqlora.data.sampler import StreamingSampler
+from fsdpqlora.data.sampler import Sampler, StreamingSampler
 from fsdpqlora.errors import UserError
+from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
 
 MAX_ROWS = 2**20
 MAX_GPUS = 8  # the most GPUs that the advice suggests
 MAX_PLANNED_EPOCHS = 8  # a run with more epochs is planned as if its longest rows shared a step
+SAMPLED_BATCHES = 8  # for finding a common prefix
+SAMPLED_BATCH_SIZE = 16
+MIN_COMMON_SHARE = 0.05  # a smaller share of the tokens is not worth the memory that sharing takes
 
 
 def count_steps(config: StepFlags, rows: int, rows_per_step: int) -> int:
@@ -35,6 +42,26 @@ def batch_sizes(config: PlanConfig, rows_per_step: int, ranks: int) -> list[int]
     return sorted({math.ceil(each / count) for count in counts}, reverse=True)
 
 
+class CommonPrefix(NamedTuple):
+    """Describes the tokens that an example shares with another in its micro-batch, on average."""
+
+    tokens: float
+    share: float  # of all tokens
+
+    @classmethod
+    def of(cls, sampler: Sampler) -> "CommonPrefix | None":
+        """Measures the first examples. Returns None if they have too little in common."""
+        is_stream = isinstance(sampler, StreamingSampler)
+        documents = sampler.documents() if is_stream else chain.from_iterable(sampler.epoch(0))
+        sample = list(islice(documents, SAMPLED_BATCHES * SAMPLED_BATCH_SIZE))
+        starts = [document.sequences()[0].tokens[:, 0] for document in sample]
+        batches = [starts[first:][:SAMPLED_BATCH_SIZE] for first in range(0, len(starts), SAMPLED_BATCH_SIZE)]
+        shared = sum(length for batch in batches for *_, length in common_prefixes(batch))
+        tokens = shared / max(1, len(starts) - len(batches))
+        share = tokens * len(sample) / sum(len(document.tokens) for document in sample)
+        return cls(tokens, min(1.0, share)) if share >= MIN_COMMON_SHARE else None
+
+
 @dataclass(frozen=True)
 class Workload:
     rows_per_step: int
@@ -45,6 +72,7 @@ class Workload:
     documents_per_row: int = 1  # the maximum, where each sequence counts as a document
     shared: float = 0  # the share of the tokens that are in a prefix which another sequence has too
     extra_forward_passes: float = 0  # as the objective declares them
+    common_prefix: CommonPrefix | None = None
 
     @classmethod
     def of_equal_rows(
@@ -91,11 +119,26 @@ class Workload:
             documents_per_row=training.documents_per_row * sequences,
             shared=training.stats.shared_tokens / training.stats.tokens,
             extra_forward_passes=objective.extra_forward_passes(epochs if training.is_counted else 1),
+            common_prefix=CommonPrefix.of(training),
         )
 
     @property
     def rows_in_a_full_step(self) -> int:
         return min(self.rows_per_step, len(self.passes[0]))
+
+    def prefix_to_share(self, spec: ModelSpec, objective: Objective) -> CommonPrefix | None:
+        """Returns the common prefix if a micro-batch may compute it once.
+
+        Sharing must not make the result depend on how a step is split. Dropout gives each example its own mask, and
+        INT8 would round the sum of the examples' gradients.
+        """
+        has_dropout = spec.config.lora_dropout or (spec.probe.has_dropout and objective.uses_model_dropout)
+        may_share = spec.probe.shares_prefixes and not has_dropout and not spec.config.int8_matmul
+        return self.common_prefix if may_share else None
+
+    def shares_prefixes(self, spec: ModelSpec, objective: Objective) -> bool:
+        """Returns whether any micro-batch may share tokens, within an example or between examples."""
+        return bool(spec.probe.shares_prefixes and self.shared) or bool(self.prefix_to_share(spec, objective))
 
     def max_tokens(self, batch_size: int, ranks: int) -> int:
         return max(max_tokens(each, batch_size, min(self.rows_per_step, len(each)), ranks) for each in self.passes)

@@ -1,4 +1,4 @@
-"""Chooses a run's kernels and memory settings, and tries them on the GPUs before any weight is downloaded."""
+"""Chooses a run's kernels and memory settings, and tries them on the GPUs while the weights download."""
 
 import gc
 import re
@@ -16,6 +16,7 @@ from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import UserError
 from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
+from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.quantization.apply import check_quantizer
 from fsdpqlora.model.select_kernels import kernels_for_training
 from fsdpqlora.planning import report
@@ -23,7 +24,8 @@ from fsdpqlora.planning.advice import MEMORY_FLAGS, changes_that_fit
 from fsdpqlora.planning.links import with_links
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.memory import ALLOWANCES
-from fsdpqlora.planning.planner import Plan, Planner
+from fsdpqlora.planning.plan import Plan
+from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.resources import GIB, free_memory
@@ -42,7 +44,7 @@ class DryRunResult(IntEnum):
     RUNS_OUT = 2
 
 
-def preflight(job: TrainingJob, machine: Machine, world: World) -> tuple[Plan, Kernels, World]:
+def preflight(job: TrainingJob, machine: Machine, supply: WeightSupply, world: World) -> tuple[Plan, Kernels, World]:
     """Returns the plan, the kernels, and a world with the mesh of the plan's sharding strategy."""
     spec = job.spec
     config = job.plan
@@ -52,9 +54,10 @@ def preflight(job: TrainingJob, machine: Machine, world: World) -> tuple[Plan, K
     plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     with world.together():
         if world.local_rank == 0:
-            spec.pretrained.files.check_room()
             _check_ram_for_gpu_plan(plan, world)
         check_quantizer(spec.config, world.device)
+    storage = supply.start(plan.outputs, is_required=plan.policy.on_disk > 0)
+    config = config if storage.caches else replace(config, weight_cache=False)  # a later plan cannot stream either
     world.run_on_main(lambda: _warn_of_slowdowns(planner, job, plan))
     kinds = world.run_on_main(lambda: planner.proxy.weight_kinds)
     kernels = kernels_for_training(config.kernels, spec, kinds, plan.policy.max_tokens, world, resumed)
@@ -67,7 +70,7 @@ def preflight(job: TrainingJob, machine: Machine, world: World) -> tuple[Plan, K
     world = world.with_strategy(plan.strategy)
     if machine.gpu_memory:  # a dry run is useless on a CPU, where running out of memory kills the process
         plan, world = _dry_run_until_it_fits(planner, config, job, plan, kernels, world)
-    return plan, kernels, world
+    return replace(plan, storage=storage), kernels, world
 
 
 def _dry_run_until_it_fits(
@@ -189,7 +192,7 @@ def _dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> No
     model.use_kernels(kernels)
     parallelize_and_load(model, plan.policy, world, load=False)
     documents = plan.max_documents if spec.probe.supports_varlen else 1
-    shares = spec.probe.shares_prefixes and job.workload.shared > 0
+    shares = job.workload.shares_prefixes(spec, job.objective)
     largest = worst_case_batch(plan.policy.max_tokens, job.workload.longest, vocab_size, documents, shares)
     smallest = worst_case_batch(2, 2, vocab_size)
     train_step = TrainStep(model, job.objective, job.optimizer, world)

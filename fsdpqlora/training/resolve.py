@@ -1,10 +1,9 @@
 """Resolves the flags once, against the model and the data. `train`, `plan` and `data` all start here."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from fsdpqlora.checkpoint.format import DamagedCheckpoint, read_manifest, verify
 from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH, default_evaluation_steps, log_default_and_ignored_flags
@@ -24,7 +23,7 @@ from fsdpqlora.data.dataset import TrainingData, open_data
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.readers.resolve import DUMMY, FileRows, find_sources
 from fsdpqlora.data.tokenize import NoTokenizer
-from fsdpqlora.distributed.world import World
+from fsdpqlora.distributed.world import OneProcess, World
 from fsdpqlora.model.adapters.lora import AdapterSettings
 from fsdpqlora.model.adapters.serialization import CONFIG_FILE, SavedAdapter
 from fsdpqlora.model.hf.pretrained import Pretrained
@@ -34,20 +33,7 @@ from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 from fsdpqlora.training.template_tokens import with_template_tokens
 
-T = TypeVar("T")
 Command = Literal["train", "plan", "data"]
-
-
-class OneProcess:
-    """Stands in for the `World` in a command that starts no ranks."""
-
-    is_main = True
-    together = nullcontext
-
-    def run_on_main(self, work: Callable[[], T]) -> T:
-        return work()
-
-    local_main_first = run_on_main
 
 
 @dataclass(frozen=True, kw_only=True)

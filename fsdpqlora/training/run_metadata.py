@@ -15,7 +15,7 @@ from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.hf.vision_language import is_vision_language
 from fsdpqlora.model.quantization.experts import QuantizedExperts
-from fsdpqlora.planning.planner import Plan
+from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.report import as_json
 from fsdpqlora.runs.record import KEPT_ON_RESUME, RunRecord
 from fsdpqlora.system.version import VERSION

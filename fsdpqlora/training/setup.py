@@ -10,7 +10,8 @@ from fsdpqlora.data.dataset import TrainingData, show_first_row
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.data.step_source import StepSource
 from fsdpqlora.distributed.world import World
-from fsdpqlora.model.build import Model, stored_tensors
+from fsdpqlora.model.build import Model
+from fsdpqlora.model.cache.supply import stored_tensors
 from fsdpqlora.model.precision import Precision
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
@@ -49,7 +50,9 @@ class TrainingJob(Job):
         probe = self.spec.probe
         shape = (batch_size, self.workload.rows_per_step, world.size, probe.supports_varlen, probe.shares_prefixes)
         samplers = {"train": self.data.training, **self.data.held_out} if self.data else {}
-        loaders = {split: Loader(sampler, *shape, self.model.context_length) for split, sampler in samplers.items()}
+        shares = self.workload.prefix_to_share(self.spec, self.objective) is not None
+        length = self.model.context_length
+        loaders = {split: Loader(sampler, *shape, length, shares) for split, sampler in samplers.items()}
         return StepSource(loaders=loaders, seed=self.model.seed, world=world, make_step=self.objective.make_step)
 
 

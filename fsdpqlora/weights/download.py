@@ -12,6 +12,7 @@ import huggingface_hub as hub
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.hub_errors import failed_download
 from fsdpqlora.system.resources import GIB
+from fsdpqlora.weights.cache.listing import cached_source_files
 
 T = TypeVar("T")
 SPARE_BYTES = 2**28
@@ -30,18 +31,23 @@ def with_repo_files(name: str, snapshot: Path, use: Callable[[set[str]], T]) -> 
         listed = set(hub.list_repo_files(name, revision=snapshot.name))
     except Exception as error:  # the hub's client passes on the errors of its HTTP layer
         try:
-            return use(files_in(snapshot))
+            return use(files_in(snapshot) | cached_source_files(name, snapshot.name))
         except UserError:
             raise failed_download(name, error) from None
     return use(listed)
 
 
-def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
-    repository = snapshot.parent.parent
-    _remove_abandoned_parts(repository)
+def download_sizes(name: str, snapshot: Path, missing: list[str]) -> dict[str, int]:
+    """Returns the bytes to download for each file. Another commit may have brought a file already."""
+    _remove_abandoned_parts(snapshot.parent.parent)
     with hub.utils.disable_progress_bars():
         files = hub.snapshot_download(name, revision=snapshot.name, allow_patterns=missing, dry_run=True)
-    needed = sum(file.file_size or 0 for file in files if file.will_download)
+    return {file.filename: (file.file_size or 0) * file.will_download for file in files}
+
+
+def check_room(name: str, snapshot: Path, missing: list[str]) -> None:
+    repository = snapshot.parent.parent
+    needed = sum(download_sizes(name, snapshot, missing).values())
     free = shutil.disk_usage(repository).free
     if needed and needed + SPARE_BYTES > free:
         raise UserError(

@@ -1,6 +1,7 @@
 """Defines lazy tensors, which read a span of their values on demand, and views of them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -30,6 +31,19 @@ def numel(source: Shaped) -> int:
 
 def read_full(source: LazyTensor) -> Tensor:
     return source.read(range(numel(source))).view(source.shape)
+
+
+def inputs_of(source: LazyTensor) -> list[LazyTensor]:
+    """Returns the lazy tensors that `source` is computed from."""
+    values = (each for value in vars(source).values() for each in (value if isinstance(value, tuple) else [value]))
+    return [value for value in values if hasattr(value, "read") and hasattr(value, "shape")]
+
+
+def walk(source: LazyTensor) -> Iterator[LazyTensor]:
+    """Yields `source` and everything that it is computed from, depth first."""
+    yield source
+    for each in inputs_of(source):
+        yield from walk(each)
 
 
 def chunk_ranges(span: range) -> list[range]:

@@ -1,7 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and fetches its weights. Nothing here imports torch."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from fsdpqlora.runs.record import read_record
 from fsdpqlora.system.files import read_json
 from fsdpqlora.system.hub_errors import explaining_hub_errors
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.download import check_room, download, files_in, with_repo_files
+from fsdpqlora.weights.download import check_room, download, download_sizes, files_in, with_repo_files
 from fsdpqlora.weights.quant_methods import FORMAT_HINT, refuse_unreadable
 
 GENERATION = "generation_config.json"
@@ -105,25 +105,32 @@ class ModelFiles:
 
     def check_room(self) -> None:
         """Refuses a download that the disk cannot hold."""
-        if self._missing():
+        if missing := self.missing():
             with explaining_hub_errors(self.name):
-                check_room(self.name, self.folder, self._missing())
+                check_room(self.name, self.folder, missing)
 
-    def fetch_weights(self) -> list[Path]:
-        if missing := self._missing():
+    def download_sizes(self) -> dict[str, int]:
+        if not (missing := self.missing()):
+            return {}
+        with explaining_hub_errors(self.name):
+            return download_sizes(self.name, self.folder, missing)
+
+    def fetch_weights(self, only: Collection[str] | None = None) -> list[Path]:
+        wanted = [file for file in self.weights if only is None or file in only]
+        if missing := [file for file in self.missing() if file in wanted]:
             log.info(f"Downloading {counted(len(missing), 'weight file')} of {self.name}")
             with explaining_hub_errors(self.name):
                 download(self.name, self.folder, missing)
-        return [self.folder / file for file in self.weights]
+        return [self.folder / file for file in wanted]
 
-    def keys_before_download(self) -> list[str]:
-        """Returns the tensors' names from the index, if the model has one and its weights are still to be fetched."""
-        if not self._missing() or self.weights[0] in WEIGHT_FILES:
-            return []
+    def index_before_download(self) -> dict[str, str]:
+        """Returns each tensor's file by its key, if the model has an index and its weights are still to be fetched."""
+        if not self.missing() or self.weights[0] in WEIGHT_FILES:
+            return {}
         index = next(path for single in WEIGHT_FILES if (path := self.fetch_file(f"{single}.index.json")))
-        return list(read_json(index)["weight_map"])
+        return read_json(index)["weight_map"]
 
-    def _missing(self) -> list[str]:
+    def missing(self) -> list[str]:
         return [file for file in self.weights if self.commit and not (self.folder / file).exists()]
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from fsdpqlora.errors import UserError
 from fsdpqlora.weights.bnb_checkpoint import BnbTensor, group_bnb_tensors
-from fsdpqlora.weights.lazy import LazyStateDict
+from fsdpqlora.weights.cache.converted import ConvertedTensor
+from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor
 from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor, group_mxfp4_tensors
 from fsdpqlora.weights.quant_methods import quant_method
 from fsdpqlora.weights.readers import FileTensor
@@ -19,6 +20,15 @@ COMPANIONS = {
     "fp8": rf"(_scale_inv|\.weight_scale)$|{FOR_SERVING.pattern}",
     "compressed-tensors": rf"\.weight_(scale|shape|global_scale)$|{FOR_SERVING.pattern}",
 }
+
+
+def stored_format(source: LazyTensor) -> str:
+    """Returns "bnb", "bnb_nested" or "mxfp4" for a tensor whose codes are used as they are, and otherwise ""."""
+    if isinstance(source, ConvertedTensor):
+        return source.format
+    if isinstance(source, BnbTensor):
+        return "bnb" if source.nested is None else "bnb_nested"
+    return "mxfp4" if isinstance(source, Mxfp4Tensor) else ""
 
 
 def grouped_keys(keys: list[str], settings: dict[str, Any]) -> list[str]:

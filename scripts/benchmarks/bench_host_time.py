@@ -35,7 +35,7 @@ def step_seconds(config: Config, world: World, rounds: int) -> float:
     job = set_up_job(config, world)
     spec = job.spec
     fused_norm = gpu_kernels(triton=True).rms_norm  # a CPU's is many operators
-    model = assemble_from_files(spec, replace(triton_kernels(torch.device("meta")), rms_norm=fused_norm), world)
+    model = assemble_from_files(spec, None, replace(triton_kernels(torch.device("meta")), rms_norm=fused_norm), world)
     parallelize_and_load(model, MemoryPolicy(), world)
     train_step = TrainStep(model, job.objective, job.optimizer, world)
     step = job.objective.dummy_step([worst_case_batch(2, 2, vocab_size=2)])

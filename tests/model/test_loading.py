@@ -18,6 +18,7 @@ from fsdpqlora.engine import set_up_job
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.cache.supply import stored_tensors
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.weights import lazy
 from fsdpqlora.weights.readers import SafeTensor
@@ -45,7 +46,7 @@ def load_in_small_pieces(config):
         patch.object(SafeTensor, "read", autospec=True, side_effect=SafeTensor.read) as read,
     ):
         spec = set_up_job(config, world).spec
-        model = assemble_from_files(spec, TORCH_KERNELS, world)
+        model = assemble_from_files(spec, stored_tensors(spec), TORCH_KERNELS, world)
         parallelize_and_load(model, MemoryPolicy(), world)
         target = next(target for target in model.load_targets if target.name == "model.layers.1.mlp.down_proj.codes")
         stored = [

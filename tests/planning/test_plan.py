@@ -19,8 +19,8 @@ from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.export.gguf import LlamaCpp
 from fsdpqlora.kernels.gpu.varlen_attention import varlen_attention
 from fsdpqlora.planning.gpus import find_gpu, named_gpu
-from fsdpqlora.planning.op_counter import OpCounter
 from fsdpqlora.planning.planner import Planner
+from fsdpqlora.planning.tracing.op_counter import OpCounter
 from tests.support import commands, hub, toys
 
 TWO_CARDS = "--gpu_memory 23.5 --world_size 2 --host_memory 64 --precision bf16 --batch_size 2"

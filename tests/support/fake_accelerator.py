@@ -27,6 +27,7 @@ from fsdpqlora.engine import set_up_job
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.cache.supply import stored_tensors
 from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
@@ -93,7 +94,7 @@ def load_and_step(config, world, planted):
         patch.object(Quantizer, "optimize_weights", first_guess),
     ):
         (batch,) = own_steps(job, plan, world, 1)
-        model = assemble_from_files(spec, TORCH_KERNELS, world)
+        model = assemble_from_files(spec, stored_tensors(spec), TORCH_KERNELS, world)
         with patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0):  # or a tensor of one value is really moved
             parallelize_and_load(model, plan.policy, world)
         if planted:

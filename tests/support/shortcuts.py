@@ -11,9 +11,10 @@ from fsdpqlora.distributed.dtensor import full_tensor
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.engine import set_up_job
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
+from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.planning.machine import agree_on_machine
 from fsdpqlora.planning.planner import Planner
-from fsdpqlora.planning.trace import _guess
+from fsdpqlora.planning.tracing.trace import _guess
 from fsdpqlora.training import setup
 from fsdpqlora.training.callbacks import sample_loss
 from fsdpqlora.training.preflight import preflight
@@ -33,8 +34,9 @@ def take_steps(config):
     """Trains without the loop, and so without a folder, checkpoint, plot or model card."""
     with join_world(config, config.sharding_strategy) as world:
         job = set_up_job(config, world)
-        plan, kernels, world = preflight(job, agree_on_machine(job.machine, world), world)
-        model = assemble_from_files(job.spec, kernels, world)
+        with WeightSupply(job.spec, world.device, world) as supply:
+            plan, kernels, world = preflight(job, agree_on_machine(job.machine, world), supply, world)
+            model = assemble_from_files(job.spec, supply.tensors(), kernels, world)
         parallelize_and_load(model, plan.policy, world)
         train_step = TrainStep(model, job.objective, job.optimizer, world)
         steps = job.step_source(plan.batch_size, world).training(START, job.steps)

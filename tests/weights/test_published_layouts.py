@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.model.build import stored_tensors
+from fsdpqlora.model.cache.supply import stored_tensors
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.precision import precision_named
 from fsdpqlora.model.spec import ModelSpec

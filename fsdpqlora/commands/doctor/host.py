@@ -15,6 +15,8 @@ from fsdpqlora.config.flags import is_non_default
 from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError, counted, first_line
 from fsdpqlora.system.resources import GIB, free_memory, usable_cores
+from fsdpqlora.weights.cache.listing import cached_source_files, weights_folder
+from fsdpqlora.weights.cache.storage import free_bytes
 from fsdpqlora.weights.locate import ModelFiles
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -64,14 +66,27 @@ def check_compiler() -> Finding:
     return warn_if(tried.returncode != 0, "compiler", f"{compiler} {verdict} against Python.h", fix)
 
 
+def _check_room(files: ModelFiles) -> Finding:
+    if files.commit and cached_source_files(files.name, files.commit):
+        return Finding("hub", "ok", f"{files.name} is available, and has an entry in the weight cache")
+    try:
+        files.check_room()
+    except UserError as error:
+        if free_bytes(weights_folder()) < sum(files.download_sizes().values()) / 4:  # not even 4 of the 16 bits fit
+            raise
+        return Finding(
+            "hub", "warning", error.cause, "The weight cache alone may fit: `fsdpqlora plan` gives its size."
+        )
+    return Finding("hub", "ok", f"the files of {files.name} are available")
+
+
 def check_hub(config: ModelConfig) -> Finding:
     if is_non_default(config, "model_name"):
         try:
             files = ModelFiles.locate(config)
-            files.check_room()
+            return _check_room(files)
         except UserError as error:
             return problem_from("hub", error)
-        return Finding("hub", "ok", f"the files of {files.name} are available")
     endpoint = hub.constants.ENDPOINT
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url("openai-community/gpt2", "config.json"), timeout=10)

@@ -113,8 +113,9 @@ class ExpertLora(nn.Module):
         b = b.unflatten(1, (-1, self.experts)).permute(2, 1, 0)
         return (b.mT, a) if self._is_swapped else (a.mT, b)
 
-    def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        down, up = self.factors(self.a, self.b)
+    def forward(self, x: Tensor, groups: Groups, experts: range) -> Tensor:
+        """`groups` has the rows of these `experts`."""
+        down, up = (factor[experts.start : experts.stop] for factor in self.factors(self.a, self.b))
         # The long dimension goes innermost, so that the kernels' loads are contiguous.
         down = down.mT.to(self.compute_dtype, copy=True, memory_format=torch.contiguous_format).mT
         up = up.to(self.compute_dtype, copy=True, memory_format=torch.contiguous_format)

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.kernels.grouped_reference import Groups
+from fsdpqlora.model.experts.exchange import TokenExchange
 from fsdpqlora.model.experts.grouped import Combine, Dispatch, FrozenGroupedLinear, GroupedLinear, Routing, to_tokens
+from fsdpqlora.model.experts.in_place import run_in_place
 from fsdpqlora.model.hf.moe import ExpertsLayout
 from fsdpqlora.model.quantization.experts import QuantizedExperts
-from fsdpqlora.model.slicing import in_slices
+from fsdpqlora.model.quantization.linear import frozen_parameter
+from fsdpqlora.model.slicing import even_slices, in_slices
 
 
 def replace_experts(model: nn.Module, layouts: dict[str, ExpertsLayout], dtype: torch.dtype) -> None:
@@ -37,6 +40,8 @@ class Experts(nn.Module):
         # The adapters, by projection. They belong to the block's FSDP group, so they are not submodules.
         self.adapters: dict[str, Any] = {}
         self.slice_tokens = 0
+        self.own = range(layout.num_experts)  # the experts whose projections this module holds
+        self.exchange: TokenExchange | None = None  # set if other ranks hold the other experts
         self._activation = _activation_of(original, layout)
         self.register_buffer("load", torch.zeros(layout.num_experts, dtype=torch.int64), persistent=False)
         for name, weight in original.named_parameters():
@@ -46,9 +51,29 @@ class Experts(nn.Module):
     def use_slices(self, slice_tokens: int) -> None:
         self.slice_tokens = slice_tokens
 
+    @property
+    def is_frozen(self) -> bool:
+        return not any(weight.requires_grad for weight in self.parameters())
+
+    def keep_own_experts(self, exchange: TokenExchange) -> None:
+        """Shrinks the frozen projections to this rank's experts. Call it before they get memory."""
+        count = self.layout.num_experts // exchange.size
+        self.own = range(exchange.rank * count, (exchange.rank + 1) * count)
+        self.exchange = exchange
+        for name in self.layout.shapes:
+            weight = getattr(self, name)
+            if isinstance(weight, QuantizedExperts):
+                weight.keep_part(exchange.rank, exchange.size)
+            else:
+                setattr(self, name, frozen_parameter(count, *weight.shape[1:], dtype=weight.dtype))
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes [tokens, hidden_size], and each token's experts and their weights as [tokens, top_k]."""
         x = hidden_states.to(self.compute_dtype)
+        if self.exchange:
+            bias = self._down_bias(x, top_k_index, top_k_weights)
+            out = run_in_place(self, x, top_k_index, top_k_weights)
+            return (out if bias is None else out.add_(bias)).to(hidden_states.dtype)
         if not self.slice_tokens:
             return self.run(x, top_k_index, top_k_weights).to(hidden_states.dtype)
         owners = (self, *self.adapters.values())
@@ -57,27 +82,17 @@ class Experts(nn.Module):
         def run(rows: slice, is_backward: bool, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
             return self.run(x, top_k_index, top_k_weights, output_is_unused=is_backward)
 
-        out = in_slices(run, [x, top_k_index, top_k_weights], trainable, self.slice_tokens, x.dtype)
+        out = in_slices(
+            run, [x, top_k_index, top_k_weights], trainable, even_slices(len(x), self.slice_tokens), x.dtype
+        )
         return out.to(hidden_states.dtype)
 
     def run(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, output_is_unused: bool = False) -> Tensor:
-        layout = self.layout
-        routing = Routing.of(top_k_index, layout.num_experts)
-        if self.training:
-            self.load += routing.groups.offsets.diff()  # recomputation counts tokens twice, which keeps the shares
+        routing = Routing.of(top_k_index, self.layout.num_experts)
+        self.count_load(routing.groups.offsets)
         weights = top_k_weights.flatten().index_select(0, routing.choices)[:, None].to(x.dtype)
-        rows = Dispatch.apply(x, routing)
-        inner = self._project(layout.up, rows * weights if layout.is_llama4 else rows, routing.groups)
-        del rows
-        if layout.has_bias:
-            inner += _bias_per_row(getattr(self, f"{layout.up}_bias"), routing.experts).to(x.dtype)
-        inner = self._activation(inner).to(x.dtype)
-        if not layout.is_llama4:
-            inner = inner * weights  # weighting first means that `down_proj`'s output need not be saved
-        bias = None
-        if layout.has_bias:
-            by_expert = x.new_zeros(len(x), layout.num_experts).scatter(1, top_k_index, top_k_weights.to(x.dtype))
-            bias = by_expert @ self.down_proj_bias.to(x.dtype)
+        inner = self._inner(Dispatch.apply(x, routing), weights, routing.experts, routing.groups)
+        bias = self._down_bias(x, top_k_index, top_k_weights)
         is_frozen = not getattr(self.down_proj, "requires_grad", False)
         rows = self._project("down_proj", inner, routing.groups, defers=True)
         out = Combine.apply(rows, routing)
@@ -91,12 +106,40 @@ class Experts(nn.Module):
                 to_tokens(rows, routing.rows, out.detach())
         return out if bias is None else out.add_(bias)
 
+    def run_rows(
+        self, rows: Tensor, weights: Tensor, experts: Tensor, groups: Groups, output_is_unused: bool = False
+    ) -> Tensor:
+        """Returns the weighted outputs of rows that are sorted by their `own` expert, without `down_proj`'s bias."""
+        return self._project("down_proj", self._inner(rows, weights, experts, groups), groups, defers=output_is_unused)
+
+    def count_load(self, offsets: Tensor) -> None:
+        if self.training:  # recomputation counts tokens twice, which keeps the shares
+            self.load[self.own.start : self.own.stop].add_(offsets.diff())
+
+    def _inner(self, rows: Tensor, weights: Tensor, experts: Tensor, groups: Groups) -> Tensor:
+        """Returns the input of `down_proj`."""
+        layout = self.layout
+        inner = self._project(layout.up, rows * weights if layout.is_llama4 else rows, groups)
+        del rows
+        if layout.has_bias:
+            bias = getattr(self, f"{layout.up}_bias")[self.own.start : self.own.stop]
+            inner += _bias_per_row(bias, experts).to(weights.dtype)
+        inner = self._activation(inner).to(weights.dtype)
+        # Weighting first means that `down_proj`'s output need not be saved.
+        return inner if layout.is_llama4 else inner * weights
+
+    def _down_bias(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
+        if not self.layout.has_bias:
+            return None
+        by_expert = x.new_zeros(len(x), self.layout.num_experts).scatter(1, top_k_index, top_k_weights.to(x.dtype))
+        return by_expert @ self.down_proj_bias.to(x.dtype)
+
     def _project(self, name: str, x: Tensor, groups: Groups, defers: bool = False) -> Tensor:
         """Applies a projection. With `defers`, the caller adds the frozen product, which the gradient still covers."""
         weight = getattr(self, name)
         if isinstance(weight, Tensor) and weight.requires_grad:
             return GroupedLinear.apply(x, self._dense(name), groups, self.kernels)
-        adapted = self.adapters[name](x, groups) if name in self.adapters else None
+        adapted = self.adapters[name](x, groups, self.own) if name in self.adapters else None
         return FrozenGroupedLinear.apply(x, adapted, partial(self._multiply, name, groups, defers))
 
     def _dense(self, name: str) -> Tensor:

@@ -13,9 +13,9 @@ from fsdpqlora.model.quantization.apply import quantizer_of
 from fsdpqlora.model.quantization.experts import QuantizedExperts
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.model.quantization.mxfp4 import Mxfp4Linear
-from fsdpqlora.weights.bnb_checkpoint import BnbTensor
 from fsdpqlora.weights.lazy import Joined, LazyStateDict, LazyTensor, split_into, transposed
 from fsdpqlora.weights.mxfp4_checkpoint import Mxfp4Tensor
+from fsdpqlora.weights.quantized_files import stored_format
 from fsdpqlora.weights.random_init import RandomTensor
 
 
@@ -27,22 +27,22 @@ def quantize_experts(modules: dict[str, Experts], sources: LazyStateDict, config
         (name, projection): _matrices(sources[f"{name}.{projection}"], experts.layout, projection)
         for name, experts in modules.items()
         for projection in experts.layout.shapes
-        if not getattr(experts, projection).requires_grad
+        if f"{name}.{projection}" in sources and not getattr(experts, projection).requires_grad
     }
     # transformers cannot quantize experts, so 16-bit experts are deliberate only if other experts are in 4 bits.
-    in_4_bits = {key: parts for key, parts in matrices.items() if isinstance(parts[0], BnbTensor)}
+    in_4_bits = {key: parts for key, parts in matrices.items() if "bnb" in stored_format(parts[0])}
     for (name, projection), parts in (in_4_bits or matrices).items():
         experts = modules[name]
         source = sources[f"{name}.{projection}"]
         first = parts[0]
         linear = nn.Linear(first.shape[1], first.shape[0], bias=False, device="meta")
         with torch.device("meta"):
-            if isinstance(source, Mxfp4Tensor) or (has_mxfp4 and isinstance(source, RandomTensor)):
+            if stored_format(source) == "mxfp4" or (has_mxfp4 and isinstance(source, RandomTensor)):
                 matrix: QuantizedLinear = Mxfp4Linear(linear, experts.compute_dtype)
             else:
                 settings = config
-                if isinstance(first, BnbTensor):
-                    settings = replace(config, double_quant=first.nested is not None)
+                if "bnb" in stored_format(first):
+                    settings = replace(config, double_quant=stored_format(first) == "bnb_nested")
                 matrix = quantizer.replacing(linear, settings, experts.compute_dtype)
         quantized = QuantizedExperts(matrix, len(parts), experts.layout.num_experts)
         delattr(experts, projection)

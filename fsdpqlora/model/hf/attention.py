@@ -54,10 +54,8 @@ def document_attention(
     if context.unshare_indices is None or context.share_indices is None:
         return attend(query, key, value), None
     # Only attention sees a shared prefix once for each sequence, so every kernel works as it is.
-    # While generating, layers may lie on several GPUs.
-    unshare, share = (indices.to(query.device) for indices in (context.unshare_indices, context.share_indices))
-    whole = (each.transpose(1, 2).index_select(1, unshare).transpose(1, 2) for each in (query, key, value))
-    return attend(*whole).index_select(1, share), None
+    whole = (context.unshare(each.squeeze(0).transpose(0, 1)).transpose(0, 1)[None] for each in (query, key, value))
+    return attend(*whole).index_select(1, context.share_indices.to(query.device)), None
 
 
 def _varlen_attention(
@@ -103,6 +101,8 @@ def _varlen_attention(
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None) -> Tensor:
     length = q.shape[2]
+    if (width := v.shape[3]) < q.shape[3]:  # the fused kernels need equal heads, which latent attention lacks
+        return _attend(q, k, nn.functional.pad(v, (0, q.shape[3] - width)), scale, dropout, window)[..., :width]
     if not window or window >= length:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, dropout_p=dropout)
     visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)

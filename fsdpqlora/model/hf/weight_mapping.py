@@ -12,8 +12,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.model.hf.modules import is_transposed
 from fsdpqlora.model.hf.separate_experts import fused_keys, join_experts
-from fsdpqlora.weights.bnb_checkpoint import BnbTensor
 from fsdpqlora.weights.lazy import Joined, LazyStateDict, LazyTensor, Transposed, chunk_ranges, numel, parts_of
+from fsdpqlora.weights.quantized_files import stored_format
 
 MISMATCH_FIX = "Check that config.json and the weights belong to the same model."
 # Constants that older files hold and models now compute.
@@ -67,18 +67,21 @@ def check_names(model: Any, keys: list[str], origin: str) -> None:
     _refuse_wrong_names(model, state, names, f"By their index, the weights of {origin}", fix)
 
 
-def map_weights(model: Any, stored: LazyStateDict, origin: str) -> LazyStateDict:
-    """Returns a source for every name in the model's state, tied ones included."""
+def map_weights(model: Any, stored: LazyStateDict, origin: str, is_partial: bool = False) -> LazyStateDict:
+    """Returns a source for every name in the model's state, tied ones included, or for those in a partial `stored`."""
     state = model.state_dict(keep_vars=True)
     renamer = _Renamer(model, state)
     found = renamer.by_model_names(renamer.with_experts_joined(stored))
+    if is_partial:
+        wanted = {id(state[name]) for name in found if name in state}
+        state = {name: tensor for name, tensor in state.items() if id(tensor) in wanted}
     _refuse_wrong_names(model, state, found, f"The weights of {origin}", MISMATCH_FIX)
     sources: LazyStateDict = {}
     for names in weight_aliases(state):
         name, *others = [name for name in names if name in found]
         source = found[name]
         shape = tuple(state[name].shape)
-        if isinstance(source, BnbTensor) and is_transposed(model.get_submodule(name.rpartition(".")[0])):
+        if "bnb" in stored_format(source) and is_transposed(model.get_submodule(name.rpartition(".")[0])):
             source = Transposed(source)  # bitsandbytes stores [out, in]
         if source.shape != shape:
             raise UserError(f"{name} in {origin} has the shape {source.shape}, not {shape}.", MISMATCH_FIX)

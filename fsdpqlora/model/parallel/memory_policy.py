@@ -1,4 +1,4 @@
-"""Says how many layers are recomputed or offloaded, and which."""
+"""Says how many layers are recomputed, offloaded or streamed from the disk, and which."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,20 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class MemoryPolicy:
     recomputed: int = 0  # the first layers, because the backward pass needs the last layer's activations immediately
-    offloaded: int = 0
+    offloaded: int = 0  # to RAM
     activations_offloaded: int = 0
     max_tokens: int = 0  # the largest micro-batch, which sizes the host's activation buffers
     slice_tokens: int = 0  # how many tokens a layer processes at a time. 0 turns slicing off
     embedding_on_host: bool = False
+    experts_in_place: bool = False
+    on_disk: int = 0  # beside the offloaded layers
+    prefetches: bool = True  # without room for two layers, a layer from the disk is fetched only when it is needed
 
-    def offloaded_layers(self, movable: Sequence[int]) -> list[int]:
-        return evenly_spaced(self.offloaded, movable)
+    def disk_layers(self, streamable: Sequence[int]) -> list[int]:
+        return evenly_spaced(self.on_disk, streamable)
+
+    def offloaded_layers(self, movable: Sequence[int], on_disk: Sequence[int]) -> list[int]:
+        return evenly_spaced(self.offloaded, [index for index in movable if index not in on_disk])
 
     def activation_layers(self, layers: int) -> list[int]:
         """Returns the layers to offload activations from. It avoids the last two, which are needed again first."""

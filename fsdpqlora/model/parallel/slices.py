@@ -16,7 +16,7 @@ from fsdpqlora.model.adapters.linear import AdaptedLinear, recomputable
 from fsdpqlora.model.context import current_context, forward_context
 from fsdpqlora.model.hf.same_code import same_code
 from fsdpqlora.model.precision import Precision
-from fsdpqlora.model.slicing import in_slices
+from fsdpqlora.model.slicing import even_slices, in_slices
 
 
 def can_slice(layer: Any) -> bool:
@@ -66,13 +66,14 @@ class SlicedMlp:
                 self._mlp.down_proj.output_is_unused = False
 
         # In Llama's layer nothing else has saved x, so its gradient can overwrite it.
-        weights = self._trainable_weights()
-        return in_slices(forward, [x], weights, self._slice_tokens, self._precision.compute, self._is_llama_layer)
+        weights = [*trainable_weights(self._norm), *trainable_weights(self._mlp)]
+        slices = even_slices(x.shape[1], self._slice_tokens)
+        return in_slices(forward, [x], weights, slices, self._precision.compute, self._is_llama_layer)
 
-    def _trainable_weights(self) -> list[Tensor]:
-        adapters = [module.adapter for module in self._mlp.children() if isinstance(module, AdaptedLinear)]
-        modules = [self._norm, self._mlp, *adapters]
-        return [weight for module in modules for weight in module.parameters() if weight.requires_grad]
+
+def trainable_weights(root: nn.Module) -> list[Tensor]:
+    adapters = [module.adapter for module in root.modules() if isinstance(module, AdaptedLinear)]
+    return [weight for module in (root, *adapters) for weight in module.parameters() if weight.requires_grad]
 
 
 def _unchanged(hidden_states: Tensor) -> Tensor:

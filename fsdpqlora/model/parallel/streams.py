@@ -28,6 +28,12 @@ class CopyStream:
         """Makes the compute stream wait, and not the host."""
         self._module.current_stream().wait_event(copies)
 
+    @staticmethod
+    def synchronize(copies: Any) -> None:
+        """Makes the calling thread wait. On a CPU there is no event, because the copies are already done."""
+        if copies is not None:
+            copies.synchronize()
+
 
 def before_backward(module: nn.Module, callback: Callable[[], None]) -> None:
     def watch(module: nn.Module, inputs: Any, outputs: Any) -> None:

@@ -17,8 +17,9 @@ from fsdpqlora.model.quantization.hqq import HqqLinear
 from fsdpqlora.model.quantization.int8 import Int8Matmul, LastInput, int8_matmuls
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.bnb_checkpoint import BnbSettings, BnbTensor
+from fsdpqlora.weights.bnb_checkpoint import BnbSettings
 from fsdpqlora.weights.lazy import LazyStateDict, transposed
+from fsdpqlora.weights.quantized_files import stored_format
 
 LARGE_WEIGHT_NUMEL = 2**22  # more than any norm or router has
 # These layers and the routers stay in 16 bits. They are tiny, and a small error in them changes other layers' inputs.
@@ -50,21 +51,21 @@ def quantize(
     nonstandard_linears: frozenset[str],
     bnb_settings: BnbSettings | None,
 ) -> list[str]:
-    """Replaces the frozen linear layers, and adds a source for the `codes` of each.
+    """Replaces the frozen linear layers that `sources` has, and adds a source for the `codes` of each.
 
     Returns the sensitive layers that stay in 16 bits, by their names within a decoder layer.
     """
     quantizer = quantizer_of(config)
     assert quantizer
     linears = linear_layers(model, nonstandard_linears)
+    linears = {name: linear for name, linear in linears.items() if f"{name}.weight" in sources}
     weights = {}
     for name, linear in linears.items():
         source = sources[f"{name}.weight"]
         weights[name] = transposed(source) if is_transposed(linear) else source
     # Maps each layer that the files hold quantized to whether it has double quantization.
-    prequantized = {
-        name: source.nested is not None for name, source in weights.items() if isinstance(source, BnbTensor)
-    }
+    formats = {name: stored_format(source) for name, source in weights.items()}
+    prequantized = {name: form == "bnb_nested" for name, form in formats.items() if "bnb" in form}
     if bnb_settings and not prequantized:  # before the download, config.json tells what the files will hold
         prequantized = {name: bnb_settings.double_quant for name in linears if bnb_settings.covers(name)}
     as_stored = {nested: replace(config, double_quant=nested) for nested in set(prequantized.values())}

@@ -28,6 +28,7 @@ class QuantizedExperts(nn.Module):
         vars(self)["matrix"] = matrix  # not registered, because it has memory only while a matrix is being loaded
         self.matrices = matrices
         self.experts = experts
+        self.part = 0  # which of the equal parts of the layer's experts this is
         self.shape = (experts, matrix.out_features * matrices // experts, matrix.in_features)
         for name, tensor in (*matrix.named_parameters(), *matrix.named_buffers()):
             if name.endswith("table"):  # all matrices share the tables
@@ -35,6 +36,15 @@ class QuantizedExperts(nn.Module):
             else:
                 stacked = frozen_parameter(matrices * len(tensor), *tensor.shape[1:], dtype=tensor.dtype)
                 self.register_parameter(name, stacked)
+
+    def keep_part(self, part: int, parts: int) -> None:
+        """Shrinks the stack to one of `parts` equal parts. Call it before the stack gets memory."""
+        self.part = part
+        self.matrices //= parts
+        self.experts //= parts
+        self.shape = (self.experts, *self.shape[1:])
+        for name, whole in list(self.named_parameters()):
+            setattr(self, name, frozen_parameter(len(whole) // parts, *whole.shape[1:], dtype=whole.dtype))
 
     @property
     def kind(self) -> WeightKind:
@@ -52,7 +62,7 @@ class QuantizedExperts(nn.Module):
             rows = local_rows(parameter)
             each = len(parameter) // self.matrices
             wanted.update(range(rows.start // each, math.ceil(rows.stop / each)))
-        parts = parts_of(source)
+        parts = parts_of(source)[self.part * self.matrices :]
         # A rank with no rows still needs the tables.
         return [(parts[index], _MatrixWriter(self, index, parts[index], device)) for index in sorted(wanted or {0})]
 

@@ -20,6 +20,7 @@ CALLBACKS = [
     "console_logger:ConsoleLogger",
     "int8_check:Int8Check",
     "expert_load:ExpertLoad",
+    "disk_pace:DiskPace",
     "profiler:Profiler",  # closes before the final divergence check
     "divergence:DivergenceGuard",
     "best_result:BestResult",

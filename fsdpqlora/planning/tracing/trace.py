@@ -17,6 +17,8 @@ from fsdpqlora.data.batch import worst_case_batch
 from fsdpqlora.errors import first_line
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels
 from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
+from fsdpqlora.model.experts.exchange import TokenExchange
+from fsdpqlora.model.experts.in_place import USUAL_LOAD
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.lm_head import CHUNK_BYTES
 from fsdpqlora.model.parallel.fsdp import allocate
@@ -24,8 +26,8 @@ from fsdpqlora.model.parallel.host_memory import HOST
 from fsdpqlora.model.parallel.streams import before_backward
 from fsdpqlora.model.quantization.int8 import int8_matmuls
 from fsdpqlora.objectives.base import Objective
-from fsdpqlora.planning.op_counter import OpCounter, PhaseStats
-from fsdpqlora.planning.proxy_model import ProxyModel
+from fsdpqlora.planning.tracing.op_counter import OpCounter, PhaseStats
+from fsdpqlora.planning.tracing.proxy_model import ProxyModel
 from fsdpqlora.system.logging import log
 
 
@@ -57,6 +59,18 @@ class TraceInputs(NamedTuple):
     on_gpu: bool
     triton: bool
     has_bf16: bool
+    expert_shards: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CountedExchange(TokenExchange):
+    counter: OpCounter
+
+    def all_gather_into(self, gathered: Tensor, own: Tensor) -> None:
+        self.counter.count_exchange(gathered.nbytes - own.nbytes)
+
+    def reduce_scatter_into(self, own: Tensor, gathered: Tensor) -> None:
+        self.counter.count_exchange(gathered.nbytes - own.nbytes)
 
 
 class Tracer:
@@ -104,6 +118,9 @@ class Tracer:
         model = self._proxy.model
         counter = OpCounter(inputs.longest, inputs.documents)
         self._counter = counter
+        for experts in model.experts:
+            if experts.exchange:  # the usual load fills a slice, and so needs as much memory as any load
+                experts.exchange = _CountedExchange(None, 0, experts.exchange.size, USUAL_LOAD, counter=counter)
         objective = self._objective
         largest = worst_case_batch(inputs.tokens, inputs.longest, vocab_size=2, shares_prefixes=inputs.shares_prefixes)
         step = objective.dummy_step([largest])

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fsdpqlora.model.build import MetaModel, assemble, build_meta_model
-from fsdpqlora.model.experts.layer import Experts
+from fsdpqlora.model.experts.exchange import TokenExchange
 from fsdpqlora.model.hf.modules import find_layers
 from fsdpqlora.model.parallel.block import Block
+from fsdpqlora.model.parallel.placement import Slot, own_experts
 from fsdpqlora.model.quantization.experts import QuantizedExperts
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.model.spec import ModelSpec
@@ -21,10 +22,11 @@ class WeightShape(NamedTuple):
     rows: int
     row_values: int
     itemsize: int
+    is_quantized: bool = False
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "WeightShape":
-        return cls(len(tensor), math.prod(tensor.shape[1:]), tensor.itemsize)
+    def of(cls, tensor: Tensor, is_quantized: bool = False) -> "WeightShape":
+        return cls(len(tensor), math.prod(tensor.shape[1:]), tensor.itemsize, is_quantized)
 
     def shard_bytes(self, shards: int) -> int:
         return math.ceil(self.rows / shards) * self.row_values * self.itemsize
@@ -35,41 +37,46 @@ class WeightShapes:
     """Holds the shapes of one layer's weights, or of the weights outside the layers."""
 
     frozen: list[WeightShape]
+    own_experts: list[WeightShape]  # this rank's experts in place, which are not among `frozen`
     trained: list[WeightShape]
     adapters: list[WeightShape]
     buffer_bytes: int
     quantized_values: int
-    expert_values: int
 
     @classmethod
-    def of(cls, modules: list[nn.Module], adapters: list[nn.Parameter]) -> "WeightShapes":
-        in_order = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
-        weights = [weight for weight in in_order if weight not in set(adapters)]
-        experts = [module.layout for module in modules if isinstance(module, Experts)]
+    def of(cls, modules: list[nn.Module], adapters: list[nn.Parameter], experts: list[Slot]) -> "WeightShapes":
+        slots = (Slot(module, name) for module in modules for name, _ in module.named_parameters(recurse=False))
+        apart = {*adapters, *(slot.tensor for slot in experts)}
+        weights = {slot.tensor: slot.is_quantized for slot in slots if slot.tensor not in apart}
         return cls(
-            [WeightShape.of(weight) for weight in weights if not weight.requires_grad],
+            [WeightShape.of(weight, weights[weight]) for weight in weights if not weight.requires_grad],
+            [WeightShape.of(slot.tensor, slot.is_quantized) for slot in experts],
             [WeightShape.of(weight) for weight in weights if weight.requires_grad],
             [WeightShape.of(weight) for weight in adapters],
             sum(max(512, buffer.nbytes) for module in modules for buffer in module.buffers(recurse=False)),
             sum(math.prod(module.shape) for module in modules if isinstance(module, QUANTIZED)),
-            sum(layout.num_experts * math.prod(shape) for layout in experts for shape in layout.shapes.values()),
         )
 
 
 class ProxyModel:
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, expert_shards: int = 1) -> None:
+        """With `expert_shards` above 1, the experts stay in place on that many ranks."""
         meta_model = build_meta_model(spec)
         self.spec = spec
         self.values = sum(weight.numel() for weight in meta_model.model.parameters())
         self.kinds = _first_of_each_kind(meta_model, spec)  # for each layer, the index of the first similar layer
         self.model = assemble(spec, _without_repeats(meta_model, self.kinds))
+        self.expert_shards = expert_shards
+        if expert_shards > 1:
+            self.model.keep_experts_in_place(TokenExchange(None, 0, expert_shards))
         self.blocks: dict[int, Block] = {kind: self.model.blocks[kind] for kind in self.kinds}
         self.layers = {
-            kind: WeightShapes.of(list(block.modules()), list(block.adapters.parameters()))
+            kind: WeightShapes.of(list(block.modules()), list(block.adapters.parameters()), own_experts(block.layer))
             for kind, block in self.blocks.items()
         }
         inside = {module for block in self.model.blocks for module in block.modules()}
-        self.outside = WeightShapes.of([module for module in self.model.module.modules() if module not in inside], [])
+        outside = [module for module in self.model.module.modules() if module not in inside]
+        self.outside = WeightShapes.of(outside, [], [])
         embedding = self.model.movable_embedding
         self.movable_embedding_bytes = embedding.weight.nbytes if embedding else 0
         self.weight_kinds = sorted({each.kind for each in self.model.module.modules() if isinstance(each, QUANTIZED)})

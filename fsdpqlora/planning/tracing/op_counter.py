@@ -59,6 +59,7 @@ class PhaseStats:
     dequantized: int = 0  # the number of dequantized values
     weight_traffic: int = 0  # bytes of the quantized codes, and of the weight in the compute dtype or in INT8
     operators: int = 0
+    exchanged: int = 0  # bytes that this rank receives for its experts in place
 
 
 class OpCounter(TorchDispatchMode):
@@ -75,6 +76,10 @@ class OpCounter(TorchDispatchMode):
 
     def so_far(self) -> PhaseStats:
         return replace(self._now)
+
+    def count_exchange(self, size: int) -> None:
+        self._now.exchanged += size
+        self._now.operators += 1
 
     def dequantizing(self, dequantize: Callable[[QuantizedWeight, torch.dtype], Tensor]) -> Callable[..., Tensor]:
         """Wraps `dequantize`, whose traffic does not grow with the tokens. Each shape runs only once."""

@@ -1,0 +1,1 @@
+"""Stores quantized models on disk. `model/cache` decides what goes into an entry."""
