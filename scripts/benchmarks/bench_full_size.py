@@ -1,6 +1,6 @@
 """Trains a large model of random weights from the disk, and prints the time and the RAM that its steps take.
 
-    python -m scripts.benchmarks.bench_full_size examples/shapes/llama-2-70b --host_memory 8 --context_length 128
+    python -m scripts.benchmarks.bench_full_size examples/shapes/llama-2-70b --host_memory 15 --context_length 128
 
 The weights are written straight into a temporary weight cache. Exits 1 if the run takes more RAM than was planned.
 """

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import fsdpqlora
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("--rows_per_step", type=int, default=16)
     parser.add_argument("--steps", type=int, default=3)
     arguments = parser.parse_args()
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)  # so that `train` runs in this process
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "rows.jsonl")
         write_examples(data, arguments.steps * arguments.rows_per_step, arguments.shared, arguments.own)
