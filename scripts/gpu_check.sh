@@ -104,6 +104,9 @@ if $toy; then
   options=(tests/parity/test_int8_runs.py tests/model/test_host_memory.py -m "gpu_check and not slow")
   moe=(examples/shapes/toy-moe --layers 1 --context_length 8 --batch_size 1)
   experts=(tests/parity/test_moe.py -k "its_merge and torch and gpt_oss")
+  exchange=(--hidden_size 64 --expert_bytes 100000 --tokens 8)
+  streaming=(examples/shapes/toy --layers 4 --disk_layers 4 --context_length 8)
+  full_size=(-m "gpu_check and not slow" -k "not cache")
   preferences=(-k "dpo-1")
   answers=(-k "streamed and qlora")
   matmuls=(--shapes toy --tokens 8)
@@ -121,6 +124,9 @@ else
   options=("${workers[@]}" tests/parity/test_int8_runs.py tests/parity/test_slices.py tests/model/test_host_memory.py -m gpu_check)
   moe=(examples/shapes/gpt-oss-120b --layers 4 --context_length 2048 --rows_per_step $((2 * gpus)))
   experts=("${workers[@]}" tests/parity/test_moe.py tests/weights/test_quantized_files.py tests/model/test_mixers.py -k "(its_merge and triton) or flash")
+  exchange=()
+  streaming=(examples/shapes/llama-2-70b --layers 12 --disk_layers 12 --context_length 2048 --rows_per_step "$gpus")
+  full_size=("${workers[@]}" -m gpu_check)
   preferences=("${workers[@]}" -k "dpo-1 or kto-1 or orpo-1 or simpo-1 or 16_bits")
   answers=("${workers[@]}" -k "llama or gpt_oss or qwen3_5 or streamed or pefts")
   matmuls=(--shapes 70B --tokens 256 4096)
@@ -137,6 +143,11 @@ step "timings of the INT8, fused and grouped matmuls" 120 "$engine peft" \
 step "timings of the links" 50 "$engine" \
   "$python" -m torch.distributed.run --standalone --nproc_per_node $((gpus ? gpus : 2)) -m scripts.benchmarks.bench_links
 step "70B, planned and measured" 200 "$engine" "$python" -m scripts.checks.check_plan "${large[@]}"
+
+step "timings of the exchange of tokens" 40 "$engine" \
+  "$python" -m torch.distributed.run --standalone --nproc_per_node $((gpus ? gpus : 2)) -m scripts.benchmarks.bench_exchange "${exchange[@]}"
+step "timings of layers from the disk" 150 "$engine" \
+  "$python" -m scripts.benchmarks.bench_full_size "${streaming[@]}" --max_steps 3
 
 backend=nccl
 if ((gpus < 2)); then
@@ -159,6 +170,9 @@ step "column flags, from plan to merge" 120 "$tests" "${pytest[@]}" -m gpu_check
 step "INT8, slices and the host's embedding" 150 "$tests" "${pytest[@]}" "${options[@]}"
 step "an MoE, planned and measured" 150 "$engine" "$python" -m scripts.checks.check_plan "${moe[@]}"
 step "adapters on experts, FP8 and MXFP4" 150 "$tests" "${pytest[@]}" -m gpu_check "${experts[@]}"
+SHARE_GPU=$backend step "experts in place, the weight cache, DeepSeek and a common prefix" 180 "$tests trl datasets" \
+  "${pytest[@]}" "${full_size[@]}" tests/parity/test_{experts_in_place,deepseek,common_prefix}.py \
+  tests/model/test_streaming.py tests/weights/test_cache.py
 step "preference tuning, against TRL" 120 "$tests trl datasets" \
   "${pytest[@]}" -m gpu_check tests/objectives/test_against_trl.py "${preferences[@]}"
 step "eval, streamed layers and NF4" 120 "$tests trl" \
@@ -168,7 +182,7 @@ step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmark
 
 ((gpus == 0)) && not_exercised+=("Any GPU: compiled kernels, pinned memory, copy streams, the dry run and the GPU's allowances")
 [[ $backend == nccl ]] || not_exercised+=("NCCL")
-((gpus < 2)) && not_exercised+=("Traffic between two GPUs: peer-to-peer, its speed, and NCCL's buffers for it")
+((gpus < 2)) && not_exercised+=("Traffic between two GPUs: peer-to-peer, its speed, the exchange of tokens, and NCCL's buffers for it")
 [[ $card == *4090* ]] || not_exercised+=("The speed of the 4090's tiles on a 4090")
 not_exercised+=("Several machines, downloads, wandb, doctor, and the tests that are marked SKIPPED above")
 printf '%s\n' "== summary" "${summary[@]}" "== not exercised" "${not_exercised[@]}" | tee -a "$report"

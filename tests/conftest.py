@@ -22,7 +22,14 @@ from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.shortcuts import WithShortcuts, take_steps  # noqa: E402
 
 # The slow tests in these files plan full-size models or try many architectures.
-MODEL_SWEEPS = ("test_plan.py", "test_traced.py", "test_families.py", "test_moe.py")
+MODEL_SWEEPS = (
+    "test_plan.py",
+    "test_traced.py",
+    "test_full_size.py",
+    "test_families.py",
+    "test_moe.py",
+    "test_experts_in_place.py",
+)
 
 
 def pytest_addoption(parser):
@@ -55,6 +62,13 @@ def own_cache(tmp_path_factory):
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def weight_cache(tmp_path, monkeypatch):
+    """Gives the test an empty weight cache, because a run uses any entry that it finds."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    return tmp_path / "caches/fsdpqlora/weights"
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""`fsdpqlora cache` lists, fills and removes the entries of the weight cache and the token cache."""
+"""`fsdpqlora cache` lists, fills and removes the entries of our caches."""
 
 import json
 from contextlib import suppress
@@ -19,7 +19,9 @@ from fsdpqlora.system.signals import handling_stop_signals
 from fsdpqlora.weights.cache.listing import MANIFEST
 
 ACTIONS = ("list", "fill", "remove")
-KINDS = ("weights", "tokens")
+KINDS = ("weights", "tokens", "rows")
+# These may be the only copy of a dataset that was passed from Python, which `eval` reads again.
+KEPT_BY_ALL = "rows"
 
 
 class Listed(NamedTuple):
@@ -58,25 +60,25 @@ def main(action: str | list[str], as_json: bool, **options: Any) -> None:
 
 def _entries() -> list[Listed]:
     folders = (path for kind in KINDS for path in (cache_folder() / kind).glob("*"))
-    return sorted(
-        (_describe(path) for path in folders if path.is_dir() and not path.is_symlink()), key=lambda each: -each.bytes
-    )
+    return sorted((_describe(path) for path in folders if not path.is_symlink()), key=lambda each: -each.bytes)
 
 
-def _describe(folder: Path) -> Listed:
+def _describe(entry: Path) -> Listed:
     statuses = []
-    for path in folder.rglob("*"):
+    for path in (entry, *entry.rglob("*")):
         with suppress(OSError):  # a run may be filling the entry
             statuses += [path.stat()] if path.is_file() and path.suffix != ".lock" else []
     written = datetime.fromtimestamp(max((each.st_mtime for each in statuses), default=0)).strftime("%Y-%m-%d")
     size = sum(each.st_size for each in statuses)
-    return Listed(folder.name, folder.parent.name, size, written, is_in_use(folder), _content(folder), str(folder))
+    return Listed(entry.name, entry.parent.name, size, written, is_in_use(entry), _content(entry), str(entry))
 
 
-def _content(folder: Path) -> str:
-    if manifest := read_json_or_empty(folder / MANIFEST):
+def _content(entry: Path) -> str:
+    if manifest := read_json_or_empty(entry / MANIFEST):
         return f"{manifest.get('model')} in {manifest.get('bits')} bits by {manifest.get('quantizer')}"
-    about: Any = read_json_or_empty(folder / "about.json")
+    if entry.parent.name == KEPT_BY_ALL:
+        return "a dataset from Python, which is removed only by its name"
+    about: Any = read_json_or_empty(entry / "about.json")
     return ", ".join(about.get("sources", []))
 
 
@@ -110,7 +112,7 @@ def _remove(names: list[str]) -> list[Listed]:
             )
         if name != "all" and entries[name].in_use:
             raise UserError(f"A run is using {name}.", "Remove it when that run has ended.")
-    chosen = [each for each in entries.values() if "all" in names or each.name in names]
+    chosen = [each for each in entries.values() if each.name in names or ("all" in names and each.kind != KEPT_BY_ALL)]
     with explaining_write_errors("An entry cannot be removed"):
         return [each for each in chosen if remove_unless_in_use(Path(each.path))]
 

@@ -37,7 +37,8 @@ class MicroBatch(Generic[Array]):
     # For each call of the decoder, the most tokens on any rank. Empty if all ranks have equally many.
     padded_lens: tuple[int, ...] = ()
 
-    # These two are set only if a prefix is shared.
+    # These are set only if a prefix is shared.
+    shared_lens: tuple[int, ...] = ()  # for each sequence, how many leading tokens are stored in another sequence
     unshare_indices: Array | None = None  # [sum(seq_lens)]: gathers the full sequences from the stored tokens
     share_indices: Array | None = None  # [tokens]: gathers the stored tokens from the full sequences
 
@@ -133,6 +134,8 @@ def _sharing(batch: MicroBatch[np.ndarray], originals: np.ndarray) -> MicroBatch
     stored_at, full_at = _sharing_indices(batch)
     share_indices, unshare_indices = np.unique(originals, return_inverse=True)
     kept = stored_at[share_indices]
+    starts = batch.cu_seqlens[:-1]
+    first_kept = np.append(share_indices, len(originals))[np.searchsorted(share_indices, starts)]
     input_ids = batch.input_ids[kept]
     return replace(
         batch,
@@ -141,6 +144,7 @@ def _sharing(batch: MicroBatch[np.ndarray], originals: np.ndarray) -> MicroBatch
         position_ids=batch.position_ids[kept],
         dropout_keys=batch.dropout_keys[kept],
         logit_indices=unshare_indices[full_at[batch.logit_indices]],
+        shared_lens=tuple(np.minimum(first_kept - starts, batch.seq_lens).tolist()),
         unshare_indices=unshare_indices,
         share_indices=share_indices,
     )

@@ -25,7 +25,7 @@ from fsdpqlora.data.mixing import interleaved, total_size
 from fsdpqlora.data.readers.resolve import DataSource, digest_of
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError
-from fsdpqlora.system.cache_locks import IN_USE, Lock
+from fsdpqlora.system.cache_locks import Lock, try_to_hold
 from fsdpqlora.system.files import cache_folder
 from fsdpqlora.system.logging import Progress, log
 
@@ -107,7 +107,7 @@ def tokenize_once(sources: list[DataSource], encoder: Encoder, select: Select = 
         if folder:
             return _open(folder, encoder.config.objective)
     scratch = _make_scratch_folder()
-    writing = _hold(scratch)
+    writing = try_to_hold(scratch)
     try:
         _write(scratch, sources, encoder, select)
         cached = _open(scratch, encoder.config.objective)
@@ -187,12 +187,6 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256("".join(digest_of(folder / name) for name in names).encode()).hexdigest()
 
 
-def _hold(folder: Path) -> Lock | None:
-    with suppress(OSError):  # not every file system has locks, and the open files would outlive a removal anyway
-        return Lock(folder / IN_USE, exclusive=False)
-    return None
-
-
 def _open(folder: Path, objective: str) -> CacheEntry:
     about = json.loads((folder / ABOUT).read_text())
     is_intact = (about["digest"], about["keys"]) == (_digest(folder), digest_of(folder / KEYS))
@@ -205,5 +199,5 @@ def _open(folder: Path, objective: str) -> CacheEntry:
         branches=np.fromfile(folder / BRANCHES, np.int32).reshape(-1, 1 + len(Branch._fields)),
         stats=DataStats(**about["summary"]),
         digest=about["digest"],
-        in_use=_hold(folder),
+        in_use=try_to_hold(folder),
     )

@@ -36,9 +36,10 @@ def train(config: Config) -> dict[str, Any]:
     Raises `UserError` for what the caller can fix, and `RankError` if a rank that this call started fails. On SIGTERM,
     SIGINT or SIGUSR1, it saves a checkpoint and raises `KeyboardInterrupt`; the same call then resumes.
     """
-    from fsdpqlora.data.readers.in_memory import with_rows_in_files
+    from fsdpqlora.data.readers.in_memory import hold_rows, with_rows_in_files
 
     config = with_first_stage(with_rows_in_files(config))
+    _held = hold_rows(config)
     machine = section(MachineFlags, config)
     if not _has_process_group():
         adopt_launcher(machine)

@@ -26,6 +26,7 @@ class ForwardContext:
     cu_seqlens: Tensor | None = None
     unshare_indices: Tensor | None = None
     share_indices: Tensor | None = None
+    shared_lens: tuple[int, ...] = ()
     padded_len: int = 0  # the most tokens that any rank has in this call. 0 if all ranks have equally many
     host_input_ids: Any = None  # a copy in numpy, because reading `input_ids` back would wait for the device
     input_version: int = 0  # of `input_ids`, to notice a decoder that changes them in place

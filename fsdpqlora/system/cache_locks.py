@@ -34,9 +34,16 @@ def hold(entry: Path) -> Lock:
             return Lock(entry / IN_USE, exclusive=False)
 
 
+def try_to_hold(entry: Path) -> Lock | None:
+    """Marks an existing entry, which is a folder or one file, if its file system has locks."""
+    with suppress(OSError):
+        return Lock(_lock_file(entry), exclusive=False)
+    return None
+
+
 def is_in_use(entry: Path) -> bool:
     try:
-        Lock(entry / IN_USE, exclusive=True, waits=False).release()
+        Lock(_lock_file(entry), exclusive=True, waits=False).release()
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
@@ -45,11 +52,18 @@ def is_in_use(entry: Path) -> bool:
 def remove_unless_in_use(entry: Path) -> bool:
     """Returns whether the entry is gone."""
     try:
-        lock = Lock(entry / IN_USE, exclusive=True, waits=False)
+        lock = Lock(_lock_file(entry), exclusive=True, waits=False)
     except (BlockingIOError, FileNotFoundError):
         return not entry.exists()
     # After the rename, a run that starts now gets a new folder instead of a half-removed one.
     doomed = entry.rename(entry.with_name(f".removed-{os.getpid()}-{entry.name}"[:200]))
     lock.release()
-    shutil.rmtree(doomed)
+    if doomed.is_dir():
+        shutil.rmtree(doomed)
+    else:
+        doomed.unlink()
     return True
+
+
+def _lock_file(entry: Path) -> Path:
+    return entry if entry.is_file() else entry / IN_USE

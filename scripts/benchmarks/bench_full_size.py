@@ -2,7 +2,7 @@
 
     python -m scripts.benchmarks.bench_full_size examples/shapes/llama-2-70b --host_memory 15 --context_length 128
 
-The weights are written straight into a temporary weight cache. Exits 1 if the run takes more RAM than was planned.
+The weights are written straight into a temporary weight cache. Exits 1 if a CPU run exceeds its planned RAM.
 """
 
 import argparse
@@ -101,7 +101,7 @@ def report(run: Path, name: str, resident: int) -> bool:
         f"of {step['grad_norm']:.3g}. The drive read {step.get('disk_gb_per_second', 0):.2f} GB/s. "
         f"RAM peaked at {resident / GIB:.2f} GiB, of {plan['host_gib']:.2f} planned"
     )
-    return resident / GIB <= plan["host_gib"]
+    return resident / GIB <= plan["host_gib"] or record["device"] != "cpu"  # a GPU's allowances are only assumed
 
 
 def main() -> None:

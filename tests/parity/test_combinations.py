@@ -25,6 +25,10 @@ SETTINGS = {
     "use_gradient_checkpointing": ["auto", True, False],
     "reentrant_checkpointing": [False, True],
     "offload": ["auto", True, "one layer"],
+    "weight_cache": ["auto", True],
+    "disk_layers": ["auto", 1],
+    "expert_parallel": ["auto", True],
+    "system_prompt": [False, True],
     "low_memory": [True, False],
     "use_activation_cpu_offload": ["auto", True],
     "no_sync": [False, True],
@@ -49,13 +53,17 @@ SETTINGS = {
     "check_columns": [True, False],
     "eval_grouping": [None, "prompts", "examples"],  # None holds no rows out
 }
+QUANTIZED = [name for name in SETTINGS["train_type"] if RECIPES[name].quantizer]
 # A value has an effect only beside one of these values of another setting.
 NEEDS = {
     **{
         ("sharding_strategy", name): ("ranks", [4] if name.startswith("hybrid") else [2, 3, 4])
         for name in SETTINGS["sharding_strategy"]
     },
-    ("int8_matmul", True): ("train_type", [name for name in SETTINGS["train_type"] if RECIPES[name].quantizer]),
+    ("int8_matmul", True): ("train_type", QUANTIZED),
+    ("weight_cache", True): ("train_type", QUANTIZED),
+    ("disk_layers", 1): ("train_type", QUANTIZED),
+    ("expert_parallel", True): ("family", MIXTURES),
     ("slice_tokens", 4): ("family", SLICED),
     ("expert_lora_rank", None): ("family", MIXTURES),
     ("router_aux_loss_coef", 0.01): ("family", MIXTURES),
@@ -135,9 +143,12 @@ def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
     offload = flags.pop("offload")
     flags |= {"offload_layers": 1} if offload == "one layer" else {"use_cpu_offload": offload}
     small = {"hidden_size": 64, "intermediate_size": 64} | ({"n_inner": 64} if family == "gpt2" else {})
+    small |= {"num_local_experts": 12} if family in MIXTURES else {}  # which any number of ranks divides
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE).get(family, {}) | small)
     rows, added = toys.token_rows([5, 9, 3, 7, 8, 6, 7]), [258] * bool(flags["add_tokens"])
     rows = [{name: values + added * 2 for name, values in row.items()} for row in rows]
+    prefix = 16 * flags.pop("system_prompt")
+    rows = toys.with_prefix(rows, prefix)
     objective = flags["objective"]
     written = rows if objective == "sft" else list(map(as_a_pair, rows))
     flags = {
@@ -152,7 +163,7 @@ def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
         spoiled = [{"input_ids": [1, 999], "stars": 1}]
         written = [row | {"stars": 5} for row in written]
     data = toys.write_jsonl(tmp_path / "rows.jsonl", written + spoiled)
-    flags |= {"model_name": base, "dataset": data, "eval_dataset": data, "context_length": 11, "shuffle": True}
+    flags |= {"model_name": base, "dataset": data, "eval_dataset": data, "context_length": 11 + prefix, "shuffle": True}
     if flags.pop("datasets") != "one":
         parts = [
             toys.write_jsonl(tmp_path / f"{index}.jsonl", part + spoiled)
@@ -163,7 +174,12 @@ def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
     if family not in SLICED:
         del flags["slice_tokens"]
     if not RECIPES[flags["train_type"]].quantizer:
-        del flags["int8_matmul"]
+        del flags["int8_matmul"], flags["weight_cache"], flags["disk_layers"]
+    is_sharded = size > 1 and flags["sharding_strategy"] != "ddp"
+    if family not in MIXTURES or RECIPES[flags["train_type"]].trains_all or flags["sharding_strategy"] == "ddp":
+        del flags["expert_parallel"]
+    if is_sharded and flags["sharding_strategy"] != "auto" and family not in MIXTURES:
+        flags.pop("disk_layers", None)
     if RECIPES[flags["train_type"]].adds_layers:  # its one new layer starts silent
         flags["lr"] = 1e-2
     if RECIPES[flags["train_type"]].adapter:

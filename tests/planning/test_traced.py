@@ -1,5 +1,6 @@
 """The real engine on fake tensors at 70B and 8B widths: its peak beside the plan's, its gathers, matmuls and waits."""
 
+import math
 from itertools import pairwise, product
 
 import pytest
@@ -44,10 +45,18 @@ QUICK = [
     ("gpt-oss-120b", (16, 2048), "slices"),
     ("qwen3.5-122b-a10b", (16, 2048), "some offloaded"),
     ("llama-2-70b", (16, 2048), "full"),
+    ("gpt-oss-120b", (16, 2048), "in place"),
+    ("gpt-oss-120b", (16, 512), "in place, nothing recomputed"),
+    ("deepseek-v3", (16, 2048), "in place from the disk"),
+    ("llama-2-70b", (16, 512), "from the disk"),
 ]
 # Not in the grid.
 OTHER_SETTINGS = {
     "long": SETTINGS["slices"] | {"slice_tokens": 2048, "batch_size": 1, "offload_layers": 2},
+    "in place": SETTINGS["some offloaded"] | {"expert_parallel": True},
+    "in place, nothing recomputed": SETTINGS["keep"] | {"expert_parallel": True, "world_size": 4},
+    "in place from the disk": SETTINGS["slices"] | {"slice_tokens": 2048, "batch_size": 4, "disk_layers": 3},
+    "from the disk": RECOMPUTE | {"sharding_strategy": "ddp", "disk_layers": 2, "offload_layers": 1},
     "short of memory": {"gpu_memory": 7},
     "launches": {"use_gradient_checkpointing": False, "world_size": 1},
     "launches with dropout": {"use_gradient_checkpointing": False, "world_size": 1, "lora_dropout": 0.1},
@@ -56,12 +65,18 @@ OTHER_SETTINGS = {
 
 def trace(folder, cases, layers):
     def flags(shape, size, setting):
+        dense_layers = {"first_k_dense_replace": 1} if shape == "deepseek-v3" else {}
         model = {
-            "model_name": toys.write_shape(folder / shape, shape, num_hidden_layers=layers),
+            "model_name": toys.write_shape(folder / shape, shape, num_hidden_layers=layers, **dense_layers),
             "random_weights": True,
         }
         data = {"dataset": "dummy", "dataset_samples": 16, "batch_size": 2, "context_length": size[1]}
-        return model | data | {"lora_rank": size[0]} | (SETTINGS | OTHER_SETTINGS)[setting]
+        return (
+            model
+            | data
+            | {"lora_rank": size[0], "expert_parallel": "auto" if "in place" in setting else False}
+            | (SETTINGS | OTHER_SETTINGS)[setting]
+        )
 
     findings = on_the_fake_accelerator({case: flags(*case) for case in cases})
     for found in findings.values():
@@ -128,6 +143,22 @@ def test_slices_share_their_blocks_gathers_and_skip_the_last_matmul(quick):
 
 def test_the_embedding_leaves_a_gpu_that_is_short_of_memory(quick):
     assert quick[QUICK[7]]["embedding_on_host"]
+
+
+def test_every_rank_issues_the_same_collectives_for_experts_in_place(tmp_path):
+    """The ranks have examples of different lengths, and the last has none."""
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", toys.token_rows([900, 40, 7]))
+    flags = {"model_name": toys.write_shape(tmp_path, "gpt-oss-120b", num_hidden_layers=3), "random_weights": True}
+    flags |= {"dataset": str(data), "world_size": 4} | OTHER_SETTINGS["in place"]
+    first, *others = on_the_fake_accelerator({rank: flags | {"rank": rank} for rank in (0, 2, 3)}).values()
+    for found in (first, *others):
+        assert "error" not in found, found["error"][-4000:]
+        assert found["collectives"] == first["collectives"]
+        assert excess(found) >= 0
+    exchanged = [shapes for _, shapes in first["collectives"] if [900, 2880] in shapes]
+    assert len(exchanged) == 3 * (2 + 3)  # the tokens and the outputs, and then the tokens and two gradients
+    largest = max(math.prod(shape) for _, shapes in first["collectives"] for shape in shapes)
+    assert largest < 128 * 2880 * 2880 / 8  # the words of the smaller projection's codes
 
 
 def test_a_mixtures_launches_do_not_grow_with_its_experts(tmp_path):

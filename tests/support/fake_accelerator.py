@@ -1,4 +1,4 @@
-"""Builds, loads and steps a model on fake tensors of a made-up accelerator, as rank 0 of several.
+"""Builds, loads and steps a model on fake tensors of a made-up accelerator, as one rank of several.
 
 Fake tensors refuse to mix devices and to be read back, as a GPU's would refuse or wait. A program of its own,
 because a process can register only one such device. Takes a JSON list of settings and prints a JSON list of findings.
@@ -68,6 +68,8 @@ class Accelerator(_DummyBackendModule):
 class LoneWorld(World):
     """The fake process group moves no data, so this rank hears only itself."""
 
+    is_main = True
+
     def all_gather_object(self, value):
         return [value]
 
@@ -131,10 +133,11 @@ def main():
     findings, device = [], torch.device("fakegpu", 0)
     for flags in json.loads(sys.argv[1]):
         planted, size = flags.pop("plant_a_mistake", False), flags.setdefault("world_size", 2)
+        rank = flags.pop("rank", 0)
         config = Config(**{"sharding_strategy": "full_shard", "batch_size": 1} | flags)
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
         mesh = make_mesh(count_shards(config.sharding_strategy, size, size), size, device)
-        world = LoneWorld(0, size, 0, size, device, mesh, dist.group.WORLD, config.sharding_strategy)
+        world = LoneWorld(rank, size, rank, size, device, mesh, dist.group.WORLD, config.sharding_strategy)
         try:
             findings.append(
                 watch_steps(config, world) if config.random_weights else load_and_step(config, world, planted)

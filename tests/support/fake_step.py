@@ -49,7 +49,7 @@ class Watcher(TorchDispatchMode):
     def __init__(self, device):
         super().__init__()
         self.device, self.sizes, self.held, self.peak, self.waits, self.paused = device, {}, 0, 0, [], False
-        self.launches = 0
+        self.launches, self.collectives = 0, []
 
     def launch(self, *_, **__):
         self.launches += 1
@@ -65,6 +65,10 @@ class Watcher(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         result = operator(*args, **(kwargs or {}))
+        if operator.namespace == "c10d":
+            self.collectives.append(
+                (operator.__name__, [each.shape for each in tree_leaves(args) if torch.is_tensor(each)])
+            )
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and not self.paused]
         is_new = any(
             tensor.device == self.device and id(tensor.untyped_storage()) not in self.sizes for tensor in outputs
@@ -167,7 +171,7 @@ def watch_steps(config, world):
             parallelize_and_load(model, plan.policy, world, load="hqq" in config.train_type)
         train_step = TrainStep(model, job.objective, job.optimizer, world)
         for step in steps:  # the second has the optimizer's state beside it
-            del events[:], watcher.waits[:]
+            del events[:], watcher.waits[:], watcher.collectives[:]
             watcher.launches = 0
             # On real tensors the norm is one launch for all gradients, and on fake ones a launch for each.
             with patch("fsdpqlora.training.step.get_total_norm", lambda _: torch.zeros((), device=world.device)):
@@ -177,4 +181,4 @@ def watch_steps(config, world):
             model.module.zero_grad()
     planned = {name: size for name, size in plan.needs.gpu.items() if name not in ("allocator_pools", "cuda_context")}
     found = {"traced": watcher.peak, "planned": planned, "events": events, "waits": watcher.waits, "launches": launches}
-    return found | vars(plan.policy)
+    return found | vars(plan.policy) | {"collectives": watcher.collectives}

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -83,7 +84,7 @@ def client_of(address, cache):
 
 
 @contextmanager
-def serve(folder, failing=None):
+def serve(folder, failing=None, seconds_per_file=0):
     """Yields the hub's address and the list of files that were downloaded. `failing` has statuses by parts of paths."""
     files, downloaded = {path.name: path.read_bytes() for path in folder.iterdir()}, []
 
@@ -114,6 +115,7 @@ def serve(folder, failing=None):
         if name not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         downloaded.extend([name] * (method == "GET"))
+        time.sleep(seconds_per_file if method == "GET" else 0)
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{etag(name)}"'}, files[name]
 
     def etag(name):

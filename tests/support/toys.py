@@ -97,6 +97,13 @@ def token_rows(lengths, seed=0):
     return rows
 
 
+def with_prefix(rows, length, seed=1, is_trained=False):
+    """Puts the same tokens before each row, as a system prompt does."""
+    ids = random.Random(seed).choices(range(2, VOCABULARY), k=length)
+    labels = ([-100, *ids[1:]] if is_trained else [-100] * length)[:length]
+    return [{"input_ids": ids + row["input_ids"], "labels": labels + row["labels"]} for row in rows]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from fsdpqlora.config.flags import Config, explicit_flags
@@ -11,6 +12,7 @@ from fsdpqlora.config.types import is_in_memory
 from fsdpqlora.data.readers.arrow import BATCH, read_batches
 from fsdpqlora.data.readers.rows import BadRow
 from fsdpqlora.errors import UserError, explaining_write_errors, first_line
+from fsdpqlora.system.cache_locks import Lock, try_to_hold
 from fsdpqlora.system.files import cache_folder
 
 
@@ -21,6 +23,12 @@ def with_rows_in_files(config: Config) -> Config:
         flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_in_memory(flags.get(flag))
     }
     return Config(**flags | files) if files else config
+
+
+def hold_rows(config: Config) -> list[Lock | None]:
+    """Keeps `fsdpqlora cache remove` away from a run's files of rows, for as long as the locks live."""
+    paths = (Path(each) for each in (config.dataset, config.eval_dataset) if isinstance(each, str))
+    return [try_to_hold(path) for path in paths if path.parent == cache_folder() / "rows"]
 
 
 def _write(flag: str, rows: Any) -> str:

@@ -1,6 +1,5 @@
 """Computes causal attention over packed documents, each of which attends only to itself. No full mask is built."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from fsdpqlora.model.context import ForwardContext
 VARLEN_ATTENTION = "fsdpqlora_documents"
 IGNORED_TENSORS = ("position_ids", "cache_position")
 QUERY_BLOCK = 512
+MAX_MASK_VALUES = 2**22
 # cuDNN is left out, because it builds a new plan for every sequence length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
@@ -92,20 +92,38 @@ def _varlen_attention(
         key, value = (states.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for states in (key, value))
     documents = zip(*(states.split(list(context.seq_lens), dim=2) for states in (query, key, value)), strict=True)
     with sdpa_kernel(BACKENDS):
-        attend: Callable[..., Tensor] = _attend
+        options = (scale, dropout, sliding_window)
         if softcap or s_aux is not None:
-            attend = partial(_attend_in_blocks, cap=softcap, sinks=s_aux)
-        outputs = [attend(q, k, v, scale, dropout, sliding_window).transpose(1, 2) for q, k, v in documents]
-    return torch.cat(outputs, dim=1)
+            outputs = [_attend_in_blocks(*states, *options, softcap, s_aux) for states in documents]
+        else:
+            shared_lens = context.shared_lens or (0,) * len(context.seq_lens)
+            outputs = [
+                _attend_after(each, *states, *options) for each, states in zip(shared_lens, documents, strict=True)
+            ]
+    return torch.cat([out.transpose(1, 2) for out in outputs], dim=1)
+
+
+def _attend_after(shared: int, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    """Leaves zeros for the queries of a long `shared` prefix, whose outputs come from another sequence."""
+    length = q.shape[2]
+    shared = min(shared, length - 1)
+    if 3 * shared < length or (length - shared) * length > MAX_MASK_VALUES:  # skipping them takes a mask
+        return _attend(q, k, v, *options)
+    return nn.functional.pad(_attend(q[:, :, shared:], k, v, *options), (0, 0, shared, 0))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, window: int | None) -> Tensor:
-    length = q.shape[2]
+    """The queries are those of the last tokens."""
+    length = k.shape[2]
+    earlier = length - q.shape[2]
+    window = min(window or length, length)
     if (width := v.shape[3]) < q.shape[3]:  # the fused kernels need equal heads, which latent attention lacks
         return _attend(q, k, nn.functional.pad(v, (0, q.shape[3] - width)), scale, dropout, window)[..., :width]
-    if not window or window >= length:
+    if window == length and not earlier:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, dropout_p=dropout)
-    visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
+    visible = (
+        torch.ones(q.shape[2], length, dtype=torch.bool, device=q.device).tril_(earlier).triu_(earlier + 1 - window)
+    )
     return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, dropout_p=dropout)
 
 

@@ -7,9 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from fsdpqlora.system.process import hidden_module
+
+MAX_REAL_VALUES = 2**28
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """A parameter briefly has real memory, and the system may refuse the 30 GB of DeepSeek's experts even untouched."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.empty:
+            on_meta = torch.empty(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() > MAX_REAL_VALUES:
+                return on_meta
+        return function(*args, **kwargs or {})
 
 
 def has_delta_nets(hf_config: Any) -> bool:
@@ -28,7 +42,7 @@ def init_on_meta(
     causal = (type(hf_config) in AutoModelForCausalLM._model_mapping and not with_vision) or not is_vision_language
     # transformers 5.17 would call fla's kernels on a CPU too. We call them ourselves, once they have been checked.
     without_fla = hidden_module("fla") if type(hf_config).__module__.startswith("transformers.") else nullcontext()
-    with without_fla, register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with without_fla, _LargeTensorsOnMeta(), register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = (AutoModelForCausalLM if causal else AutoModelForImageTextToText).from_config(
             copy.deepcopy(hf_config),
             dtype=dtype,

@@ -48,7 +48,7 @@ class SlicedAttention:
             hidden_states = context.unshare(hidden_states.squeeze(0))[None]
             position_embeddings = [each.index_select(1, unshare) for each in position_embeddings]
             dropout_keys = dropout_keys[unshare]
-        whole = replace(context, cu_seqlens=None, unshare_indices=None, share_indices=None)
+        whole = replace(context, cu_seqlens=None, unshare_indices=None, share_indices=None, shared_lens=())
 
         def forward(rows: slice, is_backward: bool, part: Tensor) -> Tensor:
             own = replace(whole, seq_lens=slices[rows.start], dropout_keys=dropout_keys[rows])
