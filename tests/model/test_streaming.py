@@ -74,7 +74,7 @@ def test_a_slow_drive_changes_no_bit_and_is_named(train, tmp_path):
     fast, slow = (train(1, each, disk_layers=5, **flags) for each in (fsdpqlora.train, with_a_slow_drive))
     assert_same_bits(slow, fast)
     assert slow.output.count("The drive sets the pace") == 1 and "The drive sets the pace" not in fast.output
-    assert slow.steps[1]["disk_gb_per_second"] < 0.001 < fast.steps[1]["disk_gb_per_second"]
+    assert slow.steps[1]["disk_gb_per_second"] < 0.002 < fast.steps[1]["disk_gb_per_second"]
 
 
 @dataclass

@@ -161,10 +161,12 @@ def test_every_rank_issues_the_same_collectives_for_experts_in_place(tmp_path):
     assert largest < 128 * 2880 * 2880 / 8  # the words of the smaller projection's codes
 
 
-def test_a_mixtures_launches_do_not_grow_with_its_experts(tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_mixtures_launches_do_not_grow_with_its_experts(tmp_path, in_place):
     def flags(experts):
         shape = toys.write_shape(tmp_path / str(experts), "qwen3-30b-a3b", num_hidden_layers=2, num_experts=experts)
-        return {"model_name": shape, "random_weights": True, "dataset": "dummy", "batch_size": 2, "context_length": 512}
+        data = {"dataset": "dummy", "batch_size": 2, "context_length": 512}
+        return {"model_name": shape, "random_weights": True, "expert_parallel": in_place} | data
 
     few, many = on_the_fake_accelerator({experts: flags(experts) for experts in (8, 256)}).values()
     assert "error" not in few | many, (few | many)["error"][-4000:]

@@ -80,6 +80,7 @@ def client_of(address, cache):
         for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}).items():
             patch.setattr(constants, name, value)
         patch.setattr(hf_api.api, "endpoint", address)
+        patch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # which would keep an earlier address
         yield
 
 

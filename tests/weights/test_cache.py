@@ -89,8 +89,8 @@ def test_runs_and_merges_have_the_same_bits(train, tmp_path, weight_cache, model
 
 
 @pytest.mark.slow
-def test_random_weights_too(train, weight_cache):
-    flags = {"model_name": toys.SHAPES / "toy-moe", "random_weights": True, "dataset": "dummy", "context_length": 8}
+def test_random_weights_too(train, tmp_path, weight_cache):
+    flags = {"model_name": write_mixture(tmp_path, "qwen3_moe"), "random_weights": True}
     assert_same_bits(*(train(weight_cache=each, **flags, **TWO_STEPS) for each in (False, True)))
 
 

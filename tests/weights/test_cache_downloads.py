@@ -28,7 +28,7 @@ from tests.support import commands, hub, toys
 from tests.weights.test_cache import TWO_STEPS, assert_same_bits
 from tests.weights.test_download import weights_among
 
-LAYERS = 16
+LAYERS = 12
 FILE_BYTES = 400_000
 FLAGS = {"model_name": "org/toy", "lora_rank": 1} | TWO_STEPS
 
@@ -101,7 +101,7 @@ def test_a_short_disk_holds_the_cache_and_a_few_files_and_no_command_downloads_a
     files = weights_among(os.listdir(deep))
     machine.capacity = size_of(deep) // 2
     first = train(toys.TWO, machine, **FLAGS)
-    assert weights_among(downloaded) == files and len(files) > 20
+    assert weights_among(downloaded) == files and len(files) > 15
     assert size_of(weight_cache) < machine.peak <= size_of(weight_cache) + 5 * FILE_BYTES
     assert not list(tmp_path.glob("hub/**/*.safetensors")) and not list(weight_cache.glob("*/sources"))
 

@@ -99,7 +99,7 @@ class WeightSupply(AbstractContextManager["WeightSupply"]):
         needs = Needs(
             cache=max(0, sizes.cache - self.entry.written_bytes()),
             download=DiskNeed(files.folder, total),
-            few_sources=few,
+            few_sources=max(0, few - self.entry.source_bytes()),
             outputs=DiskNeed(self._outputs, output_bytes),
             merged=sizes.merged,
         )

@@ -86,6 +86,14 @@ class Entry:
     def written_bytes(self) -> int:
         return sum(self._path(layer).stat().st_size for layer in self.written())
 
+    def source_bytes(self) -> int:
+        """Returns the bytes of the downloads that an earlier run has left in the entry."""
+        total = 0
+        for path in self.sources.rglob("*"):
+            with suppress(FileNotFoundError):  # that run may still be working
+                total += path.stat().st_size
+        return total
+
     def is_complete(self) -> bool:
         return bool(layers := self.layers()) and set(layers) <= self.written()
 
