@@ -59,6 +59,7 @@ def test_a_dense_model_streams_under_ddp_only_when_ram_is_short(as_json):
     assert as_json("plan", world_size=2, host_memory=64, disk_layers=3, **flags)["sharding_strategy"] == "ddp"
 
 
+@pytest.mark.slow
 def test_the_disk_of_a_described_machine_is_the_least_that_the_run_needs(as_json, capsys):
     flags = {"model_name": toys.SHAPES / "llama-2-70b", "batch_size": 1, "context_length": 64, "host_memory": 64}
     flags |= {"dataset": "dummy", "sharding_strategy": "full_shard"} | TWO_4090S

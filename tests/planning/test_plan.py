@@ -63,7 +63,8 @@ def test_70b_fits_two_cards(plan, rank, context, most_host):
     assert 22.5 < found["gpu_gib"] <= 23.5, "it gives up more speed than it must"
     assert found["host_gib"] <= most_host
     adapter_gib = rank * 0.0482  # in the result, and with AdamW's two moments in three checkpoints
-    assert found["disk_gib"] == pytest.approx(128.5 + 10 * adapter_gib, abs=0.2)
+    cache_gib, few_files_gib = 33.9, (1.7e9 + 3 * 5e9) / 2**30
+    assert found["disk_gib"] == pytest.approx(cache_gib + few_files_gib + 10 * adapter_gib, abs=0.2)
     assert (found["offload_layers"] == 0 and not found["activation_offload"]) == (rank == 16)
     assert found["recompute_layers"] == 80 or not (found["offload_layers"] or found["activation_offload"])
 
