@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels
 from fsdpqlora.kernels.dropout_mask import DropTarget, Mask
-from fsdpqlora.kernels.grouped_reference import Groups
+from fsdpqlora.kernels.grouped_reference import Groups, expert_matrix
 from fsdpqlora.kernels.int8_reference import OUTLIERS, Int8Rows, Outliers
 from fsdpqlora.kernels.quantized_weight import QuantizedStack, QuantizedWeight, can_fuse
 from fsdpqlora.kernels.reference import dense_matmul
@@ -104,10 +104,10 @@ def with_fake_groups(kernels: Kernels, as_triton: bool) -> Kernels:
 
     def matmul(x: Tensor, stack: QuantizedStack, groups: Groups, backward: bool, into: Tensor | None) -> Tensor:
         out = x.new_empty(len(x), stack.all.shape[1 if backward else 0]) if into is None else into
-        scales = x.new_empty(len(stack.all.codes), dtype=torch.float32)
-        if not (as_triton and can_fuse(stack.all) and x.dtype != torch.float32):
-            scales = torch.empty_like(scales) * torch.empty_like(scales)
-            TORCH_KERNELS.dequantize(stack.matrix(0, scales), x.dtype)
+        if as_triton and can_fuse(stack.all) and x.dtype != torch.float32:
+            x.new_empty(len(stack.all.codes), dtype=torch.float32)  # the blocks' scales
+        else:
+            TORCH_KERNELS.dequantize(expert_matrix(stack, 0), x.dtype)
         return out
 
     return replace(

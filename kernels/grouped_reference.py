@@ -1,13 +1,13 @@
 """Implements an MoE's grouped matmuls in plain PyTorch. Rows come sorted by their expert."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 from torch import Tensor
 
-from fsdpqlora.kernels.quantized_weight import QuantizedStack, QuantizedWeight
+from fsdpqlora.kernels.quantized_weight import NestedScales, QuantizedStack, QuantizedWeight
 from fsdpqlora.kernels.reference import block_scales
 
 
@@ -36,10 +36,26 @@ def grouped_matmul(
 ) -> Tensor:
     """Does `matmul` for each expert's rows with its own quantized matrix."""
     out = x.new_zeros(len(x), stack.all.shape[1 if backward else 0]) if into is None else into
-    scales = block_scales(stack.all.scales)
     for expert, rows in groups.rows.items():
-        matmul(x[rows], stack.matrix(expert, scales), backward, out[rows])
+        matmul(x[rows], expert_matrix(stack, expert), backward, out[rows])
     return out
+
+
+def expert_matrix(stack: QuantizedStack, expert: int) -> QuantizedWeight:
+    """Returns one expert's matrix, and decodes no other expert's scales if each matrix was quantized alone."""
+
+    def own(tensor: Tensor) -> Tensor:
+        count = len(tensor) // stack.experts
+        return tensor[expert * count : (expert + 1) * count]
+
+    weight = stack.all
+    nested = weight.scales
+    if isinstance(nested, NestedScales) and nested.codes.ndim == 2:
+        scales = block_scales(NestedScales(own(nested.codes), nested.table, own(nested.scales), own(nested.offset)))
+    else:
+        scales = own(block_scales(nested))
+    levels = own(weight.levels) if weight.affine else weight.levels
+    return replace(weight, codes=own(weight.codes), scales=scales, levels=levels)
 
 
 def grouped_dense_matmul(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:

@@ -4,7 +4,7 @@ The matrix is flattened row by row and cut into blocks of 64 values. Blocks stra
 multiple of 64. This is bitsandbytes' own layout, with the last block padded, and HQQ's groups are the same blocks.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -53,13 +53,6 @@ class QuantizedStack:
 
     experts: int
     all: QuantizedWeight  # with the blocks of all experts, and the shape of one
-
-    def matrix(self, expert: int, scales: Tensor) -> QuantizedWeight:
-        """Returns one expert's matrix. `scales` holds the scales of all blocks, as floats."""
-        count = len(self.all.codes) // self.experts
-        blocks = slice(expert * count, (expert + 1) * count)
-        levels = self.all.levels[blocks] if self.all.affine else self.all.levels
-        return replace(self.all, codes=self.all.codes[blocks], scales=scales[blocks], levels=levels)
 
 
 def can_fuse(weight: QuantizedWeight) -> bool:

@@ -92,7 +92,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     if run.plan.policy.on_disk and not describes_a_gpu(config):
         machine = replace(machine, measured_drive_gbps=time_drive())
         run = run_of(workload)
-    plan, first_step = _with_storage(run.plan, planner.spec, config, device)
+    plan, storage = _with_storage(run.plan, planner.spec, config, device)
     is_resumed = resume is not None
     slow = slow_flags(planner, config, workload, plan, is_resumed) if plan.fits else None
     idle = idle_gpus(plan, is_resumed) if plan.fits else None
@@ -113,7 +113,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         "changes_that_fit": [] if plan.fits else changes_that_fit(planner, config, workload, plan),
         "faster": " ".join(filter(None, (slow, idle))) or None,
         "projection": project(run, short, price),
-        "first_step_minutes": first_step,
+        **storage,
         "drive_gbps": machine.drive_gbps,
         "drive_is_measured": machine.measured_drive_gbps is not None,
         "common_prefix_tokens": round(prefix.tokens) if prefix else 0,
@@ -121,22 +121,29 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     }
 
 
-def _with_storage(plan: Plan, spec: ModelSpec, config: Config, device: torch.device) -> tuple[Plan, dict[str, float]]:
-    """Returns the plan with what this machine's disks allow, and the minutes to the first step.
+def _with_storage(plan: Plan, spec: ModelSpec, config: Config, device: torch.device) -> tuple[Plan, dict[str, Any]]:
+    """Returns the plan with what this machine's disks allow, and the details that follow from that.
 
     A machine that is only described, or a folder without weights, keeps the least that the run needs.
     """
     download = plan.sizes.files
     is_cached = False
+    files = problem = None
     if not describes_a_gpu(config):
         with suppress(UserError):
-            files = ModelFiles.locate(spec.config)
-            spec = replace(spec, pretrained=replace(spec.pretrained, files=files))
-            supply = WeightSupply(spec, device, OneProcess(), folder_of(config))
-            download = download * len(files.missing()) // max(1, len(files.weights))
+            files = ModelFiles.locate(replace(spec.config, revision=spec.pretrained.files.commit))
+    if files:
+        spec = replace(spec, pretrained=replace(spec.pretrained, files=files))
+        supply = WeightSupply(spec, device, OneProcess(), folder_of(config))
+        download = download * len(files.missing()) // max(1, len(files.weights))
+        try:
             plan = replace(plan, storage=supply.choose(plan.outputs, is_required=plan.policy.on_disk > 0))
             is_cached = plan.storage.caches and supply.entry.is_complete()
-    return plan, first_step_minutes(plan, download, is_cached)
+            if not plan.storage.caches:
+                files.check_room()
+        except UserError as error:
+            problem = str(error)
+    return plan, {"first_step_minutes": first_step_minutes(plan, download, is_cached), "download_problem": problem}
 
 
 def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan: Plan) -> float | None:
@@ -187,6 +194,8 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
         lines.append(f"The examples begin with about {tokens:,} common tokens, which a micro-batch computes once.")
     if plan.fits:
         lines.append(describe_first_step(details["first_step_minutes"], plan.machine))
+    if details["download_problem"]:
+        lines.append(f"`train` would stop on this machine: {details['download_problem']}")
     if details["objective"] == "auto":
         lines.append("The data was not read, so this plan assumes SFT. For preference data, pass --objective.")
     if not plan.machine.gpu_memory and config.device == "auto":

@@ -105,8 +105,8 @@ def find_result(name: str) -> Path:
 def _download_run(name: str) -> Path:
     snapshot = Path(hub.hf_hub_download(name, "run.json")).parent  # fails early for a huge model that is not a run
 
-    def checked(files: set[str]) -> set[str]:
-        if lacking := {file for file in listed_files(snapshot) if file[0] != "."} - files:
+    def checked(files: dict[str, str]) -> dict[str, str]:
+        if lacking := {file for file in listed_files(snapshot) if file[0] != "."} - files.keys():
             raise UserError(f"{name} on the hub lacks {short_list(lacking)}.", "Push the run again.")
         return files
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fsdpqlora.kernels import reference
+from fsdpqlora.kernels.grouped_reference import expert_matrix
 from fsdpqlora.model.adapters.lora import Lora
 from fsdpqlora.model.adapters.serialization import PREFIX, ROWS
 from fsdpqlora.model.build import MetaModel, Model, assemble
@@ -72,12 +73,11 @@ class MergedWeights:
         stored = split_into(source, source.shape[1:])
         if target := self._quantized.get(f"{module}.{projection}"):
             stack = self._loaded(target).stack()
-            scales = reference.block_scales(stack.all.scales)
         adapter = experts.adapters.get(projection)
         saved = self._saved(adapter) if adapter else {}
         for index, matrix in enumerate(merged.mT if experts.layout.is_transposed else merged):
             if target:
-                weight = reference.dequantize(stack.matrix(index, scales), experts.compute_dtype).float()
+                weight = reference.dequantize(expert_matrix(stack, index), experts.compute_dtype).float()
             else:
                 weight = self._on_device(stored[index])
                 weight = weight.T if experts.layout.is_transposed else weight

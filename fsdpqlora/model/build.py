@@ -6,6 +6,7 @@
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -52,9 +53,9 @@ from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.model.quantization.apply import apply_int8, quantize, warn_of_dense_weights
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.system.logging import log
-from fsdpqlora.weights.cache.converted import cached_state
+from fsdpqlora.weights.cache.converted import ConvertedTensor, cached_state
 from fsdpqlora.weights.cache.file import CachedTensor
-from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor
+from fsdpqlora.weights.lazy import LazyStateDict, LazyTensor, walk
 from fsdpqlora.weights.random_init import random_sources
 
 
@@ -239,6 +240,10 @@ def assemble_from_files(spec: ModelSpec, stored: LazyStateDict | None, kernels: 
     model = assemble(spec, meta_model)
     model.use_kernels(kernels)
     model.check_init_adapter()
+    # LLaMA-Pro's new layers start from unquantized weights, whose files the weight cache may have replaced.
+    dense = (walk(target.source) for target in model.load_targets if target.attribute != "codes")
+    if originals := [each.original for each in chain(*dense) if isinstance(each, ConvertedTensor)]:
+        world.local_main_first(lambda: [fetch() for fetch in originals])
     return replace(model, stored=stored)
 
 
@@ -267,7 +272,7 @@ def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load:
         load_weights(model.load_targets, world.device, shards, config.loading_workers, config.read_ahead)
         world.barrier()  # another rank may have a slower disk
     if load and placement.on_disk:
-        model.disk_reader = DiskReader(_cached_weights(model, placement), host, policy.prefetches)
+        model.disk_reader = DiskReader(_cached_weights(model, placement), world.device, policy.prefetches)
     offloader = None
     if placement.fetched:
         offloader = WeightOffloader(blocks, placement.fetched, world.device, model.disk_reader, policy.prefetches)

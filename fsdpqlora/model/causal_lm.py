@@ -19,6 +19,7 @@ from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.modules import find_decoder
 from fsdpqlora.model.hf.moe import experts_per_token
 from fsdpqlora.model.lm_head import LMHead
+from fsdpqlora.model.segment_sum import CopyRows, Segments
 from fsdpqlora.model.slicing import joined
 
 
@@ -63,7 +64,11 @@ class CausalLM(nn.Module):
         if options:
             by_layer = zip(*(outputs.router_logits for outputs in calls), strict=True)
             aux_loss = balancing_loss(list(map(joined, by_layer)), self._top_k, batch)
-        hidden = joined([outputs[0][0] for outputs in calls]).index_select(0, batch.logit_indices)
+        hidden = joined([outputs[0][0] for outputs in calls])
+        if batch.unshare_indices is None:
+            hidden = hidden.index_select(0, batch.logit_indices)
+        else:  # a shared token predicts a target of each of its sequences
+            hidden = CopyRows.apply(hidden, batch.logit_indices, Segments.of_copies(batch.logit_indices, len(hidden)))
         del calls
         with record_function("loss"):
             return ModelOutput(self.head.logprobs(hidden, batch.targets, uniform_grad), aux_loss)

@@ -16,7 +16,7 @@ from fsdpqlora.distributed.dtensor import local_rows, local_tensor
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.hf.modules import text_modules
 from fsdpqlora.model.quantization.experts import QuantizedExperts
-from fsdpqlora.model.quantization.linear import CodeCopier, QuantizedLinear, ShardWriter
+from fsdpqlora.model.quantization.linear import QuantizedLinear, ShardWriter
 from fsdpqlora.system.logging import Progress
 from fsdpqlora.weights.cache.converted import cached_state
 from fsdpqlora.weights.cache.file import CachedTensor
@@ -77,7 +77,8 @@ def load_weights(
                     if writer is not writers[turn][-1][1]:  # an expert's writer never waits for other ranks
                         writer.finish()
             for turn in turns:
-                writers[turn][-1][1].finish()
+                for _, writer in writers[turn][-1:]:
+                    writer.finish()
                 progress.advance(math.prod(load_targets[turn].source.shape))
 
 
@@ -94,23 +95,6 @@ class _DenseWriter:
         pass
 
 
-class _CacheCopier(CodeCopier):
-    """Copies this rank's rows of a quantized module from the weight cache. It skips the weights that stream."""
-
-    def __init__(self, module: nn.Module, state: dict[str, CachedTensor]) -> None:
-        self._module = module
-        self._state = state
-
-    def finish(self) -> None:
-        for name in self._state:
-            tensor = getattr(self._module, name)
-            source = own_part(self._module, name, self._state)
-            if not tensor.is_meta:
-                writer = _DenseWriter(tensor)
-                for piece in chunk_ranges(writer.span):
-                    writer.write(piece.start - writer.span.start, source.read(piece))
-
-
 def own_part(module: nn.Module, name: str, state: dict[str, CachedTensor]) -> CachedTensor:
     """Returns the cached form of a quantized module's tensor. Experts in place hold only a part of what is cached."""
     tensor = getattr(module, name)
@@ -122,9 +106,11 @@ def own_part(module: nn.Module, name: str, state: dict[str, CachedTensor]) -> Ca
 
 
 def _writers_for(target: LoadTarget, device: torch.device, turn: int) -> list[tuple[LazyTensor, ShardWriter]]:
-    """Returns the target's writers, each with its source. Only an MoE's experts have several writers."""
+    """Returns the target's writers, each with its source. A cached weight or an MoE's experts have several."""
     if target.attribute == "codes" and (state := cached_state(target.source)):
-        return [(target.source, _CacheCopier(target.module, state))]
+        tensors = {name: getattr(target.module, name) for name in state}
+        loaded = {name: each for name, each in tensors.items() if not each.is_meta}  # the others stream from the disk
+        return [(own_part(target.module, name, state), _DenseWriter(each)) for name, each in loaded.items()]
     if isinstance(target.module, Experts) and target.attribute in target.module.layout.shapes:
         first = target.module.own.start * math.prod(target.source.shape[1:])
         return [(Window(target.source, first, target.tensor.shape), _DenseWriter(target.tensor))]

@@ -70,6 +70,7 @@ def preflight(job: TrainingJob, machine: Machine, supply: WeightSupply, world: W
     world = world.with_strategy(plan.strategy)
     if machine.gpu_memory:  # a dry run is useless on a CPU, where running out of memory kills the process
         plan, world = _dry_run_until_it_fits(planner, config, job, plan, kernels, world)
+    storage = supply.start(plan.outputs, is_required=plan.policy.on_disk > 0)  # the plan may have changed
     return replace(plan, storage=storage), kernels, world
 
 

@@ -1,6 +1,7 @@
 """Fetches files into a snapshot folder of the hub's cache. Nothing here imports torch."""
 
 import fcntl
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub as hub
+from huggingface_hub.hf_api import RepoFile
 
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.hub_errors import failed_download
@@ -25,16 +27,28 @@ def files_in(folder: Path) -> set[str]:
     return {str(path.relative_to(folder)) for path in paths if path.is_file()}
 
 
-def with_repo_files(name: str, snapshot: Path, use: Callable[[set[str]], T]) -> T:
-    """Calls `use` with the repository's file names, or with the cached names if the hub cannot be reached."""
+def with_repo_files(name: str, snapshot: Path, use: Callable[[dict[str, str]], T]) -> T:
+    """Calls `use` with the repository's files, or with the cached ones if the hub cannot be reached.
+
+    Each name maps to what identifies the file's content: its hash if that is known, and otherwise the commit.
+    """
+    commit = snapshot.name
     try:
-        listed = set(hub.list_repo_files(name, revision=snapshot.name))
+        tree = hub.list_repo_tree(name, recursive=True, revision=commit)
+        listed = {each.path: _hash_of(each) or commit for each in tree if isinstance(each, RepoFile)}
     except Exception as error:  # the hub's client passes on the errors of its HTTP layer
         try:
-            return use(files_in(snapshot) | cached_source_files(name, snapshot.name))
+            return use(dict.fromkeys(files_in(snapshot), commit) | cached_source_files(name, commit))
         except UserError:
             raise failed_download(name, error) from None
     return use(listed)
+
+
+def _hash_of(file: RepoFile) -> str | None:
+    found = file.lfs.sha256 if file.lfs else file.blob_id
+    return (
+        found if re.fullmatch("[0-9a-f]{40,64}", found or "") and found.strip("0") else None
+    )  # a mirror may have none
 
 
 def download_sizes(name: str, snapshot: Path, missing: list[str]) -> dict[str, int]:

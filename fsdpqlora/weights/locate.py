@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class ModelFiles:
     commit: str | None  # None for a folder
     folder: Path
     weights: list[str]  # empty with `description_only` or --random_weights
+    hashes: dict[str, str] = field(default_factory=dict)  # of the weight files on the hub
 
     @classmethod
     def locate(cls, config: ModelConfig, description_only: bool = False) -> "ModelFiles":
@@ -57,8 +58,10 @@ class ModelFiles:
             def fetch(file: str) -> Path:
                 return Path(hub.hf_hub_download(name, file, revision=commit))
 
-            weights = with_repo_files(name, folder, lambda available: check(available, fetch))
-        return cls(name, commit, folder, weights)
+            hashes = with_repo_files(
+                name, folder, lambda files: {each: files[each] for each in check(set(files), fetch)}
+            )
+        return cls(name, commit, folder, list(hashes), hashes)
 
     @classmethod
     def of_a_tokenizer(cls, name: str) -> "ModelFiles":
@@ -120,6 +123,7 @@ class ModelFiles:
         if missing := [file for file in self.missing() if file in wanted]:
             log.info(f"Downloading {counted(len(missing), 'weight file')} of {self.name}")
             with explaining_hub_errors(self.name):
+                check_room(self.name, self.folder, missing)
                 download(self.name, self.folder, missing)
         return [self.folder / file for file in wanted]
 

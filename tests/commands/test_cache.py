@@ -11,6 +11,7 @@ from fsdpqlora.cli import main
 from fsdpqlora.commands.cache import _entries
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.model.parallel.host_memory import HOST
+from fsdpqlora.model.select_kernels import kernels_for_training
 from tests.support import toys
 
 
@@ -40,6 +41,22 @@ def test_a_filled_entry_is_listed_used_and_removed_once_it_is_free(train, llama,
     gc.collect()
     assert as_json("cache", "remove", filled["name"]) == {"entries": [], "removed": [filled["name"]]}
     assert list(llama.glob("*.safetensors"))
+
+
+def removing_all_while_the_kernels_are_timed(config):
+    def timing(*arguments):
+        gc.collect()
+        assert main(["cache", "remove", "all"]) == 0
+        return kernels_for_training(*arguments)
+
+    with patch("fsdpqlora.training.preflight.kernels_for_training", timing):
+        return fsdpqlora.train(config)
+
+
+@pytest.mark.slow
+def test_an_entry_is_in_use_from_the_start_of_a_run(train):
+    train(weight_cache=True, max_steps=1)
+    assert "Using the weight cache" in train(1, removing_all_while_the_kernels_are_timed, max_steps=1).output
 
 
 def listing_meanwhile(config):

@@ -9,9 +9,10 @@ import torch
 
 import fsdpqlora
 from fsdpqlora import UserError
+from fsdpqlora.cli import main
 from fsdpqlora.model.parallel import disk_reader
 from fsdpqlora.model.parallel.disk_reader import DiskReader
-from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
+from fsdpqlora.model.parallel.host_memory import HOST
 from fsdpqlora.model.parallel.placement import Slot
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.weights.cache.file import BLOCK_BYTES, CacheFile, CacheFileWriter, DamagedFile
@@ -116,7 +117,7 @@ def layers(tmp_path):
 def test_no_buffer_is_refilled_before_its_copy(layers, monkeypatch, prefetches):
     values, slots = layers
     monkeypatch.setattr(disk_reader, "MAX_BUFFER_BYTES", 2 * BLOCK_BYTES)
-    reader, stream = DiskReader(slots, HostMemory(HOST), prefetches), LateStream()
+    reader, stream = DiskReader(slots, HOST, prefetches), LateStream()
     for upcoming in ([0, 3, 2], [1, 2, 3], [2, 3], [3]):  # the first guess at what follows is wrong
         reader.copy_first(upcoming, stream)
     for copies in stream:
@@ -127,11 +128,18 @@ def test_no_buffer_is_refilled_before_its_copy(layers, monkeypatch, prefetches):
 
 
 def test_damage_during_a_run_is_found_before_the_copy(layers, tmp_path):
-    reader, stream = DiskReader(layers[1], HostMemory(HOST), True), LateStream()
+    reader, stream = DiskReader(layers[1], HOST, True), LateStream()
     flip(tmp_path / "2", next(iter(layers[1][2].values())).offset)
     with pytest.raises(DamagedFile, match="Run the same command again"):
         reader.copy_first([2], stream)
     assert not stream
+
+
+def test_generating_refuses_a_model_that_memory_cannot_hold(train, monkeypatch, capsys):
+    run = train(max_steps=1)
+    monkeypatch.setattr("fsdpqlora.generation.load.free_memory", lambda: 100_000)
+    assert main(["generate", str(run.folder), "--prompt=a", "--device=cpu"]) == 2
+    assert "merge --gguf" in capsys.readouterr().err
 
 
 def test_what_cannot_stream_is_refused(train):

@@ -1,6 +1,7 @@
 """`plan` with experts in place, the weight cache and layers on the disk."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def test_deepseek_v3_fits_two_cards_and_128_gib(as_json):
     assert "a drive assumed to read 6 GB/s" in found["projection"]["assumptions"]
     read = 2 * found["disk_layers"] * 256 * 3 * 7168 * 2048 * 0.516  # the experts, in both passes
     assert found["projection"]["tokens_per_second"] <= 16 * 2048 / (read / 6e9)
-    assert 346e9 / GIB < found["disk_breakdown"]["weight_cache"] < 352e9 / GIB
+    assert 360e9 / GIB < found["disk_breakdown"]["weight_cache"] < 367e9 / GIB  # with a draft layer of 15 GB
     assert found["disk_gib"] < 400
 
 
@@ -56,6 +57,7 @@ def test_a_dense_model_streams_under_ddp_only_when_ram_is_short(as_json):
     assert short["disk_layers"] + short["offload_layers"] in range(ample["offload_layers"], 81)
     refused = as_json("plan", world_size=1, host_memory=16, weight_cache=False, **flags)
     assert not refused["fits"] and "leave out --weight_cache" in refused["changes_that_fit"]
+    assert not as_json("plan", world_size=1, host_memory=64, use_cpu_offload=False, **flags)["fits"]
     assert as_json("plan", world_size=2, host_memory=64, disk_layers=3, **flags)["sharding_strategy"] == "ddp"
 
 
@@ -79,6 +81,12 @@ def test_this_machines_drive_is_measured_and_its_files_are_kept(as_json, llama, 
     assert found["drive_is_measured"] and found["drive_gbps"] != 6
     assert (found["weight_cache"], found["keeps_model_files"]) == (True, True)
     assert not list(weight_cache.iterdir())
+
+
+def test_a_disk_without_room_for_the_cache_is_named(as_json, llama, rows_file, weight_cache, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    found = as_json("plan", model_name=llama, dataset=rows_file, weight_cache=True, batch_size=1, world_size=1)
+    assert "The weight cache of" in found["download_problem"]
 
 
 @pytest.mark.slow

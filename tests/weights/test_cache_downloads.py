@@ -22,7 +22,9 @@ import fsdpqlora
 from fsdpqlora import UserError
 from fsdpqlora.cli import main
 from fsdpqlora.model.cache import describe
+from fsdpqlora.weights.cache import storage
 from fsdpqlora.weights.cache.file import CacheFileWriter
+from fsdpqlora.weights.cache.storage import DiskNeed, Needs, Storage
 from fsdpqlora.weights.downloader import Downloader
 from tests.support import commands, hub, toys
 from tests.weights.test_cache import TWO_STEPS, assert_same_bits
@@ -103,10 +105,13 @@ def test_a_short_disk_holds_the_cache_and_a_few_files_and_no_command_downloads_a
     first = train(toys.TWO, machine, **FLAGS)
     assert weights_among(downloaded) == files and len(files) > 15
     assert size_of(weight_cache) < machine.peak <= size_of(weight_cache) + 5 * FILE_BYTES
+    assert machine.peak <= machine.capacity
     assert not list(tmp_path.glob("hub/**/*.safetensors")) and not list(weight_cache.glob("*/sources"))
 
     downloaded.clear()
-    assert_same_bits(train(toys.TWO, machine, **FLAGS), first)
+    assert_same_bits(train(toys.TWO, machine, revision="v2", **FLAGS), first)  # another commit of the same weights
+    assert not weights_among(downloaded)
+    downloaded.clear()
     with hub.client_of(machine.address, tmp_path / "hub"):
         assert main(["merge", str(first.folder), f"--device={toys.DEVICE}"]) == 0
         with patch.object(constants, "HF_HUB_OFFLINE", True):
@@ -126,6 +131,30 @@ def test_a_damaged_file_costs_only_its_own_downloads(train, deep, served, weight
     downloaded.clear()
     assert_same_bits(train(1, machine, **FLAGS), first)
     assert 1 <= len(weights_among(downloaded)) <= 3
+
+
+@pytest.mark.slow
+def test_llama_pro_fetches_the_layers_that_it_copies_if_they_fit(train, deep, served, weight_cache):
+    machine, downloaded = served
+    machine.capacity = size_of(deep) // 2
+    flags = TWO_STEPS | {"model_name": "org/toy", "train_type": "bnb_llama_pro"}
+    with pytest.raises(UserError, match="The weights of org/toy need"):
+        train(toys.TWO, machine, **flags)
+    machine.capacity = 2**40
+    downloaded.clear()
+    run = train(toys.TWO, machine, **flags)
+    assert 1 <= len(weights_among(downloaded)) <= 3
+    assert_same_bits(train(toys.TWO, **flags | {"model_name": deep}), run)
+
+
+def test_downloads_are_kept_if_only_another_disk_is_short(tmp_path, weight_cache, monkeypatch):
+    hub_cache, outputs = tmp_path / "hub", tmp_path / "outputs"
+    needs = Needs(40, DiskNeed(hub_cache, 140), 15, DiskNeed(outputs, 10), merged=140)
+    monkeypatch.setattr(storage, "free_bytes", lambda folder: 250)
+    assert storage.choose_storage("auto", True, needs, "toy") == Storage(caches=True, keeps_sources=False)
+    monkeypatch.setattr(storage, "free_bytes", lambda folder: 100 if folder == outputs else 250)
+    monkeypatch.setattr(storage, "_disk_of", lambda folder: folder == outputs)
+    assert storage.choose_storage("auto", True, needs, "toy") == Storage(caches=True, keeps_sources=True)
 
 
 @pytest.mark.slow

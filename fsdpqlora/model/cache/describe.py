@@ -56,9 +56,16 @@ class ModelSizes:
             in_experts *= spec.config.quantized_experts
             cache = (values - in_linears - in_experts) * itemsize * (not spec.config.random_weights)
             cache += in_linears * _bytes_per_value(spec) + in_experts * _bytes_per_value(spec, of_experts=True)
-        files *= not spec.config.random_weights
+        layer = files / len(find_layers(model)[1])
+        if spec.config.random_weights:
+            files = 0
+        elif drafts := getattr(pretrained.hf_config.get_text_config(), "num_nextn_predict_layers", 0):
+            # A draft layer is no part of the model. It has its own embedding and head, and is cached as it is stored.
+            unused = drafts * (layer + 2 * model.get_input_embeddings().weight.numel() * itemsize)
+            files += unused
+            cache += unused if cache else 0
         # A layer's files may begin and end inside other layers, and the head's file is kept for the last layer.
-        few_files = min(files, files / len(find_layers(model)[1]) + (FILES_AHEAD + 2) * USUAL_FILE_BYTES)
+        few_files = min(files, layer + (FILES_AHEAD + 2) * USUAL_FILE_BYTES)
         is_worth_caching = values >= LARGE_MODEL_VALUES and 0 < cache <= MAX_WORTHWHILE_SHARE * files
         return cls(int(files), int(cache), int(few_files), values * spec.precision.compute.itemsize, is_worth_caching)
 
@@ -72,7 +79,7 @@ def manifest_of(spec: ModelSpec, model: Any, device: torch.device) -> dict[str, 
     if config.random_weights:
         source: Any = {"seed": config.seed, "config": _digest(spec.pretrained.hf_config.to_json_string())}
     elif files.commit:
-        source = files.weights
+        source = files.hashes  # and not the commit, which also changes with the README
     else:
         source = {name: _stamp(files.folder / name) for name in ("config.json", *files.weights)}
     linears = {name: linear_shape(linear) for name, linear in _quantized_linears(spec, model).items()}
@@ -80,8 +87,9 @@ def manifest_of(spec: ModelSpec, model: Any, device: torch.device) -> dict[str, 
     sample = _sample_layer(spec)
     return {
         "model": files.name if files.commit else str(files.folder.resolve()),
-        "revision": "random weights" if config.random_weights else files.commit,
+        "origin": "random" if config.random_weights else "hub" if files.commit else "folder",
         "source": source,
+        "source_format": spec.pretrained.quantization,
         "quantizer": recipe_of(config).quantizer,
         "bits": sample.bits,
         "tensors": {name: str(each.dtype) for name, each in (*sample.named_parameters(), *sample.named_buffers())},

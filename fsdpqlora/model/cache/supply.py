@@ -23,6 +23,7 @@ from fsdpqlora.system.cache_locks import Lock
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.resources import GIB
 from fsdpqlora.weights.cache.entry import Entry
+from fsdpqlora.weights.cache.listing import commit_marker
 from fsdpqlora.weights.cache.storage import NO_CACHE, DiskNeed, Needs, Storage, choose_storage
 from fsdpqlora.weights.downloader import Downloader
 from fsdpqlora.weights.lazy import LazyStateDict
@@ -120,6 +121,9 @@ class WeightSupply(AbstractContextManager["WeightSupply"]):
         caches = all(each.caches for each in world.all_gather_object(own) if each)
         self.storage = (own or Storage(True, True)) if caches else NO_CACHE
         with world.together():
+            if own and caches:
+                with suppress(OSError):  # `_try_to_complete` will meet the same error
+                    self.entry.hold()
             if own and not (caches and self.entry.is_complete()):
                 self._start_downloading()
         return self.storage
@@ -177,6 +181,9 @@ class WeightSupply(AbstractContextManager["WeightSupply"]):
         """Returns False if the run must do without the cache."""
         try:
             self._complete()
+            if commit := self._spec.pretrained.files.commit:
+                with suppress(OSError):  # the cache may be read-only
+                    commit_marker(self.entry.folder, commit).touch()
             return True
         except (OSError, OutdatedIndex) as error:
             reason = getattr(error, "strerror", None) or first_line(error)

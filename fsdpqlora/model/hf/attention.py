@@ -94,7 +94,7 @@ def _varlen_attention(
     with sdpa_kernel(BACKENDS):
         options = (scale, dropout, sliding_window)
         if softcap or s_aux is not None:
-            outputs = [_attend_in_blocks(*states, *options, softcap, s_aux) for states in documents]
+            outputs = [_attend_in_blocks(q, k, v, *options, softcap, s_aux) for q, k, v in documents]
         else:
             shared_lens = context.shared_lens or (0,) * len(context.seq_lens)
             outputs = [

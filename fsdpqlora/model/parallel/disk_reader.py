@@ -41,7 +41,8 @@ class _Buffer:
 
 
 class DiskReader:
-    def __init__(self, layers: dict[int, dict[Slot, CachedTensor]], host: HostMemory, prefetches: bool) -> None:
+    def __init__(self, layers: dict[int, dict[Slot, CachedTensor]], device: torch.device, prefetches: bool) -> None:
+        host = HostMemory(device)
         count, size = ring_shape(
             max(sum(each.nbytes for each in layer.values()) for layer in layers.values()), prefetches
         )
@@ -50,7 +51,10 @@ class DiskReader:
         self._ring_length = count
         self._pieces = {index: _cut_into_pieces(weights, usable) for index, weights in layers.items()}
         self._queue = deque[tuple[_Piece, _Buffer, Future[None]]]()
-        self._threads = ThreadPoolExecutor(2)  # one thread checks a piece while the other reads
+        # One thread checks a piece while the other reads. A new thread would otherwise start on GPU 0.
+        self._threads = ThreadPoolExecutor(
+            2, initializer=torch.get_device_module(device).set_device, initargs=(device,)
+        )
         self._drive = threading.Lock()
         self._reads = deque[tuple[int, float]]()
 

@@ -55,8 +55,10 @@ class Entry:
     def remove_outdated(self) -> None:
         """Removes the entries of a local model whose files have changed since, because nothing can use them again."""
         ours = self.manifest
-        for folder, other in entries().items():
-            if other.get("model") == ours["model"] and not ours["revision"] and other.get("source") != ours["source"]:
+        for folder, other in entries().items() if ours["origin"] == "folder" else ():
+            if (other.get("model"), other.get("origin")) == (ours["model"], "folder") and other.get("source") != ours[
+                "source"
+            ]:
                 with suppress(OSError):
                     remove_unless_in_use(folder)
 

@@ -4,6 +4,7 @@ A file holds its tensors, each aligned to 4 KiB, then a JSON header, and then th
 has a hash for each MiB of the tensors, so a rank can check its own rows without reading the others.
 """
 
+import errno
 import json
 import math
 import os
@@ -12,6 +13,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -82,10 +84,16 @@ class CacheFile:
             self._descriptor = self._open(os.O_RDONLY)
             self.header = self._read_header()
         except OSError as error:
-            raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
-        self._direct: int | None = None
+            if error.errno in (errno.EIO, errno.ENOENT):
+                raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
+            cause = f"{path} in the weight cache cannot be opened ({error.strerror})."
+            raise UserError(cause, "Correct that, or pass --weight_cache false.") from None
+
+    @cached_property
+    def _direct(self) -> int | None:
         with suppress(OSError, AttributeError):  # macOS and some file systems lack O_DIRECT
-            self._direct = self._open(os.O_RDONLY | os.O_DIRECT)
+            return self._open(os.O_RDONLY | os.O_DIRECT)
+        return None
 
     def tensor(self, place: Place) -> "CachedTensor":
         return CachedTensor(self, place["offset"], getattr(torch, place["dtype"]), tuple(place["shape"]))

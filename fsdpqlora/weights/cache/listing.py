@@ -17,7 +17,14 @@ def entries() -> dict[Path, dict[str, Any]]:
     return {path.parent: read_json_or_empty(path) for path in weights_folder().glob(f"*/{MANIFEST}")}
 
 
-def cached_source_files(name: str, commit: str) -> set[str]:
-    """Returns the weight files of a model on the hub that an entry stands in for."""
-    manifests = (each for each in entries().values() if (each.get("model"), each.get("revision")) == (name, commit))
-    return {file for manifest in manifests for file in manifest.get("source", ())}
+def commit_marker(entry: Path, commit: str) -> Path:
+    """Names the empty file which says that the entry is complete, and has the weights of this commit on the hub."""
+    return entry / f"{commit}.commit"
+
+
+def cached_source_files(name: str, commit: str) -> dict[str, str]:
+    """Returns the hashes of the weight files that a complete entry stands in for, by their names."""
+    for entry, manifest in entries().items():
+        if manifest.get("model") == name and commit_marker(entry, commit).exists():
+            return manifest.get("source", {})
+    return {}

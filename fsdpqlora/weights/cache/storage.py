@@ -45,7 +45,8 @@ def choose_storage(setting: Literal["auto"] | bool, is_worthwhile: bool, needs: 
     if setting == "auto" and download_fits and not (is_worthwhile and fits(least, needs.outputs)):
         return NO_CACHE
     if fits(least):
-        later = needs.outputs._replace(size=needs.outputs.size + needs.merged)
+        competes = _disk_of(needs.outputs.folder) == _disk_of(needs.download.folder)
+        later = needs.outputs._replace(size=needs.outputs.size + needs.merged if competes else 0)
         return Storage(True, keeps_sources=not needs.download.size or fits(cache, needs.download, later))
     if fits(cache, needs.download):  # the hub's cache is on another disk
         return Storage(True, keeps_sources=True)
@@ -61,13 +62,17 @@ def choose_storage(setting: Literal["auto"] | bool, is_worthwhile: bool, needs: 
 def fits(*needs: DiskNeed) -> bool:
     by_disk: Counter[int] = Counter()
     for folder, size in needs:
-        by_disk[_existing(folder).stat().st_dev] += size
-    totals = ((folder, by_disk[_existing(folder).stat().st_dev]) for folder, size in needs if size)
+        by_disk[_disk_of(folder)] += size
+    totals = ((folder, by_disk[_disk_of(folder)]) for folder, size in needs if size)
     return all((1 + SPARE_SHARE) * total <= free_bytes(folder) for folder, total in totals)
 
 
 def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(_existing(folder)).free
+
+
+def _disk_of(folder: Path) -> int:
+    return _existing(folder).stat().st_dev
 
 
 def _existing(folder: Path) -> Path:
