@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fsdpqlora.errors import counted
+from fsdpqlora.errors import UserError, counted
 from fsdpqlora.generation.peer_copies import CopiesThroughHost, peer_copies_work
 from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import Model, initialize_added_weights
@@ -19,6 +19,7 @@ from fsdpqlora.model.parallel.host_memory import HOST, HostMemory
 from fsdpqlora.model.parallel.placement import slots_of
 from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.system.logging import log
+from fsdpqlora.system.resources import GIB, free_memory
 
 SPARE = 2 * 2**30  # bytes kept free on each GPU, for a dequantized weight, the KV cache and the activations
 CopyContext = Callable[[], AbstractContextManager[object]]
@@ -43,6 +44,16 @@ def _fill_in_turn(sizes: list[int], used: int, free_bytes: dict[torch.device, in
         devices.append(waiting[0] if waiting else None)
         used += size
     return devices
+
+
+def check_memory(needed: int, gpus: list[torch.device]) -> None:
+    """Refuses a model that trains only by streaming from the disk. Generating would read it again for every token."""
+    if needed > (free := free_memory() + sum(map(_free_bytes, gpus))):
+        raise UserError(
+            f"Generating needs the quantized model's {needed / GIB:,.1f} GiB in memory, and this machine has "
+            f"{free / GIB:,.1f} GiB free in RAM and on its GPUs.",
+            "Use a larger machine, or run `fsdpqlora merge --gguf` and serve the result with llama.cpp.",
+        )
 
 
 def dispatch_model(model: Model, hf_model: nn.Module, gpus: list[torch.device], kernels: Kernels, seed: int) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from fsdpqlora.errors import UserError
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.device_map import dispatch_model
+from fsdpqlora.generation.device_map import check_memory, dispatch_model
 from fsdpqlora.model.adapters.trainable_tokens import mean_init_untrained_rows
 from fsdpqlora.model.build import assemble
 from fsdpqlora.model.cache.describe import ModelSizes, base_on_meta
@@ -17,7 +16,6 @@ from fsdpqlora.model.quantization.apply import check_quantizer
 from fsdpqlora.model.quantization.experts import QuantizedExperts
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.model.select_kernels import kernels_for_one_process
-from fsdpqlora.system.resources import GIB, free_memory
 from fsdpqlora.weights.lazy import read_full
 
 
@@ -31,7 +29,7 @@ def load_for_generation(
     """
     main_device = gpus[0] if gpus else HOST
     check_quantizer(run.spec.config, main_device)
-    _check_memory(run, gpus)
+    check_memory(ModelSizes.of(run.spec, base_on_meta(run.spec)).cache, gpus)
     spec = replace(run.spec, probe=replace(run.spec.probe, attention=attention))
     meta_model = replace(run, spec=spec).build_meta_model(run.base_tensors(main_device))
     if not run.is_trained:
@@ -48,15 +46,3 @@ def load_for_generation(
     for name, source in meta_model.token_rows.items():
         model.added_tensors()[name].copy_(read_full(source))
     return meta_model.model.eval(), model.module.eval(), main_device
-
-
-def _check_memory(run: TrainedRun, gpus: list[torch.device]) -> None:
-    """Refuses a model that trains only by streaming from the disk. Generating would read it again for every token."""
-    needed = ModelSizes.of(run.spec, base_on_meta(run.spec)).cache
-    free = free_memory() + sum(torch.get_device_module(gpu).mem_get_info(gpu)[1] for gpu in gpus)
-    if needed > free:
-        raise UserError(
-            f"Generating needs the quantized model's {needed / GIB:,.1f} GiB in memory, and this machine has "
-            f"{free / GIB:,.1f} GiB in RAM and on its GPUs.",
-            "Use a larger machine, or run `fsdpqlora merge --gguf` and serve the result with llama.cpp.",
-        )

@@ -73,18 +73,18 @@ class Planner:
                 "Leave out --sharding_strategy and --expert_parallel.",
             )
         resorts = [(replace(config, disk_layers=0), layouts)] if config.disk_layers in ("auto", 0) else []
-        # The disk makes up for a lack of RAM, and not for a flag that keeps layers out of RAM.
-        limits_offload = machine.gpu_memory and (config.offload_layers is not None or not config.use_cpu_offload)
-        if config.disk_layers and not (config.disk_layers == "auto" and limits_offload):
+        if config.disk_layers:
             resorts += [(config, streaming), (config, [each._replace(prefetches=False) for each in streaming])]
         plans: list[list[Plan]] = []
         for settings, choices in resorts:
             plans += [self._plan_splits(settings, layout, workload, machine) for layout in choices]
             if fitting := [plan for splits in plans for plan in splits if plan.fits]:
                 return _best(fitting, plans[0][0])
-        smallest = [splits[-1] for splits in plans if splits[-1].strategy == plans[0][0].strategy]
-        within_ram = [plan for plan in smallest if not plan.policy.on_disk and plan.host_bytes <= machine.host_memory]
-        return min(within_ram or smallest, key=lambda plan: plan.shortfall)
+            smallest = (splits[-1] for splits in plans if splits[-1].strategy == plans[0][0].strategy)
+            closest = min(smallest, key=lambda plan: plan.shortfall)
+            if not settings.disk_layers and closest.host_bytes <= machine.host_memory:
+                break  # the disk only makes up for a lack of RAM
+        return closest
 
     def _layouts(self, config: PlanConfig, machine: Machine) -> list[Layout]:
         """Returns the layouts that the flags allow. The first wins unless another is clearly faster."""

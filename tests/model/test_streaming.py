@@ -137,7 +137,7 @@ def test_damage_during_a_run_is_found_before_the_copy(layers, tmp_path):
 
 def test_generating_refuses_a_model_that_memory_cannot_hold(train, monkeypatch, capsys):
     run = train(max_steps=1)
-    monkeypatch.setattr("fsdpqlora.generation.load.free_memory", lambda: 100_000)
+    monkeypatch.setattr("fsdpqlora.generation.device_map.free_memory", lambda: 100_000)
     assert main(["generate", str(run.folder), "--prompt=a", "--device=cpu"]) == 2
     assert "merge --gguf" in capsys.readouterr().err
 
