@@ -4,6 +4,7 @@ Start a rank for each GPU: torchrun --standalone --nproc_per_node gpu -m scripts
 """
 
 import argparse
+from functools import partial
 
 import torch
 
@@ -11,6 +12,10 @@ from fsdpqlora.config.flags import Config
 from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.kernels.autotune import time_call
 from fsdpqlora.model.experts.exchange import TokenExchange
+
+
+def there_and_back(exchange: TokenExchange, x: torch.Tensor) -> torch.Tensor:
+    return exchange.reduce_scatter(exchange.all_gather(x, len(x)))
 
 
 def main() -> None:
@@ -25,7 +30,7 @@ def main() -> None:
         lines = []
         for tokens in arguments.tokens:
             x = torch.zeros(tokens, arguments.hidden_size, dtype=torch.bfloat16, device=device)
-            seconds = time_call(lambda x=x: exchange.reduce_scatter(exchange.all_gather(x, len(x))), device, calls=5)
+            seconds = time_call(partial(there_and_back, exchange, x), device, calls=5)
             rate = 2 * x.nbytes * (world.size - 1) / seconds / 1e9
             lines.append(f"exchanging {tokens:,} tokens there and back: {1e3 * seconds:.2f} ms, {rate:.1f} GB/s")
         shard = torch.zeros(arguments.expert_bytes // 4 // world.size, 1, device=device)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -21,7 +22,13 @@ import fsdpqlora
 from fsdpqlora.planning.workload import CommonPrefix
 
 # After SGD from B = 0, the adapters' Bs are the sum of the gradients, times the learning rate.
-FLAGS = {"optimizer": "sgd", "lr": 0.01, "lr_scheduler": "constant", "check_divergence": False, "world_size": 1}
+FLAGS: dict[str, Any] = {
+    "optimizer": "sgd",
+    "lr": 0.01,
+    "lr_scheduler": "constant",
+    "check_divergence": False,
+    "world_size": 1,
+}
 
 
 def write_examples(path: Path, count: int, shared: int, own: int) -> None:
@@ -31,7 +38,7 @@ def write_examples(path: Path, count: int, shared: int, own: int) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def train(folder: Path, shares: bool, **flags: object) -> tuple[float, torch.Tensor]:
+def train(folder: Path, shares: bool, **flags: Any) -> tuple[float, torch.Tensor]:
     """Returns the median seconds of a step after the first, and the trained Bs."""
     with nullcontext() if shares else patch.object(CommonPrefix, "of", lambda sampler: None):
         fsdpqlora.train(fsdpqlora.Config(output_dir=str(folder), **FLAGS | flags))

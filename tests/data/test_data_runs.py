@@ -100,7 +100,7 @@ def test_a_context_that_has_grown_is_kept_and_a_refusal_names_one_that_fits(trai
 
     path = toys.write_jsonl(path, [{"prompt": "a", "completion": "b" * 100_000}])
     plan = ["plan", f"--model_name={toys.SHAPES / 'llama-3.1-8b'}", f"--tokenizer_name={base}", f"--dataset={path}"]
-    plan += ["--gpu=4090", "--world_size=1", "--host_memory=16", "--json"]
+    plan += ["--gpu=4090", "--world_size=1", "--host_memory=12", "--json"]
     assert main(plan) == 0
     (advice,) = (each for each in json.loads(capsys.readouterr().out)["changes_that_fit"] if "--context_length" in each)
     assert main([*plan, *advice.split()]) == 0

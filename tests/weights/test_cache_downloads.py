@@ -150,7 +150,7 @@ def test_llama_pro_fetches_the_layers_that_it_copies_if_they_fit(train, deep, se
 def test_downloads_are_kept_if_only_another_disk_is_short(tmp_path, weight_cache, monkeypatch):
     hub_cache, outputs = tmp_path / "hub", tmp_path / "outputs"
     needs = Needs(40, DiskNeed(hub_cache, 140), 15, DiskNeed(outputs, 10), merged=140)
-    monkeypatch.setattr(storage, "free_bytes", lambda folder: 250)
+    monkeypatch.setattr(storage, "free_bytes", lambda folder: 450)  # enough for a merge, but not for its GGUF
     assert storage.choose_storage("auto", True, needs, "toy") == Storage(caches=True, keeps_sources=False)
     monkeypatch.setattr(storage, "free_bytes", lambda folder: 100 if folder == outputs else 250)
     monkeypatch.setattr(storage, "_disk_of", lambda folder: folder == outputs)

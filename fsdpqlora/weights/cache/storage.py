@@ -32,11 +32,11 @@ class Needs(NamedTuple):
     download: DiskNeed  # into the hub's cache
     few_sources: int  # the most that lies in the entry at once, if downloads are deleted as they are quantized
     outputs: DiskNeed  # such as checkpoints
-    merged: int  # the model that a later `merge` writes beside the outputs
+    merged: int  # what a later `merge` writes beside the outputs. `merge --gguf` needs twice that
 
 
 def choose_storage(setting: Literal["auto"] | bool, is_worthwhile: bool, needs: Needs, name: str) -> Storage:
-    """With `auto`, even a small model is cached if only the cache fits. Sources stay if a merge would still fit."""
+    """With `auto`, even a small model is cached if only the cache fits. Sources stay if `merge --gguf` still fits."""
     if setting is False:
         return NO_CACHE
     least = DiskNeed(weights_folder(), needs.cache + needs.few_sources)
@@ -46,7 +46,7 @@ def choose_storage(setting: Literal["auto"] | bool, is_worthwhile: bool, needs: 
         return NO_CACHE
     if fits(least):
         competes = _disk_of(needs.outputs.folder) == _disk_of(needs.download.folder)
-        later = needs.outputs._replace(size=needs.outputs.size + needs.merged if competes else 0)
+        later = needs.outputs._replace(size=needs.outputs.size + 2 * needs.merged if competes else 0)
         return Storage(True, keeps_sources=not needs.download.size or fits(cache, needs.download, later))
     if fits(cache, needs.download):  # the hub's cache is on another disk
         return Storage(True, keeps_sources=True)
