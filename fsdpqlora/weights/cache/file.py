@@ -1,7 +1,7 @@
 """Reads and writes one file of the weight cache, and checks every byte that it reads.
 
-A file holds its tensors, each aligned to 4 KiB, then a JSON header, and then the header's length and hash. The header
-has a hash for each MiB of the tensors, so a rank can check its own rows without reading the others.
+A file holds its tensors, then a JSON header, and then the header's length and hash. The header has a hash for each
+block of 1 MiB. Reads take whole blocks, so they suit O_DIRECT, and a rank checks its rows without reading the others.
 """
 
 import errno
@@ -27,6 +27,7 @@ from fsdpqlora.system.cache_locks import Lock
 from fsdpqlora.weights.lazy import numel
 
 ALIGNMENT = 4096  # what O_DIRECT asks of an offset, a length and an address
+TENSOR_ALIGNMENT = 64
 BLOCK_BYTES = 2**20
 VERIFIED_AT_ONCE = 32 * BLOCK_BYTES
 TRAILER = struct.Struct("<QQ")
@@ -57,10 +58,11 @@ class CacheFileWriter:
         for chunk in chunks:
             place["dtype"] = str(chunk.dtype).removeprefix("torch.")
             self._append(chunk.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        self._append(bytes(-self._size % ALIGNMENT))
+        self._append(bytes(-self._size % TENSOR_ALIGNMENT))
         return place
 
     def finish(self, header: dict[str, Any]) -> None:
+        self._append(bytes(-self._size % ALIGNMENT))
         hashes = [*self._hashes, hash_of(bytes(self._unhashed))]
         text = json.dumps(header | {"bytes": self._size, "hashes": hashes}).encode()
         self._file.write(text + TRAILER.pack(len(text), hash_of(text)))
