@@ -46,9 +46,8 @@ def with_repo_files(name: str, snapshot: Path, use: Callable[[dict[str, str]], T
 
 def _hash_of(file: RepoFile) -> str | None:
     found = file.lfs.sha256 if file.lfs else file.blob_id
-    return (
-        found if re.fullmatch("[0-9a-f]{40,64}", found or "") and found.strip("0") else None
-    )  # a mirror may have none
+    # A mirror may report no hash, or one of zeros.
+    return found if re.fullmatch("[0-9a-f]{40,64}", found or "") and found.strip("0") else None
 
 
 def download_sizes(name: str, snapshot: Path, missing: list[str]) -> dict[str, int]:
