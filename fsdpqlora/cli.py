@@ -43,6 +43,22 @@ RUN = {
         Literal["auto"] | bool | None, None, "See train's --weight_cache. Default: auto, or false if the run had false"
     ),
 }
+RANKS = {
+    "world_size": Option(Count | Literal[-1], -1, "The number of ranks. -1 is one for each GPU, or one on a CPU"),
+    "sharding_strategy": Option(
+        Literal["auto", "full_shard", "ddp"],
+        "auto",
+        "With ddp, each rank holds the whole model and answers its own prompts. auto is ddp if the model fits one GPU",
+    ),
+    "gpu_memory": Option(Positive | None, None, "The GiB to use on each GPU. Default: all that is free"),
+    "host_memory": Option(Positive | None, None, "The GiB of RAM to use. Default: all that is free"),
+}
+BATCH = {"batch_size": Option(Count, 64, "The most answers that one copy of the model generates at once")}
+CONTEXT = {
+    "context_length": Option(
+        Count | None, None, "The tokens that the KV cache must have room for. Default: the run's, plus --max_new_tokens"
+    )
+}
 PLAN = {
     "price": Option(Positive | None, None, "The whole machine's hourly price, in any currency. Default: no cost shown"),
     "pcie_lanes": Option(
@@ -52,6 +68,7 @@ PLAN = {
 MERGE = {
     "output_dir": Option(str | None, None, "The merged model's folder. Default: RUN-merged, RUN-gguf or RUN-nf4"),
     "gguf": Option(str | None, None, "Write a GGUF file of this type, such as q4_k_m, and a Modelfile. Default: none"),
+    "adapter_only": Option(bool, False, "With --gguf, write only the adapter, to serve on a GGUF of the base model"),
     "quantize": Option(Literal["nf4"] | None, None, "Write a 4-bit bitsandbytes model. Default: no quantization"),
     "base": Option(
         Literal["dequantized", "original"] | None,
@@ -77,29 +94,44 @@ CHAT = TEMPLATE | {
     "seed": Option(Natural | None, None, "The seed for sampling. Default: random"),
     "before": Option(bool, False, "Answer with the model as it was before the run"),
 }
-GENERATE = {
-    "prompt": Option(str, ..., "The prompt, which is formatted as in training"),
-    "input": Option(str | None, None, "The value of the data's input column, or of sql's context. Default: none"),
-    **CHAT,
-    "max_new_tokens": CHAT["max_new_tokens"]._replace(default=256),
-}
 READING = ["text_column", "prompt_column", "completion_column", "prompt_template", "completion_template"]
 READING += ["chosen_column", "rejected_column", "candidate_columns", "winner_column", "winner_values", "label_column"]
 READING += ["reasoning_column", "options_column", "filter", "ignore_columns", "check_columns", "column_names"]
 READING += ["prompt_format", "encoding", "on_bad_rows"]
-EVAL = {
-    "run_dir": Option(Several, ..., "Run folders, best/ folders, checkpoints or hub ids", is_positional=True),
-    "dataset": Option(Several | None, None, "Prompts, with or without answers. Default: the run's evaluation data"),
+TABLE = {
     "dataset_split": Option(str | None, None, "The split to use. Default: validation, else test, else train"),
     "dataset_samples": Option(Count | None, None, "Use only the first N examples. Default: all"),
     **{flag: Option(TYPES[flag] | None, None, f"See train's --{flag}. Default: as in training") for flag in READING},
+}
+GENERATE = {
+    "prompt": Option(str | None, None, "One prompt, which is formatted as in training. Default: none"),
+    "input": Option(str | None, None, "The value of the data's input column, or of sql's context. Default: none"),
+    "dataset": Option(str | None, None, "A table of prompts to answer, in place of --prompt. Default: none"),
+    "output": Option(str | None, None, "The new .jsonl or .csv file for --dataset's rows and answers. Default: none"),
+    **TABLE,
+    **CHAT,
+    "max_new_tokens": CHAT["max_new_tokens"]._replace(default=256),
+}
+SERVE = {
+    "port": Option(Natural, 8000, "The port to listen on. 0 picks a free one"),
+    "host": Option(str, "127.0.0.1", "The address to listen on. Any but this machine's own needs FSDPQLORA_API_KEY"),
+    "max_new_tokens": Option(Count, 1024, "The maximum length of an answer, for a request that sets none"),
+    "max_queue": Option(Natural, 256, "How many requests may wait for a place. Further ones get status 429"),
+    **TEMPLATE,
+    "before": CHAT["before"],
+}
+EVAL = {
+    "run_dir": Option(Several | None, None, "Run folders, best/ folders, checkpoints or hub ids", is_positional=True),
+    "dataset": Option(Several | None, None, "Prompts, with or without answers. Default: the run's evaluation data"),
+    "endpoint": Option(str | None, None, "The URL of an OpenAI-compatible server to score. Default: none"),
+    "endpoint_model": Option(str | None, None, "The model to ask --endpoint for. Default: the only one that it lists"),
+    **TABLE,
     **TEMPLATE,
     "match": Option(str | None, None, "Compare only this regex's last match, or its group. Default: the whole answer"),
     "before": Option(bool, False, "Also evaluate the model as it was before the run"),
     "max_new_tokens": Option(
         Count | None, None, "Token limit. Default: twice the longest expected answer, at least 64, more for reasoning"
     ),
-    "batch_size": Option(Count, 64, "The maximum prompts per batch. It is halved if the GPU runs out of memory"),
     "output_dir": Option(str | None, None, "The folder for the answers and the report. Default: RUN/eval-1 and so on"),
 }
 DATA = {"show": Option(Natural | Literal[-1], 3, "The number of examples to show. -1 shows all")}
@@ -120,9 +152,14 @@ COMMANDS = {
     "sft": Command("Train with the flags of TRL's SFT script or of transformers' Trainer", {}),
     "dpo": Command("Train with the flags of TRL's DPO script", {}),
     "kto": Command("Train with the flags of TRL's KTO script", {}),
-    "eval": Command("Score runs on held-out examples, and write their answers and a report", RUN | EVAL | JSON, ()),
-    "chat": Command("Chat with a trained model", RUN | CHAT, ()),
-    "generate": Command("Generate one answer from a trained model", RUN | GENERATE | JSON, ()),
+    "eval": Command(
+        "Score runs or a server on held-out examples, and write their answers and a report",
+        RUN | EVAL | RANKS | BATCH | JSON,
+        (),
+    ),
+    "chat": Command("Chat with a trained model", RUN | CHAT | RANKS | CONTEXT, ()),
+    "generate": Command("Answer a prompt, or a table of prompts", RUN | GENERATE | RANKS | BATCH | JSON, ()),
+    "serve": Command("Serve a trained model through OpenAI's API", RUN | SERVE | RANKS | BATCH | CONTEXT, ()),
     "merge": Command("Export a trained model as a transformers model or a GGUF file", RUN | MERGE, ()),
     "cache": Command(
         "List the cached models and tokens, fill the weight cache ahead of a run, or remove entries",

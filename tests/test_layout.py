@@ -15,7 +15,7 @@ from tests.support.commands import ROOT
 
 # Each part of a package may import only from later groups of that package.
 ORDER = {
-    "fsdpqlora": "__main__ > __init__ cli > commands > launcher evaluation > engine > training > planning"
+    "fsdpqlora": "__main__ > __init__ cli > commands > serving launcher evaluation > engine inference > training > planning"
     " > objectives generation > export > model > checkpoint > data weights > distributed > runs > config > system"
     " > errors kernels",
     "fsdpqlora.model": "runner > build > cache calibration select_kernels > spec > probe > causal_lm > parallel"

@@ -123,7 +123,8 @@ def _parser(command: str, purpose: str, options: dict[str, Option], flags: Colle
 
 def _add(section: Any, name: str, option: Option) -> None:
     if option.is_positional:
-        section.add_argument(name, metavar=name.upper(), nargs="*" if option.type == Several else "?", help=option.help)
+        count = "*" if option.type in (Several, Several | None) else "?"
+        section.add_argument(name, metavar=name.upper(), nargs=count, help=option.help)
         return
     shape: dict[str, Any] = {}
     if bool in alternatives(option.type):
