@@ -43,6 +43,16 @@ class _Frame(NamedTuple):
     lead: str  # the markup before an answer that has no reasoning
 
 
+class _Markup(NamedTuple):
+    """Holds what a model writes around its reasoning and its text."""
+
+    lead: str  # before text that follows no reasoning
+    closing: str  # between the text and the stop token
+    opener: str | None  # before the reasoning, or None if the model may not think
+    end: str  # the tag that ends the reasoning
+    lead_after_end: str
+
+
 class AnswerFormat:
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
         self._template = template
@@ -50,6 +60,7 @@ class AnswerFormat:
         self._tag = re.compile("|".join(filter(None, (re.escape(template.end), TAG))))
         self._tools = probe_tool_chat().tools
         self._frame = lru_cache(FRAME_CACHE_SIZE)(self._make_frame)
+        self._markup = lru_cache(FRAME_CACHE_SIZE)(self._make_markup)
 
     def target(self, message: Row, kwargs: Row, after_result: bool = False) -> str:
         """Returns what the model should write: reasoning, text, calls and a token that stops generation."""
@@ -106,27 +117,39 @@ class AnswerFormat:
         around_reasoning = {tag for tag in tags if "think" in tag.lower()}
         return (tags - around_reasoning | set(self.stops)) & self._tokens
 
-    def read(self, written: str, kwargs: Row, is_whole: bool) -> tuple[str, str]:
+    def read(self, written: str, kwargs: Row, is_whole: bool, after_result: bool = False) -> tuple[str, str]:
         """Splits generated text, given without its stop token, into the reasoning and the answer.
 
         While text is still streaming (`is_whole` is false), anything that may turn out to be markup is held back.
         """
-        plain, thinking = (self.target(probe_chat(**more)[1], kwargs) for more in ({}, {"reasoning": THOUGHT}))
-        lead, _, closing = plain.partition(ANSWER)
-        closing = closing.removesuffix(self.stops[0])
-        opener, has_thought, closer = thinking.partition(ANSWER)[0].partition(THOUGHT)
+        lead, closing, opener, end, lead_after_end = self._markup(json.dumps(kwargs, default=str), after_result)
         reasoning = ""
-        if has_thought and (thought := _after_markup(opener, written)) is not None:
-            end = next(iter(self._tag.findall(closer)), closer)
+        if opener is not None and (thought := after_markup(opener, written)) is not None:
             if end in thought or opener.strip() or not is_whole:
-                reasoning, _, written = thought.partition(end)
-                lead = closer.partition(end)[2]
-        elif has_thought and not is_whole and opener.strip().startswith(written.strip()):
+                reasoning, has_ended, written = thought.partition(end)
+                reasoning = reasoning if has_ended or is_whole else without_partial(end, reasoning)
+                lead = lead_after_end
+        elif opener is not None and not is_whole and may_become(opener, written):
             return "", ""
-        if not is_whole and lead.strip().startswith(written.strip()):
+        if not is_whole and may_become(lead, written):
             return reasoning.strip(), ""
-        text = _after_markup(lead, written) if lead else None
-        return reasoning.strip(), (written if text is None else text).removesuffix(closing)
+        text = after_markup(lead, written) if lead else None
+        text = written if text is None else text
+        return reasoning.strip(), text.removesuffix(closing) if is_whole else without_partial(closing, text)
+
+    def is_still_thinking(self, written: str, kwargs: Row, after_result: bool = False) -> bool:
+        """Returns whether the prompt opened reasoning that the text has not ended."""
+        markup = self._markup(json.dumps(kwargs, default=str), after_result)
+        return markup.opener is not None and not markup.opener.strip() and markup.end not in written
+
+    def _make_markup(self, kwargs: str, after_result: bool) -> _Markup:
+        answers = probe_chat()[1], probe_chat(reasoning=THOUGHT)[1]
+        plain, thinking = (self.target(answer, json.loads(kwargs), after_result) for answer in answers)
+        lead, _, closing = plain.partition(ANSWER)
+        opener, has_thought, closer = thinking.partition(ANSWER)[0].partition(THOUGHT)
+        end = next(iter(self._tag.findall(closer)), closer)
+        lead_after_end = closer.partition(end)[2] if end else ""
+        return _Markup(lead, closing.removesuffix(self.stops[0]), opener if has_thought else None, end, lead_after_end)
 
     def _make_frame(self, kwargs: str, after_result: bool) -> _Frame:
         messages, last_word = (probe_tool_chat().messages[:-1], RESULT) if after_result else (probe_chat()[:1], ASK)
@@ -199,7 +222,18 @@ def _marked(text: str, mark: str) -> str:
     return stripped + mark + text[len(stripped) :] if stripped else text
 
 
-def _after_markup(markup: str, text: str) -> str | None:
+def after_markup(markup: str, text: str) -> str | None:
     """Returns the text after a leading `markup`, ignoring whitespace, or None if the markup is not there."""
     found = re.match(r"\s*".join(["", *map(re.escape, markup.split()), ""]), text)
     return text[found.end() :] if found else None
+
+
+def may_become(markup: str, text: str) -> bool:
+    """Returns whether the text is a prefix of `markup`, ignoring whitespace."""
+    return "".join(markup.split()).startswith("".join(text.split(maxsplit=len(markup))))
+
+
+def without_partial(markup: str, text: str) -> str:
+    """Removes the longest end of the text that is a prefix of `markup`."""
+    starts = range(max(0, len(text) - len(markup)), len(text))
+    return next((text[:start] for start in starts if markup.startswith(text[start:])), text)
