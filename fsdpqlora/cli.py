@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
 from fsdpqlora.commands.parser import FLAGS, TYPES, Option, parse_options
-from fsdpqlora.config.flags import Config, Device
-from fsdpqlora.config.types import Count, Fraction, JsonObject, Natural, NonNegative, Positive, Several, Share
+from fsdpqlora.config.flags import GENERATION_BATCH_SIZE, Config, Device
+from fsdpqlora.config.types import Count, Fraction, JsonObject, Natural, NonNegative, Port, Positive, Several, Share
 from fsdpqlora.distributed.cluster_env import launcher_env
 from fsdpqlora.errors import RankError, Stopped, UserError, suggestion
 from fsdpqlora.launcher.spawn import train
@@ -53,7 +53,9 @@ RANKS = {
     "gpu_memory": Option(Positive | None, None, "The GiB to use on each GPU. Default: all that is free"),
     "host_memory": Option(Positive | None, None, "The GiB of RAM to use. Default: all that is free"),
 }
-BATCH = {"batch_size": Option(Count, 64, "The most answers that one copy of the model generates at once")}
+BATCH = {
+    "batch_size": Option(Count, GENERATION_BATCH_SIZE, "The most answers that one copy of the model generates at once")
+}
 CONTEXT = {
     "context_length": Option(
         Count | None, None, "The tokens that the KV cache must have room for. Default: the run's, plus --max_new_tokens"
@@ -113,7 +115,7 @@ GENERATE = {
     "max_new_tokens": CHAT["max_new_tokens"]._replace(default=256),
 }
 SERVE = {
-    "port": Option(Natural, 8000, "The port to listen on. 0 picks a free one"),
+    "port": Option(Port | Literal[0], 8000, "The port to listen on. 0 picks a free one"),
     "host": Option(str, "127.0.0.1", "The address to listen on. Any but this machine's own needs FSDPQLORA_API_KEY"),
     "max_new_tokens": Option(Count, 1024, "The maximum length of an answer, for a request that sets none"),
     "max_queue": Option(Natural, 256, "How many requests may wait for a place. Further ones get status 429"),

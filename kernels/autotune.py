@@ -46,7 +46,7 @@ def choose_fused_matmuls(
             x = inputs.normal(tokens, kind.shape[0 if backward else 1])
             if (fastest := _fastest(kernels, x, weight, backward)) is None:
                 break  # with more tokens, there is even less to gain
-            choices[case_name(weight, backward, tokens)] = fastest
+            choices[case_name(weight.shape, backward, tokens)] = fastest
     return choices
 
 

@@ -23,8 +23,8 @@ def bucket_of(tokens: int) -> int:
     return BUCKETS[min(bisect_left(BUCKETS, tokens), len(BUCKETS) - 1)]
 
 
-def case_name(weight: QuantizedWeight, backward: bool, tokens: int) -> str:
-    return f"{weight.shape[0]}x{weight.shape[1]} {'backward' if backward else 'forward'} {bucket_of(tokens)}"
+def case_name(shape: tuple[int, int], backward: bool, tokens: int) -> str:
+    return f"{shape[0]}x{shape[1]} {'backward' if backward else 'forward'} {bucket_of(tokens)}"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Kernels:
 
         If there is an `into`, the product is added to it.
         """
-        if self.choices and len(x) and (choice := self.choices.get(case_name(weight, backward, len(x)))):
+        if self.choices and len(x) and (choice := self.choices.get(case_name(weight.shape, backward, len(x)))):
             return self.fused_matmuls[choice](x, weight, backward, into)
         if self.try_fused and (out := self.try_fused(x, weight, backward, into)) is not None:
             return out

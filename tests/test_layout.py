@@ -15,9 +15,9 @@ from tests.support.commands import ROOT
 
 # Each part of a package may import only from later groups of that package.
 ORDER = {
-    "fsdpqlora": "__main__ > __init__ cli > commands > serving launcher evaluation > engine inference > training > planning"
-    " > objectives generation > export > model > checkpoint > data weights > distributed > runs > config > system"
-    " > errors kernels",
+    "fsdpqlora": "__main__ > __init__ cli > commands > serving launcher evaluation > engine inference > training"
+    " > planning > objectives generation > export > model > checkpoint > data weights > distributed > runs > config"
+    " > system > errors kernels",
     "fsdpqlora.model": "runner > build > cache calibration select_kernels > spec > probe > causal_lm > parallel"
     " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
     " > segment_sum",

@@ -1,49 +1,70 @@
-"""`fsdpqlora chat` holds a conversation with a run's result, which is loaded once."""
+"""`fsdpqlora chat` holds a conversation with a run's result. Each turn continues from the KV cache of the last."""
 
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from fsdpqlora.commands.generate import open_for_answers
+from fsdpqlora.commands.generate import open_run, take_sampling
 from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.errors import UserError, counted
-from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.generator import room_after
-from fsdpqlora.generation.prompts import Prompter, check_utf8, not_utf8
-from fsdpqlora.generation.streaming import AnswerStreamer, read_answer
+from fsdpqlora.generation.prompts import Prompter, check_utf8, not_utf8, read_kwargs
+from fsdpqlora.generation.request import Request
+from fsdpqlora.generation.streaming import print_answer, read_answer
+from fsdpqlora.launcher.generation import RankFlags, open_scheduler
 from fsdpqlora.system.logging import console, log
 
 HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. End a line with \\ to continue it on the next"
 
 
-def main(system: str | None, max_new_tokens: int, **flags: Any) -> None:
+def main(
+    system: str | None, max_new_tokens: int, chat_template_kwargs: str | None, context_length: int | None, **flags: Any
+) -> None:
     with console(is_main=True, verbose=False, keep_stdout_clean=True):
         check_utf8("--system", system)
-        run, prompter, load_generator = open_for_answers(**flags)
+        kwargs = read_kwargs(chat_template_kwargs)
+        ranks = RankFlags.take(flags)
+        sampling = take_sampling(flags)
+        run = open_run(**flags)
+        prompter = Prompter.for_run(run, kwargs)
         prompter.encode("Hello", None, system)  # so that a mistake in --system shows before the model is loaded
-        generator = load_generator()
-        log.info(HELP)
-        history: list[Row] = []
-        for line in _messages():
-            if line == "/clear":
-                history.clear()
-                continue
-            try:
-                ids = _prompt_that_fits(prompter, run, line, system, history, max_new_tokens)
-                (new,) = generator.generate([ids], max_new_tokens, AnswerStreamer(prompter, ids, generator.ends))
-            except UserError as error:
-                log.warning(str(error))
-                continue
-            except KeyboardInterrupt:  # Ctrl-C drops only this turn
-                print()
-                continue
-            answer = read_answer(prompter, ids, new, generator.ends)
-            if not answer.stopped:
-                print(f"(Cut off after {counted(len(new), 'token')}.)", file=sys.stderr)
-            reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
-            history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer.text} | reasoning]
+        with open_scheduler(run, ranks, run.context_for(context_length, max_new_tokens)) as scheduler:
+            log.info(HELP)
+            history: list[Row] = []
+            for line in _messages():
+                if line == "/clear":
+                    history.clear()
+                    continue
+                try:
+                    ids = _prompt_that_fits(prompter, scheduler.max_len, line, system, history, max_new_tokens)
+                    with _noting_ctrl_c() as was_pressed:
+                        new = print_answer(
+                            scheduler, Request(ids, max_new_tokens, sampling), prompter, was_pressed
+                        ).tokens
+                except UserError as error:
+                    log.warning(str(error))
+                    continue
+                if was_pressed():  # it drops only this turn
+                    continue
+                answer = read_answer(prompter, ids, new, scheduler.ends)
+                if not answer.stopped:
+                    print(f"(Cut off after {counted(len(new), 'token')}.)", file=sys.stderr)
+                reply = {"role": "assistant", "content": answer.text}
+                reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
+                history += [{"role": "user", "content": line}, reply | reasoning]
+
+
+@contextmanager
+def _noting_ctrl_c() -> Iterator[Callable[[], bool]]:
+    """Lets a step finish, because the other ranks are in the middle of it."""
+    presses: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+    try:
+        yield lambda: bool(presses)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _messages() -> Iterator[str]:
@@ -72,13 +93,13 @@ def _read_line(prompt: str) -> str:
 
 
 def _prompt_that_fits(
-    prompter: Prompter, run: TrainedRun, line: str, system: str | None, history: list[Row], max_new_tokens: int
+    prompter: Prompter, max_len: int, line: str, system: str | None, history: list[Row], max_new_tokens: int
 ) -> list[int]:
     """Returns the prompt's tokens, after dropping as many of the oldest turns from `history` as the context needs."""
-    if room_after(prompter.encode(line, None, system), run) <= 0:
+    if len(prompter.encode(line, None, system)) >= max_len:
         raise UserError("That message leaves the model no room to answer.", "Shorten it.")
-    wanted = min(max_new_tokens, room_after([], run) / 2)
-    while room_after(ids := prompter.encode(line, None, system, history), run) < wanted and history:
+    wanted = min(max_new_tokens, max_len / 2)
+    while max_len - len(ids := prompter.encode(line, None, system, history)) < wanted and history:
         del history[:2]
         log.warning("The conversation has filled the model's context, so its oldest turns are forgotten.")
     return ids

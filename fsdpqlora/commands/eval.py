@@ -1,10 +1,9 @@
-"""`fsdpqlora eval` generates runs' answers to held-out examples, scores them, and writes them with a report."""
+"""`fsdpqlora eval` has runs or a server answer held-out examples, scores the answers, and writes a report."""
 
-import gc
 import json
 import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,14 +12,16 @@ from typing import Any
 import regex  # type: ignore[import-untyped]
 
 from fsdpqlora.config.types import listed
-from fsdpqlora.distributed.devices import choose_device_type
 from fsdpqlora.errors import UserError, counted, explaining_write_errors
-from fsdpqlora.evaluation.questions import read_questions
+from fsdpqlora.evaluation.endpoint import Endpoint
+from fsdpqlora.evaluation.endpoint_evaluator import EndpointEvaluator
+from fsdpqlora.evaluation.questions import read_questions, reading_flags
 from fsdpqlora.evaluation.report import report
 from fsdpqlora.evaluation.results import SCORES, Evaluator, Result, without_template_text
 from fsdpqlora.evaluation.scores import Scorer
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import check_utf8, read_kwargs
+from fsdpqlora.launcher.generation import RankFlags, generation_ranks
 from fsdpqlora.runs.naming import output_root
 from fsdpqlora.system.atomic import atomic_write
 from fsdpqlora.system.files import check_writable
@@ -31,52 +32,99 @@ REPORT = "report.html"
 SHOWN_MISSES = 3
 SHOWN_CHARACTERS = 150
 SPLIT_FLAGS = ("dataset", "eval_dataset", "eval_split", "eval_fraction", "eval_grouping", "eval_samples")
+OPENING = ("before", "model_name", "trust_remote_code", "weight_cache")
+# The flags that only a run needs, with their defaults.
+RUN_FLAGS = dict.fromkeys((*OPENING, "gpu_memory", "host_memory")) | {"before": False, "trust_remote_code": False}
+RUN_FLAGS |= {"device": "auto", "world_size": -1, "sharding_strategy": "auto"}
 
 
 def main(
-    run_dir: str | list[str],
+    run_dir: str | list[str] | None,
     dataset: str | list[str] | None,
+    endpoint: str | None,
+    endpoint_model: str | None,
     dataset_split: str | None,
     dataset_samples: int | None,
     match: str | None,
-    before: bool,
     max_new_tokens: int | None,
-    batch_size: int,
     output_dir: str | None,
     as_json: bool,
-    model_name: str | None,
-    device: str,
-    trust_remote_code: bool,
-    weight_cache: str | bool | None,
-    **reading: Any,
+    **flags: Any,
 ) -> None:
     with console(is_main=True, verbose=False, keep_stdout_clean=True):
         scorer = Scorer(_compiled(match))
-        read_kwargs(reading["chat_template_kwargs"])
-        device_type = choose_device_type(device)
-        if dataset_split and not dataset:
-            raise UserError("--dataset_split needs a --dataset.")
-        reading |= {"eval_split": dataset_split, "eval_samples": dataset_samples}
-        explicit = {flag: value for flag, value in reading.items() if value is not None}
+        read_kwargs(flags["chat_template_kwargs"])
+        _check_what_is_scored(bool(run_dir), bool(dataset), endpoint, endpoint_model, flags)
+        server = Endpoint(endpoint) if endpoint else None
+        ranks = RankFlags.take(flags if run_dir else flags | {"device": "cpu"})
+        before, model_name, trust_remote_code, weight_cache = (flags[flag] for flag in OPENING)
+        reading = {flag: value for flag, value in flags.items() if flag not in RUN_FLAGS and flag != "batch_size"}
+        explicit = reading_flags(dataset, dataset_split, dataset_samples, reading)
         open_run = partial(
             TrainedRun.open, base=model_name, trust_remote_code=trust_remote_code, weight_cache=weight_cache
         )
         runs = {name: open_run(name) for name in listed(run_dir)}
         evaluators = [Evaluator(name, run, read_questions(run, dataset, explicit)) for name, run in runs.items()]
         _check_same_examples(evaluators, has_one_dataset=bool(dataset))
-        _check_expected_answers(evaluators[0], scorer)
-        if before:
-            evaluators = [*_before_training(evaluators, open_run), *evaluators]
-        folder = _output_folder(output_dir, next(iter(runs)))
-        max_new_tokens = max_new_tokens or max(evaluator.default_new_tokens() for evaluator in evaluators)
+        served = None
+        if server and dataset:
+            served = EndpointEvaluator(server, endpoint_model, dataset, explicit, next(iter(runs.values()), None))
+            if evaluators and len(served.expected) != len(evaluators[0].expected):
+                cause = f"{served.name} and {evaluators[0].name} would not be asked the same rows."
+                raise UserError(cause, "Evaluate each by itself.")
+        scored: list[Any] = evaluators or [served]
+        _check_expected_answers(scored[0].expected, scorer)
+        data_name = evaluators[0].questions.name if evaluators else scored[0].data_name
+        baselines = _before_training(evaluators, open_run) if before else {}
+        folder = _output_folder(output_dir, next(iter(runs), None))
+        max_new_tokens = max_new_tokens or max(each.default_new_tokens() for each in [*baselines, *scored])
 
-        results = []
-        for evaluator in evaluators:
-            log.info(f"Asking {evaluator.name} {counted(len(evaluator.questions.asked), 'prompt')}")
-            results.append(evaluator.run(device_type, scorer, max_new_tokens, batch_size))
-            gc.collect()  # a model has reference cycles, and the next model needs its memory
-            _write(folder, results, evaluator.questions.name, match)
+        order = [*baselines, *evaluators, served]
+        found: dict[Any, Result] = {}
+        for evaluator, result in _results(served, baselines, evaluators, ranks, scorer, max_new_tokens):
+            found[evaluator] = result
+            results = [found[each] for each in order if each in found]
+            _write(folder, results, data_name, match)
     print(json.dumps(_as_json(results, folder)) if as_json else visible(_in_words(results, folder, max_new_tokens)))
+
+
+def _results(
+    served: EndpointEvaluator | None,
+    baselines: dict[Evaluator, Evaluator | None],
+    evaluators: list[Evaluator],
+    flags: RankFlags,
+    scorer: Scorer,
+    max_new_tokens: int,
+) -> Iterator[tuple[Evaluator | EndpointEvaluator, Result]]:
+    if served:  # first, because a server is the likeliest to fail
+        log.info(f"Asking {served.name} {counted(len(served.asked), 'prompt')}")
+        yield served, served.run(scorer, max_new_tokens, flags.batch_size)
+    if not evaluators:
+        return
+    with generation_ranks(flags) as ranks:
+        for loaded in [*(baseline for baseline, owner in baselines.items() if not owner), *evaluators]:
+            requests = loaded.requests(max_new_tokens)
+            context = max(len(request.prompt) + request.max_new_tokens for request in requests)
+            ranks.load(loaded.trained_run, context, len(requests))
+            for evaluator in [*(baseline for baseline, owner in baselines.items() if owner is loaded), loaded]:
+                log.info(f"Asking {evaluator.name} {counted(len(evaluator.questions.asked), 'prompt')}")
+                with ranks.generating(adapters=evaluator is loaded) as scheduler:
+                    result = evaluator.run(scheduler, scorer, max_new_tokens)
+                del scheduler  # it holds the model, whose memory the next one needs
+                yield evaluator, result
+
+
+def _check_what_is_scored(
+    has_runs: bool, has_dataset: bool, endpoint: str | None, endpoint_model: str | None, flags: dict[str, Any]
+) -> None:
+    if not has_runs and not endpoint:
+        raise UserError("eval needs RUN_DIR, before its flags, or an --endpoint.", "See --help.")
+    if endpoint and not has_dataset:
+        raise UserError("--endpoint needs a --dataset.")
+    if endpoint_model and not endpoint:
+        raise UserError("--endpoint_model needs an --endpoint.")
+    if not has_runs and (given := [flag for flag, default in RUN_FLAGS.items() if flags[flag] != default]):
+        raise UserError(f"--{given[0]} is for a run, and has no effect on an --endpoint.", "Leave it out.")
 
 
 def _compiled(match: str | None) -> regex.Pattern[str] | None:
@@ -99,9 +147,9 @@ def _check_same_examples(evaluators: list[Evaluator], has_one_dataset: bool) -> 
             raise UserError(f"{evaluators[0].name} and {evaluator.name} would not be asked the same rows.", fix)
 
 
-def _check_expected_answers(evaluator: Evaluator, scorer: Scorer) -> None:
-    expected = [text for text in evaluator.expected if text is not None]
-    if unanswered := len(evaluator.expected) - len(expected):
+def _check_expected_answers(answers: list[str | None], scorer: Scorer) -> None:
+    expected = [text for text in answers if text is not None]
+    if unanswered := len(answers) - len(expected):
         log.info(f"{unanswered:,} of the prompts have no expected answer, and are answered without a score")
     unmatched = [text for text in expected if scorer.part_of(text) is None]
     if scorer.pattern and len(unmatched) == len(expected):
@@ -111,19 +159,25 @@ def _check_expected_answers(evaluator: Evaluator, scorer: Scorer) -> None:
         log.warning(f"--match is not found in {counted(len(unmatched), 'expected answer')}, which get no score.")
 
 
-def _before_training(evaluators: list[Evaluator], open_run: Callable[..., TrainedRun]) -> list[Evaluator]:
-    """Returns one evaluator for each distinct pair of starting model and questions."""
+def _before_training(
+    evaluators: list[Evaluator], open_run: Callable[..., TrainedRun]
+) -> dict[Evaluator, Evaluator | None]:
+    """Returns an evaluator for each distinct pair of starting model and questions.
+
+    Its value is the run whose model is that starting model once its adapters are switched off, if there is one.
+    """
     groups: list[list[Evaluator]] = []
     for evaluator in evaluators:
         if group := next((group for group in groups if _share_a_baseline(group[0], evaluator)), None):
             group.append(evaluator)
         else:
             groups.append([evaluator])
-    baselines = []
+    baselines = {}
     for group in groups:
         name = "before" if len(groups) == 1 else f"before {', '.join(each.name for each in group)}"
         run = open_run(group[0].name, trained=False)
-        baselines.append(Evaluator(name, run, group[0].questions))
+        owner = group[0] if group[0].trained_run.only_adds_adapters else None
+        baselines[Evaluator(name, run, group[0].questions)] = owner
     return baselines
 
 
@@ -131,15 +185,17 @@ def _share_a_baseline(one: Evaluator, other: Evaluator) -> bool:
     return one.trained_run.starting_model == other.trained_run.starting_model and one.questions.equals(other.questions)
 
 
-def _output_folder(output_dir: str | None, run_dir: str) -> Path:
+def _output_folder(output_dir: str | None, run_dir: str | None) -> Path:
     """Creates and returns an output folder in which no file will be overwritten."""
     if output_dir:
         folder = Path(output_dir).expanduser()
         if taken := [name for name in (ANSWERS, REPORT) if os.path.lexists(folder / name)]:
             raise UserError(f"{folder} already holds {' and '.join(taken)}.", "Pass another --output_dir.")
     else:
-        run = Path(run_dir).expanduser()
-        is_run_folder = (run / "metrics.jsonl").exists()  # and not best/ or a checkpoint, which training may replace
+        run = Path(run_dir or "").expanduser()
+        is_run_folder = (
+            run_dir and (run / "metrics.jsonl").exists()
+        )  # and not best/ or a checkpoint, which training may replace
         parent = run if is_run_folder and os.access(run, os.W_OK) else output_root()
         folder = next(path for number in count(1) if not os.path.lexists(path := parent / f"eval-{number}"))
     check_writable(folder, "output_dir")
@@ -166,9 +222,12 @@ def _metrics(result: Result) -> dict[str, Any]:
 
 def _as_json(results: list[Result], folder: Path) -> dict[str, Any]:
     trained = [result for result in results if result.folder]
-    found = _metrics(trained[0]) if len(trained) == 1 else {}
-    if len(results) - len(trained) == 1:
+    served = [result for result in results if not (result.folder or result.is_baseline)]
+    found = _metrics((trained or served)[0]) if len(trained or served) == 1 else {}
+    if sum(result.is_baseline for result in results) == 1:
         found["before"] = results[0].scores()
+    if served:
+        found["endpoint"] = served[0].scores()
     return found | {
         "rows": len(results[0].rows),
         "models": [{"model": result.name} | _metrics(result) for result in results],

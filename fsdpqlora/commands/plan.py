@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 
-from fsdpqlora.config.flags import Config, MachineFlags, explicit_rows_per_step, method_name, recipe_of
+from fsdpqlora.config.flags import (
+    GENERATION_BATCH_SIZE,
+    Config,
+    MachineFlags,
+    explicit_rows_per_step,
+    method_name,
+    recipe_of,
+)
 from fsdpqlora.config.sections import section
 from fsdpqlora.data.readers.resolve import DUMMY
 from fsdpqlora.distributed.devices import choose_device_type, count_ranks
 from fsdpqlora.distributed.world import OneProcess
 from fsdpqlora.errors import UserError, counted
+from fsdpqlora.generation.probe import probe_cache_mode
 from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.precision import Precision, choose_precision, gpu_precision, precision_named
 from fsdpqlora.model.probe import probe_model
@@ -20,9 +28,10 @@ from fsdpqlora.model.select_kernels import int8_needs_sm_80
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import changes_that_fit, replan
+from fsdpqlora.planning.generation import Demand, plan_generation
 from fsdpqlora.planning.gpus import PCIE, named_gpu
 from fsdpqlora.planning.links import time_drive, with_links_of_one_process
-from fsdpqlora.planning.machine import describes_a_gpu, find_machine
+from fsdpqlora.planning.machine import Machine, describes_a_gpu, find_machine
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags
@@ -117,6 +126,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         "drive_gbps": machine.drive_gbps,
         "drive_is_measured": machine.measured_drive_gbps is not None,
         "common_prefix_tokens": round(prefix.tokens) if prefix else 0,
+        "generation": _generation(planner.spec, job.model.context_length or workload.longest, machine),
         "int8_tokens_per_second": _speed_with_int8(planner, config, workload, plan),
     }
 
@@ -144,6 +154,31 @@ def _with_storage(plan: Plan, spec: ModelSpec, config: Config, device: torch.dev
         except UserError as error:
             problem = str(error)
     return plan, {"first_step_minutes": first_step_minutes(plan, download, is_cached), "download_problem": problem}
+
+
+def _generation(spec: ModelSpec, context: int, machine: Machine) -> dict[str, Any] | None:
+    """Returns how `eval` would generate with the result on the same GPUs, by default and at training's context."""
+    if not machine.gpu_memory:
+        return None
+    spec = replace(spec, config=replace(spec.config, int8_matmul=False, router_aux_loss_coef=0))
+    plan = plan_generation(spec, probe_cache_mode(spec), Demand(context, GENERATION_BATCH_SIZE), machine)
+    speeds = {
+        "tokens_per_second": plan.tokens_per_second,
+        "one_answer_tokens_per_second": plan.one_answer_tokens_per_second,
+    }
+    return plan.as_json() | {name: round(speed, 1) if machine.gpu_spec else None for name, speed in speeds.items()}
+
+
+def _describe_generation(found: dict[str, Any]) -> str:
+    subject = f"Generating at a context of {found['context_length']:,} tokens"
+    if not found["fits"]:
+        return f"{subject} would not fit on this machine."
+    if not found["tokens_per_second"]:
+        return f"{subject} fits: {found['settings']}."
+    return (
+        f"{subject} fits: {found['settings']}. It is projected at {found['tokens_per_second']:,g} tokens/s for a full "
+        f"batch, and {found['one_answer_tokens_per_second']:,g} for one answer."
+    )
 
 
 def _speed_with_int8(planner: Planner, config: Config, workload: Workload, plan: Plan) -> float | None:
@@ -214,6 +249,8 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
             f"--int8_matmul is projected at {speed:,.0f} tokens/s instead of {plan.tokens_per_second:,.0f}. "
             "It changes the result slightly, and has not yet been timed on a GPU."
         )
+    if details["generation"] and plan.fits:
+        lines.append(_describe_generation(details["generation"]))
     if details["faster"]:
         lines.append(details["faster"])
     return "\n".join(lines)

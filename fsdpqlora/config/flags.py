@@ -28,6 +28,7 @@ from fsdpqlora.config.types import (
 from fsdpqlora.errors import UserError, counted
 
 DEFAULT_CONTEXT_LENGTH = 2048
+GENERATION_BATCH_SIZE = 64
 
 if TYPE_CHECKING:
     TrainType = str

@@ -52,6 +52,10 @@ class SourceExamples:
         self._checks = ColumnChecks(config, parser.columns, parser.is_for_training)
 
     def read(self, advance: Callable[[int], None]) -> Iterator[Parsed]:
+        return (parsed for _, parsed in self.with_rows(advance))
+
+    def with_rows(self, advance: Callable[[int], None] = lambda _: None) -> Iterator[tuple[Any, Parsed]]:
+        """Yields each row as it was read, beside its example."""
         stats, state = self._stats, self._parser.state
         options = replace(self._read_options, warn=stats.warn, advance=advance, count_skipped=stats.count_skipped)
         has_checks = self._config.check_columns and not self._source.rows.format  # a preset's columns are known
@@ -64,7 +68,7 @@ class SourceExamples:
                 state.sample = Sample((first or self._row_of_a_third_class(rows)) + rows)
                 first = first or state.sample.rows
             seen: list[ReadExample] = []
-            parsed = [self._parsed(place, row, seen) for place, row in islice(block, wanted)]
+            parsed = [(row, self._parsed(place, row, seen)) for place, row in islice(block, wanted)]
             if has_checks:
                 self._checks.check(self._source.name, seen, state.sample)
             yield from parsed
@@ -119,6 +123,7 @@ class SourceExamples:
             roles = self._count_roles(row)
             has_a_judge = not shape.parts.keys().isdisjoint(("rejected", "rejected_ids")) or "label" in roles.values()
             is_judged = bool(self._filter) or has_a_judge or isinstance(example, Preference)
+            is_judged |= not parser.uses_answers
             seen.append(ReadExample(place, row, shape, roles, is_judged, key, *parser.prompt_and_answer(example)))
         return place, example, key
 

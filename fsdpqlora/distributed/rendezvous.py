@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from fsdpqlora.config.flags import MachineFlags, Strategy
@@ -18,8 +19,13 @@ from fsdpqlora.errors import UserError, counted
 
 
 @contextmanager
-def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> Iterator[World]:
-    """Joins the existing process group, or else creates a group from the launcher's environment variables."""
+def join_world(
+    config: MachineFlags, sharding_strategy: Strategy = "auto", timeout: timedelta = LONG_WAIT
+) -> Iterator[World]:
+    """Joins the existing process group, or else creates a group from the launcher's environment variables.
+
+    `timeout` is that of the group through which the ranks coordinate.
+    """
     creates_group = not dist.is_initialized()
     rank = int(os.environ["RANK"]) if creates_group else dist.get_rank()
     size = int(os.environ["WORLD_SIZE"]) if creates_group else dist.get_world_size()
@@ -33,15 +39,12 @@ def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> It
     if creates_group:
         _set_master_address(config)
         choose_gloo_interface()
-        backend = dist.get_default_backend_for_device(device)
         # The timeout exceeds --stall_seconds, so that the watchdog reports a stall first, with stack traces.
-        timeout = timedelta(seconds=max(1800, config.stall_seconds + 300)) if config.stall_seconds else LONG_WAIT
-        dist.init_process_group(
-            "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}", timeout=timeout
-        )
+        stalled = timedelta(seconds=max(1800, config.stall_seconds + 300)) if config.stall_seconds else LONG_WAIT
+        dist.init_process_group(backend_for(device), timeout=stalled)
     atexit.unregister(_let_gloo_finish)
     atexit.register(_let_gloo_finish)
-    cpu_group = dist.new_group(backend="gloo", timeout=LONG_WAIT)
+    cpu_group = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(cpu_group, dist.ProcessGroup)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     local_sizes = [local_size] * size
@@ -55,6 +58,10 @@ def join_world(config: MachineFlags, sharding_strategy: Strategy = "auto") -> It
     # A failure skips this cleanup, because closing a group waits for collectives that may never end.
     world.barrier()
     dist.destroy_process_group(None if creates_group else cpu_group)
+
+
+def backend_for(device: torch.device) -> str:
+    return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
 
 
 def _let_gloo_finish() -> None:

@@ -49,6 +49,13 @@ class World:
         dist.all_gather_object(values, value, group=self.cpu_group)
         return values
 
+    def broadcast(self, value: T) -> T:
+        """Returns rank 0's value on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.cpu_group)
+        return value if self.is_main else values[0]
+
     def barrier(self) -> None:
         self.all_gather_object(None)
 

@@ -34,7 +34,7 @@ class EvalPromptEncoder(ServedPromptEncoder):
     explicit: Collection[str] = ()  # the flags on the command line, which the parser must not relax
 
     def parser(self, source: DataSource, stats: DataStats) -> ExampleParser:
-        return _EvalPromptParser(self, source.rows.format, stats.note)
+        return EvalPromptParser(self, source.rows.format, stats.note)
 
     def written(self, chat: Chat, stats: DataStats) -> RenderedChat | SkippedRow:
         """Renders a chat. An unanswered last turn uses the template's default mode, which is the trained mode."""
@@ -47,7 +47,7 @@ class EvalPromptEncoder(ServedPromptEncoder):
         return RenderedChat(self.template.format, [*documents, asking], [])
 
 
-class _EvalPromptParser(ExampleParser):
+class EvalPromptParser(ExampleParser):
     """Parses a row with the run's column flags, then with fewer flags and its column names, then as a bare prompt."""
 
     is_for_training = False
@@ -89,7 +89,7 @@ class _EvalPromptParser(ExampleParser):
         self._chat_parser = None
         if self._run_style in USER_TURNS and config.prompt_format != "chat":
             chat_encoder = replace(encoder, config=replace(config, prompt_format="chat"))
-            self._chat_parser = _EvalPromptParser(chat_encoder, None, note, self.state)
+            self._chat_parser = EvalPromptParser(chat_encoder, None, note, self.state)
 
     def example(self, row: Any) -> Example:
         try:
@@ -115,12 +115,17 @@ class _EvalPromptParser(ExampleParser):
                 raise
             if any(cell_at(row, name) is ABSENT for name in self._explicit_columns):
                 raise
-            attempts = [] if problem.reason == "blank answer" else [(parser, row) for parser in self._answer_parsers]
-            attempts += [(parser, row | {NO_ANSWER: NO_ANSWER}) for parser in self._prompt_parsers]
-            for parser, filled in attempts:
-                with suppress(BadRow):
-                    return self._in_run_format(parser.example(filled))
+            with suppress(BadRow):
+                return self._parse_relaxed(row, may_have_an_answer=problem.reason != "blank answer")
             raise
+
+    def _parse_relaxed(self, row: Row, may_have_an_answer: bool) -> Example:
+        attempts = [(parser, row) for parser in self._answer_parsers] if may_have_an_answer else []
+        attempts += [(parser, row | {NO_ANSWER: NO_ANSWER}) for parser in self._prompt_parsers]
+        for parser, filled in attempts:
+            with suppress(BadRow):
+                return self._in_run_format(parser.example(filled))
+        raise BadRow("unknown columns", "none of its columns is a prompt.")
 
     def _in_run_format(self, example: Example) -> Example:
         if isinstance(example, Preference):

@@ -14,7 +14,7 @@ from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.dataset import CHAT_FORMATS, TrainingData, style_of
 from fsdpqlora.data.document import IGNORED, Document, Side
 from fsdpqlora.data.readers.file_names import inner_suffix
-from fsdpqlora.data.readers.resolve import DataSource, FileRows, find_sources
+from fsdpqlora.data.readers.resolve import DataSource, DataSources, FileRows, find_sources
 from fsdpqlora.data.readers.rows import ReadOptions, Row, RowIterator
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted, short_list
@@ -47,15 +47,9 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     """Reads `dataset`, or the run's own evaluation examples. `flags` are the explicit flags for reading data."""
     pretrained = run.spec.pretrained
     formats = run.record.prompt_formats
-    style = _prompt_style(formats, dataset, flags)
-    config = _config(run, dataset, flags, style)
-    try:
-        sources = find_sources(config)
-    except UserError as error:
-        if dataset:
-            raise UserError(error.cause.replace("--eval_dataset", "--dataset"), error.fix) from None
-        fix = "Run this in the folder where it was trained, or pass a --dataset."
-        raise UserError(f"The run's own {error.cause}", fix) from None
+    style = prompt_style(formats, dataset, flags)
+    config = reading_config(run, dataset, flags, style)
+    sources = sources_of(config, has_dataset=bool(dataset))
     encoder = encoder_of(run, config)
     if sources.evaluation and "text" not in formats:  # so that no expected answer is cut short
         encoder = replace(encoder, context_length=pretrained.max_positions or MAX_CONTEXT_LENGTH)
@@ -91,7 +85,29 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     return Questions(asked, answered, name, prompt_keys)
 
 
-def _prompt_style(formats: list[str], dataset: str | list[str] | None, explicit: Row) -> str | None:
+def reading_flags(dataset: Any, dataset_split: str | None, dataset_samples: int | None, flags: Row) -> Row:
+    """Returns those of a command's flags for reading data that were given, by their names in training."""
+    if dataset_split and not dataset:
+        raise UserError("--dataset_split needs a --dataset.")
+    flags = flags | {"eval_split": dataset_split, "eval_samples": dataset_samples}
+    return {flag: value for flag, value in flags.items() if value is not None}
+
+
+def sources_of(config: DataConfig, has_dataset: bool) -> DataSources:
+    try:
+        return find_sources(config)
+    except UserError as error:
+        if has_dataset:
+            raise UserError(error.cause.replace("--eval_dataset", "--dataset"), error.fix) from None
+        fix = "Run this in the folder where it was trained, or pass a --dataset."
+        raise UserError(f"The run's own {error.cause}", fix) from None
+
+
+def with_prompt_files(source: DataSource) -> DataSource:
+    return replace(source, rows=_PromptFiles(**vars(source.rows))) if isinstance(source.rows, FileRows) else source
+
+
+def prompt_style(formats: list[str], dataset: str | list[str] | None, explicit: Row) -> str | None:
     """Returns the prompt format that `generate` uses, or None if each example keeps its training format."""
     styles = set(formats) - {"text", "tokenized"}
     if "prompt_format" in explicit or (len(styles) > 1 and not dataset):
@@ -103,9 +119,11 @@ def _answers_only(train_on: Any) -> Any:
     return "auto" if train_on in ("all", "all_but_prompts") else train_on
 
 
-def _config(run: TrainedRun, dataset: str | list[str] | None, explicit: Row, style: str | None) -> DataConfig:
-    flags = recorded_flags(run)
-    flags["train_on"] = _answers_only(flags["train_on"])
+def reading_config(
+    run: TrainedRun | None, dataset: str | list[str] | None, explicit: Row, style: str | None
+) -> DataConfig:
+    flags = recorded_flags(run) if run else {}
+    flags["train_on"] = _answers_only(flags.get("train_on", "auto"))
     if style in (*CHAT_FORMATS, "raw", "alpaca"):
         flags["prompt_format"] = "chat" if style in CHAT_FORMATS else style
     if dataset:
@@ -113,7 +131,7 @@ def _config(run: TrainedRun, dataset: str | list[str] | None, explicit: Row, sty
         flags |= dict.fromkeys(("dataset_weights", "encoding", "column_names"))
         flags |= {"dataset": "dummy", "eval_dataset": dataset, "objective": "sft"}
         flags |= {"streaming": False, "check_columns": True, "column_order": "auto"}
-    elif not evaluates(config_of(flags, {})):
+    elif run and not evaluates(config_of(flags, {})):
         raise UserError(f"{run.folder} has no evaluation rows of its own.", "Pass a --dataset.")
     for group in (PROMPT_FLAGS, ANSWER_FLAGS):
         if not explicit.keys().isdisjoint(group):
@@ -129,8 +147,8 @@ def _with_questions(encoder: ServedPromptEncoder, documents: list[Document]) -> 
 
 
 def _read(encoder: EvalPromptEncoder, source: DataSource, stats: DataStats) -> list[AskedSequence]:
-    if isinstance(source.rows, FileRows) and "text" not in encoder.formats and "text_column" not in encoder.explicit:
-        source = replace(source, rows=_PromptFiles(**vars(source.rows)))
+    if "text" not in encoder.formats and "text_column" not in encoder.explicit:
+        source = with_prompt_files(source)
     sequences = _with_questions(encoder, list(encoder.documents(source, stats)))
     stats.report(source.name, encoder.context_length)
     if stats.unused_columns and sequences and not sequences[-1].questions[-1].expected:

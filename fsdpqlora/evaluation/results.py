@@ -12,9 +12,11 @@ from fsdpqlora.evaluation.questions import Questions
 from fsdpqlora.evaluation.scores import Scorer
 from fsdpqlora.evaluation.trained_prompts import TrainedPrompts, count_trained_prompts
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.prompts import Prompter
-from fsdpqlora.generation.streaming import read_answer
+from fsdpqlora.generation.request import Request
+from fsdpqlora.generation.scheduler import Scheduler
+from fsdpqlora.generation.streaming import Answer, read_answer
+from fsdpqlora.system.logging import Progress
 
 SCORES = {"loss": "Loss", "exact_match": "Exact match", "token_f1": "Token F1", "stopped": "Stopped"}
 MIN_NEW_TOKENS = 64
@@ -35,10 +37,11 @@ class AnsweredRow(NamedTuple):
 @dataclass(frozen=True)
 class Result:
     name: str
-    folder: Path | None  # has the run's metrics. None for the model before training
+    folder: Path | None  # has the run's metrics. None for a server, and for the model before training
     loss: float | None
     rows: list[AnsweredRow]
-    trained_prompts: TrainedPrompts | None  # None for the model before training
+    trained_prompts: TrainedPrompts | None  # None without a `folder`
+    is_baseline: bool = False
 
     def trained_prompts_in_words(self) -> str:
         noun = "prompt" if self.rows else "text"
@@ -60,7 +63,7 @@ class Result:
 
 
 class Evaluator:
-    """Scores a run's answers to its questions. The model is loaded only while `run` executes."""
+    """Scores a run's answers to its questions."""
 
     def __init__(self, name: str, trained_run: TrainedRun, questions: Questions) -> None:
         self.name = name
@@ -80,20 +83,40 @@ class Evaluator:
         )
         return max([MIN_NEW_TOKENS, *lengths])
 
-    def run(self, device_type: str, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
+    def requests(self, max_new_tokens: int) -> list[Request]:
+        """Returns a request for each prompt, and then one for the loss of each sequence."""
+        asked = [Request(question.prompt, max_new_tokens) for question in self.questions.asked]
+        return asked + [
+            Request(ids, 0, labels=labels) for ids, labels in (each.T.tolist() for each in self.questions.sequences)
+        ]
+
+    def run(self, scheduler: Scheduler, scorer: Scorer, max_new_tokens: int) -> Result:
+        """Scores the model that `scheduler` runs."""
         run = self.trained_run
-        generator = Generator(run, device_type)
-        trained_prompts = count_trained_prompts(run, self.questions) if run.is_trained else None
-        prompts = [question.prompt for question in self.questions.asked]
+        requests = self.requests(max_new_tokens)
+        # Neighbours with a common prefix share its pages, and the loss finds its prompt's still in the cache.
+        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+        completions = {}
+        with Progress("Answering", len(requests)) as progress:
+            for place, completion in scheduler.complete(requests[index] for index in order):
+                completions[order[place]] = completion
+                progress.advance()
         rows = []
-        answers = generator.answer_all(prompts, max_new_tokens, batch_size)
-        for prompt, expected, new in zip(prompts, self.expected, answers, strict=True):
-            answer = read_answer(self._prompter, prompt, new, self._ends)
-            score = None if expected is None else scorer.score(answer.text, expected)
+        for index, expected in enumerate(self.expected):
+            prompt = requests[index].prompt
+            answer = read_answer(self._prompter, prompt, completions[index].tokens, self._ends)
             text = self._prompter.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
-            rows.append(AnsweredRow(text, expected, *answer, *score or (None, None)))
-        loss = generator.mean_loss(self.questions.sequences, batch_size) if self.questions.sequences else None
-        return Result(self.name, run.folder if run.is_trained else None, loss, rows, trained_prompts)
+            rows.append(scored_row(text, expected, answer, scorer))
+        logprobs = [each for index in range(len(rows), len(requests)) for each in completions[index].logprobs]
+        loss = -math.fsum(logprobs) / len(logprobs) if logprobs else None
+        if not run.is_trained:
+            return Result(self.name, None, loss, rows, None, is_baseline=True)
+        return Result(self.name, run.folder, loss, rows, count_trained_prompts(run, self.questions))
+
+
+def scored_row(prompt: str, expected: str | None, answer: Answer, scorer: Scorer) -> AnsweredRow:
+    score = None if expected is None else scorer.score(answer.text, expected)
+    return AnsweredRow(prompt, expected, *answer, *score or (None, None))
 
 
 def without_template_text(prompts: list[str]) -> list[str]:

@@ -61,7 +61,7 @@ class ServedPromptEncoder(Encoder):
         return _RecordingTokenizer(self.tokenizer, self.context_length, self.wanted)
 
     @cached_property
-    def _plain(self) -> TargetTokenizer:
+    def plain_tokenizing(self) -> TargetTokenizer:
         return TargetTokenizer(self.tokenizer)
 
     def questions(self, tokens: np.ndarray) -> list[Question]:
@@ -89,7 +89,7 @@ class ServedPromptEncoder(Encoder):
             served = self.writer.prompt(earlier)
             own = self.writer.prompt(replace(earlier, kwargs=self.template.mode(thinks) | chat.kwargs))
             if own != served:
-                key = key_of(encode_chat_prompt(self._plain, own))
+                key = key_of(encode_chat_prompt(self.plain_tokenizing, own))
                 if self.wanted is None or key in self.wanted:
                     self._other_mode[key] = served, not thinks
 
@@ -97,17 +97,17 @@ class ServedPromptEncoder(Encoder):
         if not (found := self._other_mode.get(key_of(question.prompt))):
             return question
         served, adds_reasoning = found
-        return Question(encode_chat_prompt(self._plain, served), question.expected, adds_reasoning)
+        return Question(encode_chat_prompt(self.plain_tokenizing, served), question.expected, adds_reasoning)
 
     def _question_of(self, pair: Pair) -> Question:
-        prompt = encode_pair_prompt(self._plain, pair.prompt, pair.format)
+        prompt = encode_pair_prompt(self.plain_tokenizing, pair.prompt, pair.format)
         if not pair.completion:
             return Question(prompt, None)
-        asked = served_text(self._plain, pair.prompt)
+        asked = served_text(self.plain_tokenizing, pair.prompt)
         segments = [Segment(asked, False), Segment(pair.prompt[len(asked) :] + pair.completion, True)]
-        ((tokens,),) = self._plain.chats([RenderedChat(pair.format, [segments], [])], 0)
+        ((tokens,),) = self.plain_tokenizing.chats([RenderedChat(pair.format, [segments], [])], 0)
         answer = [label for label in tokens.labels if label != IGNORED]
-        return Question(prompt, answer if pair.is_ended else [*answer, self._plain.end])
+        return Question(prompt, answer if pair.is_ended else [*answer, self.plain_tokenizing.end])
 
 
 class _RecordingTokenizer(TargetTokenizer):

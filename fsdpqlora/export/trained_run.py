@@ -4,12 +4,12 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fsdpqlora.checkpoint.format import is_checkpoint, trained_tensors
-from fsdpqlora.config.flags import RESULT_FLAGS, Flags, ModelFlags, recipe_of
+from fsdpqlora.config.flags import DEFAULT_CONTEXT_LENGTH, RESULT_FLAGS, Flags, ModelFlags, recipe_of
 from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.distributed.world import OneProcess
 from fsdpqlora.errors import UserError, short_list
@@ -38,12 +38,22 @@ IGNORED_FLAGS = ("model_name", "revision", "precision", "int8_matmul", "router_a
 STARTING_MODEL_FIELDS = ("precision", "end_tokens", "quantized_experts", "unquantized_linears")
 
 
+class RunSource(NamedTuple):
+    """Holds the arguments with which another rank opens the same run."""
+
+    name: str
+    base: str | None
+    trust_remote_code: bool
+    trained: bool
+    weight_cache: Any
+
+
 @dataclass(frozen=True)
 class TrainedRun:
     folder: Path
     record: RunRecord
     spec: ModelSpec  # a trained adapter is loaded as the spec's `init_adapter`
-    is_trained: bool
+    source: RunSource
 
     @classmethod
     def open(
@@ -51,6 +61,7 @@ class TrainedRun:
     ) -> "TrainedRun":
         """Opens a run's result, or its starting model if not `trained`. `base` overrides the recorded base model."""
         folder = find_result(name)
+        source = RunSource(str(folder.absolute()), base, trust_remote_code, trained, weight_cache)
         record = _record_of(folder)
         flags = Flags.from_dict({flag: getattr(record.config, flag) for flag in RESULT_FLAGS})
         config = ModelConfig.of(flags, **record.quantization())
@@ -84,11 +95,28 @@ class TrainedRun:
             config = replace(config, lora_target_modules=ModelConfig.lora_target_modules)
         pretrained = Pretrained.open(config)
         probe = probe_model(pretrained.hf_config, config)
-        return cls(folder, record, ModelSpec(config, pretrained, probe, precision_named(record.precision)), trained)
+        return cls(folder, record, ModelSpec(config, pretrained, probe, precision_named(record.precision)), source)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.source.trained
+
+    @property
+    def only_adds_adapters(self) -> bool:
+        """Returns whether the model without its adapters is the model that the run began with."""
+        has_adapters = bool(recipe_of(self.spec.config).adapter)
+        return has_adapters and not self.record.config.init_adapter and not self.spec.pretrained.added_ids
 
     @property
     def end_tokens(self) -> list[int]:
         return self.record.end_tokens or [self.spec.pretrained.tokenizer.eos_token_id]
+
+    def context_for(self, asked: int | None, max_new_tokens: int) -> int:
+        """Returns the tokens to make room for when the prompts are not known ahead."""
+        limit = self.spec.pretrained.max_positions
+        if asked and limit and asked > limit:
+            raise UserError(f"--context_length is {asked:,}, but the model has {limit:,} positions.")
+        return asked or (self.record.config.context_length or DEFAULT_CONTEXT_LENGTH) + max_new_tokens
 
     @property
     def starting_model(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Loads a trained model into one process, and generates with it."""
+"""Generates with the model as training holds it. `generator.py` is the place to start."""

@@ -1,15 +1,18 @@
 """Encodes a new prompt in the format that a run was trained on, and parses the model's answer."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from fsdpqlora.config.sections import DataConfig, section
+from fsdpqlora.data.chat.answers import without_partial
 from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
 from fsdpqlora.data.chat.fallbacks import adapt_chat
-from fsdpqlora.data.chat.messages import read_chat
+from fsdpqlora.data.chat.messages import Chat, read_chat
 from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, format_prompt, prompt_format_of
+from fsdpqlora.data.chat.replies import Reply, ReplyReader
 from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.formats.examples import Pair
@@ -17,6 +20,8 @@ from fsdpqlora.data.readers.rows import BadRow, Row
 from fsdpqlora.data.tokenize import TargetTokenizer
 from fsdpqlora.errors import UserError
 from fsdpqlora.export.trained_run import TrainedRun
+
+ReadReply = Callable[[str, bool], Reply]  # takes the text so far, and whether it is whole
 
 
 def response_marker(config: DataConfig, tokenizer: Any) -> str:
@@ -58,6 +63,15 @@ def read_kwargs(chat_template_kwargs: str | None) -> Row:
     return kwargs
 
 
+def split_reasoning(written: str, is_whole: bool) -> tuple[str, str]:
+    """Returns the reasoning and the answer of a text that may begin with <think>."""
+    if not written.lstrip().startswith("<think>"):
+        is_undecided = not is_whole and "<think>".startswith(written.strip())
+        return "", "" if is_undecided else written
+    reasoning, _, answer = written.partition("<think>")[2].partition("</think>")
+    return (reasoning if is_whole else without_partial("</think>", reasoning)).strip(), answer.lstrip("\n")
+
+
 class Prompter:
     def __init__(self, formats: list[str], config: DataConfig, tokenizer: Any, kwargs: Row) -> None:
         """`tokenizer` must be the run's own, whose chat template defaults to the trained mode."""
@@ -94,7 +108,8 @@ class Prompter:
                 prompt = "\n\n".join(filter(None, (prompt, given)))
             messages = [*history, {"role": "user", "content": prompt}]
             if self._style in CHAT_FORMATS:
-                return self._as_a_chat(messages, system)
+                chat = read_chat(messages, system=system, context=len(messages))
+                return self._render(replace(chat, kwargs=self._kwargs))
             if system and self._style not in ("raw", *FORMATS_WITH_INPUT):
                 raise UserError(
                     f"--system is for a run on chats, and this run's format is {self._style}.", "Remove it."
@@ -107,16 +122,40 @@ class Prompter:
         """Returns the reasoning and the answer. `is_whole` says whether generation has ended."""
         if self._style in CHAT_FORMATS:
             return self._encoder.answers.read(written, self._kwargs, is_whole)
-        if not written.lstrip().startswith("<think>"):
-            is_undecided = not is_whole and "<think>".startswith(written.strip())
-            return "", "" if is_undecided else written
-        reasoning, _, answer = written.partition("<think>")[2].partition("</think>")
-        return reasoning.strip(), answer.lstrip("\n")
+        return split_reasoning(written, is_whole)
 
-    def _as_a_chat(self, messages: list[Row], system: str | None) -> list[int]:
+    def encode_text(self, text: str) -> list[int]:
+        """Returns the tokens of a text to continue, with no prompt format around it."""
+        return encode_pair_prompt(self._encoder.tokenizing, text)
+
+    def encode_chat(self, messages: list[Row], tools: list[Row], kwargs: Row) -> tuple[list[int], ReadReply]:
+        """Returns the tokens of a whole chat in OpenAI's form, and the function that reads the reply to it."""
+        try:
+            chat = read_chat(messages, tools, context=len(messages), strict=False)
+            if self._style not in CHAT_FORMATS:
+                if tools or kwargs or any(message.keys() & {"tool_calls", "tool_call_id"} for message in chat.messages):
+                    raise UserError(f"The prompt format {self._style} has no place for tools or template variables.")
+                prompt = self._as_plain_text(chat.messages, None)
+                return prompt, lambda written, is_whole: Reply(*split_reasoning(written, is_whole), [])
+            template = self._encoder.template
+            template.check_kwargs(kwargs)
+            if tools and not self._replies.reads_calls:
+                raise UserError("This model's chat template writes tool calls in a form that cannot be read back.")
+            kwargs = self._kwargs | kwargs
+            after_result = chat.messages[-1]["role"] == "tool" and template.call_style is not None
+            prompt = self._render(replace(chat, kwargs=kwargs))
+        except BadRow as problem:
+            raise UserError(f"The messages cannot be asked: {problem}") from None
+        return prompt, lambda written, is_whole: self._replies.read(written, kwargs, tools, is_whole, after_result)
+
+    @cached_property
+    def _replies(self) -> ReplyReader:
+        return ReplyReader(self._encoder.template, self._encoder.answers)
+
+    def _render(self, chat: Chat) -> list[int]:
         encoder = self._encoder
-        chat = adapt_chat(encoder.template, read_chat(messages, system=system, context=len(messages)), lambda _: None)
-        return encode_chat_prompt(encoder.tokenizing, encoder.writer.prompt(replace(chat, kwargs=self._kwargs)))
+        adapted = adapt_chat(encoder.template, chat, lambda _: None)
+        return encode_chat_prompt(encoder.tokenizing, encoder.writer.prompt(adapted))
 
     def _as_plain_text(self, messages: list[Row], system: str | None) -> list[int]:
         if system is not None:

@@ -32,6 +32,8 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     sampling: Sampling = GREEDY
+    # With labels, the prompt is scored and not answered. They are unshifted, and `IGNORED` where there is no target.
+    labels: list[int] | None = None
 
 
 @dataclass(eq=False)
@@ -40,7 +42,7 @@ class Completion:
 
     request: Request
     tokens: list[int] = field(default_factory=list)  # with the end token
-    logprobs: list[float] = field(default_factory=list)  # at the request's temperature, or at 1 if that is 0
+    logprobs: list[float] = field(default_factory=list)  # of the tokens at any temperature above 0, or of the targets
     cached_tokens: int = 0  # how many of the prompt's tokens were in the KV cache already
     is_finished: bool = False
     error: UserError | None = None  # why it finished without a whole answer

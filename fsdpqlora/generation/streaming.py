@@ -1,11 +1,12 @@
 """Decodes an answer, and prints it while it is generated."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from fsdpqlora.generation.prompts import Prompter
+from fsdpqlora.generation.request import Completion, Request
+from fsdpqlora.generation.scheduler import Scheduler
 from fsdpqlora.system.logging import visible
 
 
@@ -29,32 +30,26 @@ def read_answer(prompter: Prompter, prompt: list[int], new: list[int], ends: lis
     return Answer(text, reasoning, stopped)
 
 
-class AnswerStreamer:
-    """Prints what transformers' `generate` streams: the answer to stdout, and any reasoning to stderr."""
-
-    def __init__(self, prompter: Prompter, prompt: list[int], ends: list[int]) -> None:
-        self._prompter = prompter
-        self._prompt = prompt
-        self._ends = ends
-        self._new: list[int] = []
-        self._shown = ["", ""]
-
-    def put(self, tokens: torch.Tensor) -> None:
-        if tokens.ndim == 1:  # the prompt arrives as a 2-D tensor
-            self._new += tokens.tolist()
-            self._show(is_whole=False)
-
-    def end(self) -> None:
-        self._show(is_whole=self._new[-1] in self._ends)
-        print()
-
-    def _show(self, is_whole: bool) -> None:
-        new = [token for token in self._new if token not in self._ends]
-        written = decode_continuation(self._prompter.tokenizer, self._prompt, new)
-        parts = self._prompter.read(written.rstrip("\ufffd"), is_whole)
+def print_answer(
+    scheduler: Scheduler, request: Request, prompter: Prompter, is_cancelled: Callable[[], bool] = lambda: False
+) -> Completion:
+    """Generates one answer, and prints it as it grows: the answer to stdout, and any reasoning to stderr."""
+    completion = scheduler.add(request)
+    shown = ["", ""]
+    while not completion.is_finished:
+        scheduler.step()
+        if is_cancelled():
+            scheduler.cancel(completion)
+        new = [token for token in completion.tokens if token not in scheduler.ends]
+        written = decode_continuation(prompter.tokenizer, request.prompt, new)
+        parts = prompter.read(written.rstrip("\ufffd"), is_whole=len(new) < len(completion.tokens))
         for index, (text, stream) in enumerate(zip(parts, (sys.stderr, sys.stdout), strict=True)):
-            if len(text) > len(self._shown[index]):
-                if stream is sys.stdout and self._shown[0] and not self._shown[1]:
+            if len(text) > len(shown[index]):
+                if stream is sys.stdout and shown[0] and not shown[1]:
                     print("\n", file=sys.stderr)
-                print(visible(text[len(self._shown[index]) :]), end="", file=stream, flush=True)
-                self._shown[index] = text
+                print(visible(text[len(shown[index]) :]), end="", file=stream, flush=True)
+                shown[index] = text
+    print()
+    if completion.error:
+        raise completion.error
+    return completion

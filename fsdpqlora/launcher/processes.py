@@ -19,16 +19,17 @@ def start_ranks(
     config: MachineFlags,
     stack: ExitStack,
     variables: dict[str, str],
+    first: int = 0,
     **pipes: Any,
 ) -> list[Popen[bytes]]:
-    """Runs `python -m module` for each rank. The processes are killed, and the port freed, when `stack` closes.
+    """Runs `python -m module` for each rank from `first` on. Closing `stack` kills them and frees the port.
 
     Each rank is a fresh interpreter, because CUDA does not survive a fork and `spawn` would rerun the caller's script.
     """
     environment = _shared_environment(config, count, stack) | variables
     command = [sys.executable, "-P", "-m", module, *arguments]
     processes = []
-    for rank in range(count):
+    for rank in range(first, count):
         process = Popen(command, env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, **pipes)
         stack.enter_context(process)
         stack.callback(process.kill)

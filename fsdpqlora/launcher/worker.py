@@ -49,7 +49,7 @@ def run_rank(config: Config) -> dict[str, Any]:
             ) from None
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     """Exits when standard input closes. It is a pipe from the launcher, so it closes even if the launcher is killed."""
     os.read(0, 1)
     os._exit(1)
@@ -58,7 +58,7 @@ def _exit_with_parent() -> None:
 def _main(scratch: Path) -> NoReturn:
     """Runs the `config.json` in the launcher's scratch folder, and leaves this rank's report there."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, Ctrl-C kills the rank, even inside C code
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     set_process_defaults()
     report = scratch / f"rank-{os.environ['RANK']}.json"
     os.environ[STACKS] = str(report.with_suffix(".stacks"))

@@ -88,6 +88,8 @@ class Model:
     unquantized_linears: list[str]  # routers and the like, by their names within a decoder layer
     stored: LazyStateDict | None = None  # the tensors in the base's files
     disk_reader: DiskReader | None = None
+    offloader: WeightOffloader | None = None
+    layers_on_host: set[int] = field(default_factory=set)
 
     def trained_tensors(self) -> dict[str, Any]:
         """Returns all trainable weights, by their names in the saved result."""
@@ -116,6 +118,15 @@ class Model:
         self.module.slice_tokens = slice_tokens
         for module in self.sliceable:
             module.use_slices(slice_tokens)
+
+    def freeze(self) -> None:
+        """Makes the trained layers frozen ones, for a model that only generates. Call it before it gets memory."""
+        for target in self.load_targets:
+            if target.tensor.requires_grad:
+                weight = target.tensor.requires_grad_(False)
+                weight.data = weight.data.to(self.spec.precision.frozen)
+        for block in self.blocks:
+            block.trains = False
 
     def keep_experts_in_place(self, exchange: TokenExchange) -> None:
         """Leaves this rank only its own part of the frozen experts. Call it before the model gets memory."""
@@ -273,11 +284,11 @@ def parallelize_and_load(model: Model, policy: MemoryPolicy, world: World, load:
         world.barrier()  # another rank may have a slower disk
     if load and placement.on_disk:
         model.disk_reader = DiskReader(_cached_weights(model, placement), world.device, policy.prefetches)
-    offloader = None
+    model.layers_on_host = placement.layers_on_host
     if placement.fetched:
-        offloader = WeightOffloader(blocks, placement.fetched, world.device, model.disk_reader, policy.prefetches)
+        model.offloader = WeightOffloader(blocks, placement.fetched, world.device, model.disk_reader, policy.prefetches)
     if load:
-        initialize_added_weights(model, offloader, config.seed)
+        _initialize_added_weights(model, config.seed)
     if config.int8_matmul:
         calibrate_int8(model.module, spec, world.device)
     model.use_slices(policy.slice_tokens)  # after the calibration, which must see its whole text at once
@@ -294,12 +305,12 @@ def _cached_weights(model: Model, placement: Placement) -> dict[int, dict[Slot, 
     return {index: {slot: own_part(*slot, states[slot.module] or {}) for slot in slots} for index, slots in layers}
 
 
-def initialize_added_weights(model: Model, offloader: WeightOffloader | None, seed: int) -> None:
+def _initialize_added_weights(model: Model, seed: int) -> None:
     adapter_spec = model.adapter_spec
     if adapter_spec and adapter_spec.settings.kind.needs_frozen_weight:
         for index, block in enumerate(model.blocks):
-            if offloader:
-                offloader.enter(index)
+            if model.offloader:
+                model.offloader.enter(index)
             _init_dora_norms(block.layer)
     initialize_adapters(model.adapters, seed)
     for rows in model.token_rows.values():

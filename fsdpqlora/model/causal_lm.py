@@ -41,20 +41,20 @@ class CausalLM(nn.Module):
         self.slice_tokens = 0
         self.aux_loss_coef = aux_loss_coef
         self._top_k = experts_per_token(text_config) or 1
-        self._text_config = text_config
+        self.text_config = text_config
 
     @property
-    def _supports_varlen(self) -> bool:
-        return self._text_config._attn_implementation == VARLEN_ATTENTION
+    def supports_varlen(self) -> bool:
+        return self.text_config._attn_implementation == VARLEN_ATTENTION
 
     @contextmanager
     def using_attention(self, name: str) -> Iterator[None]:
-        previous = self._text_config._attn_implementation
-        self._text_config._attn_implementation = name
+        previous = self.text_config._attn_implementation
+        self.text_config._attn_implementation = name
         try:
             yield
         finally:
-            self._text_config._attn_implementation = previous
+            self.text_config._attn_implementation = previous
 
     def forward(self, batch: MicroBatch[Tensor], uniform_grad: bool = False) -> ModelOutput:
         """Returns the target tokens' log-probabilities. `LMHead.logprobs` explains `uniform_grad`."""
@@ -75,7 +75,7 @@ class CausalLM(nn.Module):
 
     def decode(self, context: ForwardContext, **options: Any) -> Any:
         """Returns the output of transformers' decoder, whose first item is [1, tokens, hidden_size]."""
-        if self._supports_varlen:
+        if self.supports_varlen:
             options |= {"position_ids": context.position_ids[None], "forward_context": context}
         else:
             assert len(context.seq_lens) == 1
@@ -86,7 +86,7 @@ class CausalLM(nn.Module):
         """Yields one context for the whole batch, or one per sequence if the decoder cannot keep sequences apart."""
         common: dict[str, Any] = {"kernels": self.kernels, "slice_tokens": self.slice_tokens}
         padded_lens = batch.padded_lens or (0,) * len(batch.seq_lens)
-        if self._supports_varlen or len(batch.seq_lens) == 1:
+        if self.supports_varlen or len(batch.seq_lens) == 1:
             shared = {each.name: vars(batch)[each.name] for each in fields(ForwardContext) if each.name in vars(batch)}
             yield ForwardContext(**shared, **common, padded_len=padded_lens[0], input_version=batch.input_ids._version)
             return

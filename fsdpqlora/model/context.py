@@ -1,6 +1,6 @@
 """Carries a micro-batch's metadata to the modules inside transformers' layers, most of which get only their input."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -32,6 +32,10 @@ class ForwardContext:
     input_version: int = 0  # of `input_ids`, to notice a decoder that changes them in place
     kernels: Kernels = TORCH_KERNELS
     slice_tokens: int = 0  # if not 0, attention and recurrent layers spend time to save memory
+    # While generating, a sequence here is a chunk of a longer text, whose earlier tokens are in a cache.
+    starts: tuple[int, ...] = ()
+    text_lens: tuple[int, ...] = ()
+    cached_attention: Callable[..., Tensor] | None = None
 
     @cached_property
     def int64_cu_seqlens(self) -> tuple[Tensor, Tensor]:
@@ -41,9 +45,7 @@ class ForwardContext:
 
     def unshare(self, x: Tensor) -> Tensor:
         """Copies x [tokens, ...] to the full sequences, each of which has its own copy of a shared prefix."""
-        # While generating, layers may lie on several GPUs.
-        indices, *copies = (each.to(x.device) for each in (self.unshare_indices, *self._copies))  # type: ignore[union-attr]
-        return CopyRows.apply(x, indices, Segments(*copies))
+        return CopyRows.apply(x, self.unshare_indices, self._copies)
 
     @cached_property
     def _copies(self) -> Segments:
@@ -64,5 +66,4 @@ def forward_context(context: ForwardContext | None) -> Iterator[None]:
 
 
 def current_context() -> ForwardContext | None:
-    """Returns None while transformers' `generate` drives the model."""
     return _CURRENT.get()

@@ -29,8 +29,9 @@ class LMHead(nn.Module):
         self._dtype = dtype
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """Returns all logits at once, for the probe."""
-        logits = self.linear(hidden).float() * self.scale
+        """Returns all logits at once, in fp32."""
+        logits = self.linear(hidden).float()
+        logits = logits if self.scale == 1 else logits * self.scale
         return (logits / self.cap).tanh() * self.cap if self.cap else logits
 
     def logprobs(self, hidden: Tensor, targets: Tensor, uniform_grad: bool) -> Tensor:

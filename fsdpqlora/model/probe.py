@@ -30,7 +30,6 @@ from fsdpqlora.model.hf.patch import patch_modules
 from fsdpqlora.model.hf.rope import RopeLengths, patch_rope
 from fsdpqlora.model.parallel.activations import apply_checkpointing
 from fsdpqlora.model.parallel.block import make_blocks
-from fsdpqlora.model.parallel.fsdp import allocate
 from fsdpqlora.model.tiny_config import VOCABULARY, tiny_configs
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.lazy import HeldTensor, LazyStateDict, read_full
@@ -64,10 +63,10 @@ def probe_model(hf_config: Any, config: ModelConfig) -> ProbeResult:
 
 
 @contextmanager
-def tiny_copies(hf_config: Any, config: ModelConfig) -> Iterator[Callable[[str], Any]]:
-    """Yields a function that builds a tiny unpatched model with a given attention. Every copy has the same weights."""
+def tiny_model(hf_config: Any, config: ModelConfig, attention: str) -> Iterator[CausalLM]:
+    """Yields a tiny copy with random weights, for a further check."""
     with _probing(hf_config):
-        yield _Probe(hf_config, config).tiny_copy
+        yield _Probe(hf_config, config).tiny_model(attention)
 
 
 @contextmanager
@@ -127,12 +126,12 @@ class _Probe:
         moved = torch.cat([_reference_logits(self._model, ids) for ids in self._documents])
         embedding.copy_(exact)
         return (
-            UNSTABLE_TOLERANCE_FACTOR if _differ(moved, self._expected[0], TOLERANCE / UNSTABLE_TOLERANCE_FACTOR) else 1
+            UNSTABLE_TOLERANCE_FACTOR if differ(moved, self._expected[0], TOLERANCE / UNSTABLE_TOLERANCE_FACTOR) else 1
         )
 
     def _note_if_nonstandard(self, name: str, linear: Any, inputs: tuple[Any, ...], output: Any) -> None:
         """Notes a subclass of Linear that does more than multiply, such as a router."""
-        if len(inputs) != 1 or not isinstance(output, Tensor) or _differ(output, _RecordingLinear(linear)(*inputs)):
+        if len(inputs) != 1 or not isinstance(output, Tensor) or differ(output, _RecordingLinear(linear)(*inputs)):
             self._nonstandard.add(name)
 
     def probe_model(self) -> ProbeResult:
@@ -148,9 +147,7 @@ class _Probe:
         model = self._model
         ids = self._documents[0]
         with torch.no_grad():
-            if _differ(
-                _reference_logits(model, torch.cat([ids[:-4], ids[:4]]))[:-4], self._expected[0][: len(ids) - 4]
-            ):
+            if differ(_reference_logits(model, torch.cat([ids[:-4], ids[:4]]))[:-4], self._expected[0][: len(ids) - 4]):
                 raise ValueError("its tokens see later ones")
         if any(weight.ndim == 0 for weight in modules.text_modules(model).parameters()):
             raise ValueError("FSDP cannot shard its scalar weights")
@@ -168,11 +165,7 @@ class _Probe:
             expansion = Expansion.of(tiny, config.expansion_rate)
             tiny = expansion.expand_config(tiny)
             weights = expansion.expand_sources(weights, self._model)
-        model = self._meta_model(tiny, attention)
-        patch_mixers(model)
-        patch_rope(model)
-        replace_experts(model, find_experts(model), torch.float32)
-        _fill(model, weights)
+        model = self._patched_model(tiny, attention, weights)
         nonstandard_linears = frozenset(self._nonstandard)
         prefix = modules.find_layers(model)[0]
         linears = modules.linear_layers(model, nonstandard_linears)
@@ -192,9 +185,9 @@ class _Probe:
 
         calls = [self._documents] if attention == VARLEN_ATTENTION else [[ids] for ids in self._documents]
         actual = _logits_and_gradient(model, logits, calls)
-        if _differ(actual[0], self._expected[0], self._tolerance_factor * TOLERANCE):
+        if differ(actual[0], self._expected[0], self._tolerance_factor * TOLERANCE):
             raise ValueError("new layers would change its output" if expands else "our logits differ from its own")
-        if _differ(actual[1], self._expected[1], self._tolerance_factor * GRADIENT_TOLERANCE):
+        if differ(actual[1], self._expected[1], self._tolerance_factor * GRADIENT_TOLERANCE):
             raise ValueError("our gradients differ from its own; --use_gradient_checkpointing false may help")
         if any(recorder.weight._version for recorder in recorders.values()):
             raise ValueError("it changes its own weights as it runs")
@@ -236,12 +229,19 @@ class _Probe:
         except Exception as error:
             log.debug(f"With a shared prefix: {first_line(error)}")
             return False
-        return not _differ(ours.head(hidden[len(first) :]), _reference_logits(self._model, second)[PREFIX_TOKENS:])
+        return not differ(ours.head(hidden[len(first) :]), _reference_logits(self._model, second)[PREFIX_TOKENS:])
 
-    def tiny_copy(self, attention: str) -> Any:
-        model = self._meta_model(self._tiny, attention)
-        _fill(model, self._weights)
-        allocate(model, lambda weight: torch.zeros((), dtype=weight.dtype).expand(weight.shape))  # a vision tower
+    def tiny_model(self, attention: str) -> CausalLM:
+        model = self._patched_model(self._tiny, attention, self._weights)
+        patch_modules(model)
+        return CausalLM(model, torch.float32).eval()
+
+    def _patched_model(self, hf_config: Any, attention: str, weights: LazyStateDict) -> Any:
+        model = self._meta_model(hf_config, attention)
+        patch_mixers(model)
+        patch_rope(model)
+        replace_experts(model, find_experts(model), torch.float32)
+        _fill(model, weights)
         return model
 
     def _meta_model(self, hf_config: Any, attention: str) -> Any:
@@ -305,7 +305,7 @@ def _logits_and_gradient(model: Any, logits_of: Callable[[Any], Tensor], calls: 
     return logits.detach(), embedding.grad
 
 
-def _differ(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+def differ(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
     """Measures the error against the variation between tokens, because a deep random model adds a large constant."""
     varying = expected - expected.mean(-2, keepdim=True) if expected.shape[-2] > 1 else expected
     return actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * varying.norm()

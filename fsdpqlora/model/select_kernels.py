@@ -29,7 +29,7 @@ MIN_HIDDEN_SIZE_TO_TIME = 512  # the smallest hidden size at which a CPU's matmu
 TIMED_SHAPE = (1792, 640)  # the shape of an MLP weight in a small model
 
 
-def kernels_for_training(
+def kernels_for_model(
     requested: str, spec: ModelSpec, kinds: list[WeightKind], max_tokens: int, world: World, resumed: RunRecord | None
 ) -> Kernels:
     dtype = spec.precision.compute
@@ -115,23 +115,6 @@ def _typical_weight(kinds: list[WeightKind]) -> QuantizedWeight | Tensor:
     if not kinds:
         return inputs.normal(*TIMED_SHAPE)
     return inputs.weight(kinds[0]._replace(shape=TIMED_SHAPE)) if kinds[0].affine else nf4_sample(TIMED_SHAPE)
-
-
-@torch.enable_grad()  # for the checks of backward passes
-def kernels_for_one_process(
-    kinds: list[WeightKind], hidden_size: int, dtype: torch.dtype, device: torch.device
-) -> Kernels:
-    """Returns kernels for generating a few tokens at a time, where a fused matmul gains most."""
-    if not kinds or (device.type == "cpu" and hidden_size < MIN_HIDDEN_SIZE_TO_TIME):
-        return TORCH_KERNELS
-    if device.type == "cpu":
-        plain = TORCH_KERNELS if all(kind.affine for kind in kinds) else with_native_dequantize(TORCH_KERNELS, dtype)
-        return cpu_candidates(plain, may_compile=True).get("AVX2", plain) if dtype == torch.float32 else plain
-    try:
-        return _checked_triton(kinds, 1, RandomInputs(dtype, device))
-    except Exception as error:
-        log.warning(f"The Triton kernels do not work here ({explain_triton_error(error)}). Continuing with PyTorch's.")
-        return TORCH_KERNELS
 
 
 def check_int8(kernels: Kernels, kinds: list[WeightKind], dtype: torch.dtype, world: World) -> None:

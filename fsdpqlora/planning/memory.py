@@ -55,7 +55,7 @@ class MemorySnapshot:
         return self.gradients + self.activations + self.gathered + self.collectives + self.working
 
 
-def _slab_bytes(sizes: Iterable[int]) -> int:
+def slab_bytes(sizes: Iterable[int]) -> int:
     return sum(slab_size for slab_size, _ in pack_slabs(sizes))
 
 
@@ -174,11 +174,11 @@ class MemoryModel:
                 "disk_buffers": disk_buffers,
             }
             return MemoryUse({}, self._cpu_needs(gpu, apart))
-        pinned_activations = _slab_bytes([trace.hidden] * len(activations))
+        pinned_activations = slab_bytes([trace.hidden] * len(activations))
         if policy.recomputed < len(layers):
             pinned_activations = max(pinned_activations, 4 * sum(activations))  # many tensors, whose buffers grow
         offloaded_layers = sum(
-            _slab_bytes(size for index in indices for size in layers[index].slab_sizes(away[index]))
+            slab_bytes(size for index in indices for size in layers[index].slab_sizes(away[index]))
             for indices in (offloaded, away.keys() - offloaded)
         )
         offloaded_layers += sum(group.pinned_alone + kept_copies * group.trained for group in on_host)

@@ -18,7 +18,7 @@ from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.quantization.apply import check_quantizer
-from fsdpqlora.model.select_kernels import kernels_for_training
+from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import MEMORY_FLAGS, changes_that_fit
 from fsdpqlora.planning.links import with_links
@@ -60,7 +60,7 @@ def preflight(job: TrainingJob, machine: Machine, supply: WeightSupply, world: W
     config = config if storage.caches else replace(config, weight_cache=False)  # a later plan cannot stream either
     world.run_on_main(lambda: _warn_of_slowdowns(planner, job, plan))
     kinds = world.run_on_main(lambda: planner.proxy.weight_kinds)
-    kernels = kernels_for_training(config.kernels, spec, kinds, plan.policy.max_tokens, world, resumed)
+    kernels = kernels_for_model(config.kernels, spec, kinds, plan.policy.max_tokens, world, resumed)
     # The torch kernels need more memory, so a fallback to them needs a new plan.
     if world.device.type != "cpu" and kernels.name == "torch" != config.kernels:
         config = replace(config, kernels="torch")

@@ -3,11 +3,8 @@
 Start a rank for each GPU: torchrun --standalone --nproc_per_node gpu -m scripts.benchmarks.bench_links
 """
 
-import torch
-
 from fsdpqlora.config.flags import Config
 from fsdpqlora.distributed.rendezvous import join_world
-from fsdpqlora.generation.peer_copies import peer_copies_work
 from fsdpqlora.planning.links import describe_links, time_links
 from fsdpqlora.planning.machine import agree_on_machine
 
@@ -21,9 +18,6 @@ def main() -> None:
             return
         for title, links in (("measured", measured), ("assumed", assumed)):
             print(f"RESULT links, {title}: {describe_links(links, world.size, world.local_size)}", flush=True)
-        if world.device.type != "cpu" and world.local_size > 1:
-            works = peer_copies_work([torch.device(world.device.type, index) for index in range(world.local_size)])
-            print(f"RESULT direct copies between GPUs arrive {'whole' if works else 'CHANGED'}", flush=True)
 
 
 if __name__ == "__main__":

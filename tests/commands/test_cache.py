@@ -11,7 +11,7 @@ from fsdpqlora.cli import main
 from fsdpqlora.commands.cache import _entries
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.model.parallel.host_memory import HOST
-from fsdpqlora.model.select_kernels import kernels_for_training
+from fsdpqlora.model.select_kernels import kernels_for_model
 from tests.support import toys
 
 
@@ -47,9 +47,9 @@ def removing_all_while_the_kernels_are_timed(config):
     def timing(*arguments):
         gc.collect()
         assert main(["cache", "remove", "all"]) == 0
-        return kernels_for_training(*arguments)
+        return kernels_for_model(*arguments)
 
-    with patch("fsdpqlora.training.preflight.kernels_for_training", timing):
+    with patch("fsdpqlora.training.preflight.kernels_for_model", timing):
         return fsdpqlora.train(config)
 
 

@@ -105,7 +105,7 @@ def test_a_chosen_fused_kernel_serves_its_bucket_and_builds_no_dense_weight():
     triton, (weight, dense) = dispatch.triton_kernels(torch.device(DEVICE)), quantized((64, 128))
     if not triton.fused_matmuls:
         pytest.skip("this GPU uses the vendor's matmul")
-    kernels = replace(triton, dequantize=None, choices={dispatch.case_name(weight, False, 64): "small"})
+    kernels = replace(triton, dequantize=None, choices={dispatch.case_name(weight.shape, False, 64): "small"})
     x = torch.randn(65, 128, device=DEVICE).half()
     for tokens in (1, 17, 64):
         expected = x[:tokens].float() @ dense.T

@@ -54,7 +54,7 @@ def with_flash_attention(config):
     kernels = replace(TORCH_KERNELS, flash_attention=True)
     with (
         flash_attention_on_the_cpu() as heads,
-        patch("fsdpqlora.training.preflight.kernels_for_training", lambda *_: kernels),
+        patch("fsdpqlora.training.preflight.kernels_for_model", lambda *_: kernels),
         patch("fsdpqlora.model.hf.attention.can_attend", lambda *_: True),
     ):
         return fsdpqlora.train(config) | {"heads": set(heads)}

@@ -30,19 +30,28 @@ class Steps:
     kernels: str
 
 
-def take_steps(config):
-    """Trains without the loop, and so without a folder, checkpoint, plot or model card."""
+@contextmanager
+def model_for_training(config):
     with join_world(config, config.sharding_strategy) as world:
         job = set_up_job(config, world)
         with WeightSupply(job.spec, world.device, world) as supply:
             plan, kernels, world = preflight(job, agree_on_machine(job.machine, world), supply, world)
             model = assemble_from_files(job.spec, supply.tensors(), kernels, world)
         parallelize_and_load(model, plan.policy, world)
+        yield job, plan, model, world
+
+
+def take_steps(config, between_steps=lambda model, world: None):
+    """Trains without the loop, and so without a folder, checkpoint, plot or model card."""
+    with model_for_training(config) as (job, plan, model, world):
         train_step = TrainStep(model, job.objective, job.optimizer, world)
         steps = job.step_source(plan.batch_size, world).training(START, job.steps)
-        metrics = [train_step.step(number, step) for number, step in enumerate(steps, start=1)]
+        metrics = []
+        for number, step in enumerate(steps, start=1):
+            between_steps(model, world)
+            metrics.append(train_step.step(number, step))
         adapter = {name: full_tensor(weight).detach().cpu().numpy() for name, weight in train_step.weights.items()}
-        return Steps(metrics, adapter, kernels.name)
+        return Steps(metrics, adapter, model.module.kernels.name)
 
 
 @dataclass(frozen=True)

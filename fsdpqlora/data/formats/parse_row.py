@@ -47,6 +47,7 @@ class ParserState:
 
 class ExampleParser:
     is_for_training = True
+    uses_answers = True
 
     def __init__(self, config: DataConfig, tokenizer: Any, preset: str | None, note: Callable[[str], None]) -> None:
         self.columns = Columns(config)

@@ -40,12 +40,17 @@ def apply_adapters(
 
 def _group_shared_inputs(parent: nn.Module) -> None:
     adapted = {name: child for name, child in parent.named_children() if isinstance(child, AdaptedLinear)}
-    for names in SHARED_INPUTS:
-        members = [adapted[name] for name in names if name in adapted]
-        if len({linear_shape(member.base)[1] for member in members}) == 1:
-            group = LinearGroup(members)
-            for member in members:
-                member.group = group
+    for names in shared_inputs({name: child.base for name, child in adapted.items()}):
+        group = LinearGroup([adapted[name] for name in names])
+        for member in group.members:
+            member.group = group
+
+
+def shared_inputs(linears: Mapping[str, nn.Module]) -> list[list[str]]:
+    """Groups the names of one module's linear layers by the input that they are called on."""
+    groups = [[name for name in names if name in linears] for names in SHARED_INPUTS]
+    groups = [names for names in groups if len({linear_shape(linears[name])[1] for name in names}) == 1]
+    return groups + [[name] for name in linears if not any(name in names for names in groups)]
 
 
 def initialize_adapters(adapters: Mapping[str, Lora | ExpertLora], seed: int) -> None:

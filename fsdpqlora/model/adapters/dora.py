@@ -1,5 +1,6 @@
 """Implements DoRA, which is LoRA with a trained magnitude for each output."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,8 +33,12 @@ class Dora(Lora):
         copy_local_shard(self.magnitude, self.frozen_squares.sqrt())
 
     def rescale(self, out: Tensor, base: Any) -> Tensor:
+        return self.fixed_rescale(base)(out)
+
+    def fixed_rescale(self, base: Any) -> Callable[[Tensor], Tensor]:
         # Added as a correction: near 1, a 16-bit factor could not follow the magnitude's small changes.
-        return torch.addcmul(out, out, (self.magnitude / self._row_norms(base) - 1).to(out.dtype))
+        correction = self.magnitude / self._row_norms(base) - 1
+        return lambda out: torch.addcmul(out, out, correction.to(out.dtype))
 
     def merge_into(self, weight: Tensor, saved: dict[str, Tensor]) -> None:
         super().merge_into(weight, saved)

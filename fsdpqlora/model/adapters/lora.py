@@ -1,6 +1,7 @@
 """Implements LoRA, which every other kind of adapter extends."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -68,6 +69,10 @@ class Lora(nn.Module):
     def rescale(self, out: Tensor, base: Any) -> Tensor:
         """Lets a subclass change `out`, the sum of the frozen layer's and the adapter's outputs before the bias."""
         return out
+
+    def fixed_rescale(self, base: Any) -> Callable[[Tensor], Tensor]:
+        """Returns `rescale` for as long as the weights do not change, so that a subclass can prepare it once."""
+        return partial(self.rescale, base=base)
 
     @property
     def rescales(self) -> bool:

@@ -71,7 +71,7 @@ class Experts(nn.Module):
         """Takes [tokens, hidden_size], and each token's experts and their weights as [tokens, top_k]."""
         x = hidden_states.to(self.compute_dtype)
         if self.exchange:
-            bias = self._down_bias(x, top_k_index, top_k_weights)
+            bias = self.down_bias(x, top_k_index, top_k_weights)
             out = run_in_place(self, x, top_k_index, top_k_weights)
             return (out if bias is None else out.add_(bias)).to(hidden_states.dtype)
         if not self.slice_tokens:
@@ -92,7 +92,7 @@ class Experts(nn.Module):
         self.count_load(routing.groups.offsets)
         weights = top_k_weights.flatten().index_select(0, routing.choices)[:, None].to(x.dtype)
         inner = self._inner(Dispatch.apply(x, routing), weights, routing.experts, routing.groups)
-        bias = self._down_bias(x, top_k_index, top_k_weights)
+        bias = self.down_bias(x, top_k_index, top_k_weights)
         is_frozen = not getattr(self.down_proj, "requires_grad", False)
         rows = self._project("down_proj", inner, routing.groups, defers=True)
         out = Combine.apply(rows, routing)
@@ -128,7 +128,7 @@ class Experts(nn.Module):
         # Weighting first means that `down_proj`'s output need not be saved.
         return inner if layout.is_llama4 else inner * weights
 
-    def _down_bias(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
+    def down_bias(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
         if not self.layout.has_bias:
             return None
         by_expert = x.new_zeros(len(x), self.layout.num_experts).scatter(1, top_k_index, top_k_weights.to(x.dtype))

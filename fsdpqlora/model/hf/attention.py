@@ -50,12 +50,15 @@ def document_attention(
     query = query.to(value.dtype)
     key = key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if context.cached_attention:
+        states = (each[0].transpose(0, 1) for each in (query, key, value))
+        return context.cached_attention(*states, scale, sliding_window, softcap, s_aux)[None], None
     attend = partial(_varlen_attention, context, scale, dropout, sliding_window, softcap, s_aux)
     if context.unshare_indices is None or context.share_indices is None:
         return attend(query, key, value), None
     # Only attention sees a shared prefix once for each sequence, so every kernel works as it is.
     whole = (context.unshare(each.squeeze(0).transpose(0, 1)).transpose(0, 1)[None] for each in (query, key, value))
-    return attend(*whole).index_select(1, context.share_indices.to(query.device)), None
+    return attend(*whole).index_select(1, context.share_indices), None
 
 
 def _varlen_attention(
@@ -145,12 +148,7 @@ def _attend_in_blocks(
         earlier = k.shape[2] - q.shape[2]
         visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
         visible = visible.tril_(earlier).triu_(earlier + 1 - window)
-        scores = (q * (scale / cap) @ k.mT).tanh() * cap if cap else q * scale @ k.mT
-        scores = scores.masked_fill(~visible, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], dim=3)
-        weights = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
-        return nn.functional.dropout(weights, dropout) @ v
+        return attend_by_scores(q, k, v, visible, scale, cap, None if sinks is None else sinks[:, None], dropout)
 
     outputs = []
     for first in range(0, length, QUERY_BLOCK):
@@ -158,6 +156,25 @@ def _attend_in_blocks(
         inputs = (q[:, :, first : first + QUERY_BLOCK], k[:, :, keys], v[:, :, keys], sinks)
         outputs.append(checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=bool(dropout)))
     return torch.cat(outputs, dim=2)
+
+
+def attend_by_scores(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+    dropout: float = 0,
+) -> Tensor:
+    """Takes [batch, heads, tokens, head_dim], and `sinks` that broadcast to [heads, queries]."""
+    scores = (q * (scale / cap) @ k.mT).tanh() * cap if cap else q * scale @ k.mT
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[..., None].expand(*scores.shape[:3], 1)], dim=3)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
+    return nn.functional.dropout(weights, dropout) @ v
 
 
 AttentionInterface.register(VARLEN_ATTENTION, document_attention)

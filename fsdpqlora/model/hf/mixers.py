@@ -32,7 +32,7 @@ def patch_mixers(model: Any) -> None:
         forward = type(module).forward
         convolution = next((name for name in CONVOLUTIONS if global_of(forward, name)), None)
         linears = {name for name, child in module.named_modules() if isinstance(child, nn.Linear)}
-        inputs = sorted(name for name in linears if name.startswith("in_proj"))
+        inputs = input_projections(module)
         if convolution and hasattr(module, "conv1d") and global_of(forward, DELTA_RULE):
             replacements = {
                 convolution: partial(_convolve_with_gaps, module, global_of(forward, convolution)),
@@ -62,7 +62,7 @@ def _convolve_with_gaps(mixer: Any, convolution: Any, *args: Any, **kwargs: Any)
     position = next(index for index, argument in enumerate(args) if isinstance(argument, Tensor))
     x = args[position].mT
     gap = mixer.conv1d.kernel_size[0] - 1
-    earlier_documents = (context.position_ids.to(x.device) == 0).cumsum(0) - 1
+    earlier_documents = (context.position_ids == 0).cumsum(0) - 1
     rows = torch.arange(x.shape[1], device=x.device) + gap * earlier_documents
     spread = x.new_zeros(1, x.shape[1] + gap * (len(context.seq_lens) - 1), x.shape[2])
     spread[:, rows] = x
@@ -93,23 +93,30 @@ def _by_document(mixer: Any, forward: Callable[..., Tensor], inputs: list[str], 
     kwargs.pop("forward_context", None)
 
     def one_document(hidden: Tensor, *projected: Tensor) -> Tensor:
-        stand_ins = {name: lambda x, out=out: out for name, out in zip(inputs, projected, strict=True)}
-        with _replaced(mixer, stand_ins | {"out_proj": _IdentityLinear()}):
+        with with_projections(mixer, dict(zip(inputs, projected, strict=True))):
             return forward(hidden, *rest, **kwargs)
 
     out = _each_document(context, one_document, hidden, *(getattr(mixer, name)(hidden) for name in inputs))
     return mixer.out_proj(out)
 
 
+def input_projections(mixer: nn.Module) -> list[str]:
+    return sorted(name for name, _ in mixer.named_children() if name.startswith("in_proj"))
+
+
 @contextmanager
-def _replaced(module: nn.Module, stand_ins: dict[str, Any]) -> Iterator[None]:
-    """Hides children behind attributes of the same names, so that they stay registered."""
-    vars(module).update(stand_ins)
+def with_projections(mixer: nn.Module, projected: dict[str, Tensor]) -> Iterator[None]:
+    """Makes the input projections return what is already `projected`, and `out_proj` its input.
+
+    Attributes of the same names hide these children, which so stay registered.
+    """
+    stand_ins = {name: lambda x, out=out: out for name, out in projected.items()} | {"out_proj": _IdentityLinear()}
+    vars(mixer).update(stand_ins)
     try:
         yield
     finally:
         for name in stand_ins:
-            del vars(module)[name]
+            del vars(mixer)[name]
 
 
 class _IdentityLinear:

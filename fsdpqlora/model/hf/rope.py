@@ -68,10 +68,12 @@ def _angles(
     """
     if (context := current_context()) is None:
         return type(rotary).forward(rotary, x, position_ids, *args, **kwargs)
-    longest = {lengths.longest_like(length): length for length in sorted(context.seq_lens)}
+    text_lens = context.text_lens or context.seq_lens
+    spans = list(zip(context.starts or (0,) * len(text_lens), context.seq_lens, strict=True))
+    longest = {lengths.longest_like(length): length for length in sorted(text_lens)}
 
     def joined(*parts: Tensor) -> Tensor:
-        return torch.cat([part[:, :length] for part, length in zip(parts, context.seq_lens, strict=True)], dim=1)
+        return torch.cat([part.narrow(1, *span) for part, span in zip(parts, spans, strict=True)], dim=1)
 
     def on_device(whole: Tensor) -> Tensor:
         whole = (whole.pin_memory() if x.is_cuda else whole).to(x.device, non_blocking=True)
@@ -83,5 +85,5 @@ def _angles(
         for key, length in longest.items():
             positions = torch.arange(length).expand(*position_ids.shape[:-1], -1)
             tables[key] = _fresh_copy(on_host)(like_x, positions, *args, **kwargs)
-        angles = tree_map(joined, *(tables[lengths.longest_like(length)] for length in context.seq_lens))
+        angles = tree_map(joined, *(tables[lengths.longest_like(length)] for length in text_lens))
     return tree_map(on_device, angles)

@@ -1,5 +1,6 @@
 """Reads layers from the weight cache ahead of their use, through a ring of pinned buffers."""
 
+import copy
 import math
 import threading
 import time
@@ -46,10 +47,11 @@ class DiskReader:
         count, size = ring_shape(
             max(sum(each.nbytes for each in layer.values()) for layer in layers.values()), prefetches
         )
-        usable = size - BLOCK_BYTES  # the rest allows for aligning the buffer, as O_DIRECT requires
+        self.weights = layers
+        self._usable = size - BLOCK_BYTES  # the rest allows for aligning the buffer, as O_DIRECT requires
         self._free = deque(_Buffer(aligned(host.empty([size], torch.uint8))) for _ in range(count))
         self._ring_length = count
-        self._pieces = {index: _cut_into_pieces(weights, usable) for index, weights in layers.items()}
+        self._pieces = {index: _cut_into_pieces(weights, self._usable) for index, weights in layers.items()}
         self._queue = deque[tuple[_Piece, _Buffer, Future[None]]]()
         # One thread checks a piece while the other reads. A new thread would otherwise start on GPU 0.
         self._threads = ThreadPoolExecutor(
@@ -57,6 +59,16 @@ class DiskReader:
         )
         self._drive = threading.Lock()
         self._reads = deque[tuple[int, float]]()
+
+    def only(self, slots: set[Slot]) -> "DiskReader":
+        """Returns a reader of just these weights, which shares this reader's buffers and threads."""
+        reader = copy.copy(self)
+        reader._reads = deque(maxlen=0)  # training's report of the drive's speed leaves these out
+        reader._pieces = {
+            index: _cut_into_pieces({slot: weights[slot] for slot in weights.keys() & slots}, self._usable)
+            for index, weights in self.weights.items()
+        }
+        return reader
 
     def take_reads(self) -> tuple[int, float]:
         """Returns the bytes that have been read since the last call, and the seconds that the drive took."""

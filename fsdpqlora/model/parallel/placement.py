@@ -39,12 +39,16 @@ def slots_of(root: nn.Module) -> list[Slot]:
 
 def own_experts(layer: nn.Module) -> list[Slot]:
     """Returns the weights of a layer's experts in place. They are in no FSDP group."""
+    in_place = (module for module in layer.modules() if isinstance(module, Experts) and module.exchange)
+    return [slot for experts in in_place for slot in expert_slots(experts)]
+
+
+def expert_slots(experts: Experts) -> list[Slot]:
+    """Returns the weights of the experts' projections, without their biases."""
     slots = []
-    for experts in layer.modules():
-        if isinstance(experts, Experts) and experts.exchange:
-            for name in experts.layout.shapes:
-                weight = getattr(experts, name)
-                slots += slots_of(weight) if isinstance(weight, QuantizedExperts) else [Slot(experts, name)]
+    for name in experts.layout.shapes:
+        weight = getattr(experts, name)
+        slots += slots_of(weight) if isinstance(weight, QuantizedExperts) else [Slot(experts, name)]
     return slots
 
 

@@ -26,6 +26,8 @@ class WeightOffloader:
         """Replaces the weights, which are on the host or on the disk, by tensors on the device that have no storage."""
         self._copy_stream = CopyStream(device)
         self._present = dict[int, Any]()
+        self._sources = {slot: slot.tensor for slots in offloaded.values() for slot in slots}
+        self.prefetches = prefetches
         self._weights = {index: _replace_with_empty(slots, device) for index, slots in offloaded.items()}
         self._reader = reader
         self._room = 2 if prefetches else 1
@@ -41,9 +43,7 @@ class WeightOffloader:
         # A pass ends where the next one begins, so its last layers can stay.
         staying = wanted if ahead else in_order[-self._room :]
         for done in self._present.keys() - {*wanted, *staying}:
-            self._copy_stream.wait(self._present.pop(done))
-            for weight, _ in self._weights[done]:
-                weight.untyped_storage().resize_(0)
+            self._free(done)
         turns_around = backward or torch.is_grad_enabled()
         next_pass = in_order[::-1][self._room :] if turns_around else in_order
         upcoming = [layer for layer in dict.fromkeys([*wanted, *ahead]) if layer not in self._present] + next_pass
@@ -53,6 +53,17 @@ class WeightOffloader:
                 upcoming = upcoming[1:]
         if index in self._weights:
             self._copy_stream.wait(self._present[index])
+
+    def release(self) -> dict[Slot, Tensor]:
+        """Frees the layers on the device. Returns the weights on the host, with meta tensors for those on the disk."""
+        for index in list(self._present):
+            self._free(index)
+        return self._sources
+
+    def _free(self, index: int) -> None:
+        self._copy_stream.wait(self._present.pop(index))
+        for weight, _ in self._weights[index]:
+            weight.untyped_storage().resize_(0)
 
     def _fetch(self, upcoming: list[int]) -> None:
         """Fetches the first of the layers that will be fetched next."""

@@ -59,7 +59,7 @@ class WeightShapes:
 
 
 class ProxyModel:
-    def __init__(self, spec: ModelSpec, expert_shards: int = 1) -> None:
+    def __init__(self, spec: ModelSpec, expert_shards: int = 1, trains: bool = True) -> None:
         """With `expert_shards` above 1, the experts stay in place on that many ranks."""
         meta_model = build_meta_model(spec)
         self.spec = spec
@@ -67,6 +67,8 @@ class ProxyModel:
         self.kinds = _first_of_each_kind(meta_model, spec)  # for each layer, the index of the first similar layer
         self.model = assemble(spec, _without_repeats(meta_model, self.kinds))
         self.expert_shards = expert_shards
+        if not trains:
+            self.model.freeze()
         if expert_shards > 1:
             self.model.keep_experts_in_place(TokenExchange(None, 0, expert_shards))
         self.blocks: dict[int, Block] = {kind: self.model.blocks[kind] for kind in self.kinds}

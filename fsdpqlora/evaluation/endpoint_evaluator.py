@@ -1,0 +1,158 @@
+"""Scores a server's answers. It gets chats as messages, so that its own chat template is scored too."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from typing import Any, NamedTuple
+
+from fsdpqlora.config.sections import DataConfig
+from fsdpqlora.data.chat.messages import Chat
+from fsdpqlora.data.columns.named_columns import check_flags_found_columns
+from fsdpqlora.data.document import Side
+from fsdpqlora.data.formats.examples import Example, Pair, Preference, SkippedRow
+from fsdpqlora.data.readers.cells import as_json
+from fsdpqlora.data.readers.rows import BadRow, Row
+from fsdpqlora.data.source_examples import SourceExamples
+from fsdpqlora.data.stats import DataStats
+from fsdpqlora.errors import UserError, counted
+from fsdpqlora.evaluation.asking import NO_ANSWER, EvalPromptEncoder
+from fsdpqlora.evaluation.endpoint import Endpoint
+from fsdpqlora.evaluation.questions import prompt_style, reading_config, sources_of, with_prompt_files
+from fsdpqlora.evaluation.results import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, Result, scored_row
+from fsdpqlora.evaluation.run_data import encoder_of
+from fsdpqlora.evaluation.scores import Scorer
+from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.generation.prompts import served_text, split_reasoning
+from fsdpqlora.generation.streaming import Answer
+from fsdpqlora.system.logging import Progress, log
+
+
+class _Asked(NamedTuple):
+    body: Row  # with either `messages` or `prompt`
+    expected: Answer | None
+
+    @property
+    def text(self) -> str:
+        turns = (f"{message['role']}: {_with_calls(message)}" for message in self.body.get("messages", ()))
+        return self.body.get("prompt") or "\n".join(turns)
+
+
+class EndpointEvaluator:
+    """Reads the dataset as `run` would, if there is one."""
+
+    def __init__(
+        self, endpoint: Endpoint, model: str | None, dataset: str | list[str], explicit: Row, run: TrainedRun | None
+    ) -> None:
+        self.name = endpoint.url
+        formats = run.record.prompt_formats if run else ["chat"]
+        style = prompt_style(formats, dataset, explicit)
+        config = reading_config(run, dataset, explicit, style)
+        base = encoder_of(run, config) if run else EvalPromptEncoder(config, tokenizer=None)
+        encoder = EvalPromptEncoder.like(base, formats=formats, style=style, explicit=list(explicit))
+        sources = sources_of(config, has_dataset=True).evaluation
+        self.data_name = " and ".join(source.name for source in sources)
+        self.asked: list[_Asked] = []
+        stats = DataStats()
+        for source in sources:
+            examples = SourceExamples(config, with_prompt_files(source), encoder.parser(source, stats), stats)
+            for place, example, _ in examples.read(lambda _: None):
+                try:
+                    self.asked += _questions(example, encoder)
+                except BadRow as problem:
+                    if config.on_bad_rows == "error":
+                        raise UserError(f"{place}: {problem}", "--on_bad_rows skip leaves such rows out.") from None
+                    stats.count_skipped("bad", 1)
+        check_flags_found_columns(config, stats, list(explicit))
+        for warning in stats.warnings if not run else ():
+            log.warning(warning)
+        if not self.asked:
+            raise UserError(f"{self.data_name} has no prompt to ask a server.")
+        if not run and stats.skipped:
+            log.warning(f"{counted(sum(stats.skipped.values()), 'row')} of {self.data_name} are left out.")
+        self.expected = [asked.expected and asked.expected.text for asked in self.asked]
+        self._endpoint = endpoint
+        self._model = model or endpoint.only_model()
+
+    def default_new_tokens(self) -> int:
+        """Counts a token for each byte, because the server's tokenizer is not known."""
+        answers = (asked.expected for asked in self.asked)
+        lengths = (
+            len(f"{each.reasoning}{each.text}".encode(errors="replace")) + 1 if each else DEFAULT_NEW_TOKENS
+            for each in answers
+        )
+        return max(MIN_NEW_TOKENS, *lengths)
+
+    def run(self, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
+        rows = []
+        with ThreadPool(min(batch_size, len(self.asked))) as pool, Progress("Asking", len(self.asked)) as progress:
+            answers = pool.imap(partial(self._answer, max_new_tokens), self.asked)
+            for asked, expected, answer in zip(self.asked, self.expected, answers, strict=True):
+                rows.append(scored_row(asked.text, expected, answer, scorer))
+                progress.advance()
+        return Result(self.name, None, None, rows, None)
+
+    def _answer(self, max_new_tokens: int, asked: _Asked) -> Answer:
+        path = "chat/completions" if "messages" in asked.body else "completions"
+        settings = {"model": self._model, "temperature": 0, "max_tokens": max_new_tokens}
+        reply = self._endpoint.ask(path, asked.body | settings)
+        try:
+            choice = reply["choices"][0]
+            message = choice["message"] if "messages" in asked.body else {"content": choice["text"]}
+            inline, text = split_reasoning(_with_calls(message), is_whole=True)
+            reasoning = str(message.get("reasoning_content") or message.get("reasoning") or inline)
+            return Answer(text, reasoning, choice.get("finish_reason") != "length")
+        except (LookupError, TypeError, AttributeError):
+            raise UserError(
+                f"{self.name}/{path} does not answer as OpenAI's API does: {as_json(reply)[:300]}"
+            ) from None
+
+
+def _questions(example: Example | BadRow, encoder: EvalPromptEncoder) -> Iterator[_Asked]:
+    if isinstance(example, BadRow):
+        raise example
+    if isinstance(example, Preference):
+        example = example.answers.get(Side.CHOSEN, SkippedRow("marked bad"))
+    if isinstance(example, Chat):
+        yield from _turns(example, encoder.config)
+    elif isinstance(example, Pair):
+        prompt = served_text(encoder.tokenizing, example.prompt) if encoder.tokenizer else example.prompt
+        completion = example.completion.removesuffix(NO_ANSWER)
+        if encoder.tokenizer:
+            completion = completion.rstrip().removesuffix(encoder.tokenizer.eos_token)
+        reasoning, text = split_reasoning(completion, is_whole=True)
+        yield _Asked({"prompt": prompt}, Answer(text, reasoning, True) if completion else None)
+    elif not isinstance(example, SkippedRow):
+        raise BadRow("not a prompt", "it is a plain text or tokens, and a server can only be asked prompts.")
+
+
+def _turns(chat: Chat, config: DataConfig) -> Iterator[_Asked]:
+    messages = list(map(_as_sent, chat.messages))
+    extras = {name: value for name, value in (("tools", chat.tools), ("chat_template_kwargs", chat.kwargs)) if value}
+    for at in chat.trained[-1:] if config.train_on == "last_turn" else chat.trained:
+        answer = chat.messages[at]
+        if any(message["role"] == "user" for message in messages[:at]):
+            expected = Answer(_with_calls(answer), answer.get("reasoning", ""), True)
+            yield _Asked({"messages": messages[:at]} | extras, None if answer["content"] == NO_ANSWER else expected)
+
+
+def _as_sent(message: Row) -> Row:
+    sent: Row = {key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message}
+    if "reasoning" in message:
+        sent["reasoning_content"] = message["reasoning"]
+    if calls := message.get("tool_calls"):
+        functions = ({**call["function"], "arguments": as_json(call["function"]["arguments"])} for call in calls)
+        sent["tool_calls"] = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
+    return sent
+
+
+def _with_calls(message: Row) -> str:
+    """Returns a message's text, followed by its tool calls in a form that the scores compare as JSON."""
+    parts = [message.get("content") or ""]
+    for call in message.get("tool_calls") or ():
+        arguments: Any = call["function"]["arguments"]
+        with suppress(TypeError, ValueError):
+            arguments = json.loads(arguments)
+        parts.append(f"<tool_call>{as_json({'name': call['function']['name'], 'arguments': arguments})}</tool_call>")
+    return "\n".join(filter(None, parts))

@@ -1,0 +1,221 @@
+"""Stores keys and values in pages, and attends to them. Each rank holds and computes its own key heads."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from fsdpqlora.generation.peers import Peers
+from fsdpqlora.generation.step import PAGE_TOKENS, Chunk
+from fsdpqlora.model.hf.attention import BACKENDS, attend_by_scores
+
+# These two bound attention's working memory, unless a single sequence's keys are larger.
+MAX_SCORES = 2**20  # of one head in one call
+MAX_GATHERED_BYTES = 2**27
+MIN_FILL = 0.5  # the least share of a padded call's scores that a sequence must need
+
+
+class KvCache:
+    """Holds [pages, PAGE_TOKENS, heads, head_dim] for the keys and the values of each call of attention in a pass."""
+
+    def __init__(self, max_pages: int, peers: Peers, device: torch.device) -> None:
+        self.peers = peers
+        self.device = device
+        self._max_pages = max_pages
+        self._pools: list[Tensor] = []
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(math.prod(pool.shape[2:]) * pool.itemsize for pool in self._pools)
+
+    def clear(self) -> None:
+        self._pools = []
+
+    def pool(self, index: int, like: Tensor, pages: int) -> Tensor:
+        """Returns a pool of at least `pages` for states like [tokens, heads, head_dim]. It grows as it is needed."""
+        if index == len(self._pools):
+            self._pools.append(like.new_zeros(0, PAGE_TOKENS, *like.shape[1:]))
+        if len(old := self._pools[index]) < pages:
+            # Zeros, because a masked key still meets its value, with a weight of 0.
+            self._pools[index] = old.new_zeros(min(self._max_pages, max(pages, 2 * len(old))), *old.shape[1:])
+            self._pools[index][: len(old)] = old
+        return self._pools[index]
+
+
+class _Block(NamedTuple):
+    """Holds consecutive queries of one sequence."""
+
+    rows: range  # among the step's tokens
+    position: int  # of the first query, counted from the first of the pages
+    pages: list[int]
+
+    @property
+    def keys(self) -> int:
+        return len(self.pages) * PAGE_TOKENS
+
+
+class _Batch(NamedTuple):
+    """Holds blocks that are padded to one shape. A padding query repeats the last one."""
+
+    rows: Tensor  # [blocks, queries]
+    positions: Tensor  # [blocks, queries]
+    pages: Tensor  # [blocks, pages]
+
+
+class PagedAttention:
+    """Attends for one step. All layers with the same window share its index tensors."""
+
+    def __init__(self, cache: KvCache, chunks: list[Chunk]) -> None:
+        self._cache = cache
+        self._chunks = chunks
+        self._calls = 0
+        self._pages = 1 + max(max(chunk.pages) for chunk in chunks)
+        places = [divmod(np.arange(chunk.start, chunk.stop), PAGE_TOKENS) for chunk in chunks]
+        slots = (
+            np.array(chunk.pages)[page] * PAGE_TOKENS + at for chunk, (page, at) in zip(chunks, places, strict=True)
+        )
+        self._slots = self._on_device(np.concatenate(list(slots)))
+        self._layouts: dict[tuple[int | None, int], tuple[list[_Batch], Tensor]] = {}
+        self._masks: dict[int, Tensor] = {}
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Takes the step's [tokens, heads, head_dim], stores the keys and values, and returns the same shape."""
+        peers = self._cache.peers
+        tokens, key_heads, _ = key.shape
+        if peers.size == 1:
+            return self._attend(query, key, value, scale, window, cap, sinks)
+        sharing = query.shape[1] // key_heads
+        own = peers.part_of(key_heads)
+        keys = slice(own.start, own.stop)
+        queries = slice(own.start * sharing, own.stop * sharing)
+        out = value.new_empty(tokens, 0)
+        if own:
+            own_sinks = None if sinks is None else sinks[queries]
+            out = self._attend(query[:, queries], key[:, keys], value[:, keys], scale, window, cap, own_sinks)
+        width = len(peers.part_of(key_heads, rank=0)) * sharing * value.shape[2]
+        gathered = peers.gather_columns(out.flatten(1), width).transpose(0, 1)
+        return gathered.reshape(tokens, -1, value.shape[2])[:, : query.shape[1]].contiguous()
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        pools = [self._cache.pool(2 * self._calls + at, like, self._pages) for at, like in enumerate((key, value))]
+        self._calls += 1
+        for pool, states in zip(pools, (key, value), strict=True):
+            pool.flatten(0, 1).index_copy_(0, self._slots, states)
+        _, key_heads, head_dim = key.shape
+        sharing = query.shape[1] // key_heads
+        batches, order = self._layout(window, MAX_GATHERED_BYTES // (2 * key_heads * head_dim * key.itemsize))
+        outputs = []
+        for batch in batches:
+            blocks, queries = batch.rows.shape
+            # The heads that share a key head count as more queries of that head, so that no key is repeated.
+            q = query.index_select(0, batch.rows.flatten()).view(blocks, queries, key_heads, sharing, head_dim)
+            q = q.permute(0, 2, 3, 1, 4).flatten(2, 3)
+            k, v = (
+                pool.index_select(0, batch.pages.flatten()).view(blocks, -1, *pool.shape[2:]).transpose(1, 2)
+                for pool in pools
+            )
+            visible = self._visible(batch, window)[:, None, None].expand(-1, 1, sharing, -1, -1).flatten(2, 3)
+            if cap or sinks is not None:
+                row_sinks = None if sinks is None else sinks.view(key_heads, sharing).repeat_interleave(queries, dim=1)
+                out = attend_by_scores(q, k, v, visible, scale, cap, row_sinks)
+            else:
+                out = _fused_attention(q, k, v, visible, scale)
+            outputs.append(out.unflatten(2, (sharing, queries)).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2))
+            del q, k, v, visible
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, order)
+
+    def _visible(self, batch: _Batch, window: int | None) -> Tensor:
+        """Returns [blocks, queries, keys]. Only a decoding mask is small enough to keep for the next layer."""
+        if (visible := self._masks.get(id(batch))) is None:
+            keys = torch.arange(batch.pages.shape[1] * PAGE_TOKENS, device=batch.pages.device)
+            visible = keys <= batch.positions[..., None]
+            if window:
+                visible &= keys > batch.positions[..., None] - window
+            if visible.shape[1] == 1:
+                self._masks[id(batch)] = visible
+        return visible
+
+    def _layout(self, window: int | None, max_keys: int) -> tuple[list[_Batch], Tensor]:
+        """Returns the batches, and each token's place among their padded queries."""
+        if (window, max_keys) not in self._layouts:
+            batches = []
+            order = np.empty(len(self._slots), np.int64)
+            place = 0
+            for blocks in _similar_blocks(list(_blocks(self._chunks, window)), max_keys):
+                queries = max(len(block.rows) for block in blocks)
+                width = max(len(block.pages) for block in blocks)
+                within = np.minimum(np.arange(queries), [[len(block.rows) - 1] for block in blocks])
+                rows = within + [[block.rows.start] for block in blocks]
+                positions = within + [[block.position] for block in blocks]
+                pages = np.array([block.pages + block.pages[:1] * (width - len(block.pages)) for block in blocks])
+                batches.append(_Batch(*map(self._on_device, (rows, positions, pages))))
+                for block in blocks:
+                    order[block.rows.start : block.rows.stop] = range(place, place + len(block.rows))
+                    place += queries
+            self._layouts[window, max_keys] = batches, self._on_device(order)
+        return self._layouts[window, max_keys]
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array).to(self._cache.device, non_blocking=True)
+
+
+def _blocks(chunks: list[Chunk], window: int | None) -> Iterator[_Block]:
+    row = 0
+    for chunk in chunks:
+        keys = min(chunk.stop, (window or math.inf) + len(chunk.tokens)) + 2 * PAGE_TOKENS
+        size = max(1, int(MAX_SCORES // keys))
+        for start in range(chunk.start, chunk.stop, size):
+            stop = min(start + size, chunk.stop)
+            first_page = max(0, start + 1 - window) // PAGE_TOKENS if window else 0
+            pages = chunk.pages[first_page : math.ceil(stop / PAGE_TOKENS)]
+            yield _Block(range(row, row + stop - start), start - first_page * PAGE_TOKENS, pages)
+            row += stop - start
+
+
+def _similar_blocks(blocks: list[_Block], max_keys: int) -> Iterator[list[_Block]]:
+    """Groups blocks that need little padding. A decoding step of similar lengths is then one call."""
+    group: list[_Block] = []
+    keys = 0
+    for block in sorted(blocks, key=lambda block: (len(block.rows), block.keys), reverse=True):
+        if group:
+            scores = len(group[0].rows) * max(keys, block.keys)
+            size = len(group) + 1
+            is_similar = len(block.rows) * block.keys >= MIN_FILL * scores
+            if not (is_similar and size * scores <= MAX_SCORES and size * max(keys, block.keys) <= max_keys):
+                yield group
+                group = []
+                keys = 0
+        group.append(block)
+        keys = max(keys, block.keys)
+    yield group
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    width = v.shape[3]
+    if width < q.shape[3]:  # the fused kernels need equal heads, which latent attention lacks
+        v = nn.functional.pad(v, (0, q.shape[3] - width))
+    with sdpa_kernel(BACKENDS):
+        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)[..., :width]

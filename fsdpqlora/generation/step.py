@@ -1,0 +1,43 @@
+"""Defines a step of generation, which rank 0 sends to the ranks that hold one copy of the model."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fsdpqlora.generation.request import Sampling
+
+PAGE_TOKENS = 16
+
+
+class Draw(NamedTuple):
+    """Says how to choose a sequence's next token."""
+
+    sampling: Sampling
+    uniform: float  # from the request's own random numbers, so that an answer does not depend on its batch
+    seen: list[int]  # the tokens that a repetition penalty applies to
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Holds a sequence's next tokens: a part of its prompt, or its latest token."""
+
+    sequence: int
+    start: int  # the position of the first token. The earlier ones are in the cache
+    tokens: list[int]
+    text_len: int  # the tokens that the sequence has so far, on which some kinds of RoPE depend
+    pages: list[int]  # in the KV cache, for all tokens up to the chunk's last
+    draw: Draw | None = None
+    targets: list[tuple[int, int]] = field(default_factory=list)  # to score: (index in `tokens`, the token after it)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Step(NamedTuple):
+    chunks: list[Chunk]
+    live: set[int]  # the sequences whose states are still needed
+
+
+class ChunkResult(NamedTuple):
+    token: int | None  # if the chunk has a `draw`
+    logprobs: list[float]  # of that token, or of the chunk's targets

@@ -1,0 +1,1 @@
+"""Serves a generator through OpenAI's API."""
