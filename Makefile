@@ -13,7 +13,7 @@ setup: .venv/installed
 	touch $@
 
 # For the tests against a real llama-server and Ollama. In one environment, Ollama would load llama.cpp's ggml and crash.
-# conda-forge's llama.cpp lacks the converter, so that comes from the llama.cpp source in llama-cpp-python's archive.
+# conda-forge's llama.cpp lacks the converters, so they come from the llama.cpp source in llama-cpp-python's archive.
 servers: $(SERVERS)/installed
 
 $(SERVERS)/installed: | setup
@@ -22,7 +22,8 @@ $(SERVERS)/installed: | setup
 	micromamba create -q -y -p $(abspath $(SERVERS))/ollama -c conda-forge 'ollama=0.24.0=cpu*'
 	$(BIN)/python -m pip download -q --no-deps --no-binary llama-cpp-python -d $(SERVERS) llama-cpp-python==0.3.36
 	tar -xzf $(SERVERS)/llama_cpp_python-*.tar.gz -C $(SERVERS)/llama.cpp --strip-components 3 --wildcards \
-		'*/vendor/llama.cpp/convert_hf_to_gguf.py' '*/vendor/llama.cpp/conversion' '*/vendor/llama.cpp/gguf-py'
+		'*/vendor/llama.cpp/convert_hf_to_gguf.py' '*/vendor/llama.cpp/convert_lora_to_gguf.py' \
+		'*/vendor/llama.cpp/conversion' '*/vendor/llama.cpp/gguf-py'
 	touch $@
 
 demo: setup

@@ -1,4 +1,7 @@
-"""`fsdpqlora merge` writes a run's result as a transformers model, one tensor at a time, or as a GGUF file."""
+"""`fsdpqlora merge` writes a run's result as a transformers model, one tensor at a time, or as a GGUF file.
+
+With --adapter_only, it writes only the adapter as a GGUF file.
+"""
 
 import re
 from pathlib import Path
@@ -8,7 +11,9 @@ import torch
 
 from fsdpqlora.distributed.devices import claim_device
 from fsdpqlora.errors import Stopped, UserError, explaining_write_errors
-from fsdpqlora.export.gguf import LlamaCpp
+from fsdpqlora.export.gguf import AdapterConverter, LlamaCpp
+from fsdpqlora.export.gguf_adapter.adapter import TrainedAdapter
+from fsdpqlora.export.gguf_adapter.server_command import TEMPLATE_FILE, ServerCommand
 from fsdpqlora.export.hf_tokenizer import SAMPLE, set_template
 from fsdpqlora.export.merge_folder import MODELFILE, check_disk_space, check_target, replacing_merge, written_as
 from fsdpqlora.export.merged_model import Merge
@@ -28,6 +33,7 @@ def main(
     run_dir: str,
     output_dir: str | None,
     gguf: str | None,
+    adapter_only: bool,
     quantize: str | None,
     base: str | None,
     dtype: str | None,
@@ -38,6 +44,11 @@ def main(
     weight_cache: str | bool | None,
 ) -> None:
     with console(is_main=True, verbose=False), handling_stop_signals(_stop):
+        if adapter_only:
+            flags = {"quantize": quantize, "base": base, "dtype": dtype, "weight_cache": weight_cache}
+            _refuse_unused(flags | {"device": None if device == "auto" else device})
+            _write_adapter(run_dir, output_dir, gguf, overwrite, model_name, trust_remote_code)
+            return
         if gguf and quantize:
             raise UserError("--gguf and --quantize are two ways to write the model.", "Pass only one of them.")
         llama_cpp = LlamaCpp.find(gguf) if gguf else None
@@ -53,15 +64,14 @@ def main(
         weight_cache = False if base == "original" else weight_cache
         run = TrainedRun.open(run_dir, model_name, trust_remote_code, weight_cache=weight_cache)
         files = run.spec.pretrained.files
-        if files.folder.resolve() == target:
-            raise UserError(f"{target} is the base model of this run.", "Pass another --output_dir.")
+        _refuse_the_base(files.folder, target)
         architectures = read_json(files.folder / "config.json").get("architectures")
         if llama_cpp:
             llama_cpp.check_architecture(architectures)
         target_dtype = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else run.spec.precision.compute
         merge = Merge(run, base, target_dtype, bool(quantize), torch_device, target)
         check_disk_space(target, llama_cpp.bytes_needed(merge.disk_bytes) if llama_cpp else merge.disk_bytes)
-        name = re.sub(r"[^\w.-]+", "-", source.name).strip(".-") or "model"
+        name = _file_stem(source)
         file_name = f"{name}-{(gguf or '').upper()}.gguf"
         serving = Serving.of(run, architectures[0] if architectures else "", file_name) if llama_cpp else None
         with explaining_write_errors(f"{target} cannot be written"), replacing_merge(target, overwrite) as folder:
@@ -83,6 +93,47 @@ def main(
         else:
             stored = quantize or str(target_dtype).removeprefix("torch.")
             log.info(f"The model is in {shown}: {merge.disk_bytes / GIB:,.2f} GiB in {stored}")
+
+
+def _write_adapter(
+    run_dir: str, output_dir: str | None, gguf: str | None, overwrite: bool, base: str | None, trust_remote_code: bool
+) -> None:
+    if not gguf:
+        raise UserError("--adapter_only needs --gguf.", "Pass --gguf f16. For PEFT, a run's folder is the adapter.")
+    converter = AdapterConverter.find(gguf)
+    source = _output_prefix(run_dir)
+    shown = Path(output_dir or f"{source}-lora-gguf").expanduser()
+    target = shown.resolve()
+    check_target(target, overwrite)
+    adapter = TrainedAdapter.open(run_dir, base, trust_remote_code)
+    _refuse_the_base(adapter.pretrained.files.folder, target)
+    command = ServerCommand.of(adapter)
+    check_disk_space(target, 2 * adapter.disk_bytes)
+    name = _file_stem(source)
+    file_name = f"{name}-{gguf.upper()}-LoRA.gguf"
+    with explaining_write_errors(f"{target} cannot be written"), replacing_merge(target, overwrite) as folder:
+        (folder / name).mkdir()
+        adapter.write(folder / name)
+        converter.write(folder / name, folder / file_name, len(adapter.saved.tensors))
+        (folder / TEMPLATE_FILE).write_text(command.template, encoding="utf-8")
+    size = (target / file_name).stat().st_size
+    log.info(f"The adapter is {shown / file_name}: {size / 2**20:,.1f} MiB. {command.instructions(shown / file_name)}")
+
+
+def _refuse_unused(flags: dict[str, object]) -> None:
+    if given := [f"--{flag}" for flag, value in flags.items() if value is not None]:
+        raise UserError(
+            f"--adapter_only reads and merges no weights, so it has no use for {' or '.join(given)}.", "Leave that out."
+        )
+
+
+def _refuse_the_base(base: Path, target: Path) -> None:
+    if base.resolve() == target:
+        raise UserError(f"{target} is the base model of this run.", "Pass another --output_dir.")
+
+
+def _file_stem(source: Path) -> str:
+    return re.sub(r"[^\w.-]+", "-", source.name).strip(".-") or "model"
 
 
 def _stop(number: int) -> NoReturn:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,8 +19,10 @@ from fsdpqlora.errors import UserError, short_list, suggestion
 from fsdpqlora.system.logging import log
 
 CONVERTER = "convert_hf_to_gguf.py"
+ADAPTER_CONVERTER = "convert_lora_to_gguf.py"
 CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")  # the types that need no quantizer
 IMATRIX_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
+GGUF_HEADER = struct.Struct("<4sIQ")
 CONVERTER_HINT = (
     "Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp` and `export LLAMA_CPP_DIR=$PWD/llama.cpp`."
 )
@@ -40,15 +43,8 @@ class LlamaCpp:
     def find(cls, kind: str) -> "LlamaCpp":
         """Returns the programs that this type needs, or raises a UserError if any is missing."""
         kind = kind.lower()
-        checkout = Path(os.environ.get("LLAMA_CPP_DIR", "")).expanduser()
-        folders = [checkout / part for part in ("", "build/bin", "bin")] if os.environ.get("LLAMA_CPP_DIR") else []
-        folders += map(Path, os.get_exec_path())
-
-        def located(name: str) -> Path | None:
-            return next((path.absolute() for folder in folders if (path := folder / name).is_file()), None)
-
-        converter = located(CONVERTER)
-        quantizer = None if kind in CONVERTER_TYPES else located("llama-quantize")
+        converter = _located(CONVERTER)
+        quantizer = None if kind in CONVERTER_TYPES else _located("llama-quantize")
         missing = {} if converter else {CONVERTER: CONVERTER_HINT}
         if kind not in CONVERTER_TYPES and not quantizer:
             missing["llama-quantize"] = PROGRAMS_HINT
@@ -59,7 +55,7 @@ class LlamaCpp:
             )
         if quantizer:
             _check_type(kind, quantizer)
-        if not (tokenizer := located("llama-tokenize")):
+        if not (tokenizer := _located("llama-tokenize")):
             log.warning(
                 f"Without llama-tokenize, the file's tokens will not be compared with the run's. {PROGRAMS_HINT}"
             )
@@ -110,6 +106,45 @@ class LlamaCpp:
         at = shared_length(ours, theirs)
         wanted, given = (tokenizer.convert_ids_to_tokens(ids[at : at + 3]) for ids in (ours, theirs))
         log.warning(f"llama.cpp reads a sample as {given} where the run read {wanted}. Check the file's answers.")
+
+
+@dataclass(frozen=True)
+class AdapterConverter:
+    kind: str  # one of CONVERTER_TYPES
+    script: Path
+
+    @classmethod
+    def find(cls, kind: str) -> "AdapterConverter":
+        if kind.lower() not in CONVERTER_TYPES:
+            raise UserError(
+                f"An adapter cannot be {kind}. With --adapter_only, --gguf takes {', '.join(CONVERTER_TYPES)}.",
+                "Pass --gguf f16. The base model's GGUF file may still be of any type.",
+            )
+        if not (script := _located(ADAPTER_CONVERTER)):
+            raise UserError(
+                f"--adapter_only needs llama.cpp's {ADAPTER_CONVERTER}, in LLAMA_CPP_DIR or on the PATH.",
+                CONVERTER_HINT,
+            )
+        return cls(kind.lower(), script)
+
+    def write(self, adapter: Path, file: Path, tensors: int) -> None:
+        """Converts the folder `adapter`, which also holds the base model's config.json, and then deletes it."""
+        log.info(f"Converting it with {self.script}")
+        options = ["--base", adapter, "--outfile", file, "--outtype", self.kind]
+        fix = "Try a newer llama.cpp, or leave out --adapter_only."
+        _run([sys.executable, self.script, adapter, *options], fix)
+        with file.open("rb") as stream:
+            _magic, _version, written = GGUF_HEADER.unpack(stream.read(GGUF_HEADER.size))
+        if written < tensors:  # it silently skips names that it takes for a vision tower's, for example
+            raise UserError(f"{self.script.name} kept only {written} of the adapter's {tensors} tensors.", fix)
+        shutil.rmtree(adapter)
+
+
+def _located(name: str) -> Path | None:
+    checkout = Path(os.environ.get("LLAMA_CPP_DIR", "")).expanduser()
+    folders = [checkout / part for part in ("", "build/bin", "bin")] if os.environ.get("LLAMA_CPP_DIR") else []
+    folders += map(Path, os.get_exec_path())
+    return next((path.absolute() for folder in folders if (path := folder / name).is_file()), None)
 
 
 def _check_type(kind: str, quantizer: Path) -> None:

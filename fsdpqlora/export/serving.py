@@ -11,10 +11,15 @@ from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.export.modelfile import QUESTION, Modelfile, modelfile, render_prompt
 from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.shell import shell_command
 
 # In these prompt formats, the dataset's text may already have been rendered with the model's own chat template.
 VERBATIM = (None, "raw", "response")
+VERBATIM_NOTE = (
+    "The run trained on its texts as they were given, so chats use the model's own template. "
+    "To send a prompt as it is, use llama-server's /completion."
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +34,10 @@ class Serving:
         tokenizer = pretrained.tokenizer
         encoder = Encoder(DataConfig(), tokenizer)
         tokenizing = encoder.tokenizing
-        style = style_of(run.record.prompt_formats)
-        keeps_own_template = style in VERBATIM and bool(own_template(tokenizer))
-        if style in CHAT_FORMATS or keeps_own_template:
-            template = encoder.template
-        elif is_prompt_format(tokenizer.chat_template):
-            template = ChatTemplate("chat", tokenizer.chat_template, tokenizer)
-        else:  # servers fall back to ChatML for a file without a template
-            marker = (run.record.config.response_template or "").replace("\\n", "\n")
-            source = as_chat_template(style or "raw", marker, tokenizing.start_text, tokenizing.joins_spaces)
-            template = ChatTemplate("chat", source, tokenizer)
+        template, is_trained_template = served_template(run.record, encoder)
         stops = tokenizer.convert_ids_to_tokens(pretrained.files.stop_tokens(run.end_tokens))
         start = tokenizer.decode(tokenizing.start)
-        return cls(template, not keeps_own_template, modelfile(file_name, architecture, template, start, stops))
+        return cls(template, is_trained_template, modelfile(file_name, architecture, template, start, stops))
 
     def instructions(self, file: Path, modelfile_path: Path, name: str) -> str:
         lines = ["Serve it with llama.cpp:", _indented("llama-server", "-m", file, *reasoning_options(self.template))]
@@ -62,11 +58,23 @@ class Serving:
                 "which does not give the trained ones."
             )
         if not self.is_trained_template:
-            lines.append(
-                "The run trained on its texts as they were given, so chats use the model's own template. "
-                "To send a prompt as it is, use llama-server's /completion."
-            )
+            lines.append(VERBATIM_NOTE)
         return "\n".join(lines)
+
+
+def served_template(record: RunRecord, encoder: Encoder) -> tuple[ChatTemplate, bool]:
+    """Returns the template for a server, and whether it writes the prompts that the run trained on."""
+    tokenizer = encoder.tokenizer
+    style = style_of(record.prompt_formats)
+    keeps_own_template = style in VERBATIM and bool(own_template(tokenizer))
+    if style in CHAT_FORMATS or keeps_own_template:
+        return encoder.template, not keeps_own_template
+    if is_prompt_format(tokenizer.chat_template):
+        return ChatTemplate("chat", tokenizer.chat_template, tokenizer), True
+    # Servers fall back to ChatML for a file without a template.
+    marker = (record.config.response_template or "").replace("\\n", "\n")
+    source = as_chat_template(style or "raw", marker, encoder.tokenizing.start_text, encoder.tokenizing.joins_spaces)
+    return ChatTemplate("chat", source, tokenizer), True
 
 
 def reasoning_options(template: ChatTemplate) -> list[str]:

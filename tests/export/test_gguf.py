@@ -36,6 +36,16 @@ if "HANGS" in os.environ:
 tokenizer, template = ((Path(model) / name).read_text() for name in ("tokenizer.json", "chat_template.jinja"))
 Path(file).write_text(json.dumps({"kinds": [kind], "tokenizer": tokenizer, "template": template}))
 """,
+    "convert_lora_to_gguf.py": """
+import struct
+adapter, _, base, _, file, _, kind = sys.argv[1:]
+if "HANGS" in os.environ:
+    Path(os.environ["HANGS"]).symlink_to(str(os.getpid()))
+    signal.pause()
+weights = (Path(adapter) / "adapter_model.safetensors").read_bytes()
+tensors = weights.count(b"data_offsets") - ("SKIPS" in os.environ)
+Path(file).write_bytes(struct.pack("<4sIQ", b"GGUF", 3, tensors) + weights)
+""",
     "build/bin/llama-quantize": """
 if sys.argv[1] == "--help":
     print("allowed quantization types\\n  15  or  Q4_K_M  :  4.58G\\n  24  or  IQ1_S   :  1.56 bpw")
