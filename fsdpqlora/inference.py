@@ -12,11 +12,9 @@ from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.probe import probe_cache_mode
 from fsdpqlora.model.adapters.trainable_tokens import mean_init_untrained_rows
-from fsdpqlora.model.build import Model, assemble, parallelize_and_load
+from fsdpqlora.model.build import assemble, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.quantization.apply import check_quantizer
-from fsdpqlora.model.quantization.experts import QuantizedExperts
-from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning.generation import Demand, GenerationPlan, plan_generation
 from fsdpqlora.planning.machine import agree_on_machine
@@ -60,17 +58,11 @@ def load_run(run: TrainedRun, demand: Demand, flags: MachineFlags, world: World)
         model = assemble(spec, meta_model)
         model.check_init_adapter()
     model.freeze()
-    _use_kernels(model, run, plan, world)
+    # On the device that trained the run, its timings of the kernels still hold.
+    model.use_kernels(kernels_for_model("auto", spec, model.weight_kinds, plan.limits.step_tokens, world, run.record))
     parallelize_and_load(model, plan.policy, world)
     with torch.no_grad():
         for name, source in meta_model.token_rows.items():
             copy_local_shard(model.added_tensors()[name], read_full(source))
     ends = spec.pretrained.files.stop_tokens(run.end_tokens)
     return LoadedRun(Generator(model, world, mode, plan.limits, ends), plan)
-
-
-def _use_kernels(model: Model, run: TrainedRun, plan: GenerationPlan, world: World) -> None:
-    """Chooses kernels as training does. On the device that trained the run, its timings still hold."""
-    modules = model.module.modules()
-    kinds = sorted({module.kind for module in modules if isinstance(module, QuantizedLinear | QuantizedExperts)})
-    model.use_kernels(kernels_for_model("auto", run.spec, kinds, plan.limits.step_tokens, world, run.record))

@@ -25,7 +25,7 @@ GROUPS = {
         "fsdpqlora/model/experts",
         "pyproject.toml",
     ],
-    "models": ["fsdpqlora/model", "fsdpqlora/planning", "kernels/fake.py", "examples/shapes"],
+    "models": ["fsdpqlora/model", "fsdpqlora/planning", "fsdpqlora/generation", "kernels/fake.py", "examples/shapes"],
     "faults": ["fsdpqlora/launcher", "fsdpqlora/distributed", "fsdpqlora/checkpoint", "fsdpqlora/system/signals.py"],
     "gpu_check": ["kernels", "scripts/gpu_check.sh", "scripts/benchmarks", "scripts/checks", "scripts/support"],
 }

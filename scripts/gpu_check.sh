@@ -108,7 +108,8 @@ if $toy; then
   streaming=(examples/shapes/toy --layers 4 --disk_layers 4 --context_length 8)
   full_size=(-m "gpu_check and not slow" -k "not cache")
   preferences=(-k "dpo-1")
-  answers=(-k "streamed and qlora")
+  answers=(-k "llama-1-offloaded")
+  generation=(examples/shapes/toy --context_length 32 --sharding_strategy full_shard)
   matmuls=(--shapes toy --tokens 8)
   others=(--shapes toy --tokens 8 --parts others)
   peer=(--shape examples/shapes/toy --lengths 8 16 --steps 1 --cases ours-default peer-default)
@@ -128,7 +129,9 @@ else
   streaming=(examples/shapes/llama-2-70b --layers 12 --disk_layers 12 --context_length 2048 --rows_per_step "$gpus")
   full_size=("${workers[@]}" -m gpu_check)
   preferences=("${workers[@]}" -k "dpo-1 or kto-1 or orpo-1 or simpo-1 or 16_bits")
-  answers=("${workers[@]}" -k "llama or gpt_oss or qwen3_5 or streamed or pefts")
+  answers=("${workers[@]}" -k "not 3-")
+  generation=(examples/shapes/llama-3.1-70b --context_length 8192)
+  ((gib >= 25)) && generation+=(--gpu_memory 23.5)
   matmuls=(--shapes 70B --tokens 256 4096)
   others=(--parts matmuls others)
   peer=(--shape examples/shapes/llama-3.1-8b --layers 8 --cases ours-recompute peer-default ours-default peer-keep)
@@ -144,6 +147,8 @@ step "timings of the links" 50 "$engine" \
   "$python" -m torch.distributed.run --standalone --nproc_per_node $((gpus ? gpus : 2)) -m scripts.benchmarks.bench_links
 step "70B, planned and measured" 200 "$engine" "$python" -m scripts.checks.check_plan "${large[@]}"
 
+step "70B generating, planned and measured" 240 "$engine" \
+  "$python" -m torch.distributed.run --standalone --nproc_per_node $((gpus ? gpus : 2)) -m scripts.checks.check_generation "${generation[@]}"
 step "timings of the exchange of tokens" 40 "$engine" \
   "$python" -m torch.distributed.run --standalone --nproc_per_node $((gpus ? gpus : 2)) -m scripts.benchmarks.bench_exchange "${exchange[@]}"
 step "timings of layers from the disk" 150 "$engine" \
@@ -175,8 +180,8 @@ SHARE_GPU=$backend step "experts in place, the weight cache, DeepSeek and a comm
   tests/model/test_streaming.py tests/weights/test_cache.py
 step "preference tuning, against TRL" 120 "$tests trl datasets" \
   "${pytest[@]}" -m gpu_check tests/objectives/test_against_trl.py "${preferences[@]}"
-step "eval, streamed layers and NF4" 120 "$tests trl" \
-  "${pytest[@]}" -m gpu_check tests/generation tests/evaluation tests/export/test_nf4.py "${answers[@]}"
+SHARE_GPU=$backend step "generating against PEFT, eval, serve and NF4" 180 "$tests trl openai" \
+  "${pytest[@]}" -m gpu_check tests/generation tests/evaluation tests/serving tests/export/test_nf4.py "${answers[@]}"
 step "timings of the other kernels and sizes" 120 "$engine peft" "$python" -m scripts.benchmarks.bench_kernels "${others[@]}"
 step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmarks.bench_peer --rounds 1 "${peer[@]}"
 

@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("tests.support.oracle", "tests.support.commands")
 import_module("tests.support.preloaded")
 from tests.support import oracle, toys  # noqa: E402
 from tests.support.commands import as_flags  # noqa: E402
+from tests.support.generation import train_sounds  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.shortcuts import WithShortcuts, take_steps  # noqa: E402
 
@@ -29,6 +30,8 @@ MODEL_SWEEPS = (
     "test_families.py",
     "test_moe.py",
     "test_experts_in_place.py",
+    "test_against_peft.py",
+    "test_generation_plan.py",
 )
 
 
@@ -86,6 +89,12 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter(tmp_path_factory, llama):
     return oracle.write_random_adapter(tmp_path_factory.mktemp("adapter"), llama)
+
+
+@pytest.fixture(scope="session")
+def sounds(ranks, llama, tmp_path_factory):
+    """The folder of a run that has learned `SOUNDS`."""
+    return train_sounds(ranks, llama, tmp_path_factory.mktemp("sounds"))
 
 
 @pytest.fixture(scope="session")

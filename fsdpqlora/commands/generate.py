@@ -14,7 +14,7 @@ from fsdpqlora.evaluation.table_prompts import read_prompt_rows
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import Prompter, check_utf8, read_kwargs
 from fsdpqlora.generation.request import Request, Sampling
-from fsdpqlora.generation.scheduler import check_room
+from fsdpqlora.generation.scheduling.scheduler import check_room
 from fsdpqlora.generation.streaming import print_answer, read_answer
 from fsdpqlora.launcher.generation import RankFlags, open_scheduler
 from fsdpqlora.system.logging import Progress, console, log, visible

@@ -176,8 +176,8 @@ def _describe_generation(found: dict[str, Any]) -> str:
     if not found["tokens_per_second"]:
         return f"{subject} fits: {found['settings']}."
     return (
-        f"{subject} fits: {found['settings']}. It is projected at {found['tokens_per_second']:,g} tokens/s for a full "
-        f"batch, and {found['one_answer_tokens_per_second']:,g} for one answer."
+        f"{subject} fits: {found['settings']}. Decoding is projected at {found['tokens_per_second']:,g} tokens/s for "
+        f"a batch of {found['projected_tokens']}-token texts, and {found['one_answer_tokens_per_second']:,g} for one."
     )
 
 

@@ -14,7 +14,7 @@ from fsdpqlora.evaluation.trained_prompts import TrainedPrompts, count_trained_p
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import Prompter
 from fsdpqlora.generation.request import Request
-from fsdpqlora.generation.scheduler import Scheduler
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.generation.streaming import Answer, read_answer
 from fsdpqlora.system.logging import Progress
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from fsdpqlora.generation.cache_mode import CacheMode
-from fsdpqlora.generation.kv_cache import KvCache, PagedAttention
-from fsdpqlora.generation.recurrent import CACHE_NAMES, CachedMixer, find_mixers
+from fsdpqlora.generation.caches.kv_cache import KvCache, PagedAttention
+from fsdpqlora.generation.caches.mode import CacheMode
+from fsdpqlora.generation.caches.recurrent import CACHE_NAMES, CachedMixer, find_mixers
 from fsdpqlora.generation.sampling import sample
 from fsdpqlora.generation.step import Chunk, ChunkResult, Step
 from fsdpqlora.generation.swaps import Swaps

@@ -11,14 +11,14 @@ from typing import Any
 import torch.distributed as dist
 
 from fsdpqlora.distributed.world import World
-from fsdpqlora.generation.cache_mode import CacheMode
+from fsdpqlora.generation.caches.kv_cache import KvCache
+from fsdpqlora.generation.caches.mode import CacheMode
 from fsdpqlora.generation.decoder import Decoder
-from fsdpqlora.generation.kv_cache import KvCache
 from fsdpqlora.generation.peers import Peers
-from fsdpqlora.generation.replica import Limits, Replica
 from fsdpqlora.generation.request import Completion, Request
-from fsdpqlora.generation.scheduler import Scheduler, check_room
-from fsdpqlora.generation.shards import on_shards
+from fsdpqlora.generation.scheduling.replica import Limits, Replica
+from fsdpqlora.generation.scheduling.scheduler import Scheduler, check_room
+from fsdpqlora.generation.shards.switch import on_shards
 from fsdpqlora.generation.step import PAGE_TOKENS, ChunkResult, Step
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.hf.rope import RopeLengths

@@ -5,11 +5,11 @@ from itertools import pairwise
 import torch
 
 from fsdpqlora.errors import first_line
-from fsdpqlora.generation.cache_mode import CacheMode
+from fsdpqlora.generation.caches.kv_cache import KvCache
+from fsdpqlora.generation.caches.mode import CacheMode
+from fsdpqlora.generation.caches.recurrent import find_mixers
 from fsdpqlora.generation.decoder import Decoder
-from fsdpqlora.generation.kv_cache import KvCache
 from fsdpqlora.generation.peers import ALONE
-from fsdpqlora.generation.recurrent import find_mixers
 from fsdpqlora.generation.step import Chunk, Step
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.parallel.host_memory import HOST

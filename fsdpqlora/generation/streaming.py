@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fsdpqlora.generation.prompts import Prompter
 from fsdpqlora.generation.request import Completion, Request
-from fsdpqlora.generation.scheduler import Scheduler
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.system.logging import visible
 
 

@@ -27,7 +27,7 @@ from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import RankError, UserError
 from fsdpqlora.export.trained_run import RunSource, TrainedRun
 from fsdpqlora.generation.generator import Generator
-from fsdpqlora.generation.scheduler import Scheduler
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.inference import load_run
 from fsdpqlora.launcher.processes import start_ranks
 from fsdpqlora.launcher.worker import exit_with_parent

@@ -17,6 +17,7 @@ from fsdpqlora.config.flags import recipe_of
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import UserError
 from fsdpqlora.kernels.dispatch import Kernels
+from fsdpqlora.kernels.quantized_weight import WeightKind
 from fsdpqlora.model.adapters import trainable_tokens
 from fsdpqlora.model.adapters.apply import apply_adapters, initialize_adapters
 from fsdpqlora.model.adapters.experts import ExpertLora, apply_expert_adapters
@@ -51,6 +52,8 @@ from fsdpqlora.model.parallel.sliced_attention import SlicedAttention, can_slice
 from fsdpqlora.model.parallel.slices import SlicedMlp, can_slice
 from fsdpqlora.model.parallel.weight_offload import WeightOffloader
 from fsdpqlora.model.quantization.apply import apply_int8, quantize, warn_of_dense_weights
+from fsdpqlora.model.quantization.experts import QuantizedExperts
+from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.cache.converted import ConvertedTensor, cached_state
@@ -90,6 +93,11 @@ class Model:
     disk_reader: DiskReader | None = None
     offloader: WeightOffloader | None = None
     layers_on_host: set[int] = field(default_factory=set)
+
+    @property
+    def weight_kinds(self) -> list[WeightKind]:
+        modules = self.module.modules()
+        return sorted({module.kind for module in modules if isinstance(module, QuantizedLinear | QuantizedExperts)})
 
     def trained_tensors(self) -> dict[str, Any]:
         """Returns all trainable weights, by their names in the saved result."""

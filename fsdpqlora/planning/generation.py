@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from fsdpqlora.config.flags import Strategy, recipe_of
 from fsdpqlora.errors import counted
-from fsdpqlora.generation.cache_mode import CacheMode
-from fsdpqlora.generation.replica import Limits
+from fsdpqlora.generation.caches.mode import CacheMode
+from fsdpqlora.generation.scheduling.replica import Limits
 from fsdpqlora.generation.step import PAGE_TOKENS
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.hf.moe import experts_per_token
@@ -27,13 +27,27 @@ from fsdpqlora.system.resources import GIB
 
 STEP_TOKENS = 2048
 UNPAGED_STEP_TOKENS = 512  # transformers' attention may hold all of a chunk's scores
-BATCH_TOKENS = 8192  # the room in the KV cache that is worth offloading layers for
+# Room for this many tokens and sequences is worth offloading layers for.
+BATCH_TOKENS = 8192
+BATCH_SEQUENCES = 16
+PROJECTED_TOKENS = 512  # of each prompt with its answer, unless the context is shorter
 
 
 class Demand(NamedTuple):
     context: int  # the tokens of the longest prompt with its answer
     sequences: int  # the most that one copy of the model should run at once
     strategy: Literal["auto", "full_shard", "ddp"] = "auto"
+
+    @property
+    def projected_tokens(self) -> int:
+        return min(self.context, PROJECTED_TOKENS)
+
+
+class _Room(NamedTuple):
+    """Says what the caches must hold at least."""
+
+    tokens: int
+    sequences: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,7 @@ class GenerationPlan:
     limits: Limits
     device: dict[str, int]  # a rank's bytes, on its GPU or in RAM
     host: int  # the machine's RAM, with the ranks' `device` bytes if they run on the CPU
-    tokens_per_second: float  # a projection, for all ranks and as many sequences as fit at the context
+    tokens_per_second: float  # a projection, for all ranks and as many sequences of `projected_tokens` as fit
     one_answer_tokens_per_second: float
 
     @property
@@ -80,6 +94,7 @@ class GenerationPlan:
             "cache_tokens": self.limits.cache_tokens,
             "host_gib": round(self.host / GIB, 4),
             "breakdown": {name: round(size / GIB, 4) for name, size in self.device.items()},
+            "projected_tokens": self.demand.projected_tokens,
             "settings": self.settings(),
         }
 
@@ -90,20 +105,20 @@ def plan_generation(spec: ModelSpec, mode: CacheMode, demand: Demand, machine: M
     whole = demand.strategy != "full_shard" or machine.ranks == 1
     layouts: dict[int, _Layout] = {}
 
-    def plans(tokens: int) -> Iterator[GenerationPlan]:
+    def plans(room: _Room) -> Iterator[GenerationPlan]:
         # Offloading whole copies would take each rank's link and RAM for the same bytes, so shards come first.
         for where in ("device", "host", "disk"):
             shard_counts = [1] * whole + [machine.ranks] * sharded
             for shards in shard_counts if where == "device" else shard_counts[::-1]:
                 if shards not in layouts:
                     layouts[shards] = _Layout(spec, mode, demand, machine, shards)
-                if plan := layouts[shards].plan(where, tokens):
+                if plan := layouts[shards].plan(where, room):
                     yield plan
 
-    roomy = min(demand.sequences * demand.context, max(demand.context, BATCH_TOKENS))
+    tokens = min(demand.sequences * demand.context, max(demand.context, BATCH_TOKENS))
     tried = []
-    for tokens in dict.fromkeys((roomy, demand.context)):
-        for plan in plans(tokens):
+    for room in (_Room(tokens, min(demand.sequences, BATCH_SEQUENCES)), _Room(demand.context, 1)):
+        for plan in plans(room):
             if plan.fits:
                 return plan
             tried.append(plan)
@@ -147,32 +162,30 @@ class _Layout:
         # Attention gathers a layer's keys and values, and a pool that grows is briefly there twice.
         self._token_cost = self._trace.token_bytes + 2 * self._trace.layer_token_bytes + 1
 
-    def plan(self, where: str, tokens: int) -> GenerationPlan | None:
-        """Returns the plan that moves the fewest layers `where`, and leaves room for `tokens` in the KV cache."""
+    def plan(self, where: str, room: _Room) -> GenerationPlan | None:
+        """Returns the plan that moves the fewest layers `where`, and leaves the caches their `room`."""
         has_gpu = bool(self._machine.gpu_memory)
         least = MemoryPolicy(experts_in_place=self._in_place)
         spare = replace(least, embedding_on_host=has_gpu and self._proxy.movable_embedding_bytes > 0)
         if where == "device":
-            plan = self._plan(least, tokens)
+            plan = self._plan(least, room)
             wants_more = plan.limits.cache_tokens < self._demand.sequences * self._demand.context or not plan.fits
-            return self._plan(spare, tokens) if wants_more else plan
+            return self._plan(spare, room) if wants_more else plan
         count = len(self._layers)
         away = range(1, count + 1)
 
         def fits_the_gpu(offloaded: int) -> bool:
-            return self._plan(replace(spare, offloaded=offloaded), tokens).device_bytes <= (
-                self._machine.gpu_memory or 0
-            )
+            return self._plan(replace(spare, offloaded=offloaded), room).device_bytes <= (self._machine.gpu_memory or 0)
 
         offloaded = away[min(count - 1, bisect_left(away, True, key=fits_the_gpu))] if has_gpu else 0
         if where == "host":
-            return self._plan(replace(spare, offloaded=offloaded), tokens) if has_gpu else None
+            return self._plan(replace(spare, offloaded=offloaded), room) if has_gpu else None
         if not (self._spec.config.weight_cache and (streamable := sum(1 for each in self._layers if each.streamable))):
             return None
 
         def streaming(on_disk: int, prefetches: bool = True) -> GenerationPlan:
             policy = replace(spare, offloaded=max(0, offloaded - on_disk), on_disk=on_disk, prefetches=prefetches)
-            return self._plan(policy, tokens)
+            return self._plan(policy, room)
 
         counts = range(1, streamable + 1)
         fewest = bisect_left(counts, True, key=lambda on_disk: streaming(on_disk).fits)
@@ -213,7 +226,7 @@ class _Layout:
         experts = self._expert_bytes[index] if self._shards == 1 else 0
         return max(0, layer.frozen - experts), experts
 
-    def _plan(self, policy: MemoryPolicy, tokens: int) -> GenerationPlan:
+    def _plan(self, policy: MemoryPolicy, room: _Room) -> GenerationPlan:
         machine = self._machine
         trace = self._trace
         layers = self._layers
@@ -243,10 +256,10 @@ class _Layout:
         else:  # other programs may need RAM later
             host += CPU_PROCESS + sum(device.values())
             free = (machine.host_memory // machine.local_ranks - host) // 2
-        limits = self._limits(free, tokens)
+        limits = self._limits(free, room)
         device["kv_cache"] = limits.cache_tokens * self._token_cost + limits.sequences * trace.state_bytes
         host += 0 if machine.gpu_memory else device["kv_cache"]
-        batch = max(1, min(limits.sequences, limits.cache_tokens // self._demand.context))
+        batch = max(1, min(limits.sequences, limits.cache_tokens // self._demand.projected_tokens))
         return GenerationPlan(
             machine=machine,
             demand=self._demand,
@@ -259,21 +272,21 @@ class _Layout:
             one_answer_tokens_per_second=1 / self._step_seconds(policy, 1),
         )
 
-    def _limits(self, free: int, tokens: int) -> Limits:
-        """Gives the caches the `free` bytes, or as many more as `tokens` need. Recurrent states get up to half."""
+    def _limits(self, free: int, room: _Room) -> Limits:
+        """Gives the caches the `free` bytes, or as many more as the `room` needs. Recurrent states get up to half."""
         state_bytes = self._trace.state_bytes
-        pages = math.ceil(tokens / PAGE_TOKENS)
-        for_states = min(free // 2, free - pages * PAGE_TOKENS * self._token_cost)
-        sequences = (
-            max(1, min(self._demand.sequences, for_states // state_bytes)) if state_bytes else self._demand.sequences
-        )
+        page_bytes = PAGE_TOKENS * self._token_cost
+        pages = math.ceil(room.tokens / PAGE_TOKENS)
+        sequences = self._demand.sequences
+        if state_bytes:
+            sequences = min(sequences, max(room.sequences, min(free // 2, free - pages * page_bytes) // state_bytes))
         longest = max(self._demand.context, self._spec.pretrained.max_positions or 2**20)
-        spare_pages = (free - sequences * state_bytes) // self._token_cost // PAGE_TOKENS
-        pages = max(pages, min(spare_pages, sequences * math.ceil(longest / PAGE_TOKENS)))
+        useful = sequences * math.ceil(longest / PAGE_TOKENS)
+        pages = max(pages, min(useful, (free - sequences * state_bytes) // page_bytes))
         return Limits(sequences, pages * PAGE_TOKENS, self._step_tokens)
 
     def _step_seconds(self, policy: MemoryPolicy, batch: int) -> float:
-        """Returns the time in which `batch` sequences, each half as long as the context, get one more token."""
+        """Returns the time in which `batch` sequences, each half of its final length, get one more token."""
         machine = self._machine
         trace = self._trace
         gpu = machine.assumed_spec
@@ -283,7 +296,9 @@ class _Layout:
         weights = sum(layer.frozen + layer.own_experts for layer in self._layers)
         experts = sum(self._expert_bytes) // (1 if self._in_place else self._shards)
         read = weights - (1 - routed) * experts + self._outside.frozen - self._proxy.movable_embedding_bytes
-        read += 3 * batch * (trace.token_bytes * self._demand.context / 2 + trace.state_bytes)  # gathered, then read
+        read += (
+            3 * batch * (trace.token_bytes * self._demand.projected_tokens / 2 + trace.state_bytes)
+        )  # gathered, then read
         exchanged = batch * trace.exchanged + (0 if self._in_place else experts * (self._shards - 1))
         device = read / (MEMORY_SHARE * gpu.memory_gbps * 1e9) + exchanged / (machine.links.gather_gbps * 1e9)
         prefetched = waited_for = 0.0

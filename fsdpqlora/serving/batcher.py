@@ -6,7 +6,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from fsdpqlora.generation.request import Completion, Request
-from fsdpqlora.generation.scheduler import Scheduler
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.serving.errors import ApiError
 
 IDLE_SECONDS = 0.2  # between checks for a signal
@@ -30,6 +30,7 @@ class Job:
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def next_token(self) -> Token:
+        await asyncio.sleep(0)  # a backlog of tokens must not keep the event loop from noticing a disconnect
         if isinstance(event := await self._events.get(), ApiError):
             raise event
         return event

@@ -5,50 +5,27 @@ import json
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-import fsdpqlora
 from fsdpqlora import UserError
 from fsdpqlora.cli import main
 from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation import generator
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
+from fsdpqlora.launcher import generation
 from tests.support import oracle, toys
+from tests.support.generation import HELD_OUT, SOUNDS, write_table
 from tests.support.patches import spy
 from tests.support.reading import said
 from tests.support.templates import tokenizer_with
 
-SOUNDS = {"cat": "Meow 1", "a big dog": "Woof 22", "<b>cow</b>": "<script>3", "owl\x1b[2J": "Hoo 4"}
-HELD_OUT = SOUNDS | {"a very small cat": "Squeak 1"}
 
-
-def write_table(path, sounds):
-    path.write_text("animal,sound\n" + "".join(f"{animal},{sound}\n" for animal, sound in sounds.items()))
-    return path
-
-
-@pytest.fixture(scope="module")
-def run(ranks, llama, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sounds")
-    config = fsdpqlora.Config(
-        model_name=llama,
-        dataset=write_table(folder / "train.csv", SOUNDS),
-        eval_dataset=write_table(folder / "test.csv", HELD_OUT),
-        prompt_column="animal",
-        completion_column="sound",
-        output_dir=folder / "run",
-        device=toys.DEVICE,
-        precision="fp32",
-        rows_per_step=4,
-        max_steps=60,
-        lr=5e-3,
-    )
-    ranks.call(1, fsdpqlora.train, config)
-    return folder / "run"
+@pytest.fixture
+def run(sounds):
+    return sounds
 
 
 @pytest.fixture
@@ -213,29 +190,31 @@ def test_reasoning_is_not_compared(train, evaluate, tmp_path):
     assert found["exact_match"] == 1
 
 
-def test_a_batch_is_halved_when_the_gpu_runs_out_of_memory(evaluate):
-    real, sizes = generator.Generator.generate, []
+def test_before_switches_the_adapters_off_in_place_of_loading_again(evaluate, run):
+    with spy(generation, "load_run") as loading:
+        found, _ = evaluate(before=True, max_new_tokens=1)
+    assert loading.call_count == 1
+    assert found["before"]["loss"] == pytest.approx(json.loads((run / "run.json").read_text())["first_eval_loss"])
 
-    def generate(self, prompts, *more):
-        sizes.append(len(prompts))
-        if len(prompts) > 2:
-            raise torch.OutOfMemoryError
-        return real(self, prompts, *more)
 
-    pads_as_a_gpu = patch.object(generator, "CPU_PADDING", 1)
-    with pads_as_a_gpu, patch.object(generator.Generator, "generate", generate):
-        assert evaluate()[0]["exact_match"] == 0.8
-    assert sizes == [5, 2, 2, 1]
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [{"world_size": 2}, {"world_size": 3, "sharding_strategy": "full_shard"}], ids=str)
+def test_several_ranks_give_one_ranks_scores(evaluate, run, flags):
+    if toys.DEVICE != "cpu" and flags["world_size"] > torch.cuda.device_count():
+        pytest.skip("needs more GPUs")
+    (one, answers), (several, rows) = (evaluate(run, run / "best", before=True, **each) for each in ({}, flags))
+    assert rows == answers
+    assert [each["loss"] for each in several["models"]] == pytest.approx([each["loss"] for each in one["models"]], 1e-4)
 
 
 def test_chat_loads_once_and_remembers_until_it_is_cleared(run, monkeypatch, capsys):
     monkeypatch.setattr(
         "sys.stdin", io.StringIO("cat\n\na big\\\ndog\n/clear\n" + "x" * 200 + "\na big dog\n/exit\ncat\n")
     )
-    with spy(generator, "load_for_generation") as loading, spy(generator.Generator, "generate") as asking:
+    with spy(generation, "load_run") as loading, spy(Scheduler, "add") as asking:
         assert main(["chat", str(run), f"--device={toys.DEVICE}", "--max_new_tokens=9"]) == 0
     first, second, third = (
-        AutoTokenizer.from_pretrained(run).decode(call.args[1][0]) for call in asking.call_args_list
+        AutoTokenizer.from_pretrained(run).decode(call.args[1].prompt) for call in asking.call_args_list
     )
     assert second.startswith(f"{first}Meow 1</s>") and "a big\ndog" in second and "cat" not in third
     shown = capsys.readouterr()

@@ -15,7 +15,6 @@ from fsdpqlora import cli
 from fsdpqlora.cli import main
 from fsdpqlora.export.model_card import public_card
 from fsdpqlora.export.redact import public_copy
-from fsdpqlora.generation.device_map import infer_device_map
 from fsdpqlora.runs.record import read_record
 from tests.support import hub, oracle, toys
 from tests.support.toys import ONE_STEP
@@ -216,12 +215,6 @@ def test_the_card_of_an_unusual_model_gives_the_runs_loss(
     follow_commands(card := (run.folder / "README.md").read_text())
     oracle.assert_loss(model_by_card(card), rows, run.evaluations[-1])
     assert card.count("trust_remote_code=True") == 2 * is_own, "this process may know the code by now"
-
-
-def test_layers_fill_the_gpus_in_turn_and_then_the_host():
-    first, second = torch.device("cuda", 0), torch.device("cuda", 1)
-    assert infer_device_map([4] * 3, 3, {first: 20, second: 20}) == [first] * 3
-    assert infer_device_map([4] * 6, 3, {first: 12, second: 12}) == [second] * 3 + [None] * 3
 
 
 @pytest.mark.skipif(toys.DEVICE != "cpu", reason="a GPU's formats depend on the card")

@@ -11,12 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fsdpqlora.generation import experts as local_experts
-from fsdpqlora.generation import kv_cache
+from fsdpqlora.generation.caches import kv_cache
 from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.probe import probe_cache_mode
-from fsdpqlora.generation.replica import Limits
 from fsdpqlora.generation.request import Request
+from fsdpqlora.generation.scheduling.replica import Limits
+from fsdpqlora.generation.shards import experts as local_experts
 from tests.parity.test_families import ALONE, FLAT, takes_no_adapter
 from tests.support import oracle, toys
 from tests.support.patches import spy
@@ -132,7 +132,9 @@ LAYOUTS = {
 def test_any_way_of_training_holds_a_model_that_generates(on_ranks, toy, weight_cache, layout):
     family, size, settings = LAYOUTS[layout]
     flags = toy(family, use_dora=layout == "dora")
-    _, results = on_ranks(size, partial(generate, all_limits=LIMITS[2 if layout == "triton" else 1 :]), flags | settings)
+    _, results = on_ranks(
+        size, partial(generate, all_limits=LIMITS[2 if layout == "triton" else 1 :]), flags | settings
+    )
     through = oracle.through_hqq if layout == "hqq" else None
     base = partial(oracle.dequantized_model, double_quant=layout != "single-scales", through=through)
     assert_as_peft(peft_model(flags, oracle.plain_model if layout.startswith("lora") else base), results[-1][1])
@@ -200,14 +202,18 @@ def count_traffic(config):
                     scheduler.step()
         copies = [call.args[:2] for call in fetch.call_args_list]
         largest = max((math.prod(source.shape) for source, _ in copies), default=0)
-        return collectives.shapes, [sum(map(len, runs)) for source, runs in copies if math.prod(source.shape) == largest]
+        return collectives.shapes, [
+            sum(map(len, runs)) for source, runs in copies if math.prod(source.shape) == largest
+        ]
 
 
 @pytest.mark.parametrize("family, size", [("llama", 2), ("llama", 3), ("gpt_oss", 2), ("qwen3_moe", 3)])
 @pytest.mark.quick("gpt_oss-2")
 def test_no_weight_crosses_between_ranks_while_decoding(on_ranks, toy, family, size):
     flags = toy(family, {"num_local_experts": 12} if family == "gpt_oss" else {}) | {"offload_layers": 2}
-    _, [(shapes, copied), *_] = on_ranks(size, count_traffic, flags | ({"expert_parallel": True} if family == "gpt_oss" else {}))
+    _, [(shapes, copied), *_] = on_ranks(
+        size, count_traffic, flags | ({"expert_parallel": True} if family == "gpt_oss" else {})
+    )
     # For each of 6 tokens and 2 layers: q, k and v; attention; o; and then two for an MLP, or one for experts.
     assert len(shapes) == 6 * 2 * (5 if family == "llama" else 4)
     assert all(rows == 1 and width <= 2 * toys.SIZES["intermediate_size"] for rows, width in shapes)

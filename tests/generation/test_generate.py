@@ -1,18 +1,26 @@
 """What `generate` can open, and how it asks."""
 
+import io
+import os
 import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
 from unittest.mock import patch
 
-import numpy as np
+import psutil
 import pytest
 import torch
 
-from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation import device_map, streaming
-from fsdpqlora.generation.generator import Generator
-from fsdpqlora.generation.load import load_for_generation
+from fsdpqlora import inference
+from fsdpqlora.cli import main
+from fsdpqlora.generation import streaming
+from fsdpqlora.generation.request import Request, Sampling
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from tests.parity.test_families import ALONE, FLAT
-from tests.support import oracle, toys
+from tests.support import commands, oracle, toys
+from tests.support.generation import complete, mean_loss, scheduler_for
 from tests.support.patches import spy
 from tests.support.toys import ONE_STEP
 
@@ -32,39 +40,76 @@ def test_generate_takes_best_a_checkpoint_a_moved_base_and_a_system_prompt(train
 
 
 @pytest.mark.gpu_check
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2", "mamba", "bloom", *toys.MIXTURES])
-@pytest.mark.quick("llama")
-def test_a_batch_gives_each_prompts_own_answer_and_loss(train, rows, tmp_path, family):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "mamba", "bloom", "openai-gpt", "llama4_text"])
+@pytest.mark.quick("qwen3_5_text")
+def test_a_saved_run_gives_pefts_loss_and_a_later_turn_reuses_the_cache(train, rows, tmp_path, family):
     base = toys.write_model(tmp_path / "base", family, **(FLAT | ALONE | toys.MIXTURES).get(family, {}))
     run = train(model_name=base, max_steps=1, lr=1e-2)
-    prompts = [[7, 8, 9, *row["input_ids"][:40]] for row in rows[:6]]
-    generator = Generator(TrainedRun.open(str(run.folder), None, False), toys.DEVICE)
-    answers = generator.answer_all(prompts, 4, batch_size=4)
     model = oracle.with_adapter(oracle.dequantized_model(base), run.folder)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        logits = model(input_ids=torch.tensor([prompt + answer[:-1]], device=toys.DEVICE), use_cache=False).logits
-        assert answer == logits[0, len(prompt) - 1 :].argmax(-1).tolist()
-    sequences = [np.array([row["input_ids"], row["labels"]]).T for row in rows]
-    oracle.assert_loss(model, rows, generator.mean_loss(sequences, batch_size=5))
-    assert generator._batching.caches
+    with scheduler_for(run.folder) as scheduler:
+        oracle.assert_loss(model, rows, mean_loss(scheduler, rows))
+        (first,) = complete(scheduler, [Request(rows[0]["input_ids"][:30], 4)])
+        prompt = [*first.request.prompt, *first.tokens, 7, 8]
+        (second,) = complete(scheduler, [Request(prompt, 4)])
+    logits = model(input_ids=torch.tensor([prompt + second.tokens[:-1]], device=toys.DEVICE), use_cache=False).logits
+    assert second.logprobs == pytest.approx(logits[0, len(prompt) - 1 :].log_softmax(-1).amax(-1).tolist(), abs=1e-4)
+    assert second.cached_tokens == {"llama": 32, "mamba": 0, "openai-gpt": 0}.get(family, 33)
 
 
-@pytest.mark.gpu_check
-@pytest.mark.parametrize("train_type", ["qlora", "bnb_dora"])
-@pytest.mark.quick("qlora")
-def test_layers_that_fit_no_gpu_are_streamed_to_it(train, rows, tmp_path, train_type):
-    run = train(
-        model_name=toys.write_model(tmp_path / "base", num_hidden_layers=4), train_type=train_type, max_steps=1, lr=1e-2
-    )
-    opened = TrainedRun.open(str(run.folder), None, False)
-    ids = torch.tensor([rows[0]["input_ids"]], device=toys.DEVICE)
-    gpus = [ids.device]
-    with patch.object(device_map, "_free_bytes", return_value=2**40):
-        whole, *_ = load_for_generation(opened, gpus, "sdpa")
-    with patch.object(device_map, "_free_bytes", return_value=0):
-        streamed, module, _ = load_for_generation(opened, gpus, "sdpa")
-    for _ in range(2):
-        with torch.no_grad():
-            assert torch.equal(streamed(ids).logits, whole(ids).logits)
-    codes = [weight for name, weight in module.named_parameters() if name.endswith("q_proj.base.codes")]
-    assert [bool(weight.untyped_storage().nbytes()) for weight in codes] == [False, False, True, True]
+def test_a_seeded_answer_does_not_depend_on_its_batch(sounds):
+    samplings = [
+        Sampling(3, seed=1),
+        Sampling(),
+        Sampling(9, top_k=99, seed=1),
+        Sampling(3, repetition_penalty=2, seed=2),
+    ]
+    requests = [Request([5, 6, 7], 6 + index, sampling) for index, sampling in enumerate(samplings)]
+    with scheduler_for(sounds) as scheduler:
+        together = [completion.tokens for completion in complete(scheduler, requests)]
+        assert together == [complete(scheduler, [request])[0].tokens for request in requests]
+    assert len({tuple(tokens[:6]) for tokens in together}) == 4
+
+
+@pytest.mark.slow
+def test_a_model_that_ram_cannot_hold_streams_from_the_disk_or_is_refused(sounds, as_json, weight_cache, capsys):
+    flags = {"prompt": "cat", "max_new_tokens": 8, "device": "cpu"}
+    with patch("fsdpqlora.planning.generation.CPU_PROCESS", 0), spy(inference, "parallelize_and_load") as loading:
+        assert main(["generate", str(sounds), *commands.as_flags(host_memory=1e-4, **flags)]) == 2
+        assert "does not fit" in capsys.readouterr().err and not loading.called
+    real = inference.plan_generation
+
+    def streaming_plan(*arguments):
+        plan = real(*arguments)
+        return replace(plan, policy=replace(plan.policy, on_disk=2))
+
+    with patch.object(inference, "plan_generation", streaming_plan):
+        assert as_json("generate", sounds, **flags)["text"] == "Meow 1"
+    assert list(weight_cache.iterdir())
+
+
+def test_ctrl_c_drops_only_that_turn_of_a_chat(sounds, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a big dog\ncat\n"))
+    step, steps = Scheduler.step, []
+
+    def interrupted(scheduler):
+        steps.append(None)
+        if len(steps) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(scheduler)
+
+    with patch.object(Scheduler, "step", interrupted):
+        assert main(["chat", str(sounds), f"--device={toys.DEVICE}", "--max_new_tokens=9"]) == 0
+    assert capsys.readouterr().out == "Woo\nMeow 1\n"
+
+
+@pytest.mark.slow
+def test_a_killed_rank_ends_the_command_with_its_name(sounds):
+    command = [sys.executable, "-m", "fsdpqlora", "chat", sounds, "--world_size=2", "--device=cpu"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*command, "--sharding_strategy=full_shard"], text=True, **pipes) as process:
+        print("cat", file=process.stdin, flush=True)
+        assert process.stdout.readline() == "Meow 1\n"
+        (follower,) = psutil.Process(process.pid).children()
+        follower.kill()
+        _, errors = process.communicate("cat\n", timeout=60)
+    assert process.returncode == 1 and "error: rank 1 was killed by SIGKILL" in errors

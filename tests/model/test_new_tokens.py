@@ -6,11 +6,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from fsdpqlora.cli import main
-from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.load import load_for_generation
 from scripts.support.random_model import END, VOCABULARY
 from tests.model.test_loading import edit_weights
 from tests.support import oracle, toys
+from tests.support.generation import mean_loss, scheduler_for
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 # The token opens the text, where a row of zeros gives huge gradients.
@@ -38,8 +37,8 @@ def test_a_spare_row_starts_at_the_mean(train, tmp_path, train_type, tied):
     run = train(toys.TWO, model_name=base, dataset=data, eval_dataset=data, train_type=train_type, add_tokens="<go>")
     oracle.assert_loss(with_mean_row(oracle.plain_model(base), VOCABULARY), [ROW], run.evaluations[0])
     for trained, loss in ((False, run.evaluations[0]), (True, run.evaluations[-1])):
-        model, *_ = load_for_generation(TrainedRun.open(str(run.folder), None, False, trained), [], "sdpa")
-        oracle.assert_loss(model.to(toys.DEVICE), [ROW], loss)
+        with scheduler_for(run.folder, trained) as scheduler:
+            assert mean_loss(scheduler, [ROW]) == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("train_type", ["qlora", "full"])

@@ -7,8 +7,7 @@ import torch
 from fsdpqlora import Config
 from fsdpqlora.data.batch import collate
 from fsdpqlora.data.document import Document
-from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.generator import Generator
+from fsdpqlora.generation.request import Request
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.pretrained import Pretrained
@@ -16,6 +15,7 @@ from fsdpqlora.model.hf.rope import patch_rope
 from fsdpqlora.model.probe import probe_model
 from tests.support import oracle, toys
 from tests.support.commands import on_the_fake_accelerator
+from tests.support.generation import complete, mean_loss, scheduler_for
 from tests.support.oracle import SGD
 
 SHORT = 32
@@ -107,34 +107,21 @@ def test_prefixes_are_shared_where_every_example_is_short(phi):
     assert [shares(SHORT), shares(SHORT + 1), shares(None)] == [True, False, False]
 
 
-class Collector:
-    def __init__(self):
-        self.events = []
-
-    def put(self, tokens):
-        self.events += tokens.tolist() if tokens.ndim == 1 else []
-
-    def end(self):
-        self.events.append("end")
-
-
 @pytest.mark.gpu_check
 def test_a_batch_gives_each_prompts_own_answer_and_loss(train, phi, tmp_path):
     """Two prompts outgrow the short factors while they are answered, at different steps. All begin alike."""
     data = toys.write_jsonl(tmp_path / "rows.jsonl", toys.token_rows([9]))
     run = train(model_name=phi, dataset=data, context_length=SHORT, lr=1e-2)
-    generator = Generator(TrainedRun.open(str(run.folder), None, False), toys.DEVICE)
     model = oracle.with_adapter(oracle.dequantized_model(phi), run.folder)
-    prompts = [[*range(7, 17), *row["input_ids"]] for row in toys.token_rows([4, 18, 22, 26, 30])]
-    answers = generator.generate(prompts, 8)
+    prompts = [[*range(7, 25), *row["input_ids"]] for row in toys.token_rows([2, 10, 14, 18, 22])]
+    rows = [{"input_ids": ids, "labels": [-100] * 18 + ids[18:]} for ids in prompts]
+    with scheduler_for(run.folder) as scheduler:
+        answers = [completion.tokens for completion in complete(scheduler, [Request(each, 8) for each in prompts])]
+        oracle.assert_loss(model, rows, mean_loss(scheduler, rows))
     for prompt, answer in zip(prompts, answers, strict=True):
         texts = (torch.tensor([prompt + answer[:count]], device=toys.DEVICE) for count in range(len(answer)))
         assert answer == [model(input_ids=text, use_cache=False).logits[0, -1].argmax().item() for text in texts]
     assert all(len(prompts[index]) <= SHORT < len(prompts[index] + answers[index][:-1]) for index in (1, 2))
-    generator.generate(prompts[1:2], 8, streamer := Collector())
-    assert streamer.events == [*answers[1], "end"]
-    rows = [{"input_ids": ids, "labels": [-100] * 12 + ids[12:]} for ids in prompts]
-    oracle.assert_loss(model, rows, generator.mean_loss(as_sequences(rows), batch_size=5))
 
 
 @pytest.mark.slow

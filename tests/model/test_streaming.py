@@ -9,7 +9,6 @@ import torch
 
 import fsdpqlora
 from fsdpqlora import UserError
-from fsdpqlora.cli import main
 from fsdpqlora.model.parallel import disk_reader
 from fsdpqlora.model.parallel.disk_reader import DiskReader
 from fsdpqlora.model.parallel.host_memory import HOST
@@ -133,13 +132,6 @@ def test_damage_during_a_run_is_found_before_the_copy(layers, tmp_path):
     with pytest.raises(DamagedFile, match="Run the same command again"):
         reader.copy_first([2], stream)
     assert not stream
-
-
-def test_generating_refuses_a_model_that_memory_cannot_hold(train, monkeypatch, capsys):
-    run = train(max_steps=1)
-    monkeypatch.setattr("fsdpqlora.generation.device_map.free_memory", lambda: 100_000)
-    assert main(["generate", str(run.folder), "--prompt=a", "--device=cpu"]) == 2
-    assert "merge --gguf" in capsys.readouterr().err
 
 
 def test_what_cannot_stream_is_refused(train):

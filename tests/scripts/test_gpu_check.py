@@ -15,12 +15,13 @@ def test_every_step_runs_at_toy_size(tmp_path):
     result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, timeout=1700, PYTHON=sys.executable)
     report = (tmp_path / "gpu_check_report.txt").read_text()
     assert result.returncode == 0, report
-    assert report.count(": ok (") == 22 - (torch.cuda.device_count() > 1)
+    assert report.count(": ok (") == 23 - (torch.cuda.device_count() > 1)
     assert "RESULT with no flags" in report and "RESULT both at their defaults" in report
     assert "planned  measured" in report and "assumed  measured" in report
     assert "INT8 matmul alone" in report and "torch._int_mm" in report and "grouped backward" in report
     assert "RESULT links, measured" in report and "evaluations, from" in report
     assert "exchanging 8 tokens" in report and "RESULT streaming 4 of 4 layers" in report
+    assert "RESULT decoding 64 at once" in report
     assert "The step" not in report.partition("== not exercised")[2]
 
 
@@ -59,7 +60,7 @@ def test_one_card_runs_two_ranks_and_only_the_step_that_lacks_a_package_is_skipp
 
 
 def test_only_some_steps(tmp_path):
-    _, report, not_exercised = on_one_card(tmp_path, "--only", "70B")
+    _, report, not_exercised = on_one_card(tmp_path, "--only", "70B,")
     assert report.count(": ok (") == 1
     assert "'timings of the links': --only left it out" in not_exercised and "with FSDP's gathers" in not_exercised
 

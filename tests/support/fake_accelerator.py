@@ -33,7 +33,7 @@ from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.training.step import TrainStep
 from fsdpqlora.weights.readers import SafeTensor
-from tests.support.fake_step import own_steps, watch_steps
+from tests.support.fake_step import own_steps, watch_generation, watch_steps
 
 
 class Stream(torch.cpu.Stream):
@@ -72,6 +72,9 @@ class LoneWorld(World):
 
     def all_gather_object(self, value):
         return [value]
+
+    def broadcast(self, value):
+        return value
 
     def run_on_main(self, work):
         return work()
@@ -133,15 +136,18 @@ def main():
     findings, device = [], torch.device("fakegpu", 0)
     for flags in json.loads(sys.argv[1]):
         planted, size = flags.pop("plant_a_mistake", False), flags.setdefault("world_size", 2)
-        rank = flags.pop("rank", 0)
+        rank, generates = flags.pop("rank", 0), flags.pop("generate", False)
         config = Config(**{"sharding_strategy": "full_shard", "batch_size": 1} | flags)
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
         mesh = make_mesh(count_shards(config.sharding_strategy, size, size), size, device)
         world = LoneWorld(rank, size, rank, size, device, mesh, dist.group.WORLD, config.sharding_strategy)
         try:
-            findings.append(
-                watch_steps(config, world) if config.random_weights else load_and_step(config, world, planted)
-            )
+            if generates:
+                findings.append(watch_generation(config, world))
+            elif config.random_weights:
+                findings.append(watch_steps(config, world))
+            else:
+                findings.append(load_and_step(config, world, planted))
         except Exception:
             findings.append({"error": traceback.format_exc()})
         dist.destroy_process_group()

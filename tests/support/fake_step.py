@@ -22,11 +22,18 @@ from triton.runtime import JITFunction
 
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.engine import set_up_job
+from fsdpqlora.generation import generator
+from fsdpqlora.generation.caches import kv_cache
+from fsdpqlora.generation.decoder import Decoder
+from fsdpqlora.generation.probe import probe_cache_mode
+from fsdpqlora.generation.request import Request, Sampling
+from fsdpqlora.generation.step import ChunkResult
 from fsdpqlora.kernels.dispatch import Kernels, triton_kernels
 from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.planning.generation import Demand, plan_generation
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.system.resources import GIB
@@ -182,3 +189,51 @@ def watch_steps(config, world):
     planned = {name: size for name, size in plan.needs.gpu.items() if name not in ("allocator_pools", "cuda_context")}
     found = {"traced": watcher.peak, "planned": planned, "events": events, "waits": watcher.waits, "launches": launches}
     return found | vars(plan.policy) | {"collectives": watcher.collectives}
+
+
+def efficient_masked_attention(query, key, value, attn_mask, scale):
+    """CUDA turns the mask into a bias, and broadcasts it over the heads."""
+    bias = torch.zeros_like(attn_mask, dtype=query.dtype).expand(*query.shape[:3], -1)
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, False, scale=scale)[0]
+
+
+def without_reading(decoder, step):
+    decoder.read_out(decoder.hidden_states(step), step.chunks)
+    return [ChunkResult(5, [0.0]) if chunk.draw else ChunkResult(None, []) for chunk in step.chunks]
+
+
+def watch_generation(config, world):
+    """Answers a prompt that fills the context and scores its end, beside 62 sampled answers and with a full cache."""
+    spec, context = set_up_job(config, world).spec, config.context_length
+    machine = Machine(world.size, world.size, int(config.host_memory * GIB), int(config.gpu_memory * GIB))
+    mode = probe_cache_mode(spec)
+    plan = plan_generation(spec, mode, Demand(context, 64, config.sharding_strategy), machine)
+    watcher, pool = Watcher(world.device), kv_cache.KvCache.pool
+    with ExitStack() as stack:
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        stack.enter_context(patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0))
+        model = assemble(spec, build_meta_model(spec))
+        model.freeze()
+        model.use_kernels(replace(triton_kernels(world.device), rms_norm=gpu_kernels(triton=False).rms_norm))
+        for each in (
+            watcher,
+            *watcher.patches(),
+            patch.object(JITFunction, "run", watcher.launch),
+            patch.object(kv_cache, "scaled_dot_product_attention", efficient_masked_attention),
+            patch.object(kv_cache.KvCache, "pool", lambda cache, index, like, _: pool(cache, index, like, 2**30)),
+            patch.object(generator, "Peers", partial(generator.Peers, assumed_load=world.size)),
+            patch.object(Decoder, "run", without_reading),
+        ):
+            stack.enter_context(each)
+        parallelize_and_load(model, plan.policy, world, load=False)
+        with generator.Generator(model, world, mode, plan.limits, []).leading() as scheduler:
+            ids = [7] * (context - 2)
+            longest = scheduler.add(Request(ids, 2))
+            scheduler.add(Request(ids, 0, labels=[-100] * (len(ids) - 1024) + ids[-1024:]))
+            for number in range(62):
+                scheduler.add(Request([number], 2, Sampling(1, top_p=0.9)))
+            while scheduler.is_busy:
+                del watcher.collectives[:], watcher.waits[:]
+                scheduler.step()
+    found = {"traced": watcher.peak, "planned": plan.device, "fits": plan.fits, "answer": longest.tokens}
+    return found | vars(plan.policy) | {"collectives": watcher.collectives, "waits": watcher.waits}

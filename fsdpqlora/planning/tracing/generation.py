@@ -13,13 +13,13 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fsdpqlora.errors import first_line
-from fsdpqlora.generation.cache_mode import CacheMode
+from fsdpqlora.generation.caches.kv_cache import MAX_GATHERED_BYTES, MAX_SCORES, KvCache
+from fsdpqlora.generation.caches.mode import CacheMode
+from fsdpqlora.generation.caches.recurrent import find_mixers, states_of
 from fsdpqlora.generation.decoder import Decoder
-from fsdpqlora.generation.kv_cache import MAX_GATHERED_BYTES, MAX_SCORES, KvCache
 from fsdpqlora.generation.peers import Peers
-from fsdpqlora.generation.recurrent import find_mixers, states_of
 from fsdpqlora.generation.request import Sampling
-from fsdpqlora.generation.shards import on_shards
+from fsdpqlora.generation.shards.switch import on_shards
 from fsdpqlora.generation.step import PAGE_TOKENS, Chunk, Draw, Step
 from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model.lm_head import CHUNK_BYTES

@@ -81,7 +81,7 @@ class ProxyModel:
         self.outside = WeightShapes.of(outside, [], [])
         embedding = self.model.movable_embedding
         self.movable_embedding_bytes = embedding.weight.nbytes if embedding else 0
-        self.weight_kinds = sorted({each.kind for each in self.model.module.modules() if isinstance(each, QUANTIZED)})
+        self.weight_kinds = self.model.weight_kinds
 
 
 def _first_of_each_kind(meta_model: MetaModel, spec: ModelSpec) -> list[int]:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdpqlora.distributed.dtensor import full_tensor, local_tensor
-from fsdpqlora.generation.experts import LocalExperts
-from fsdpqlora.generation.linears import FrozenLinear, GatheredGroup, QuantizedShard, multiply_all
 from fsdpqlora.generation.peers import Peers
+from fsdpqlora.generation.shards.experts import LocalExperts
+from fsdpqlora.generation.shards.linears import FrozenLinear, GatheredGroup, QuantizedShard, multiply_all
 from fsdpqlora.generation.swaps import Swaps
 from fsdpqlora.kernels.quantized_weight import NESTED_BLOCK
 from fsdpqlora.model.adapters.apply import shared_inputs

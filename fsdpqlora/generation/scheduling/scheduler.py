@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 
 from fsdpqlora.errors import UserError
-from fsdpqlora.generation.replica import Replica, Sequence
 from fsdpqlora.generation.request import Completion, Request
+from fsdpqlora.generation.scheduling.replica import Replica, Sequence
 from fsdpqlora.generation.step import ChunkResult, Step
 
 RunSteps = Callable[[list[Step]], list[list[ChunkResult]]]  # takes a step for each replica

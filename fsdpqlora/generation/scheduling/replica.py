@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from fsdpqlora.data.document import IGNORED
-from fsdpqlora.generation.cache_mode import CacheMode
-from fsdpqlora.generation.pages import PageTable, page_keys
+from fsdpqlora.generation.caches.mode import CacheMode
 from fsdpqlora.generation.request import Completion
+from fsdpqlora.generation.scheduling.pages import PageTable, page_keys
 from fsdpqlora.generation.step import PAGE_TOKENS, Chunk, Draw, Step
 from fsdpqlora.model.hf.rope import RopeLengths
 

@@ -1,0 +1,1 @@
+"""Holds what a rank remembers of each sequence: keys and values, or recurrent states."""

@@ -1,0 +1,1 @@
+"""Computes on the weights as training has sharded and offloaded them."""

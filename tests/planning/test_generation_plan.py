@@ -1,0 +1,59 @@
+"""The plan for generating, against the real generator on fake tensors."""
+
+import pytest
+
+from fsdpqlora.cli import main
+from tests.support import commands, toys
+
+GIB = 2**30
+TWO_4090S = {"gpu": 4090, "world_size": 2, "host_memory": 64, "dataset": "dummy", "batch_size": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("shape", "context", "layers", "widest"),
+    [("llama-3.1-70b", 8192, 80, 28672), ("gpt-oss-120b", 4096, 36, 2880), ("qwen3.5-122b-a10b", 512, 48, 8192)],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_large_model_generates_within_two_cards_and_no_weight_crosses(shape, context, layers, widest):
+    flags = {"model_name": str(toys.SHAPES / shape), "context_length": context, "generate": True, "precision": "bf16"}
+    flags |= {"random_weights": True, "dataset": "dummy", "gpu_memory": 23.5, "host_memory": 64}
+    found = commands.on_the_fake_accelerator({shape: flags})[shape]
+    assert "error" not in found, found["error"]
+    planned = found["planned"]
+    tensors = sum(planned.values()) - planned["allocator_pools"] - planned["cuda_context"]
+    print(shape, found["traced"] / GIB, tensors / GIB, found["offloaded"], len(found["collectives"]))
+    assert found["fits"] and sum(planned.values()) <= 23.5 * GIB and len(found["answer"]) == 2
+    assert found["traced"] <= tensors <= 1.05 * found["traced"]
+    # The last step only decodes.
+    sent = [shapes[-1] for _, shapes in found["collectives"]]
+    assert 4 * layers <= len(sent) <= 8 * layers and all(rows <= 64 and width <= widest for rows, width in sent)
+    assert not found["waits"]
+
+
+@pytest.mark.slow
+def test_what_trains_at_a_context_generates_at_it(as_json):
+    found = as_json("plan", model_name=toys.SHAPES / "llama-3.1-70b", context_length=32768, **TWO_4090S)
+    generation = found["generation"]
+    assert found["fits"] and generation["fits"] and generation["cache_tokens"] >= 32768
+    assert generation["breakdown"]["kv_cache"] == pytest.approx(generation["cache_tokens"] * 160 / 2**20, rel=0.03)
+    assert generation["sharding_strategy"] == "full_shard" and generation["offload_layers"] > 0
+
+
+@pytest.mark.slow
+def test_a_model_that_fits_one_card_is_held_whole_and_its_speed_is_projected(as_json, capsys):
+    flags = {"model_name": toys.SHAPES / "llama-3.1-8b"} | TWO_4090S
+    generation = as_json("plan", **flags)["generation"]
+    assert (generation["sharding_strategy"], generation["offload_layers"]) == ("ddp", 0)
+    # No faster than the card can read 4.3 GiB of weights for each token.
+    assert 5 < generation["one_answer_tokens_per_second"] < 1008e9 / (4.3 * GIB) < generation["tokens_per_second"]
+    assert main(["plan", *commands.as_flags(**flags)]) == 0
+    assert "Generating at a context of 2,048 tokens fits: ddp on 2 ranks" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_layers_stream_from_the_disk_only_when_ram_is_short(as_json):
+    flags = {"model_name": toys.SHAPES / "llama-2-70b", "context_length": 256} | TWO_4090S | {"world_size": 1}
+    ample, short = (as_json("plan", **flags | {"host_memory": size})["generation"] for size in (64, 12))
+    assert ample["disk_layers"] == 0 < short["disk_layers"] and short["fits"] and short["host_gib"] <= 12
