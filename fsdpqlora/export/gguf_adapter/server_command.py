@@ -69,14 +69,14 @@ class ServerCommand:
 def _as_one_file(source: TemplateSource, tokenizer: Any) -> str:
     """Returns one template with the run's special tokens. The server would fill in the GGUF file's, or none."""
     named = source if isinstance(source, dict) else {"default": source}
-    # Jinja drops a template's last line break, and one that follows a statement.
-    texts = {name: "{{ '' }}" + text.removesuffix("\n") + "{{ '' }}" for name, text in named.items()}
-    body = texts["default"]
-    if "tool_use" in texts:
-        body = f"{{% if tools %}}{texts['tool_use']}{{% else %}}{body}{{% endif %}}"
+    body = named["default"]
+    if "tool_use" in named:
+        # Jinja drops a template's last line break, and any indentation before a statement.
+        for_tools, default = (named[name].removesuffix("\n") + "{{ '' }}" for name in ("tool_use", "default"))
+        body = f"{{% if tools %}}\n{for_tools}{{% else %}}\n{default}{{% endif %}}"
     tokens = {"bos_token": "", "eos_token": ""} | tokenizer.special_tokens_map
     used = {name: token for name, token in tokens.items() if re.search(rf"\b{name}\b", body)}
-    return "".join(f"{{% set {name} = {json.dumps(used[name], ensure_ascii=False)} %}}" for name in used) + body
+    return "".join(f"{{% set {name} = {json.dumps(used[name], ensure_ascii=False)} %}}\n" for name in used) + body
 
 
 def _as_csv_field(path: str) -> str:
