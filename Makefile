@@ -34,8 +34,8 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 ifneq ($(wildcard $(SERVERS)/installed),)
-test-slow: export LLAMA_CPP_DIR := $(abspath $(SERVERS))/llama.cpp
-test-slow: export PATH := $(PATH):$(abspath $(SERVERS))/llama.cpp/bin:$(abspath $(SERVERS))/ollama/bin
+test-slow test-changed: export LLAMA_CPP_DIR := $(abspath $(SERVERS))/llama.cpp
+test-slow test-changed: export PATH := $(PATH):$(abspath $(SERVERS))/llama.cpp/bin:$(abspath $(SERVERS))/ollama/bin
 endif
 test-slow: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'slow and not costly and not whole_grid'

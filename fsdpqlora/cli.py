@@ -68,7 +68,7 @@ PLAN = {
     ),
 }
 MERGE = {
-    "output_dir": Option(str | None, None, "The merged model's folder. Default: RUN-merged, RUN-gguf or RUN-nf4"),
+    "output_dir": Option(str | None, None, "The folder to write. Default: RUN-merged, -gguf, -lora-gguf or -nf4"),
     "gguf": Option(str | None, None, "Write a GGUF file of this type, such as q4_k_m, and a Modelfile. Default: none"),
     "adapter_only": Option(bool, False, "With --gguf, write only the adapter, to serve on a GGUF of the base model"),
     "quantize": Option(Literal["nf4"] | None, None, "Write a 4-bit bitsandbytes model. Default: no quantization"),

@@ -27,6 +27,7 @@ GROUPS = {
     ],
     "models": ["fsdpqlora/model", "fsdpqlora/planning", "fsdpqlora/generation", "kernels/fake.py", "examples/shapes"],
     "faults": ["fsdpqlora/launcher", "fsdpqlora/distributed", "fsdpqlora/checkpoint", "fsdpqlora/system/signals.py"],
+    "gguf_adapter": ["fsdpqlora/export/gguf_adapter", "fsdpqlora/export/gguf.py", "Makefile"],
     "gpu_check": ["kernels", "scripts/gpu_check.sh", "scripts/benchmarks", "scripts/checks", "scripts/support"],
 }
 

@@ -16,9 +16,9 @@ from fsdpqlora.runs.naming import folder_of
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as the command line does, to import faster
 pytest.register_assert_rewrite("tests.support.oracle", "tests.support.commands")
 import_module("tests.support.preloaded")
+from tests.generation.support import train_sounds  # noqa: E402
 from tests.support import oracle, toys  # noqa: E402
 from tests.support.commands import as_flags  # noqa: E402
-from tests.support.generation import train_sounds  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.shortcuts import WithShortcuts, take_steps  # noqa: E402
 

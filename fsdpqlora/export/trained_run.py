@@ -62,7 +62,7 @@ class TrainedRun:
         """Opens a run's result, or its starting model if not `trained`. `base` overrides the recorded base model."""
         folder = find_result(name)
         source = RunSource(str(folder.absolute()), base, trust_remote_code, trained, weight_cache)
-        record = _record_of(folder)
+        record = result_record(folder)
         flags = Flags.from_dict({flag: getattr(record.config, flag) for flag in RESULT_FLAGS})
         config = ModelConfig.of(flags, **record.quantization())
         if config.random_weights:
@@ -73,7 +73,7 @@ class TrainedRun:
         if recipe.trains_all and trained and not is_checkpoint(folder):
             base = str(folder)
         commit = None if base else record.model_commit
-        base = base or _base_of(record)
+        base = base or base_of(record)
         if weight_cache is None:
             weight_cache = "auto" if record.config.weight_cache else False
         elif weight_cache is True and not recipe.quantizer:
@@ -177,7 +177,7 @@ class TrainedRun:
         meta_model.token_rows.update(token_rows)
 
 
-def _record_of(folder: Path) -> RunRecord:
+def result_record(folder: Path) -> RunRecord:
     record = read_record(folder)
     if not record:
         problem = "has no run.json" if folder.is_dir() else "is not a folder"
@@ -223,7 +223,7 @@ def _check_init_adapter(name: str, record: RunRecord) -> None:
     raise UserError(f"{cause} has changed since.", fix)
 
 
-def _base_of(record: RunRecord) -> str:
+def base_of(record: RunRecord) -> str:
     base = record.base_model
     if not record.model_commit and not Path(base).is_dir():
         raise UserError(f"The run's base model was in {base}, which is not here.", "Pass --model_name with its path.")

@@ -1,16 +1,16 @@
 """Exports a run as GGUF, runs the llama-server command that this prints, and compares its score with `eval`'s.
 
-    python -m scripts.checks.check_gguf RUN ROWS.csv
+    python -m scripts.checks.check_gguf RUN DATASET [--base BASE.gguf]
 
-The CSV file has the run's own two columns: a prompt, and then its answer. llama-server must be on the PATH, and the
-converter in LLAMA_CPP_DIR. Exits 1 unless every answer stops by itself and the right ones are within 3 of `eval`'s.
+llama-server must be on the PATH, and the converter in LLAMA_CPP_DIR. Exits 1 unless every answer stops by itself and
+the right ones are within 3 of `eval`'s.
 """
 
 import argparse
-import csv
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -19,7 +19,6 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 MOST_APART = 3
@@ -85,21 +84,22 @@ def ask(address: str, prompt: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
-    parser.add_argument("rows", type=Path)
-    parser.add_argument("--gguf", default="q4_k_m")
+    parser.add_argument("dataset")
+    parser.add_argument("--gguf", default="q4_k_m", help="the merged model's type")
+    parser.add_argument("--base", help="a GGUF file of the base model, to serve the adapter on in place of merging")
     arguments = parser.parse_args()
-    with arguments.rows.open(newline="") as file:
-        _, *rows = csv.reader(file)
+    export = ["f16", "--adapter_only"] if arguments.base else [arguments.gguf]
     with tempfile.TemporaryDirectory() as scratch:
-        found = fsdpqlora("eval", arguments.run, "--dataset", arguments.rows, "--output_dir", scratch, "--json")
-        printed = fsdpqlora("merge", arguments.run, "--gguf", arguments.gguf, "--output_dir", f"{scratch}/gguf")
-        with llama_server(printed_command(printed, "llama-server")) as address:
-            answers = [ask(address, prompt) for prompt, _ in rows]
-    ours = round(json.loads(found)["exact_match"] * len(rows))
-    right = sum(answer["message"]["content"].strip() == row[1] for answer, row in zip(answers, rows, strict=True))
-    stopped = sum(answer["finish_reason"] == "stop" for answer in answers)
-    print(f"RESULT of {len(rows)}, eval got {ours} right and llama-server {right}, of which {stopped} stopped")
-    sys.exit(abs(ours - right) > MOST_APART or stopped < len(rows))
+        printed = fsdpqlora("merge", arguments.run, "--output_dir", f"{scratch}/gguf", "--gguf", *export)
+        command = printed_command(printed, "llama-server").replace("BASE.gguf", shlex.quote(arguments.base or ""))
+        with llama_server(command) as address:
+            flags = ["--dataset", arguments.dataset, "--endpoint", address, "--output_dir", scratch, "--json"]
+            found = json.loads(fsdpqlora("eval", arguments.run, *flags))
+    rows = found["rows"]
+    ours, right = (round(scores["exact_match"] * rows) for scores in (found, found["endpoint"]))
+    stopped = round(found["endpoint"]["stopped"] * rows)
+    print(f"RESULT of {rows}, eval got {ours} right and llama-server {right}, and {stopped} of its answers stopped")
+    sys.exit(abs(ours - right) > MOST_APART or stopped < rows)
 
 
 if __name__ == "__main__":

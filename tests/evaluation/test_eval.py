@@ -16,8 +16,8 @@ from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.launcher import generation
+from tests.generation.support import HELD_OUT, SOUNDS, write_table
 from tests.support import oracle, toys
-from tests.support.generation import HELD_OUT, SOUNDS, write_table
 from tests.support.patches import spy
 from tests.support.reading import said
 from tests.support.templates import tokenizer_with

@@ -176,6 +176,7 @@ def logprobs_without(model, layer):
     return without
 
 
+@pytest.mark.costly(group="gguf_adapter")
 @pytest.mark.parametrize("family", SERVED_LAYERS)
 def test_the_server_computes_what_peft_does(train, tmp_path, capsys, family):
     base = write_base(tmp_path / "base", family)

@@ -18,9 +18,9 @@ from fsdpqlora.cli import main
 from fsdpqlora.generation import streaming
 from fsdpqlora.generation.request import Request, Sampling
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
+from tests.generation.support import complete, mean_loss, scheduler_for
 from tests.parity.test_families import ALONE, FLAT
 from tests.support import commands, oracle, toys
-from tests.support.generation import complete, mean_loss, scheduler_for
 from tests.support.patches import spy
 from tests.support.toys import ONE_STEP
 

@@ -13,7 +13,7 @@ from fsdpqlora.generation.scheduling.replica import Limits, Replica
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.generation.step import PAGE_TOKENS, ChunkResult
 from fsdpqlora.model.hf.rope import RopeLengths
-from tests.support.generation import complete
+from tests.generation.support import complete
 
 SHARING = CacheMode("paged", True, True)
 MODES = [SHARING, CacheMode("paged", True), CacheMode("own", False), CacheMode("none", False)]

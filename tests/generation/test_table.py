@@ -13,8 +13,8 @@ from fsdpqlora.evaluation.table_prompts import read_prompt_rows
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.generation.streaming import Answer
+from tests.generation.support import SOUNDS
 from tests.support import commands, toys
-from tests.support.generation import SOUNDS
 from tests.support.patches import spy
 from tests.support.reading import said
 

@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 
 from fsdpqlora.cli import main
 from scripts.support.random_model import END, VOCABULARY
+from tests.generation.support import mean_loss, scheduler_for
 from tests.model.test_loading import edit_weights
 from tests.support import oracle, toys
-from tests.support.generation import mean_loss, scheduler_for
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 # The token opens the text, where a row of zeros gives huge gradients.

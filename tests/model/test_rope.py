@@ -13,9 +13,9 @@ from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.hf.rope import patch_rope
 from fsdpqlora.model.probe import probe_model
+from tests.generation.support import complete, mean_loss, scheduler_for
 from tests.support import oracle, toys
 from tests.support.commands import on_the_fake_accelerator
-from tests.support.generation import complete, mean_loss, scheduler_for
 from tests.support.oracle import SGD
 
 SHORT = 32

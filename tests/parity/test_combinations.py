@@ -8,6 +8,7 @@ import pytest
 from fsdpqlora.cli import main
 from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.recipes import RECIPES
+from tests.generation.support import loss_by_the_generator
 from tests.parity.test_families import ALONE, FLAT
 from tests.support import oracle, toys
 
@@ -136,7 +137,7 @@ def losses_per_token(run, rows, side):
 
 @pytest.mark.timeout(1500)  # Triton's interpreter takes minutes, with four ranks on two cores
 @pytest.mark.parametrize("case", CASES)
-def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
+def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case):
     flags = dict(case)
     family, size = flags.pop("family"), flags.pop("ranks")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(2 if size == 4 else size))
@@ -212,6 +213,9 @@ def test_it_trains_resumes_and_merges(train, tmp_path, monkeypatch, case):
     )
     merged = oracle.plain_model(tmp_path / "merged").requires_grad_(False)
     loss = oracle.mean_loss(merged, rows).item()
+    strategy = "ddp" if flags["sharding_strategy"] == "ddp" else "full_shard"
+    generated, *_ = ranks.call(size, loss_by_the_generator, run.folder, strategy, rows)
+    assert generated == pytest.approx(loss, rel=1e-5 if flags["precision"] == "fp32" else 3e-3)
     before, after = run.evaluations[0], run.evaluations[-1]
     if objective != "sft":
         before, after = losses_per_token(run, rows, "chosen")

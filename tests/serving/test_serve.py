@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 import fsdpqlora
+from tests.generation.support import SOUNDS
+from tests.serving.support import serving
 from tests.support import toys
-from tests.support.generation import SOUNDS
 from tests.support.reading import said
-from tests.support.serving import serving
 from tests.support.templates import tokenizer_with
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.errors import UserError
 from fsdpqlora.export.gguf_adapter import servable
 from fsdpqlora.export.hub import find_result
-from fsdpqlora.export.trained_run import TOKENIZER_FILE, _base_of, _record_of
+from fsdpqlora.export.trained_run import TOKENIZER_FILE, base_of, result_record
 from fsdpqlora.model.adapters.lora import Lora
 from fsdpqlora.model.adapters.serialization import CONFIG_FILE, PREFIX, WEIGHTS_FILE, SavedAdapter
 from fsdpqlora.model.hf.meta_model import has_delta_nets, init_on_meta
@@ -36,7 +36,7 @@ class TrainedAdapter:
     def open(cls, name: str, base: str | None, trust_remote_code: bool) -> "TrainedAdapter":
         """Raises a UserError unless llama.cpp can serve all of it. `base` overrides the recorded base model."""
         folder = find_result(name)
-        record = _record_of(folder)
+        record = result_record(folder)
         if record.config.random_weights:
             raise UserError(f"{name} was trained on --random_weights, so it has no model to use.")
         servable.check_method(record)
@@ -44,7 +44,7 @@ class TrainedAdapter:
         servable.check_tensors(saved)
         config = replace(
             ModelConfig.of(record.config, **record.quantization()),
-            model_name=base or _base_of(record),
+            model_name=base or base_of(record),
             revision=None if base else record.model_commit,
             tokenizer_name=str(folder) if (folder / TOKENIZER_FILE).exists() else record.config.tokenizer_name,
             trust_remote_code=trust_remote_code,  # never read from the run's folder, which may be a stranger's

@@ -5,9 +5,13 @@ from contextlib import contextmanager
 import numpy as np
 
 import fsdpqlora
+from fsdpqlora.config.flags import MachineFlags
+from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.request import Request
+from fsdpqlora.inference import load_run
 from fsdpqlora.launcher.generation import RankFlags, open_scheduler
+from fsdpqlora.planning.generation import Demand
 from tests.support import toys
 
 SOUNDS = {"cat": "Meow 1", "a big dog": "Woof 22", "<b>cow</b>": "<script>3", "owl\x1b[2J": "Hoo 4"}
@@ -38,8 +42,8 @@ def train_sounds(ranks, base, folder):
 
 
 @contextmanager
-def scheduler_for(folder, trained=True, batch_size=4, gpu_memory=None):
-    flags = RankFlags(toys.DEVICE, 1, "auto", gpu_memory, None, batch_size)
+def scheduler_for(folder, trained=True, batch_size=4):
+    flags = RankFlags(toys.DEVICE, 1, "auto", None, None, batch_size)
     with open_scheduler(TrainedRun.open(str(folder), None, False, trained), flags, context=128) as scheduler:
         yield scheduler
 
@@ -50,4 +54,13 @@ def complete(scheduler, requests):
 
 def mean_loss(scheduler, rows):
     scored = complete(scheduler, [Request(row["input_ids"], 0, labels=row["labels"]) for row in rows])
+    return -np.concatenate([completion.logprobs for completion in scored]).mean()
+
+
+def loss_by_the_generator(folder, strategy, rows):
+    """Runs on each of the test's ranks."""
+    flags = MachineFlags(device=toys.DEVICE)
+    with join_world(flags) as world:
+        generator, _ = load_run(TrainedRun.open(str(folder), None, False), Demand(128, 3, strategy), flags, world)
+        scored = generator.generate([Request(row["input_ids"], 0, labels=row["labels"]) for row in rows])
     return -np.concatenate([completion.logprobs for completion in scored]).mean()
