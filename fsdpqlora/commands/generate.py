@@ -120,6 +120,7 @@ def _answer_table(
 
 def _answer_into(journal: Journal, waiting: dict[str, Request], run: TrainedRun, ranks: RankFlags) -> None:
     keys = list(waiting)
+    log.info(f"Answering {counted(len(keys), 'prompt')}. If this is stopped, the same command resumes")
     prompter = Prompter.for_reading(run)
     context = max(len(request.prompt) + request.max_new_tokens for request in waiting.values())
     with open_scheduler(run, ranks, context, len(keys)) as scheduler, Progress("Answering", len(keys)) as progress:

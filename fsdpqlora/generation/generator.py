@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from fsdpqlora.distributed.world import World
@@ -88,10 +89,11 @@ class Generator:
         world = self._world
         step = steps[world.rank // self._peers.size]
         results = []
-        if self._peers.rank == 0:
-            results = decoder.run(step)
-        else:
-            decoder.hidden_states(step)
+        with torch.no_grad(), self._model.spec.precision.casting(world.device):
+            if self._peers.rank == 0:
+                results = decoder.run(step)
+            else:
+                decoder.hidden_states(step)
         if world.replicas == 1:
             return [results]
         by_rank: list[Any] = [None] * world.size

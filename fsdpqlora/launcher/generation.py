@@ -145,12 +145,12 @@ def _joined(flags: RankFlags, rank: int, count: int, scratch: Path) -> Iterator[
         with join_world(replace(flags.machine, world_size=count), timeout=IDLE_TIMEOUT) as world:
             yield world
     except BaseException:
-        if count > 1 and device_type != "cpu":  # closing a group would wait for collectives that may never end
-            dist.distributed_c10d._abort_process_group()
+        # Closing NCCL's groups would wait for collectives that may never end.
+        is_nccl = count > 1 and device_type != "cpu"
+        with suppress(Exception):  # it must not hide the first error
+            (dist.distributed_c10d._abort_process_group if is_nccl else dist.destroy_process_group)()
         raise
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    dist.destroy_process_group()
 
 
 def _out_of_memory(error: RuntimeError, rank: int) -> UserError | None:

@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from fsdpqlora.config.flags import Strategy, recipe_of
@@ -101,27 +102,21 @@ class GenerationPlan:
 
 def plan_generation(spec: ModelSpec, mode: CacheMode, demand: Demand, machine: Machine) -> GenerationPlan:
     """Returns the first plan that fits, from the fastest kind down. If none fits, it returns the smallest."""
-    sharded = demand.strategy != "ddp" and machine.ranks > 1
-    whole = demand.strategy != "full_shard" or machine.ranks == 1
-    layouts: dict[int, _Layout] = {}
-
-    def plans(room: _Room) -> Iterator[GenerationPlan]:
-        # Offloading whole copies would take each rank's link and RAM for the same bytes, so shards come first.
-        for where in ("device", "host", "disk"):
-            shard_counts = [1] * whole + [machine.ranks] * sharded
-            for shards in shard_counts if where == "device" else shard_counts[::-1]:
-                if shards not in layouts:
-                    layouts[shards] = _Layout(spec, mode, demand, machine, shards)
-                if plan := layouts[shards].plan(where, room):
-                    yield plan
-
+    shard_counts = {"ddp": [1], "full_shard": [machine.ranks], "auto": sorted({1, machine.ranks})}[demand.strategy]
+    layout_for = cache(partial(_Layout, spec, mode, demand, machine))
     tokens = min(demand.sequences * demand.context, max(demand.context, BATCH_TOKENS))
+    rooms = _Room(tokens, min(demand.sequences, BATCH_SEQUENCES)), _Room(demand.context, 1)
     tried = []
-    for room in (_Room(tokens, min(demand.sequences, BATCH_SEQUENCES)), _Room(demand.context, 1)):
-        for plan in plans(room):
-            if plan.fits:
-                return plan
-            tried.append(plan)
+    for places in (("device", "host"), ("disk",)):
+        for room, where in product(rooms, places):
+            # Offloading whole copies would take each rank's link and RAM for the same bytes, so shards come first.
+            for shards in shard_counts if where == "device" else shard_counts[::-1]:
+                if plan := layout_for(shards).plan(where, room):
+                    if plan.fits and not layout_for(shards).gathers_experts:
+                        return plan
+                    tried.append(plan)
+        if fitting := [plan for plan in tried if plan.fits]:
+            return fitting[0]
     return min(tried, key=_shortfall)
 
 
@@ -143,6 +138,7 @@ class _Layout:
         proxy = ProxyModel(spec, trains=False)
         self._experts = max((experts.layout.num_experts for experts in proxy.model.experts), default=0)
         self._in_place = shards > 1 and self._experts > 0 and self._experts % shards == 0
+        self.gathers_experts = shards > 1 and self._experts > 0 and not self._in_place  # for every token
         if self._in_place:
             proxy = ProxyModel(spec, shards, trains=False)
         self._proxy = proxy
@@ -153,7 +149,8 @@ class _Layout:
         self._outside = GroupSizes(proxy.outside, layout, itemsize, is_layer=False)
         self._expert_bytes = [self._bytes_of_experts(kind) for kind in proxy.kinds]
         self._gathered = sum(map(self._gathered_once, proxy.kinds)) + self._outside.gathered
-        self._step_tokens = max(demand.sequences, STEP_TOKENS if mode.kind == "paged" else UNPAGED_STEP_TOKENS)
+        most = STEP_TOKENS if mode.kind == "paged" else UNPAGED_STEP_TOKENS
+        self._step_tokens = max(demand.sequences, min(most, demand.sequences * demand.context))
         shape = StepShape(demand.sequences, demand.context, self._step_tokens, shards)
         if machine.gpu_memory:
             self._trace = trace_generation(proxy, mode, shape, machine.has_bf16)
@@ -235,7 +232,7 @@ class _Layout:
         embedding = self._proxy.movable_embedding_bytes if policy.embedding_on_host else 0
         in_transit = max((whole for whole, _ in moved), default=0) * (2 if policy.prefetches else 1)
         in_transit += max((experts for _, experts in moved), default=0)
-        if self._shards > 1 and not self._in_place:
+        if self.gathers_experts:
             in_transit += 2 * max(self._expert_bytes)
         frozen = sum(layer.frozen + layer.own_experts + layer.buffers for layer in layers) - sum(map(sum, moved))
         device = {

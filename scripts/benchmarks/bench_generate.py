@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--prompts", type=int, default=200)
     parser.add_argument("--max_new_tokens", type=int, default=128)
-    parser.add_argument("--batch_sizes", type=int, nargs="*", default=[16, 32, 64, 200], help="the peer's")
+    parser.add_argument("--batch_sizes", type=int, nargs="*", default=[32, 64, 100, 200], help="the peer's")
     parser.add_argument("--orders", nargs="+", default=["given", "sorted"], choices=["given", "sorted"])
     arguments = parser.parse_args()
     run = TrainedRun.open(str(arguments.run), None, False)

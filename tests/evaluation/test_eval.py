@@ -3,14 +3,16 @@
 import io
 import json
 import shutil
+import weakref
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from fsdpqlora import UserError
+from fsdpqlora import UserError, inference
 from fsdpqlora.cli import main
 from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.export.trained_run import TrainedRun
@@ -195,6 +197,20 @@ def test_before_switches_the_adapters_off_in_place_of_loading_again(evaluate, ru
         found, _ = evaluate(before=True, max_new_tokens=1)
     assert loading.call_count == 1
     assert found["before"]["loss"] == pytest.approx(json.loads((run / "run.json").read_text())["first_eval_loss"])
+
+
+@pytest.mark.slow
+def test_a_model_is_freed_before_the_next_is_loaded(evaluate, run):
+    load, models = inference.parallelize_and_load, []
+
+    def watched(model, *arguments):
+        assert not any(earlier() for earlier in models)
+        models.append(weakref.ref(model.blocks[0].layer))
+        load(model, *arguments)
+
+    with patch.object(inference, "parallelize_and_load", watched):
+        evaluate(run, run / "best", before=True, max_new_tokens=1)
+    assert len(models) == 2
 
 
 @pytest.mark.slow

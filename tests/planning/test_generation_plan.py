@@ -63,3 +63,11 @@ def test_layers_stream_from_the_disk_only_when_ram_is_short(as_json):
     flags = {"model_name": toys.SHAPES / "llama-2-70b", "context_length": 256} | TWO_4090S | {"world_size": 1}
     ample, short = (as_json("plan", **flags | {"host_memory": size})["generation"] for size in (64, 12))
     assert ample["disk_layers"] == 0 < short["disk_layers"] and short["fits"] and short["host_gib"] <= 12
+
+
+@pytest.mark.slow
+def test_experts_that_the_ranks_cannot_split_are_gathered_only_as_a_last_resort(as_json):
+    flags = {"model_name": toys.SHAPES / "gpt-oss-120b", "context_length": 256} | TWO_4090S | {"world_size": 3}
+    ample, short = (as_json("plan", **flags | {"host_memory": size})["generation"] for size in (256, 64))
+    assert (ample["sharding_strategy"], short["sharding_strategy"]) == ("ddp", "full_shard")
+    assert ample["one_answer_tokens_per_second"] > 5 * short["one_answer_tokens_per_second"]

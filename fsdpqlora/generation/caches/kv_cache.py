@@ -107,7 +107,7 @@ class PagedAttention:
             own_sinks = None if sinks is None else sinks[queries]
             out = self._attend(query[:, queries], key[:, keys], value[:, keys], scale, window, cap, own_sinks)
         width = len(peers.part_of(key_heads, rank=0)) * sharing * value.shape[2]
-        gathered = peers.gather_columns(out.flatten(1), width).transpose(0, 1)
+        gathered = peers.gather_columns(out.flatten(1).to(value.dtype), width).transpose(0, 1)
         return gathered.reshape(tokens, -1, value.shape[2])[:, : query.shape[1]].contiguous()
 
     def _attend(

@@ -42,12 +42,13 @@ def on_shards(model: Model, peers: Peers, device: torch.device, adapters: bool =
     """All ranks must enter together. Without `adapters`, the model computes what its base does."""
     module = model.module
     reshard(module)
-    with Swaps() as swaps, torch.no_grad(), exact_matmuls(module), model.spec.precision.casting(device):
+    with Swaps() as swaps, exact_matmuls(module):
         swaps.callback(module.train, module.training)
         swaps.callback(model.use_slices, module.slice_tokens)
         module.eval()
         model.use_slices(0)
-        _Switch(model, peers, device, adapters, swaps).apply()
+        with torch.no_grad():
+            _Switch(model, peers, device, adapters, swaps).apply()
         yield
 
 
@@ -191,10 +192,11 @@ class _Switch:
             self._swaps.attribute(stack, "experts", stack.experts // size)
 
     def _gather_for_each_pass(self, experts: Experts, slots: list[Slot]) -> None:
-        log.warning(
-            f"{self._peers.size} ranks cannot split {experts.layout.num_experts} experts evenly, so the experts are "
-            "all-gathered for every token, which is slow. Use a --world_size that divides them."
-        )
+        if self._peers.assumed_load is None:  # the planner may trace this layout and then choose another
+            log.warning(
+                f"{self._peers.size} ranks cannot split {experts.layout.num_experts} experts evenly, so the experts "
+                "are all-gathered for every token, which is slow. Use a --world_size that divides them."
+            )
         self._in_place.update(slots)
         forward = experts.forward
 

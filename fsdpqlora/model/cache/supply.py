@@ -189,12 +189,13 @@ class WeightSupply(AbstractContextManager["WeightSupply"]):
             reason = getattr(error, "strerror", None) or first_line(error)
             cause = f"The weight cache in {self.entry.folder} cannot be made ({reason})."
             # Without the cache, the downloads that it has replaced would be lost, and there is no room for them.
+            is_outdated = isinstance(error, OutdatedIndex)
             needs_cache = isinstance(error, OSError) and self.storage and not self.storage.keeps_sources
         finally:
             self._stop()
         if self._is_required or needs_cache:
             fix = "Make room there or set XDG_CACHE_HOME to another disk, and run the same command again."
-            raise UserError(cause, fix if "index" not in reason else "Fetch the files first with `hf download`.")
+            raise UserError(cause, "Fetch the files first with `hf download`." if is_outdated else fix)
         log.warning(f"{cause} Continuing without it.")
         self.entry.remove()
         return False

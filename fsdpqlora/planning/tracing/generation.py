@@ -98,7 +98,8 @@ class _Tracer:
         for index, block in enumerate(model.blocks):
             run = partial(self._run_layer, index, block.forward)
             block.forward = run if index in proxy.blocks else lambda *args, **kwargs: self._output  # type: ignore[method-assign]
-        with on_shards(model, self._peers, HOST), self._decoder.attached():
+        casting = proxy.spec.precision.casting(HOST)
+        with on_shards(model, self._peers, HOST), self._decoder.attached(), torch.no_grad(), casting:
             self._run("warm-up", [Chunk(0, 0, [0, 0], 2, self._pages)])  # it allocates the caches
             cache = self._decoder.caches.get(0)
             self._decoder.caches = dict.fromkeys(range(shape.sequences), cache) if cache else {}
