@@ -41,7 +41,8 @@ def load_run(run: TrainedRun, demand: Demand, flags: MachineFlags, world: World)
     if not plan.fits:
         raise UserError(
             f"Generating at a context of {demand.context:,} tokens does not fit: it needs {plan.sizes()}.",
-            "Lower --max_new_tokens or --batch_size, use a larger machine, or serve `fsdpqlora merge --gguf`'s file.",
+            "Lower --max_new_tokens, or --context_length in chat and serve. If the weights alone are too large, use a "
+            "larger machine or `fsdpqlora merge --gguf`.",
         )
     is_plain = world.size == 1 and not (plan.policy.offloaded or plan.policy.on_disk or machine.gpu_memory)
     (log.debug if is_plain else log.info)(f"Generating with {plan.settings()}")

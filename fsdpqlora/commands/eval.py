@@ -32,10 +32,10 @@ REPORT = "report.html"
 SHOWN_MISSES = 3
 SHOWN_CHARACTERS = 150
 SPLIT_FLAGS = ("dataset", "eval_dataset", "eval_split", "eval_fraction", "eval_grouping", "eval_samples")
-OPENING = ("before", "model_name", "trust_remote_code", "weight_cache")
 # The flags that only a run needs, with their defaults.
-RUN_FLAGS = dict.fromkeys((*OPENING, "gpu_memory", "host_memory")) | {"before": False, "trust_remote_code": False}
-RUN_FLAGS |= {"device": "auto", "world_size": -1, "sharding_strategy": "auto"}
+RUN_FLAGS: dict[str, Any] = dict.fromkeys(("model_name", "weight_cache", "gpu_memory", "host_memory"))
+RUN_FLAGS |= {"before": False, "trust_remote_code": False, "device": "auto", "world_size": -1}
+RUN_FLAGS |= {"sharding_strategy": "auto"}
 
 
 def main(
@@ -57,12 +57,10 @@ def main(
         _check_what_is_scored(bool(run_dir), bool(dataset), endpoint, endpoint_model, flags)
         server = Endpoint(endpoint) if endpoint else None
         ranks = RankFlags.take(flags if run_dir else flags | {"device": "cpu"})
-        before, model_name, trust_remote_code, weight_cache = (flags[flag] for flag in OPENING)
         reading = {flag: value for flag, value in flags.items() if flag not in RUN_FLAGS and flag != "batch_size"}
         explicit = reading_flags(dataset, dataset_split, dataset_samples, reading)
-        open_run = partial(
-            TrainedRun.open, base=model_name, trust_remote_code=trust_remote_code, weight_cache=weight_cache
-        )
+        opening = {flag: flags[flag] for flag in ("trust_remote_code", "weight_cache")}
+        open_run = partial(TrainedRun.open, base=flags["model_name"], **opening)
         runs = {name: open_run(name) for name in listed(run_dir)}
         evaluators = [Evaluator(name, run, read_questions(run, dataset, explicit)) for name, run in runs.items()]
         _check_same_examples(evaluators, has_one_dataset=bool(dataset))
@@ -75,7 +73,7 @@ def main(
         scored: list[Any] = evaluators or [served]
         _check_expected_answers(scored[0].expected, scorer)
         data_name = evaluators[0].questions.name if evaluators else scored[0].data_name
-        baselines = _before_training(evaluators, open_run) if before else {}
+        baselines = _before_training(evaluators, open_run) if flags["before"] else {}
         folder = _output_folder(output_dir, next(iter(runs), None))
         max_new_tokens = max_new_tokens or max(each.default_new_tokens() for each in [*baselines, *scored])
 

@@ -7,6 +7,7 @@ from dataclasses import astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
+from fsdpqlora.config.flags import GENERATION_BATCH_SIZE
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.answer_files import Journal, check_output, write_answers
 from fsdpqlora.evaluation.questions import reading_flags
@@ -45,6 +46,7 @@ def main(
             raise UserError("generate needs either --prompt or --dataset.", "See --help.")
         if prompt is not None:
             table = flags | {"output": output, "dataset_split": dataset_split, "dataset_samples": dataset_samples}
+            table["batch_size"] = None if ranks.batch_size == GENERATION_BATCH_SIZE else ranks.batch_size
             if given := [flag for flag, value in table.items() if value is not None and flag != "chat_template_kwargs"]:
                 raise UserError(f"--{given[0]} needs a --dataset.")
             run = open_run(**opening)

@@ -1,5 +1,6 @@
 """Reads any dataset row as a prompt in a run's own prompt format, whether or not the row has an answer."""
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from fsdpqlora.data.columns.paths import ABSENT, cell_at
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Supervised
 from fsdpqlora.data.formats.parse_row import ExampleParser, ParserState
 from fsdpqlora.data.readers.resolve import DataSource
-from fsdpqlora.data.readers.rows import BadRow, Row
+from fsdpqlora.data.readers.rows import BadColumn, BadRow, Row
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError
 from fsdpqlora.evaluation.served_prompts import BLANK_ANSWER, ServedPromptEncoder
@@ -24,6 +25,7 @@ NO_ANSWER = "zqnoanswer"  # a placeholder for the answer that the parser require
 PROMPT_FLAGS = ("text_column", "prompt_column", "prompt_template")
 ANSWER_FLAGS = [f"{part}_{way}" for part in ("completion", "chosen", "rejected") for way in ("column", "template")]
 ANSWER_FLAGS += ["candidate_columns", "winner_column", "winner_values"]
+SENTENCE = re.compile(r"\s.*\s|[?!.\u3002\uff01\uff1f]$")  # three words, or a mark that ends a sentence
 RETRIED_REASONS = ("missing column", "unknown columns", "unnamed columns", "labelled columns", "blank answer")
 
 
@@ -98,6 +100,7 @@ class EvalPromptParser(ExampleParser):
             if not self._chat_parser:
                 raise
             return self._chat_parser.example(row)
+        self._check_for_a_header(row)
         if isinstance(example, Pair) and example.completion.endswith(NO_ANSWER):
             return replace(example, completion="")
         return example
@@ -105,6 +108,18 @@ class EvalPromptParser(ExampleParser):
     def prompt_and_answer(self, example: Example) -> tuple[str, str]:
         prompt, answer = super().prompt_and_answer(example)
         return prompt, answer.removesuffix(NO_ANSWER)
+
+    def _check_for_a_header(self, row: Any) -> None:
+        """Any name can head a column of prompts alone, so a table without a header would lose its first row."""
+        parts = self.state.shape.parts
+        column = parts.get("prompt")
+        if not column or parts.get("completion") != NO_ANSWER or self._config.prompt_column == column:
+            return
+        if SENTENCE.search(column.strip()) or any(str(name).strip().isdigit() for name in row):
+            raise BadColumn(
+                f"the table seems to have no header, because {column!r} would name its prompts. Name its columns with "
+                "--column_names, or pass that name as --prompt_column."
+            )
 
     def _parse_with_fallbacks(self, row: Any) -> Example:
         row = {"text": row} if isinstance(row, str) else row

@@ -18,6 +18,10 @@ RETRY_SECONDS = (1, 2, 4, 8, 16, 30, 60)
 SHOWN_CHARACTERS = 300
 
 
+class BadRequest(UserError):
+    """The server refuses this request, as when it is too long, and may take others."""
+
+
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *arguments: Any) -> None:
         return None
@@ -83,4 +87,5 @@ def _refusal(url: str, error: HTTPError) -> UserError:
     said = " ".join(error.read(2**16).decode(errors="replace").split())
     said = said.replace(read_api_key() or API_KEY, API_KEY)[:SHOWN_CHARACTERS]
     fix = f"Set {API_KEY} to its key." if error.code == 401 else None
-    return UserError(f"{url} answers with status {error.code}: {said}", fix, is_transient=error.code in BUSY)
+    kind = BadRequest if error.code in (400, 413) else UserError
+    return kind(f"{url} answers with status {error.code}: {said}", fix, is_transient=error.code in BUSY)

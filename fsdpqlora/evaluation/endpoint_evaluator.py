@@ -18,8 +18,8 @@ from fsdpqlora.data.source_examples import SourceExamples
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.asking import NO_ANSWER, EvalPromptEncoder
-from fsdpqlora.evaluation.endpoint import Endpoint
-from fsdpqlora.evaluation.questions import prompt_style, reading_config, sources_of, with_prompt_files
+from fsdpqlora.evaluation.endpoint import BadRequest, Endpoint
+from fsdpqlora.evaluation.questions import prompt_style, read_as_prompts, reading_config, sources_of, with_prompt_files
 from fsdpqlora.evaluation.results import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, Result, scored_row
 from fsdpqlora.evaluation.run_data import encoder_of
 from fsdpqlora.evaluation.scores import Scorer
@@ -72,6 +72,8 @@ class EndpointEvaluator:
         if not run and stats.skipped:
             log.warning(f"{counted(sum(stats.skipped.values()), 'row')} of {self.data_name} are left out.")
         self.expected = [asked.expected and asked.expected.text for asked in self.asked]
+        if not run and stats.unused_columns and not any(self.expected):
+            log.warning(read_as_prompts(self.data_name, stats))
         self._endpoint = endpoint
         self._model = model or endpoint.only_model()
 
@@ -86,21 +88,37 @@ class EndpointEvaluator:
 
     def run(self, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
         rows = []
+        refusals = []
         with ThreadPool(min(batch_size, len(self.asked))) as pool, Progress("Asking", len(self.asked)) as progress:
             answers = pool.imap(partial(self._answer, max_new_tokens), self.asked)
             for asked, expected, answer in zip(self.asked, self.expected, answers, strict=True):
+                if isinstance(answer, BadRequest):
+                    refusals.append(f"prompt {len(rows) + 1}: {answer}")
+                    answer = Answer("", "", stopped=False)
                 rows.append(scored_row(asked.text, expected, answer, scorer))
                 progress.advance()
+        if len(refusals) == len(rows):
+            raise UserError(f"Every prompt was refused, such as {refusals[0]}")
+        if refusals:
+            log.warning(f"{counted(len(refusals), 'refused prompt')} will count as wrong, such as {refusals[0]}")
+        if thinking := sum(1 for row in rows if row.reasoning and not row.answer and not row.stopped):
+            log.warning(f"The reasoning of {counted(thinking, 'answer')} was cut off. Raise --max_new_tokens.")
         return Result(self.name, None, None, rows, None)
 
-    def _answer(self, max_new_tokens: int, asked: _Asked) -> Answer:
+    def _answer(self, max_new_tokens: int, asked: _Asked) -> Answer | BadRequest:
         path = "chat/completions" if "messages" in asked.body else "completions"
         settings = {"model": self._model, "temperature": 0, "max_tokens": max_new_tokens}
-        reply = self._endpoint.ask(path, asked.body | settings)
+        try:
+            reply = self._endpoint.ask(path, asked.body | settings)
+        except BadRequest as refusal:
+            return refusal
         try:
             choice = reply["choices"][0]
             message = choice["message"] if "messages" in asked.body else {"content": choice["text"]}
-            inline, text = split_reasoning(_with_calls(message), is_whole=True)
+            text = _with_calls(message)
+            if "</think>" in text and "<think>" not in text and "messages" in asked.body:  # the template opened it
+                text = f"<think>{text}"
+            inline, text = split_reasoning(text, is_whole=True)
             reasoning = str(message.get("reasoning_content") or message.get("reasoning") or inline)
             return Answer(text, reasoning, choice.get("finish_reason") != "length")
         except (LookupError, TypeError, AttributeError):

@@ -152,11 +152,13 @@ def _read(encoder: EvalPromptEncoder, source: DataSource, stats: DataStats) -> l
     sequences = _with_questions(encoder, list(encoder.documents(source, stats)))
     stats.report(source.name, encoder.context_length)
     if stats.unused_columns and sequences and not sequences[-1].questions[-1].expected:
-        unused = short_list(stats.unused_columns)
-        log.warning(
-            f"{source.name} is read as prompts alone. If its answers are in {unused}, pass --completion_column."
-        )
+        log.warning(read_as_prompts(source.name, stats))
     return sequences
+
+
+def read_as_prompts(name: str, stats: DataStats) -> str:
+    unused = short_list(stats.unused_columns)
+    return f"{name} is read as prompts alone. If its answers are in {unused}, pass --completion_column."
 
 
 class _PromptFiles(FileRows):

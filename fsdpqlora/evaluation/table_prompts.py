@@ -12,14 +12,16 @@ from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference
 from fsdpqlora.data.readers.cells import check_text
 from fsdpqlora.data.readers.rows import BadRow, Row, or_bad_row
 from fsdpqlora.data.source_examples import SourceExamples
-from fsdpqlora.data.stats import DataStats
-from fsdpqlora.errors import UserError, counted
+from fsdpqlora.data.stats import UNUSED, DataStats
+from fsdpqlora.errors import UserError, counted, short_list
 from fsdpqlora.evaluation.asking import EvalPromptEncoder, EvalPromptParser
 from fsdpqlora.evaluation.questions import prompt_style, reading_config, sources_of, with_prompt_files
 from fsdpqlora.evaluation.run_data import encoder_of
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import encode_chat_prompt, encode_pair_prompt
 from fsdpqlora.system.logging import log
+
+NOT_ASKED = (UNUSED, "answer", "candidate", "chosen", "rejected", "label", "reasoning", "winner", "weight", "filter")
 
 
 class PromptRow(NamedTuple):
@@ -48,6 +50,10 @@ def read_prompt_rows(run: TrainedRun, dataset: str, explicit: Row, system: str |
                 raise UserError(f"{place}: {prompt}", "--on_bad_rows skip leaves such rows without an answer.")
             problems.append(f"{place}: {prompt}")
         rows.append(PromptRow(_cells_of(row), None if isinstance(prompt, BadRow) else prompt))
+    roles = stats.roles_by_column()
+    used = [column for column, role in roles.items() if role not in NOT_ASKED]
+    others = f", and not from {short_list(roles.keys() - set(used), 8)}" if len(used) < len(roles) else ""
+    log.info(f"{source.name}: {counted(len(rows), 'row')}. The prompts come from {short_list(used, 8)}{others}")
     for warning in stats.warnings:
         log.warning(warning)
     if len(problems) == len(rows):

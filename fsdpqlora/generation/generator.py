@@ -3,6 +3,7 @@
 A replica is the ranks that together hold one copy of the model: all ranks under `full_shard`, or one under `ddp`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -34,7 +35,7 @@ class Generator:
         self._mode = mode
         self._limits = limits
         self._ends = ends
-        self._max_len = min(limits.cache_tokens, model.spec.pretrained.max_positions or limits.cache_tokens)
+        self._max_len = int(min(limits.cache_tokens, limits.max_len, model.spec.pretrained.max_positions or math.inf))
         group = world.mesh.get_group(world.mesh.ndim - 1)
         self._peers = Peers(group, group.rank(), group.size())
 

@@ -36,7 +36,11 @@ def served_text(tokenizing: TargetTokenizer, prompt: str) -> str:
 
 
 def encode_pair_prompt(tokenizing: TargetTokenizer, prompt: str, format: str = "raw") -> list[int]:
-    (tokens,) = tokenizing.pairs([Pair(format, served_text(tokenizing, prompt), "", is_ended=True)])
+    return _encode_verbatim(tokenizing, served_text(tokenizing, prompt), format)
+
+
+def _encode_verbatim(tokenizing: TargetTokenizer, prompt: str, format: str) -> list[int]:
+    (tokens,) = tokenizing.pairs([Pair(format, prompt, "", is_ended=True)])
     return list(tokens.input_ids) or [tokenizing.end]
 
 
@@ -126,7 +130,7 @@ class Prompter:
 
     def encode_text(self, text: str) -> list[int]:
         """Returns the tokens of a text to continue, with no prompt format around it."""
-        return encode_pair_prompt(self._encoder.tokenizing, text)
+        return _encode_verbatim(self._encoder.tokenizing, text, "raw")
 
     def encode_chat(self, messages: list[Row], tools: list[Row], kwargs: Row) -> tuple[list[int], ReadReply]:
         """Returns the tokens of a whole chat in OpenAI's form, and the function that reads the reply to it."""

@@ -277,10 +277,12 @@ class _Layout:
         sequences = self._demand.sequences
         if state_bytes:
             sequences = min(sequences, max(room.sequences, min(free // 2, free - pages * page_bytes) // state_bytes))
-        longest = max(self._demand.context, self._spec.pretrained.max_positions or 2**20)
+        longest = self._demand.context
+        if self._mode.kind == "paged" and self._mode.takes_chunks:  # otherwise, the working memory grows with a text
+            longest = max(longest, self._spec.pretrained.max_positions or 2**20)
         useful = sequences * math.ceil(longest / PAGE_TOKENS)
         pages = max(pages, min(useful, (free - sequences * state_bytes) // page_bytes))
-        return Limits(sequences, pages * PAGE_TOKENS, self._step_tokens)
+        return Limits(sequences, pages * PAGE_TOKENS, self._step_tokens, longest)
 
     def _step_seconds(self, policy: MemoryPolicy, batch: int) -> float:
         """Returns the time in which `batch` sequences, each half of its final length, get one more token."""

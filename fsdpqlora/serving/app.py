@@ -78,8 +78,7 @@ class Api:
 
     async def _complete(self, http: HttpRequest) -> Response:
         body = parse_body(CompletionBody, await self._content(http))
-        items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        prompt = self.prompter.encode_text(items[0]) if isinstance(items[0], str) else list(map(int, items))
+        prompt = self.prompter.encode_text(body.prompt) if isinstance(body.prompt, str) else body.prompt
         if not all(0 <= token < self.vocab_size for token in prompt):
             raise ApiError(400, f"A token must be from 0 to below {self.vocab_size}.", param="prompt")
         return await self._answer(http, body, prompt, body.max_tokens, lambda written, _: Reply("", written, []))
@@ -113,7 +112,7 @@ class Api:
         writer = ResponseWriter(reader, self.model, is_chat=isinstance(body, ChatBody))
         if not body.stream:
             return json_response(await writer.whole())
-        events = writer.events(body.stream_options.include_usage)
+        events = writer.events(bool(body.stream_options.include_usage))
         return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
     async def _close_with_the_request(self, http: HttpRequest, job: Job) -> None:

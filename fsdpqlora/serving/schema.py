@@ -38,8 +38,8 @@ class _Open(BaseModel):
 
 
 class StreamOptions(_Strict):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class Message(_Open):
@@ -78,7 +78,12 @@ class Body(_Strict):
         for name in fields.keys() & UNSUPPORTED.keys():
             if fields.pop(name) not in UNSUPPORTED[name]:
                 raise _unsupported(name)
-        return fields | {"stop": [fields["stop"]]} if isinstance(fields.get("stop"), str) else fields
+        if isinstance(stop := fields.get("stop"), str):
+            fields["stop"] = [stop] if stop else []
+        prompts = fields.get("prompt")
+        if isinstance(prompts, list) and len(prompts) == 1 and isinstance(prompts[0], str | list):  # a batch of one
+            fields["prompt"] = prompts[0]
+        return fields
 
     @property
     def sampling(self) -> Sampling:
@@ -97,7 +102,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)] | Annotated[list[int], Field(min_length=1)]
+    prompt: str | Annotated[list[int], Field(min_length=1)]
 
 
 Kind = TypeVar("Kind", bound=Body)

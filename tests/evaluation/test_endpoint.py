@@ -107,3 +107,13 @@ def test_a_failure_is_named_without_the_key(serve, flags, capsys, reply, more, w
     assert main(["eval", *commands.as_flags(**{"endpoint": server.url} | flags | more)]) == 2
     message = capsys.readouterr().err
     assert words in message and "secret" not in message
+
+
+def test_a_refused_prompt_is_a_miss_and_reasoning_that_the_template_opened_is_not_the_answer(serve, as_json, flags):
+    def script(path, body):
+        asked = body["messages"][-1]["content"]
+        return (400, {}) if asked == "b" else (200, {"choices": [{"message": {"content": "Hm</think>\n\nA"}}]})
+
+    found = as_json("eval", endpoint=serve(script).url, endpoint_model="a", **flags)
+    assert [row["answer"] for row in toys.read_jsonl(Path(found["answers"]))] == ["A", "", "A", "A"]
+    assert found["exact_match"] == 1 / 3

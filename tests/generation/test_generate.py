@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from fsdpqlora import inference
+from fsdpqlora import UserError, inference
 from fsdpqlora.cli import main
 from fsdpqlora.generation import streaming
 from fsdpqlora.generation.request import Request, Sampling
@@ -68,6 +68,21 @@ def test_a_seeded_answer_does_not_depend_on_its_batch(sounds):
         together = [completion.tokens for completion in complete(scheduler, requests)]
         assert together == [complete(scheduler, [request])[0].tokens for request in requests]
     assert len({tuple(tokens[:6]) for tokens in together}) == 4
+
+
+def test_a_sequence_that_is_not_finite_spoils_no_later_one(sounds):
+    load = inference.parallelize_and_load
+
+    def with_a_bad_token(model, *arguments):
+        load(model, *arguments)
+        model.module.decoder.embed_tokens.weight[9] = torch.inf
+
+    prefix = [5] * 20
+    with patch.object(inference, "parallelize_and_load", with_a_bad_token), scheduler_for(sounds) as scheduler:
+        with pytest.raises(UserError, match="not finite"):
+            complete(scheduler, [Request([*prefix, 6, 6, 6, 6, 9], 2)])
+        (later,) = complete(scheduler, [Request(prefix, 2)])
+    assert later.tokens and not later.cached_tokens
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from fsdpqlora.evaluation.table_prompts import read_prompt_rows
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.generation.streaming import Answer
+from fsdpqlora.system.logging import console
 from tests.generation.support import SOUNDS
 from tests.support import commands, toys
 from tests.support.patches import spy
@@ -154,3 +155,18 @@ def test_a_row_that_cannot_be_asked_is_named_or_left_without_an_answer(opened, t
     with pytest.raises(UserError, match=r"line 2: its prompt has 2\d\d tokens"):
         prompts_of(opened, path)
     assert prompts_of(opened, path, on_bad_rows="skip") == [ASKED, None]
+
+
+@pytest.mark.parametrize("table", ["How do I pay?\nMy card is lost\nIt broke", "1,A cat\n2,A dog\n3,A cow"])
+def test_a_table_without_a_header_loses_no_row(opened, tmp_path, table):
+    (path := tmp_path / "in.csv").write_text(table)
+    with pytest.raises(UserError, match=r"no header.*--column_names"):
+        prompts_of(opened, path)
+    assert len(prompts_of(opened, path, column_names=["id", "animal"][-1 - ("," in table) :])) == 3
+
+
+def test_the_columns_that_are_not_asked_are_named(opened, tmp_path, capsys):
+    path = toys.write_jsonl(tmp_path / "in.jsonl", [{"animal": "q", "title": "t", "sound": "a"}])
+    with console(is_main=True, verbose=False):
+        prompts_of(opened, path)
+    assert "The prompts come from animal, and not from sound, title" in capsys.readouterr().out

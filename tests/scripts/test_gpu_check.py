@@ -53,7 +53,7 @@ def test_a_failing_step_fails_the_check(tmp_path):
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_one_card_runs_two_ranks_and_only_the_step_that_lacks_a_package_is_skipped(tmp_path, backend):
     status, report, not_exercised = on_one_card(tmp_path, backend=backend)
-    assert (status, report.count(": ok (")) == (0, 17)
+    assert (status, report.count(": ok (")) == (0, 18)
     assert f"shared through {backend}" in report
     assert "'beside TRL': it needs trl" in not_exercised and "Traffic between two GPUs" in not_exercised
     assert ("NCCL" in not_exercised.splitlines()) == (backend == "gloo")

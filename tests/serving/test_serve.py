@@ -66,6 +66,8 @@ def test_chats_and_completions_whole_and_streamed(server):
     assert last.usage.prompt_tokens_details.cached_tokens == 32
     cut = client.completions.create(model="run", prompt=prompt, temperature=0, max_tokens=3).choices[0]
     assert (cut.text, cut.finish_reason) == ("Woo", "length")
+    spaced, tokens = (client.completions.create(model="run", prompt=each, max_tokens=1) for each in ("a ", [[5, 6]]))
+    assert (spaced.usage.prompt_tokens, tokens.usage.prompt_tokens) == (3, 2)
     streamed = client.completions.create(model="run", prompt=[prompt], temperature=0, stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) == "Woof 22"
 
@@ -121,7 +123,7 @@ def test_what_cannot_be_done_gets_openais_form_of_error(server):
     with pytest.raises(openai.BadRequestError) as refusal:
         ask(server.client(), "x" * 200)
     assert refusal.value.code == "context_length_exceeded"
-    neutral = {"n": 1, "logprobs": False, "frequency_penalty": 0.0, "user": "u", "seed": None}
+    neutral = {"n": 1, "logprobs": False, "frequency_penalty": 0.0, "user": "u", "seed": None, "stop": ""}
     assert ask(server.client(), "cat", **neutral).choices[0].message.content == "Meow 1"
 
 

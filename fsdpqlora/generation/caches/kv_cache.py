@@ -39,10 +39,9 @@ class KvCache:
     def pool(self, index: int, like: Tensor, pages: int) -> Tensor:
         """Returns a pool of at least `pages` for states like [tokens, heads, head_dim]. It grows as it is needed."""
         if index == len(self._pools):
-            self._pools.append(like.new_zeros(0, PAGE_TOKENS, *like.shape[1:]))
+            self._pools.append(like.new_empty(0, PAGE_TOKENS, *like.shape[1:]))
         if len(old := self._pools[index]) < pages:
-            # Zeros, because a masked key still meets its value, with a weight of 0.
-            self._pools[index] = old.new_zeros(min(self._max_pages, max(pages, 2 * len(old))), *old.shape[1:])
+            self._pools[index] = old.new_empty(min(self._max_pages, max(pages, 2 * len(old))), *old.shape[1:])
             self._pools[index][: len(old)] = old
         return self._pools[index]
 
@@ -80,6 +79,9 @@ class PagedAttention:
             np.array(chunk.pages)[page] * PAGE_TOKENS + at for chunk, (page, at) in zip(chunks, places, strict=True)
         )
         self._slots = self._on_device(np.concatenate(list(slots)))
+        # A masked key still meets its value, with a weight of 0. So a page's unused end must not hold an old NaN.
+        begun = [chunk.pages[-1] for chunk in chunks if chunk.start <= (len(chunk.pages) - 1) * PAGE_TOKENS]
+        self._begun = self._on_device(np.array(begun)) if begun else None
         self._layouts: dict[tuple[int | None, int], tuple[list[_Batch], Tensor]] = {}
         self._masks: dict[int, Tensor] = {}
 
@@ -123,6 +125,8 @@ class PagedAttention:
         pools = [self._cache.pool(2 * self._calls + at, like, self._pages) for at, like in enumerate((key, value))]
         self._calls += 1
         for pool, states in zip(pools, (key, value), strict=True):
+            if self._begun is not None:
+                pool.index_fill_(0, self._begun, 0)
             pool.flatten(0, 1).index_copy_(0, self._slots, states)
         _, key_heads, head_dim = key.shape
         sharing = query.shape[1] // key_heads

@@ -69,6 +69,11 @@ class PageTable:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def forget(self, pages: list[int]) -> None:
+        """Keeps later sequences from finding pages that are in use."""
+        for page in self._key_of.keys() & pages:
+            del self._page_of[self._key_of.pop(page)]
+
     def release(self, pages: list[int], reserved: int) -> None:
         self._reserved -= reserved
         for page in reversed(pages):  # a text's end is then replaced before its start

@@ -20,6 +20,7 @@ class Limits:
     sequences: int
     cache_tokens: int  # a multiple of `PAGE_TOKENS`
     step_tokens: int
+    max_len: float = math.inf  # of one sequence, if more than the KV cache limits it
 
 
 @dataclass(eq=False)
@@ -96,7 +97,10 @@ class Replica:
 
     def remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        if self._mode.shares_prefixes or not self._mode.takes_chunks or not sequence.computed:
+        if sequence.completion.error:  # a NaN reaches a chunk's earlier tokens too, which others may share
+            self._table.forget(sequence.pages)
+            self._release(sequence)
+        elif self._mode.shares_prefixes or not self._mode.takes_chunks or not sequence.computed:
             self._release(sequence)
         else:
             self._drop_resting()

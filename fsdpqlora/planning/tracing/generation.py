@@ -29,7 +29,7 @@ from fsdpqlora.planning.tracing.op_counter import OpCounter
 from fsdpqlora.planning.tracing.proxy_model import ProxyModel
 from fsdpqlora.system.logging import log
 
-MAX_TRACED_CONTEXT = 8192  # beyond it, attention's working memory grows only by the keys that it gathers
+MAX_TRACED_CONTEXT = 8192
 COSTLIEST_DRAW = Draw(Sampling(temperature=1, top_p=0.9), 0.5, [])
 
 
@@ -79,7 +79,8 @@ class _Tracer:
     def __init__(self, proxy: ProxyModel, mode: CacheMode, shape: StepShape) -> None:
         self._proxy = proxy
         self._shape = shape
-        self._context = max(shape.step_tokens + 1, min(shape.context, MAX_TRACED_CONTEXT))
+        # Once a call of attention has its most scores, a longer context adds only the keys that it gathers.
+        self._context = max(shape.step_tokens + 1, min(MAX_SCORES // shape.step_tokens, MAX_TRACED_CONTEXT))
         self._pages = list(range(math.ceil(self._context / PAGE_TOKENS)))
         self._counter = OpCounter(0, 0)
         # Every token may choose this rank's experts.
