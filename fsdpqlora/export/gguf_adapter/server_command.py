@@ -52,7 +52,7 @@ class ServerCommand:
         if not files.commit:
             notes.append("If none is published, llama.cpp's convert_hf_to_gguf.py makes one from the model's weights.")
         if recipe_of(record.config).quantizer:
-            notes.append("Its weights are not rounded as they were in training, so score the server's answers.")
+            notes.append("Its weights are not rounded as in training, so score it with `fsdpqlora eval --endpoint`.")
         special = {token for token, added in adapter.base_tokenizer.added_tokens_decoder.items() if added.special}
         if shown := [repr(tokenizer.decode(token)) for token in ends if token not in special]:
             notes.append(f"Answers may end with the text {short_list(shown)}: llama-server hides only special tokens.")

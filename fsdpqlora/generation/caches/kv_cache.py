@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fsdpqlora.generation.peers import Peers
 from fsdpqlora.generation.step import PAGE_TOKENS, Chunk
-from fsdpqlora.model.hf.attention import BACKENDS, attend_by_scores
+from fsdpqlora.model.hf.attention import BACKENDS, Scoring, attend_by_scores
 
 # These two bound attention's working memory, unless a single sequence's keys are larger.
 MAX_SCORES = 2**20  # of one head in one call
@@ -85,43 +85,27 @@ class PagedAttention:
         self._layouts: dict[tuple[int | None, int], tuple[list[_Batch], Tensor]] = {}
         self._masks: dict[int, Tensor] = {}
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Takes the step's [tokens, heads, head_dim], stores the keys and values, and returns the same shape."""
         peers = self._cache.peers
         tokens, key_heads, _ = key.shape
         if peers.size == 1:
-            return self._attend(query, key, value, scale, window, cap, sinks)
+            return self._attend(query, key, value, scoring)
         sharing = query.shape[1] // key_heads
         own = peers.part_of(key_heads)
         keys = slice(own.start, own.stop)
         queries = slice(own.start * sharing, own.stop * sharing)
         out = value.new_empty(tokens, 0)
         if own:
-            own_sinks = None if sinks is None else sinks[queries]
-            out = self._attend(query[:, queries], key[:, keys], value[:, keys], scale, window, cap, own_sinks)
+            if scoring.sinks is not None:
+                scoring = scoring._replace(sinks=scoring.sinks[queries])
+            out = self._attend(query[:, queries], key[:, keys], value[:, keys], scoring)
         width = len(peers.part_of(key_heads, rank=0)) * sharing * value.shape[2]
         gathered = peers.gather_columns(out.flatten(1).to(value.dtype), width).transpose(0, 1)
         return gathered.reshape(tokens, -1, value.shape[2])[:, : query.shape[1]].contiguous()
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        scale, window, cap, sinks = scoring
         pools = [self._cache.pool(2 * self._calls + at, like, self._pages) for at, like in enumerate((key, value))]
         self._calls += 1
         for pool, states in zip(pools, (key, value), strict=True):

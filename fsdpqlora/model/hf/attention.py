@@ -1,7 +1,7 @@
 """Computes causal attention over packed documents, each of which attends only to itself. No full mask is built."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,15 @@ QUERY_BLOCK = 512
 MAX_MASK_VALUES = 2**22
 # cuDNN is left out, because it builds a new plan for every sequence length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+
+
+class Scoring(NamedTuple):
+    """Says how a layer turns queries and keys into weights, for attention that reads a KV cache."""
+
+    scale: float
+    window: int | None
+    cap: float | None
+    sinks: Tensor | None
 
 
 def document_attention(
@@ -52,7 +61,7 @@ def document_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if context.cached_attention:
         states = (each[0].transpose(0, 1) for each in (query, key, value))
-        return context.cached_attention(*states, scale, sliding_window, softcap, s_aux)[None], None
+        return context.cached_attention(*states, Scoring(scale, sliding_window, softcap, s_aux))[None], None
     attend = partial(_varlen_attention, context, scale, dropout, sliding_window, softcap, s_aux)
     if context.unshare_indices is None or context.share_indices is None:
         return attend(query, key, value), None
