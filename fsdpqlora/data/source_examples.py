@@ -45,9 +45,7 @@ class SourceExamples:
         self._source = source
         self._parser = parser
         self._stats = stats
-        self._read_options = ReadOptions(
-            parser.columns.is_header, config.encoding, column_names=listed(config.column_names)
-        )
+        self._read_options = ReadOptions(parser.is_header, config.encoding, column_names=listed(config.column_names))
         self._filter = RowFilter(config.filter) if config.filter else None
         self._checks = ColumnChecks(config, parser.columns, parser.is_for_training)
 

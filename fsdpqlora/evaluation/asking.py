@@ -105,6 +105,11 @@ class EvalPromptParser(ExampleParser):
             return replace(example, completion="")
         return example
 
+    def is_header(self, cells: list[str]) -> bool:
+        """Also takes the header of prompts alone, so that a title above it is skipped."""
+        with_an_answer = [*cells, NO_ANSWER]
+        return super().is_header(cells) or any(each.is_header(with_an_answer) for each in self._prompt_parsers)
+
     def prompt_and_answer(self, example: Example) -> tuple[str, str]:
         prompt, answer = super().prompt_and_answer(example)
         return prompt, answer.removesuffix(NO_ANSWER)

@@ -14,7 +14,7 @@ from fsdpqlora.data.readers.rows import BadRow, Row, or_bad_row
 from fsdpqlora.data.source_examples import SourceExamples
 from fsdpqlora.data.stats import UNUSED, DataStats
 from fsdpqlora.errors import UserError, counted, short_list
-from fsdpqlora.evaluation.asking import EvalPromptEncoder, EvalPromptParser
+from fsdpqlora.evaluation.asking import RETRIED_REASONS, EvalPromptEncoder, EvalPromptParser
 from fsdpqlora.evaluation.questions import prompt_style, reading_config, sources_of, with_prompt_files
 from fsdpqlora.evaluation.run_data import encoder_of
 from fsdpqlora.export.trained_run import TrainedRun
@@ -69,7 +69,13 @@ class _PromptParser(EvalPromptParser):
     uses_answers = False
 
     def example(self, row: Any) -> Example:
-        example = super().example(row)
+        try:
+            example = super().example(row)
+        except BadRow as problem:  # its message may be about the answer's column
+            if problem.reason not in RETRIED_REASONS or self._explicit_columns or not isinstance(row, dict):
+                raise
+            columns = short_list(map(str, row), 8)
+            raise BadRow(problem.reason, f"no prompt is found among {columns}. Pass --prompt_column.") from None
         if isinstance(example, SkippedRow) and isinstance(row, dict):
             shape = self.state.shape
             marks = {shape.parts[part]: True for part in ("verdict", "weight") if part in shape.parts}

@@ -170,3 +170,16 @@ def test_the_columns_that_are_not_asked_are_named(opened, tmp_path, capsys):
     with console(is_main=True, verbose=False):
         prompts_of(opened, path)
     assert "The prompts come from animal, and not from sound, title" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "table", ["Tickets\n\nquestion\nq\nq", "sep=,\nAnimal\nq\nq", "Tickets;\nid;question\n1;q\n2;q"]
+)
+def test_a_title_above_the_header_of_prompts_alone_is_skipped(opened, tmp_path, table):
+    (path := tmp_path / "in.csv").write_text(table)
+    assert prompts_of(opened, path) == [ASKED] * 2
+
+
+def test_a_table_without_prompts_is_not_asked_for_answers(opened, tmp_path):
+    with pytest.raises(UserError, match=r"no prompt is found among date, id\. Pass --prompt_column"):
+        prompts_of(opened, toys.write_jsonl(tmp_path / "in.jsonl", [{"id": 1, "date": "2024-01-31"}]))

@@ -84,6 +84,9 @@ class ExampleParser:
                 self._advice[tuple(row)] = advise(problem.reason, row, self.state.sample, self.columns, self._parses)
             raise BadRow(problem.reason, f"{problem}{self._advice.get(tuple(row), '')}") from None
 
+    def is_header(self, cells: list[str]) -> bool:
+        return self.columns.is_header(cells)
+
     def prompt_and_answer(self, example: Example) -> tuple[str, str]:
         """Returns the text before the last trained answer, and that answer without its reasoning."""
         example = next(iter(example.answers.values())) if isinstance(example, Preference) else example
