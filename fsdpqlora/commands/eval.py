@@ -59,8 +59,8 @@ def main(
         ranks = RankFlags.take(flags if run_dir else flags | {"device": "cpu"})
         reading = {flag: value for flag, value in flags.items() if flag not in RUN_FLAGS and flag != "batch_size"}
         explicit = reading_flags(dataset, dataset_split, dataset_samples, reading)
-        opening = {flag: flags[flag] for flag in ("trust_remote_code", "weight_cache")}
-        open_run = partial(TrainedRun.open, base=flags["model_name"], **opening)
+        base, is_trusted, weight_cache = flags["model_name"], flags["trust_remote_code"], flags["weight_cache"]
+        open_run = partial(TrainedRun.open, base=base, trust_remote_code=is_trusted, weight_cache=weight_cache)
         runs = {name: open_run(name) for name in listed(run_dir)}
         evaluators = [Evaluator(name, run, read_questions(run, dataset, explicit)) for name, run in runs.items()]
         _check_same_examples(evaluators, has_one_dataset=bool(dataset))

@@ -20,7 +20,7 @@ from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.asking import NO_ANSWER, EvalPromptEncoder
 from fsdpqlora.evaluation.endpoint import BadRequest, Endpoint
 from fsdpqlora.evaluation.questions import prompt_style, read_as_prompts, reading_config, sources_of, with_prompt_files
-from fsdpqlora.evaluation.results import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, Result, scored_row
+from fsdpqlora.evaluation.results import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, AnsweredRow, Result, scored_row
 from fsdpqlora.evaluation.run_data import encoder_of
 from fsdpqlora.evaluation.scores import Scorer
 from fsdpqlora.export.trained_run import TrainedRun
@@ -87,7 +87,7 @@ class EndpointEvaluator:
         return max(MIN_NEW_TOKENS, *lengths)
 
     def run(self, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
-        rows = []
+        rows: list[AnsweredRow] = []
         refusals = []
         with ThreadPool(min(batch_size, len(self.asked))) as pool, Progress("Asking", len(self.asked)) as progress:
             answers = pool.imap(partial(self._answer, max_new_tokens), self.asked)

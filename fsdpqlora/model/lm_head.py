@@ -53,7 +53,11 @@ class LMHead(nn.Module):
         return [slice(first, first + self.chunk_rows) for first in range(0, rows, self.chunk_rows)]
 
     def chunk_losses(self, hidden: Tensor, targets: Tensor) -> "_Chunk":
-        if self.trainable_weights() or type(self.linear) is not nn.Linear or self.linear.bias is not None:
+        # Rows of added tokens override some logits, even while they are frozen for generating.
+        is_plain = (
+            type(self.linear) is nn.Linear and self.linear.bias is None and not hasattr(self.linear, "token_rows")
+        )
+        if self.trainable_weights() or not is_plain:
             hidden = hidden.detach().requires_grad_()
             with torch.enable_grad():
                 logits = self.linear(hidden)

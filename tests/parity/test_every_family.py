@@ -14,11 +14,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fsdpqlora import Config, UserError
+from fsdpqlora.generation.generator import Generator
+from fsdpqlora.generation.probe import probe_cache_mode
+from fsdpqlora.generation.request import Request
+from fsdpqlora.generation.scheduling.replica import Limits
 from fsdpqlora.model.hf.meta_model import init_on_meta
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.tiny_config import VOCABULARY, tiny_configs
 from scripts.support.random_model import byte_tokenizer
 from tests.support import oracle, toys
+from tests.support.shortcuts import model_for_training
 
 LAYERS = 4
 # Those that have passed. One of these may neither be refused nor go untested.
@@ -82,3 +87,25 @@ def test_family(train, tmp_path, family):
     model = oracle.with_adapter(oracle.dequantized_model(base, unless=lambda name: name.endswith(odd)), run.folder)
     oracle.assert_matches(second, run.folder, model, oracle.train(model, [rows], oracle.sgd))
     assert second.evaluations[0] == pytest.approx(second.steps[0]["loss"], rel=1e-4)
+
+
+def generate_on_the_shards(config):
+    with model_for_training(config) as (_, _, model, world):
+        requests = [Request(list(range(3, 3 + length)), 4) for length in (21, 2, 9)]
+        mode = probe_cache_mode(model.spec)
+        return mode, model.spec.probe, Generator(model, world, mode, Limits(2, 128, 16), []).generate(requests)
+
+
+@pytest.mark.every_family
+@pytest.mark.parametrize("family", sorted(SUPPORTED))
+def test_family_generates(on_ranks, tmp_path, family):
+    write_small_model(family, base := tmp_path / "base")
+    data = toys.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}])
+    flags = {"model_name": base, "dataset": data, "router_aux_loss_coef": 0}
+    _, [(mode, probe, completions), *_] = on_ranks(toys.TWO, generate_on_the_shards, flags)
+    print(f"{family} generates by {mode}")
+    model = oracle.dequantized_model(base, unless=lambda name: name.endswith(tuple(probe.nonstandard_linears)))
+    for completion in completions:
+        ids = torch.tensor([completion.request.prompt + completion.tokens], device=toys.DEVICE)
+        logprobs = model(input_ids=ids[:, :-1], use_cache=False).logits[0, -4:].log_softmax(-1)
+        assert completion.logprobs == pytest.approx(logprobs.gather(1, ids[0, -4:, None])[:, 0].tolist(), abs=1e-4)

@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,12 +15,14 @@ from fsdpqlora.cli import main
 from fsdpqlora.commands.parser import parse_options
 from fsdpqlora.commands.trl import config_of
 from fsdpqlora.config.flags import Flags, explicit_rows_per_step
+from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.runs.migrations import migrate
 from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.runs.resume import ResumeState
 from scripts.support.random_model import byte_tokenizer
 from tests.support import commands, oracle, toys
+from tests.support.patches import spy
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ITS_OWN_COMMAND = "--model_name model --dataset rows.jsonl --lora_target_modules q_proj"
@@ -199,15 +200,10 @@ def test_a_records_values_give_way_to_flags_that_they_contradict(stopped, typed,
 @pytest.mark.slow
 def test_an_old_run_whose_rows_are_now_read_otherwise_opens_whole(ranks, stopped, capsys):
     stopped("format-1-alpaca")
-    asked = []
-
-    def end_at_once(model, input_ids, **more):
-        asked.append(input_ids)
-        return torch.nn.functional.pad(input_ids, (0, 1), value=1)
-
-    with patch("transformers.GenerationMixin.generate", end_at_once):
-        assert main(["generate", "run", "--prompt=cat", "--json", "--device=cpu"]) == 0
-    assert byte_tokenizer().decode(asked[-1][0]).endswith("request.\n\n### Instruction:\ncat\n\n### Response:")
+    with spy(Scheduler, "add") as asking:
+        assert main(["generate", "run", "--prompt=cat", "--max_new_tokens=1", "--json", "--device=cpu"]) == 0
+    asked = byte_tokenizer().decode(asking.call_args.args[1].prompt)
+    assert asked.endswith("request.\n\n### Instruction:\ncat\n\n### Response:")
     assert main(["merge", "run", "--output_dir=merged", "--device=cpu"]) == 0
     expected = oracle.with_adapter(oracle.dequantized_model("model"), "run").merge_and_unload().cpu()
     torch.testing.assert_close(oracle.plain_model("merged").cpu().state_dict(), expected.state_dict())
