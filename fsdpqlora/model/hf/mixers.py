@@ -73,7 +73,7 @@ def _delta_rule(
     mixer: Any, original: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     context = current_context()
-    if context is None:
+    if context is None or context.starts:  # while generating, the model's own code carries the state
         return original(query, key, value, g=g, beta=beta, **options)
     if mixer.kernels.delta_rule and options.get("use_qk_l2norm_in_kernel"):
         return mixer.kernels.delta_rule(query, key, value, g, beta, *context.int64_cu_seqlens), None
