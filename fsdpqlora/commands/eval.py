@@ -191,9 +191,8 @@ def _output_folder(output_dir: str | None, run_dir: str | None) -> Path:
             raise UserError(f"{folder} already holds {' and '.join(taken)}.", "Pass another --output_dir.")
     else:
         run = Path(run_dir or "").expanduser()
-        is_run_folder = (
-            run_dir and (run / "metrics.jsonl").exists()
-        )  # and not best/ or a checkpoint, which training may replace
+        # Training may replace best/ or a checkpoint, and neither has metrics.
+        is_run_folder = run_dir and (run / "metrics.jsonl").exists()
         parent = run if is_run_folder and os.access(run, os.W_OK) else output_root()
         folder = next(path for number in count(1) if not os.path.lexists(path := parent / f"eval-{number}"))
     check_writable(folder, "output_dir")

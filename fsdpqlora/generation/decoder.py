@@ -1,7 +1,8 @@
 """Runs a step's chunks through the model, and holds their caches. Every rank of a replica runs the same step."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,7 @@ from fsdpqlora.generation.caches.kv_cache import KvCache, PagedAttention
 from fsdpqlora.generation.caches.mode import CacheMode
 from fsdpqlora.generation.caches.recurrent import CACHE_NAMES, CachedMixer, find_mixers
 from fsdpqlora.generation.sampling import sample
-from fsdpqlora.generation.step import Chunk, ChunkResult, Step
+from fsdpqlora.generation.step import Chunk, ChunkResult, Step, to_device
 from fsdpqlora.generation.swaps import Swaps
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.context import ForwardContext, forward_context
@@ -29,17 +30,18 @@ class Decoder:
         self._mode = mode
         self._mixers: list[CachedMixer] = []
         self._cache_name = ""
+        self._on_device = partial(to_device, device=kv_cache.device)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with Swaps() as swaps, ExitStack() as stack:
+        with Swaps() as swaps:
             if self._mode.kind == "paged":
                 mixers = find_mixers(self._module)
                 self._mixers = list(map(CachedMixer, mixers))
                 for mixer, forward in zip(mixers, self._mixers, strict=True):
                     swaps.attribute(mixer, "forward", forward)
             elif self._mode.kind == "own" and self._module.supports_varlen:
-                stack.enter_context(self._module.using_attention("eager"))
+                swaps.enter_context(self._module.using_attention("eager"))
             yield
 
     def clear(self) -> None:
@@ -113,6 +115,3 @@ class Decoder:
             text_lens=tuple(chunk.text_len for chunk in chunks),
             cached_attention=attention,
         )
-
-    def _on_device(self, values: Any) -> Tensor:
-        return torch.tensor(values).to(self.kv_cache.device, non_blocking=True)

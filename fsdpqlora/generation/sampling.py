@@ -1,19 +1,18 @@
 """Chooses each sequence's next token. The filters apply in transformers' order."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from fsdpqlora.generation.step import Draw
+from fsdpqlora.generation.step import Draw, to_device
 
 MIN_TEMPERATURE = 1e-6  # a lower one would overflow fp32
 
 
 def sample(logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor]:
     """Returns the tokens and their log-probabilities before any filter. It overwrites `logits` [draws, vocab_size]."""
-
-    def on_device(values: list[float] | list[int]) -> Tensor:
-        return torch.tensor(values).to(logits.device, non_blocking=True)
-
+    on_device = partial(to_device, device=logits.device)
     for row, draw in zip(logits, draws, strict=True):
         if draw.seen:
             seen = on_device(draw.seen)
@@ -29,8 +28,7 @@ def sample(logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor]:
             continue
         chosen = on_device(rows)
         weights = logits.index_select(0, chosen).exp_()
-        uniform = torch.tensor([draws[row].uniform for row in rows], dtype=torch.float64)
-        uniform = uniform.to(logits.device, non_blocking=True)[:, None]
+        uniform = on_device([draws[row].uniform for row in rows], dtype=torch.float64)[:, None]
         if has_filter:
             weights, order = weights.sort(dim=1, descending=True, stable=True)
             settings = [draws[row].sampling for row in rows]

@@ -1,7 +1,9 @@
 """Defines a step of generation, which rank 0 sends to the ranks that hold one copy of the model."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from fsdpqlora.generation.request import Sampling
 
@@ -41,3 +43,8 @@ class Step(NamedTuple):
 class ChunkResult(NamedTuple):
     token: int | None  # if the chunk has a `draw`
     logprobs: list[float]  # of that token, or of the chunk's targets
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Copies a step's numbers to the device without waiting for it."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)

@@ -72,11 +72,7 @@ class GenerationPlan:
         return self.device_bytes <= (self.machine.gpu_memory or math.inf) and self.host <= self.machine.host_memory
 
     def sizes(self) -> str:
-        machine = self.machine
-        host = f"{self.host / GIB:,.1f} of {machine.host_memory / GIB:,.1f} GiB of RAM"
-        if not machine.gpu_memory:
-            return host
-        return f"{self.device_bytes / GIB:,.1f} of {machine.gpu_memory / GIB:,.1f} GiB per GPU, {host}"
+        return self.machine.describe_use(self.device_bytes, self.host)
 
     def settings(self) -> str:
         policy = self.policy
@@ -209,11 +205,8 @@ class _Layout:
         return adapters + sum(weight.shard_bytes(1) for weight in small) + scales
 
     def _away(self, policy: MemoryPolicy) -> dict[int, bool]:
-        """Returns the layers that leave the device, and for each whether it is on the disk."""
-        on_disk = policy.disk_layers([index for index, layer in enumerate(self._layers) if layer.streamable])
-        return dict.fromkeys(policy.offloaded_layers(range(len(self._layers)), on_disk), False) | dict.fromkeys(
-            on_disk, True
-        )
+        streamable = [index for index, layer in enumerate(self._layers) if layer.streamable]
+        return policy.layers_away(range(len(self._layers)), streamable)
 
     def _moved_bytes(self, index: int) -> tuple[int, int]:
         """Returns what leaves the device with a layer: the bytes that are fetched whole, and its routed experts."""
@@ -295,9 +288,8 @@ class _Layout:
         weights = sum(layer.frozen + layer.own_experts for layer in self._layers)
         experts = sum(self._expert_bytes) // (1 if self._in_place else self._shards)
         read = weights - (1 - routed) * experts + self._outside.frozen - self._proxy.movable_embedding_bytes
-        read += (
-            3 * batch * (trace.token_bytes * self._demand.projected_tokens / 2 + trace.state_bytes)
-        )  # gathered, then read
+        # A cache is read, written as a gathered copy, and read again.
+        read += 3 * batch * (trace.token_bytes * self._demand.projected_tokens / 2 + trace.state_bytes)
         exchanged = batch * trace.exchanged + (0 if self._in_place else experts * (self._shards - 1))
         device = read / (MEMORY_SHARE * gpu.memory_gbps * 1e9) + exchanged / (machine.links.gather_gbps * 1e9)
         prefetched = waited_for = 0.0

@@ -44,6 +44,12 @@ class Machine:
     def drive_gbps(self) -> float:
         return self.measured_drive_gbps or ASSUMED_DRIVE_GBPS
 
+    def describe_use(self, gpu_bytes: int, host_bytes: int) -> str:
+        host = f"{host_bytes / GIB:,.1f} of {self.host_memory / GIB:,.1f} GiB of RAM"
+        if not self.gpu_memory:
+            return host
+        return f"{gpu_bytes / GIB:,.1f} of {self.gpu_memory / GIB:,.1f} GiB per GPU, {host}"
+
 
 def describes_a_gpu(config: MachineFlags) -> bool:
     return bool(config.gpu or config.gpu_memory)

@@ -122,9 +122,7 @@ class MemoryModel:
         return sum(layer.frozen + layer.own_experts for layer in self.layers) <= room
 
     def layers_away(self, policy: MemoryPolicy) -> dict[int, bool]:
-        """Returns the layers that leave the device, and for each whether it is on the disk."""
-        on_disk = policy.disk_layers(self.streamable)
-        return dict.fromkeys(policy.offloaded_layers(self.movable, on_disk), False) | dict.fromkeys(on_disk, True)
+        return policy.layers_away(self.movable, self.streamable)
 
     def needs(self, trace: Trace, policy: MemoryPolicy, accumulates: bool) -> MemoryUse:
         layers = self.layers

@@ -47,11 +47,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def sizes(plan: Plan) -> str:
-    machine = plan.machine
-    host = f"{plan.host_bytes / GIB:,.1f} of {machine.host_memory / GIB:,.1f} GiB of RAM"
-    if not machine.gpu_memory:
-        return host
-    return f"{plan.gpu_bytes / GIB:,.1f} of {machine.gpu_memory / GIB:,.1f} GiB per GPU, {host}"
+    return plan.machine.describe_use(plan.gpu_bytes, plan.host_bytes)
 
 
 def settings(plan: Plan) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fsdpqlora.generation.peers import Peers
-from fsdpqlora.generation.step import PAGE_TOKENS, Chunk
+from fsdpqlora.generation.step import PAGE_TOKENS, Chunk, to_device
 from fsdpqlora.model.hf.attention import BACKENDS, Scoring, attend_by_scores
+from fsdpqlora.model.slicing import joined
 
 # These two bound attention's working memory, unless a single sequence's keys are larger.
 MAX_SCORES = 2**20  # of one head in one call
@@ -72,6 +74,7 @@ class PagedAttention:
     def __init__(self, cache: KvCache, chunks: list[Chunk]) -> None:
         self._cache = cache
         self._chunks = chunks
+        self._on_device = partial(to_device, device=cache.device)
         self._calls = 0
         self._pages = 1 + max(max(chunk.pages) for chunk in chunks)
         places = [divmod(np.arange(chunk.start, chunk.stop), PAGE_TOKENS) for chunk in chunks]
@@ -133,7 +136,7 @@ class PagedAttention:
                 out = _fused_attention(q, k, v, visible, scale)
             outputs.append(out.unflatten(2, (sharing, queries)).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2))
             del q, k, v, visible
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, order)
+        return joined(outputs).index_select(0, order)
 
     def _visible(self, batch: _Batch, window: int | None) -> Tensor:
         """Returns [blocks, queries, keys]. Only a decoding mask is small enough to keep for the next layer."""
@@ -165,9 +168,6 @@ class PagedAttention:
                     place += queries
             self._layouts[window, max_keys] = batches, self._on_device(order)
         return self._layouts[window, max_keys]
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array).to(self._cache.device, non_blocking=True)
 
 
 def _blocks(chunks: list[Chunk], window: int | None) -> Iterator[_Block]:

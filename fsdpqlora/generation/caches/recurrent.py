@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from fsdpqlora.generation.step import Chunk
-from fsdpqlora.model.hf.mixers import input_projections, with_projections
+from fsdpqlora.generation.step import Chunk, to_device
+from fsdpqlora.model.hf.mixers import input_projections, is_mixer, with_projections
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # what transformers' models and versions call it
 STATES = ("conv_states", "recurrent_states")
 
 
 def find_mixers(root: nn.Module) -> list[nn.Module]:
-    return [module for module in root.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
+    return [module for module in root.modules() if is_mixer(module)]
 
 
 def states_of(layer: Any) -> list[Tensor]:
@@ -46,7 +46,7 @@ class CachedMixer:
             else:
                 outputs[row] = self._run([each[:, row : row + len(chunk.tokens)] for each in flat], cache)
         if decoding:
-            rows = torch.tensor(list(decoding)).to(hidden.device, non_blocking=True)
+            rows = to_device(list(decoding), hidden.device)
             out = self._decode([each[0].index_select(0, rows)[:, None] for each in flat], list(decoding.values()))
             outputs |= zip(decoding, out.split(1), strict=True)
         return self._mixer.out_proj(torch.cat([outputs[row] for row in sorted(outputs)], dim=1))

@@ -24,10 +24,14 @@ FUSED_MAMBA = "mamba2_split_conv1d_scan_combined"
 CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")  # in transformers 5.27, and in 5.17
 
 
+def is_mixer(module: nn.Module) -> bool:
+    return any(isinstance(child, nn.Conv1d) for child in module.children())
+
+
 def patch_mixers(model: Any) -> None:
     """Patches the mixers, which must still have their original linear layers. The probe checks the result."""
     for module in modules_of_layers(model).values():
-        if not any(isinstance(child, nn.Conv1d) for child in module.children()):
+        if not is_mixer(module):
             continue
         forward = type(module).forward
         convolution = next((name for name in CONVOLUTIONS if global_of(forward, name)), None)

@@ -22,6 +22,11 @@ class MemoryPolicy:
     def offloaded_layers(self, movable: Sequence[int], on_disk: Sequence[int]) -> list[int]:
         return evenly_spaced(self.offloaded, [index for index in movable if index not in on_disk])
 
+    def layers_away(self, movable: Sequence[int], streamable: Sequence[int]) -> dict[int, bool]:
+        """Returns the layers that leave the device, and for each whether it is on the disk."""
+        on_disk = self.disk_layers(streamable)
+        return dict.fromkeys(self.offloaded_layers(movable, on_disk), False) | dict.fromkeys(on_disk, True)
+
     def activation_layers(self, layers: int) -> list[int]:
         """Returns the layers to offload activations from. It avoids the last two, which are needed again first."""
         return evenly_spaced(self.activations_offloaded, range(max(self.activations_offloaded, layers - 2)))
