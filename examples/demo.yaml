@@ -1,6 +1,5 @@
-# `make demo`: teaches a small model to turn a note into a calendar entry. The rows are model-written.
+# `make demo`: teaches a small model to turn a message into an order in JSON. The rows are model-written.
 model_name: HuggingFaceTB/SmolLM2-135M
-dataset: examples/calendar_train.jsonl
-eval_dataset: examples/calendar_eval.jsonl
-num_epochs: 3
+dataset: examples/orders.csv
+eval_fraction: 0.2
 output_dir: output/demo
