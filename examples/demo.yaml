@@ -1,4 +1,4 @@
-# `make demo`: teaches a small model to turn a message into an order in JSON. The rows are model-written.
+# `make demo`: teaches a small model to turn a message into an order. The rows are model-written.
 model_name: HuggingFaceTB/SmolLM2-135M
 dataset: examples/orders.csv
 eval_fraction: 0.2

@@ -11,6 +11,7 @@ from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import counted
 from fsdpqlora.export.exporter import result_names
 from fsdpqlora.export.hub import check_hub, push_to_hub
+from fsdpqlora.extensions.user_code import NO_CODE, UserCode
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.precision import choose_precision
@@ -29,14 +30,14 @@ from fsdpqlora.training.setup import TrainingJob, check_base_of_finished_run, ch
 from fsdpqlora.training.trainer import Trainer, start_state
 
 
-def run(config: Config, world: World) -> RunRecord:
+def run(config: Config, world: World, code: UserCode = NO_CODE) -> RunRecord:
     log.debug(config)
     folder = RunFolder(folder_of(config))
     with ExitStack() as resources:
         # Check the flags, the folder and the data.
         world.run_on_main(lambda: folder.check_usable(ModelConfig.of(config), resources))
         resume = world.run_on_main(lambda: ResumeState.find(folder, config))
-        job = set_up_job(config, world, resume)
+        job = set_up_job(config, world, resume, code)
         with world.together():
             callbacks = callbacks_for(job)
         world.run_on_main(lambda: check_hub(config.hub_model_id))
@@ -46,6 +47,9 @@ def run(config: Config, world: World) -> RunRecord:
             folder.record = resume.record
             steps = counted(resume.record.steps, "step")
             log.info(f"This run has already finished, after {steps}. It is in {folder.path}")
+            if resume.record.planned_steps:
+                way = "another --early_stopping" if job.trainer.early_stopping else "more steps"
+                log.info(f"It stopped early, of {resume.record.planned_steps:,} steps. To train on, ask for {way}")
             return _publish(job, folder, world)
         if resume and job.steps > resume.record.steps and resume.record.status == "finished":
             warn_of_inherited_lr(config, job.flags, job.steps)
@@ -77,16 +81,20 @@ def run(config: Config, world: World) -> RunRecord:
         parallelize_and_load(model, plan.policy, world)
         world.run_on_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
         with ExitStack() as training:
-            state = start_state(job, model, plan.batch_size, checkpoint, folder, world, training)
+            state = start_state(job, model, plan, checkpoint, folder, world, training)
             Trainer(state, callbacks, names).run()
         log.info(f"Finished at {folder.record.tokens_per_second or 0:,.0f} tokens/s. The run is in {folder.path}")
         return _publish(job, folder, world)
 
 
-def set_up_job(config: Config, world: World, resume: ResumeState | None = None) -> TrainingJob:
+def set_up_job(
+    config: Config, world: World, resume: ResumeState | None = None, code: UserCode = NO_CODE
+) -> TrainingJob:
+    if resume:
+        resume.check_code_is_named(config)
     flags = inherit_flags(config, resume)
     precision = choose_precision(flags.precision, world.device, world.all_gather_object)
-    return set_up_training(resolve("train", flags, resume, world.size, world), precision, world)
+    return set_up_training(resolve("train", flags, resume, world.size, world), precision, world, code)
 
 
 def _publish(job: TrainingJob, folder: RunFolder, world: World) -> RunRecord:

@@ -27,6 +27,10 @@ class Diverged(UserError):
     """The weights no longer give a finite loss, or give a much worse loss than before."""
 
 
+class CodeFailed(UserError):
+    """A user's callback, metric or loss has failed. All ranks know of it, so the run can still be saved."""
+
+
 class RankError(Exception):
     """A rank crashed or was killed. The message names the rank and its error, and the command exits 1."""
 

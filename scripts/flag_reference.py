@@ -5,7 +5,7 @@ from typing import Any
 
 from fastcore.docments import docments
 
-from fsdpqlora.cli import COMMANDS
+from fsdpqlora.commands.options import COMMANDS
 from fsdpqlora.commands.parser import FLAGS
 from fsdpqlora.config.flags import GROUPS
 from fsdpqlora.config.types import describe

@@ -15,9 +15,9 @@ from tests.support.commands import ROOT
 
 # Each part of a package may import only from later groups of that package.
 ORDER = {
-    "fsdpqlora": "__main__ > __init__ cli > commands > serving launcher evaluation > engine inference > training"
-    " > planning > objectives generation > export > model > checkpoint > data weights > distributed > runs > config"
-    " > system > errors kernels",
+    "fsdpqlora": "__main__ > __init__ cli > api > commands > serving launcher > engine inference > training"
+    " > planning evaluation > objectives generation metrics > export > model > checkpoint > data weights"
+    " > distributed > runs extensions > config > system > errors kernels",
     "fsdpqlora.model": "runner > build > cache calibration select_kernels > spec > probe > causal_lm > parallel"
     " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
     " > segment_sum",
@@ -86,7 +86,8 @@ def test_a_mistake_in_the_flags_or_the_paths_is_found_without_importing_torch():
         name
         for name in MODULES
         if re.match(
-            r"fsdpqlora\.(cli|config|runs|objectives\.(?!context|reference)|data\.readers|weights\.locate)", name
+            r"fsdpqlora\.(cli|config|runs|metrics|extensions|objectives\.(?!context|reference)|data\.readers|weights\.locate)",
+            name,
         )
     ]
     code = (
@@ -96,7 +97,20 @@ def test_a_mistake_in_the_flags_or_the_paths_is_found_without_importing_torch():
 
 
 def test_the_public_names():
-    assert sorted(fsdpqlora.__all__) == ["Config", "RankError", "UserError", "train"]
+    assert sorted(fsdpqlora.__all__) == [
+        "Batch",
+        "Callback",
+        "Config",
+        "Model",
+        "Objective",
+        "RankError",
+        "Run",
+        "State",
+        "UserError",
+        "evaluate",
+        "load",
+        "train",
+    ]
 
 
 def test_the_flag_reference_is_current():

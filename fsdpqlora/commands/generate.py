@@ -104,7 +104,7 @@ def _answer_table(
     keys = [_key(settings, number, row.prompt) for number, row in enumerate(rows)]
     with Journal(path) as journal:
         waiting = {
-            key: _request_for(like, number, row.prompt)
+            key: request_for_row(like, number, row.prompt)
             for number, (key, row) in enumerate(zip(keys, rows, strict=True))
             if row.prompt and key not in journal.answers
         }
@@ -133,7 +133,7 @@ def _answer_into(journal: Journal, waiting: dict[str, Request], run: TrainedRun,
             progress.advance()
 
 
-def _request_for(like: Request, number: int, prompt: list[int]) -> Request:
+def request_for_row(like: Request, number: int, prompt: list[int]) -> Request:
     """Gives each row a seed of its own, so that equal prompts get different samples."""
     seed = like.sampling.seed
     return replace(

@@ -12,6 +12,7 @@ import yaml
 from fastcore.docments import docments
 
 from fsdpqlora.config.flags import GROUPS, RESULT_FLAGS, Config, flags_without_effect
+from fsdpqlora.config.metric_names import code_needs_naming, is_function, metric_specs, unused_scoring_flags
 from fsdpqlora.config.types import REPEATABLE, Names, Several, alternatives, convert_flag, describe
 from fsdpqlora.errors import UserError, suggestion
 from fsdpqlora.runs.migrations import is_run_json, migrate
@@ -50,15 +51,23 @@ def parse_options(
         raise UserError(f"{command} needs {name}{'' if name.startswith('-') else ', before its flags'}.", "See --help.")
     own = {name: convert_flag(name, values.pop(name, option.default), option.type) for name, option in options.items()}
     if "config" in values:
-        values = _with_file(Path(values.pop("config")), values)
+        values = _with_file(Path(values.pop("config")), values, trains=command == "train")
     return Config(**values), own
 
 
-def _with_file(path: Path, explicit: dict[str, Any]) -> dict[str, Any]:
+def _with_file(path: Path, explicit: dict[str, Any], trains: bool) -> dict[str, Any]:
     content = read_settings(path, "config")
     if not is_run_json(content):
-        return _flags_in(content, path) | explicit
-    recorded = _converted(_flags_in(migrate(content, path)["config"], path))
+        flags = _flags_in(content, path)
+        return (
+            _without_code(_converted(flags), explicit, path, trains) if is_a_record(path, content) else flags
+        ) | explicit
+    recorded = _without_code(_converted(_flags_in(migrate(content, path)["config"], path)), explicit, path, trains)
+    if trains and content.get("custom_objective") and "objective" not in explicit:
+        raise UserError(
+            f"{path} is of a run on a loss from Python, which flags cannot name.",
+            "Call train(config, objective=...), or pass --objective sft for the usual loss.",
+        )
     recorded["overwrite"] = False  # otherwise, resuming a run from its run.json would delete the run
     explicit = _converted(explicit)
     # A run.json has its defaults filled in, so its settings would hash to a different folder than the run's.
@@ -70,6 +79,19 @@ def _with_file(path: Path, explicit: dict[str, Any]) -> dict[str, Any]:
     return {flag: value for flag, value in recorded.items() if flag not in overruled} | explicit
 
 
+def is_a_record(path: Path, content: dict[str, Any]) -> bool:
+    """Returns whether the file may have come with a run, and so may be a stranger's."""
+    return path.name.lower() == "run.json" or is_run_json(content)
+
+
+def _without_code(recorded: dict[str, Any], explicit: dict[str, Any], path: Path, trains: bool) -> dict[str, Any]:
+    """Keeps a record from turning code on. Only training imports a metric."""
+    specs = metric_specs(recorded.get("metric"))
+    if trains and "metric" not in explicit and any(map(is_function, specs)):
+        raise code_needs_naming(path, specs)
+    return {flag: value for flag, value in recorded.items() if flag != "trust_remote_code"}
+
+
 def _overruled(recorded: dict[str, Any], explicit: dict[str, Any]) -> set[str]:
     """Returns the recorded flags that contradict the command line and must be dropped."""
     flags = recorded | explicit
@@ -78,6 +100,8 @@ def _overruled(recorded: dict[str, Any], explicit: dict[str, Any]) -> set[str]:
         overruled.add("max_steps")
     if explicit.get("dataset", recorded["dataset"]) != recorded["dataset"]:  # new data has other columns
         overruled |= {"check_columns", *(["reasoning_column"] if recorded["reasoning_column"] == "any" else [])}
+    if "metric" in explicit:
+        overruled |= unused_scoring_flags(explicit["metric"])
     if "grad_norm" in explicit:
         overruled.add("apply_gradient_clipping")
     inherits_auto_batch = "batch_size" not in explicit and flags.get("batch_size") in ("auto", None)

@@ -28,7 +28,7 @@ from fsdpqlora.model.select_kernels import int8_needs_sm_80
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import changes_that_fit, replan
-from fsdpqlora.planning.generation import Demand, plan_generation
+from fsdpqlora.planning.generation import Demand, for_generating, plan_generation
 from fsdpqlora.planning.gpus import PCIE, named_gpu
 from fsdpqlora.planning.links import time_drive, with_links_of_one_process
 from fsdpqlora.planning.machine import Machine, describes_a_gpu, find_machine
@@ -49,6 +49,7 @@ from fsdpqlora.runs.resume import ResumeState, inherit_flags
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import own_memory
 from fsdpqlora.training.resolve import resolve
+from fsdpqlora.training.scoring import planned_answering
 from fsdpqlora.weights.locate import ModelFiles
 
 MIN_INT8_SPEEDUP = 1.1  # a smaller projected speedup is not reported
@@ -91,7 +92,8 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     workload = job.workload
     from_data = job.data is not None and not config.streaming
     probe = probe_model(job.pretrained.hf_config, job.model)
-    planner = Planner(ModelSpec(job.model, job.pretrained, probe, precision, job.resumed_adapters), job.objective)
+    spec = ModelSpec(job.model, job.pretrained, probe, precision, job.resumed_adapters)
+    planner = Planner(spec, job.objective, planned_answering(job, spec))
 
     def run_of(workload: Workload) -> PlannedRun:
         steps = count_steps(job.plan, job.rows or 0, workload.rows_per_step)
@@ -160,7 +162,7 @@ def _generation(spec: ModelSpec, context: int, machine: Machine) -> dict[str, An
     """Returns how `eval` would generate with the result on the same GPUs, by default and at training's context."""
     if not machine.gpu_memory:
         return None
-    spec = replace(spec, config=replace(spec.config, int8_matmul=False, router_aux_loss_coef=0))
+    spec = for_generating(spec)
     plan = plan_generation(spec, probe_cache_mode(spec), Demand(context, GENERATION_BATCH_SIZE), machine)
     speeds = {
         "tokens_per_second": plan.tokens_per_second,
@@ -249,6 +251,9 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
             f"--int8_matmul is projected at {speed:,.0f} tokens/s instead of {plan.tokens_per_second:,.0f}. "
             "It changes the result slightly, and has not yet been timed on a GPU."
         )
+    if plan.generation and plan.fits and plan.machine.gpu_spec:
+        speed = plan.generation.tokens_per_second
+        lines.append(f"Each evaluation also generates for --metric, at a projected {speed:,.0f} tokens/s.")
     if details["generation"] and plan.fits:
         lines.append(_describe_generation(details["generation"]))
     if details["faster"]:

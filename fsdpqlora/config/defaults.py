@@ -4,7 +4,8 @@ import math
 from dataclasses import fields
 from typing import Any
 
-from fsdpqlora.config.flags import Flags, ProfileFlags, StepFlags, is_non_default, logs_to, recipe_of
+from fsdpqlora.config.flags import Flags, ProfileFlags, ScoringFlags, StepFlags, is_non_default, logs_to, recipe_of
+from fsdpqlora.config.metric_names import metric_specs
 from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.system.logging import log
 
@@ -17,6 +18,9 @@ MAX_LR_FACTOR = 2.5
 TARGET_EVALUATIONS = 10  # including the evaluation after the last step
 MAX_EVALUATION_SHARE = 0.1  # as a fraction of the training compute
 TRAINING_COST = 3  # training on a token costs this many forward passes
+GENERATING_COST = 8  # an evaluation that also generates is taken to cost this many that do not
+MIN_SCORED_EVALUATIONS = 4
+NO_SCORING = ScoringFlags()
 
 
 def default_rows_per_step(config: StepFlags, rows: int | None, mean_length: float, least: int = 1) -> int:
@@ -38,10 +42,17 @@ def default_lr(config: Flags, steps: int) -> float:
     return float(f"{base * factor:.2g}")
 
 
-def default_evaluation_steps(steps: int, trained_tokens: float, evaluated_tokens: int) -> tuple[int, ...]:
+def default_evaluation_steps(
+    steps: int, trained_tokens: float, evaluated_tokens: int, config: ScoringFlags = NO_SCORING
+) -> tuple[int, ...]:
     """Returns evenly spaced steps to evaluate after, excluding the evaluations before and after training."""
-    affordable = int(MAX_EVALUATION_SHARE * TRAINING_COST * trained_tokens / evaluated_tokens)
-    intervals = min(TARGET_EVALUATIONS, affordable + 1, steps)
+    generates = bool(metric_specs(config.metric))
+    cost = evaluated_tokens * (GENERATING_COST if generates else 1)
+    affordable = int(MAX_EVALUATION_SHARE * TRAINING_COST * trained_tokens / cost)
+    intervals = min(TARGET_EVALUATIONS, max(affordable + 1, MIN_SCORED_EVALUATIONS if generates else 1))
+    if config.early_stopping:  # which must be able to stop the run well before its end
+        intervals = max(TARGET_EVALUATIONS, 2 * config.early_stopping)
+    intervals = min(intervals, steps)
     return tuple(steps * number // intervals for number in range(1, intervals))
 
 

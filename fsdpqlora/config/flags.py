@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from fsdpqlora.config.metric_names import check_metrics, metric_specs
 from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.recipes import RECIPES, Recipe
 from fsdpqlora.config.types import (
@@ -216,6 +217,20 @@ class EvaluationFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoringFlags:
+    """Scores and early stopping"""
+
+    # Score generated answers at each evaluation: a metric of eval's, or file.py:name. The first chooses best/
+    metric: Several | None = None
+    # The SQLite file that the sql metric queries. It is opened read-only. Default: none
+    database: str | None = None
+    # The token limit of the answers that --metric scores. Default: as in eval
+    max_new_tokens: Count | None = None
+    # Finish after N evaluations without a better first --metric, or else a lower loss. 0 never stops early
+    early_stopping: Natural = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepFlags:
     """Steps"""
 
@@ -392,7 +407,7 @@ class ProfileFlags:
 
 
 RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, PreferenceFlags, EvaluationFlags, StepFlags, OptimizerFlags)
-GROUPS = (*RESULT_GROUPS, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
+GROUPS = (*RESULT_GROUPS, ScoringFlags, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
 MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps", "test_split", "check_divergence"}
 MAY_CHANGE |= {"check_columns"}
@@ -408,6 +423,7 @@ class Flags(
     MemoryFlags,
     OptimizerFlags,
     StepFlags,
+    ScoringFlags,
     EvaluationFlags,
     PreferenceFlags,
     DataFlags,
@@ -445,12 +461,25 @@ def explicit_flags(config: Config) -> dict[str, Any]:
     return {flag: value for flag, value in vars(config).items() if flag in vars(config)["_explicit"]}
 
 
+def with_flags(config: Config, **flags: Any) -> Config:
+    """Returns a copy in which these flags are explicit too, and no others."""
+    return Config(**explicit_flags(config) | flags)
+
+
 def as_arguments(flags: dict[str, Any]) -> list[str]:
     arguments = []
     for name, value in flags.items():
         items = value if isinstance(value, list) else [value]
         arguments += [f"--{name}={str(item).lower() if isinstance(item, bool) else item}" for item in items]
     return arguments
+
+
+def shown_value(value: Any) -> str:
+    if value is None:
+        return "unset"
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def is_non_default(config: object, flag: str) -> bool:
@@ -471,6 +500,23 @@ def logs_to(config: OutputFlags, destination: Destination) -> bool:
 
 def evaluates(config: EvaluationFlags) -> bool:
     return any((config.eval_dataset, config.eval_split, config.eval_fraction))
+
+
+def check_scoring_flags(config: Flags) -> None:
+    """Takes flags that include a resumed run's own, because such a run may be given nothing but `--metric`."""
+    specs = metric_specs(config.metric)
+    check_metrics(specs, config.database)
+    needs_data = "needs --eval_dataset, --eval_split or --eval_fraction"
+    requirements = [
+        ("metric", not specs or evaluates(config) or config.test_split, needs_data),
+        ("early_stopping", evaluates(config), needs_data),
+        ("early_stopping", config.eval_steps != "never", "contradicts --eval_steps never"),
+        ("database", "sql" in specs, "needs --metric sql"),
+        ("max_new_tokens", specs, "needs a --metric"),
+    ]
+    for flag, is_met, requirement in requirements:
+        if is_non_default(config, flag) and not is_met:
+            raise UserError(f"--{flag} {requirement}.", "Remove it, or change the other flag.")
 
 
 def batch_size_of(config: StepFlags) -> int | Literal["auto"]:

@@ -22,6 +22,7 @@ from fsdpqlora.config.flags import (
     batch_size_of,
     evaluates,
 )
+from fsdpqlora.config.metric_names import metric_names
 from fsdpqlora.config.optimizers import OPTIMIZERS, OptimizerKind
 
 Section = TypeVar("Section")
@@ -118,12 +119,17 @@ class TrainerConfig(OutputFlags):
 
     eval_steps: int | str | tuple[int, ...]  # the flag's value, or by default a tuple of the steps to evaluate after
     keeps_best: bool
+    metrics: list[str]  # the names of the scores. The first one decides which evaluation is the best
+    early_stopping: int
     check_divergence: bool
     stall_seconds: float
 
     @classmethod
     def of(cls, flags: Flags, default_eval_steps: tuple[int, ...]) -> Self:
-        return section(cls, flags, eval_steps=flags.eval_steps or default_eval_steps, keeps_best=_keeps_best(flags))
+        eval_steps = flags.eval_steps or default_eval_steps
+        return section(
+            cls, flags, eval_steps=eval_steps, keeps_best=_keeps_best(flags), metrics=metric_names(flags.metric)
+        )
 
 
 def _optimizer(flags: Flags) -> OptimizerKind:

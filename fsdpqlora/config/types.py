@@ -88,6 +88,8 @@ def _convert_to(value: Any, hint: Any) -> Any:
         return None
     if hint is NoneType or value is None:
         raise ValueError(value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if hint == TokenNames and isinstance(value, list | tuple):
         tokens = [token.strip() for token in ",".join(value).split(",") if token.strip()]
         if any(len(token.split()) > 1 for token in tokens):
@@ -115,7 +117,7 @@ def _convert_to(value: Any, hint: Any) -> Any:
         "".encode(value)  # raises for a codec that is not a text encoding
         return codecs.lookup(value).name
     # Converting through a string rejects True as a number and 1.5 as a count, and accepts YAML's "1e-4" as a float.
-    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    text = str(value)
     if not text or isinstance(value, list | tuple | dict):
         raise ValueError(value)
     if get_origin(hint) is Literal:

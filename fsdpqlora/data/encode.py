@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from fsdpqlora.config.objectives import objective_class
@@ -16,7 +16,7 @@ from fsdpqlora.data.chat.fallbacks import adapt_chat
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.cutting import Cutter
 from fsdpqlora.data.document import Document, Side
-from fsdpqlora.data.formats.examples import Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
+from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
 from fsdpqlora.data.formats.parse_row import ExampleParser
 from fsdpqlora.data.packing import batches
 from fsdpqlora.data.readers.cells import check_text
@@ -38,8 +38,16 @@ Prepared = Rendered | Preference[Rendered] | BadRow
 Encoded = Iterable[Tokens] | SkippedRow | BadRow
 
 
-class _ReadRow(NamedTuple):
+class Origin(NamedTuple):
+    """Holds the row that a document was made from."""
+
     place: str
+    row: Any  # as it was read
+    example: Example | BadRow
+
+
+class _ReadRow(NamedTuple):
+    origin: Origin
     example: Prepared
     prompt_key: int | None = None
 
@@ -87,8 +95,14 @@ class Encoder:
 
     def documents(self, source: DataSource, stats: DataStats, advance: Advance = lambda _: None) -> Iterator[Document]:
         """Yields the source's documents, and updates `stats` as it reads."""
+        return (document for _, documents in self.by_row(source, stats, advance) for document in documents)
+
+    def by_row(
+        self, source: DataSource, stats: DataStats, advance: Advance = lambda _: None
+    ) -> Iterator[tuple[Origin, list[Document]]]:
+        """Yields the documents of each row. Each window of a plain text is a row."""
         try:
-            yield from chain.from_iterable(islice(self._rows(source, stats, advance), source.samples))
+            yield from islice(self._rows(source, stats, advance), source.samples)
         except UserError:
             for warning in stats.warnings:  # a warning, such as one about a hidden column, may explain the error
                 log.warning(warning)
@@ -98,19 +112,18 @@ class Encoder:
             error.stats = stats
             raise error
 
-    def _rows(self, source: DataSource, stats: DataStats, advance: Advance) -> Iterator[list[Document]]:
-        """Yields the documents of each row. Each window of a plain text is a row."""
+    def _rows(self, source: DataSource, stats: DataStats, advance: Advance) -> Iterator[tuple[Origin, list[Document]]]:
         cutter = Cutter(self.config, self.context_length, self.vocab_size, set(self.added_tokens.values()), stats)
         for batch in batches(self._examples(source, stats, advance), _size_of, _is_full):
             results = list(self._tokenized([part for row in batch for part in _parts_of(row.example)]))
             has_good_rows = any(not isinstance(each, BadRow | SkippedRow) for each in results)
             upcoming = iter(results)
-            for place, example, key in batch:
+            for origin, example, key in batch:
                 parts: list[Any] = [next(upcoming) for _ in _parts_of(example)]
                 if skipped := [part for part in parts if isinstance(part, SkippedRow)]:
                     stats.skipped[skipped[0].reason] += 1
                 elif isinstance(example, BadRow):
-                    self._skip(place, example, stats, has_good_rows)
+                    self._skip(origin.place, example, stats, has_good_rows)
                 else:
                     try:
                         if isinstance(example, Preference):
@@ -122,9 +135,9 @@ class Encoder:
                         else:
                             rows = iter([cutter.supervised(parts[0])])
                         for row in filter(None, rows):
-                            yield [each._replace(prompt_key=each.key if key is None else key) for each in row]
+                            yield origin, [each._replace(prompt_key=each.key if key is None else key) for each in row]
                     except BadRow as problem:
-                        self._skip(place, problem, stats, has_good_rows=False)
+                        self._skip(origin.place, problem, stats, has_good_rows=False)
 
     def parser(self, source: DataSource, stats: DataStats) -> ExampleParser:
         return ExampleParser(self.config, self.tokenizer, source.rows.format, stats.note)
@@ -134,9 +147,11 @@ class Encoder:
             are_pairs = bool(objective_class(self.config.objective).examples)
             rows = replace(source.rows, length=self.context_length, vocab_size=self.vocab_size, are_pairs=are_pairs)
             source = replace(source, rows=rows)
-        for place, example, key in SourceExamples(self.config, source, self.parser(source, stats), stats).read(advance):
+        examples = SourceExamples(self.config, source, self.parser(source, stats), stats)
+        for row, (place, example, key) in examples.with_rows(advance):
+            origin = Origin(place, row, example)
             if isinstance(example, BadRow):
-                yield _ReadRow(place, example)
+                yield _ReadRow(origin, example)
                 continue
             try:
                 prepared: Prepared
@@ -149,9 +164,9 @@ class Encoder:
                     self._check_kind(place, prepared, stats)
                 for text in _texts_of(prepared):
                     check_text(text)
-                yield _ReadRow(place, prepared, key)
+                yield _ReadRow(origin, prepared, key)
             except BadRow as problem:
-                yield _ReadRow(place, problem)
+                yield _ReadRow(origin, problem)
 
     def _in_same_thinking_mode(self, answers: dict[Side, Supervised]) -> dict[Side, Supervised]:
         """Puts a pair in thinking mode if only one answer has reasoning, so that both follow the same prompt."""

@@ -49,9 +49,6 @@ class SourceExamples:
         self._filter = RowFilter(config.filter) if config.filter else None
         self._checks = ColumnChecks(config, parser.columns, parser.is_for_training)
 
-    def read(self, advance: Callable[[int], None]) -> Iterator[Parsed]:
-        return (parsed for _, parsed in self.with_rows(advance))
-
     def with_rows(self, advance: Callable[[int], None] = lambda _: None) -> Iterator[tuple[Any, Parsed]]:
         """Yields each row as it was read, beside its example."""
         stats, state = self._stats, self._parser.state

@@ -60,15 +60,15 @@ class World:
         self.all_gather_object(None)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Waits for all ranks at the end of the block. A `UserError` on any rank is raised on every rank."""
+    def together(self, kind: type[UserError] = UserError) -> Iterator[None]:
+        """Waits for all ranks at the end of the block. A `UserError` on any rank is raised on every rank, as `kind`."""
         failure = None
         try:
             yield
         except UserError as error:
             failure = error.as_dict()
         if failures := [each for each in self.all_gather_object(failure) if each]:
-            raise UserError(**failures[0])
+            raise kind(**failures[0])
 
     def run_on_main(self, work: Callable[[], T]) -> T:
         """Does the work on rank 0 alone, and gives every rank the result."""
@@ -107,12 +107,15 @@ class World:
         ):
             log.warning(f"This machine has {gpus} GPUs and {counted(self.local_size, 'rank')}. Start one rank per GPU.")
 
+    def empty_cache(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+
     def reset_memory_stats(self) -> None:
         """Releases the GPU's cached memory and resets its peak memory counter."""
+        self.empty_cache()
         if self.device.type != "cpu":
-            module = torch.get_device_module(self.device)
-            module.empty_cache()
-            module.reset_peak_memory_stats(self.device)
+            torch.get_device_module(self.device).reset_peak_memory_stats(self.device)
 
     def warm_up_collectives(self) -> None:
         """Runs each collective once to allocate its buffers, so that later readings of free memory account for them."""

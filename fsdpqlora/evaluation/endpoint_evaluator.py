@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.document import Side
+from fsdpqlora.data.encode import Origin
 from fsdpqlora.data.formats.examples import Example, Pair, Preference, SkippedRow
 from fsdpqlora.data.readers.cells import as_json
 from fsdpqlora.data.readers.rows import BadRow, Row
@@ -19,13 +21,15 @@ from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.asking import NO_ANSWER, EvalPromptEncoder
 from fsdpqlora.evaluation.endpoint import BadRequest, Endpoint
+from fsdpqlora.evaluation.evaluator import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS
 from fsdpqlora.evaluation.questions import prompt_style, read_as_prompts, reading_config, sources_of, with_prompt_files
-from fsdpqlora.evaluation.results import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, AnsweredRow, Result, scored_row
+from fsdpqlora.evaluation.results import Result
 from fsdpqlora.evaluation.run_data import encoder_of
-from fsdpqlora.evaluation.scores import Scorer
+from fsdpqlora.evaluation.source_rows import source_rows
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import served_text, split_reasoning
 from fsdpqlora.generation.streaming import Answer
+from fsdpqlora.metrics.base import Sample
 from fsdpqlora.system.logging import Progress, log
 
 
@@ -54,12 +58,16 @@ class EndpointEvaluator:
         sources = sources_of(config, has_dataset=True).evaluation
         self.data_name = " and ".join(source.name for source in sources)
         self.asked: list[_Asked] = []
+        self.samples: list[Sample] = []
         stats = DataStats()
         for source in sources:
             examples = SourceExamples(config, with_prompt_files(source), encoder.parser(source, stats), stats)
-            for place, example, _ in examples.read(lambda _: None):
+            for row, (place, example, _) in examples.with_rows():
+                rows = source_rows(Origin(place, row, example), config.train_on)
                 try:
-                    self.asked += _questions(example, encoder)
+                    for asked in _questions(example, encoder):
+                        self.asked.append(asked)
+                        self.samples.append(Sample(asked.text, asked.expected and asked.expected.text, next(rows)))
                 except BadRow as problem:
                     if config.on_bad_rows == "error":
                         raise UserError(f"{place}: {problem}", "--on_bad_rows skip leaves such rows out.") from None
@@ -71,8 +79,7 @@ class EndpointEvaluator:
             raise UserError(f"{self.data_name} has no prompt to ask a server.")
         if not run and stats.skipped:
             log.warning(f"{counted(sum(stats.skipped.values()), 'row')} of {self.data_name} are left out.")
-        self.expected = [asked.expected and asked.expected.text for asked in self.asked]
-        if not run and stats.unused_columns and not any(self.expected):
+        if not run and stats.unused_columns and not any(sample.expected for sample in self.samples):
             log.warning(read_as_prompts(self.data_name, stats))
         self._endpoint = endpoint
         self._model = model or endpoint.only_model()
@@ -86,16 +93,16 @@ class EndpointEvaluator:
         )
         return max(MIN_NEW_TOKENS, *lengths)
 
-    def run(self, scorer: Scorer, max_new_tokens: int, batch_size: int) -> Result:
-        rows: list[AnsweredRow] = []
+    def run(self, max_new_tokens: int, batch_size: int) -> Result:
+        rows: list[Sample] = []
         refusals = []
         with ThreadPool(min(batch_size, len(self.asked))) as pool, Progress("Asking", len(self.asked)) as progress:
             answers = pool.imap(partial(self._answer, max_new_tokens), self.asked)
-            for asked, expected, answer in zip(self.asked, self.expected, answers, strict=True):
+            for sample, answer in zip(self.samples, answers, strict=True):
                 if isinstance(answer, BadRequest):
                     refusals.append(f"prompt {len(rows) + 1}: {answer}")
                     answer = Answer("", "", stopped=False)
-                rows.append(scored_row(asked.text, expected, answer, scorer))
+                rows.append(replace(sample, answer=answer.text, reasoning=answer.reasoning, stopped=answer.stopped))
                 progress.advance()
         if len(refusals) == len(rows):
             raise UserError(f"Every prompt was refused, such as {refusals[0]}")
@@ -103,7 +110,7 @@ class EndpointEvaluator:
             log.warning(f"{counted(len(refusals), 'refused prompt')} will count as wrong, such as {refusals[0]}")
         if thinking := sum(1 for row in rows if row.reasoning and not row.answer and not row.stopped):
             log.warning(f"The reasoning of {counted(thinking, 'answer')} was cut off. Raise --max_new_tokens.")
-        return Result(self.name, None, None, rows, None)
+        return Result(self.name, rows)
 
     def _answer(self, max_new_tokens: int, asked: _Asked) -> Answer | BadRequest:
         path = "chat/completions" if "messages" in asked.body else "completions"

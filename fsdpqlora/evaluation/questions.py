@@ -1,7 +1,9 @@
 """Reads the prompts and expected answers for an evaluation, in the format that the run was trained on."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from itertools import chain, cycle, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +23,12 @@ from fsdpqlora.errors import UserError, counted, short_list
 from fsdpqlora.evaluation.asking import ANSWER_FLAGS, PROMPT_FLAGS, EvalPromptEncoder
 from fsdpqlora.evaluation.run_data import config_of, encoder_of, open_training_data, recorded_flags, training_config
 from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, key_of, target_spans
+from fsdpqlora.evaluation.source_rows import source_rows
 from fsdpqlora.export.trained_run import TrainedRun
+from fsdpqlora.metrics.base import SourceRow
 from fsdpqlora.system.logging import log
+
+RowSequence = tuple[Document, list[SourceRow]]  # a sequence, and a row for each of its answers
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Questions:
     sequences: list[np.ndarray]  # the loss is computed over these
     name: str
     prompt_keys: frozenset[int]
+    rows: list[SourceRow | None]  # for each question. Held-out examples have them only if they were asked for
 
     def equals(self, other: "Questions") -> bool:
         ours, theirs = (list(map(key_of, each.sequences)) for each in (self, other))
@@ -41,9 +48,10 @@ class AskedSequence(NamedTuple):
     tokens: np.ndarray  # tokenized as in training
     questions: list[Question]  # with the prompts that a server would build
     prompt_key: int  # 0 for a cached document
+    rows: Sequence[SourceRow] = ()  # for each question
 
 
-def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row) -> Questions:
+def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row, needs_rows: bool = False) -> Questions:
     """Reads `dataset`, or the run's own evaluation examples. `flags` are the explicit flags for reading data."""
     pretrained = run.spec.pretrained
     formats = run.record.prompt_formats
@@ -64,7 +72,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     else:
         name = "the run's held-out rows"
         data = _held_out(run, flags)
-        sequences = _held_out_questions(data, sources.training)
+        sequences = _held_out_questions(data, sources.training, needs_rows)
         prompt_keys = frozenset(data.held_out["eval"].prompt_keys().tolist())
     if not sequences:
         raise UserError(f"No good answer is among {name}.", "Pass a --dataset.")
@@ -74,15 +82,17 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row)
     shortest = len(encoder.tokenizing.start) + 2 if has_texts else 1
     asked = []
     answered = []
-    for tokens, questions, _ in sequences:
+    rows = []
+    for tokens, questions, _, own_rows in sequences:
         found = [each for each in questions if len(each.prompt) >= shortest]
+        rows += [row for each, row in zip_longest(questions, own_rows) if len(each.prompt) >= shortest]
         if questions[-1].expected:
             answered.append(tokens)
         if found and len(tokens) == encoder.context_length and tokens[-1, 1] not in (IGNORED, *stops):
             log.warning("An expected answer that the context cuts short gets no score.")
             found[-1] = Question(found[-1].prompt, None)
         asked += found
-    return Questions(asked, answered, name, prompt_keys)
+    return Questions(asked, answered, name, prompt_keys, rows)
 
 
 def reading_flags(dataset: Any, dataset_split: str | None, dataset_samples: int | None, flags: Row) -> Row:
@@ -139,17 +149,27 @@ def reading_config(
     return config_of(flags, explicit)
 
 
-def _with_questions(encoder: ServedPromptEncoder, documents: list[Document]) -> list[AskedSequence]:
+def _with_questions(encoder: ServedPromptEncoder, sequences: list[RowSequence]) -> list[AskedSequence]:
     """Returns each sequence with its questions, except for rejected answers."""
-    sequences = (each for document in documents for each in document.sequences())
-    asked = [(each, encoder.questions(each.tokens)) for each in sequences]
-    return [AskedSequence(each.tokens, found, each.prompt_key) for each, found in asked if each.side != Side.REJECTED]
+    asked = [(each, encoder.questions(each.tokens), rows) for each, rows in sequences]
+    return [
+        AskedSequence(each.tokens, found, each.prompt_key, rows[-len(found) :])
+        for each, found, rows in asked
+        if each.side != Side.REJECTED
+    ]
+
+
+def _sequences(encoder: ServedPromptEncoder, source: DataSource, stats: DataStats) -> Iterator[RowSequence]:
+    for origin, documents in encoder.by_row(source, stats):
+        rows = source_rows(origin, encoder.config.train_on)
+        for each in (each for document in documents for each in document.sequences()):
+            yield each, [next(rows) for _ in target_spans(each.tokens)]
 
 
 def _read(encoder: EvalPromptEncoder, source: DataSource, stats: DataStats) -> list[AskedSequence]:
     if "text" not in encoder.formats and "text_column" not in encoder.explicit:
         source = with_prompt_files(source)
-    sequences = _with_questions(encoder, list(encoder.documents(source, stats)))
+    sequences = _with_questions(encoder, list(_sequences(encoder, source, stats)))
     stats.report(source.name, encoder.context_length)
     if stats.unused_columns and sequences and not sequences[-1].questions[-1].expected:
         log.warning(read_as_prompts(source.name, stats))
@@ -188,7 +208,7 @@ def _held_out(run: TrainedRun, explicit: Row) -> TrainingData:
     return data
 
 
-def _held_out_questions(data: TrainingData, sources: list[DataSource]) -> list[AskedSequence]:
+def _held_out_questions(data: TrainingData, sources: list[DataSource], needs_rows: bool) -> list[AskedSequence]:
     held = [each for document in data.held_out["eval"].documents() for each in document.sequences()]
     stats = data.training.stats
     config = data.encoder.config
@@ -197,25 +217,28 @@ def _held_out_questions(data: TrainingData, sources: list[DataSource]) -> list[A
     # A prompt-completion pair that was rendered beforehand by a chat template counts as a chat with no turns.
     has_pairs = not USER_TURNS.keys().isdisjoint(stats.formats) or stats.turns < stats.formats.get("chat", 0)
     has_several_modes = any(turns < stats.turns for turns in stats.modes.values())
-    if not (trained_prompts or has_pairs or has_several_modes):
-        return _with_questions(encoder, held)
+    if not (trained_prompts or has_pairs or has_several_modes or needs_rows):
+        return _with_questions(encoder, [(each, []) for each in held])
 
-    # The cached tokens do not show where an answer begins or how it is prompted, so the examples are read again.
+    # The cached tokens do not show their row, or where an answer begins and how it is prompted. So they are read again.
     def identity(sequence: Document) -> bytes:
         return key_of(sequence.tokens[:, 0] if trained_prompts else sequence.tokens)
 
     wanted = {key_of(each.tokens[:, 0]) for each in held}
     wanted |= {key_of(question.prompt) for each in held for question in target_spans(each.tokens)}
     encoder = replace(encoder, wanted=None if trained_prompts and has_several_modes else wanted)
-    streams = [encoder.documents(source, DataStats()) for source in sources]
-    missing = set(map(identity, held))
-    again: dict[bytes, np.ndarray] = {}
-    for document in filter(None, chain.from_iterable(zip_longest(*streams))):
-        again |= {identity(each): each.tokens for each in document.sequences() if identity(each) in missing}
-        missing -= set(map(identity, document.sequences()))
+    streams = [_sequences(encoder, source, DataStats()) for source in sources]
+    missing = Counter(map(identity, held))  # equal examples may differ in their other columns
+    again: dict[bytes, list[RowSequence]] = {}
+    for sequence, rows in filter(None, chain.from_iterable(zip_longest(*streams))):
+        if (key := identity(sequence)) in missing:
+            again.setdefault(key, []).append((sequence, rows))
+            if len(again[key]) == missing[key]:
+                del missing[key]
         if not missing:  # a stream may go on for far longer
             break
-    if missing:
-        log.warning(f"No answer can be asked for in {counted(len(missing), 'held-out sequence')}, which get no score.")
-    found = [each._replace(tokens=again[identity(each)]) for each in held if identity(each) in again]
-    return _with_questions(encoder, found)
+    if lost := missing.keys() - again.keys():
+        log.warning(f"No answer can be asked for in {counted(len(lost), 'held-out sequence')}, which get no score.")
+    copies = {key: cycle(found) for key, found in again.items()}
+    found = [(each, *next(copies[identity(each)])) for each in held if identity(each) in copies]
+    return _with_questions(encoder, [(each._replace(tokens=read.tokens), rows) for each, read, rows in found])

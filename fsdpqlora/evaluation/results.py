@@ -1,122 +1,111 @@
-"""Evaluates one model on its questions, and holds the scored answers."""
+"""Holds one model's answers and their scores."""
 
 import math
 import re
-import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fsdpqlora.data.readers.rows import shared_length
-from fsdpqlora.evaluation.questions import Questions
-from fsdpqlora.evaluation.scores import Scorer
-from fsdpqlora.evaluation.trained_prompts import TrainedPrompts, count_trained_prompts
-from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.prompts import Prompter
-from fsdpqlora.generation.request import Request
-from fsdpqlora.generation.scheduling.scheduler import Scheduler
-from fsdpqlora.generation.streaming import Answer, read_answer
-from fsdpqlora.system.logging import Progress
+from fsdpqlora.errors import UserError
+from fsdpqlora.evaluation.trained_prompts import TrainedPrompts
+from fsdpqlora.metrics.base import Metric, Notes, Sample, Score, Scores
+from fsdpqlora.metrics.choice import Choice
+from fsdpqlora.metrics.summary import Interval, are_shares, interval, mean, ratio_interval
+from fsdpqlora.runs.record import RunRecord
 
-SCORES = {"loss": "Loss", "exact_match": "Exact match", "token_f1": "Token F1", "stopped": "Stopped"}
-MIN_NEW_TOKENS = 64
-DEFAULT_NEW_TOKENS = 256
-REASONING_TOKENS = 1024
+TITLES = {"loss": "Loss", "exact_match": "Exact match", "token_f1": "Token F1", "stopped": "Stopped"}
 
 
-class AnsweredRow(NamedTuple):
-    prompt: str  # as the model saw it
-    expected: str | None
-    answer: str
-    reasoning: str
-    stopped: bool
-    exact_match: bool | None
-    token_f1: float | None
+@dataclass
+class Result:
+    name: str
+    samples: list[Sample]
+    losses: Sequence[tuple[float, int]] = ()  # each sequence's sum, and its target tokens
+    # The next three are None for a server, and for the model before training.
+    folder: Path | None = None
+    record: RunRecord | None = None
+    trained_prompts: TrainedPrompts | None = None
+    is_baseline: bool = False
+    notes: Notes = field(default_factory=Notes)
+
+    # `score` fills these in.
+    scores: Scores = field(default_factory=dict)
+    confusion: dict[str, dict[str, int]] | None = None
+
+    def score(self, metrics: Sequence[Metric]) -> UserError | None:
+        """Returns the first error of a metric. That metric then gives no scores, and the others still do."""
+        errors = []
+        for metric in metrics:
+            try:
+                self.scores[metric.name] = metric.score(self.samples, self.notes)
+            except UserError as error:
+                self.scores[metric.name] = [None] * len(self.samples)
+                errors.append(error)
+            if isinstance(metric, Choice):
+                self.confusion = metric.confusion(self.samples)
+        self.scores["stopped"] = [sample.stopped for sample in self.samples]
+        return errors[0] if errors else None
+
+    def trained_prompts_in_words(self) -> str:
+        noun = "prompt" if self.samples else "text"
+        return self.trained_prompts.in_words(self.name, noun) if self.trained_prompts else ""
+
+    def means(self) -> dict[str, float | None]:
+        """Returns each score's mean, or None for a score that no example has."""
+        targets = sum(count for _, count in self.losses)
+        loss = math.fsum(total for total, _ in self.losses) / targets if targets else math.nan
+        means = {name: mean(scores) for name, scores in self.scores.items()}
+        logged = {name: mean(values) for name, values in self.notes.values.items() if name not in means}
+        return {"loss": loss if math.isfinite(loss) else None} | means | logged
+
+    def intervals(self) -> dict[str, Interval | None]:
+        loss = ratio_interval([total for total, _ in self.losses], [count for _, count in self.losses])
+        intervals = {name: interval(scores) for name, scores in self.scores.items()}
+        return {"loss": loss and (max(0.0, loss[0]), loss[1])} | intervals
+
+    def lines(self) -> list[dict[str, Any]]:
+        """Returns the lines of answers.jsonl."""
+        columns = self.notes.columns | self.scores
+        return [
+            {"model": self.name, "row": number + 1}
+            | {key: getattr(sample, key) for key in ("prompt", "expected", "answer", "reasoning", "stopped")}
+            | {name: values[number] for name, values in columns.items()}
+            for number, sample in enumerate(self.samples)
+        ]
 
 
 @dataclass(frozen=True)
-class Result:
-    name: str
-    folder: Path | None  # has the run's metrics. None for a server, and for the model before training
-    loss: float | None
-    rows: list[AnsweredRow]
-    trained_prompts: TrainedPrompts | None  # None without a `folder`
-    is_baseline: bool = False
+class Evaluation:
+    """Holds all models' results on one dataset."""
 
-    def trained_prompts_in_words(self) -> str:
-        noun = "prompt" if self.rows else "text"
-        return self.trained_prompts.in_words(self.name, noun) if self.trained_prompts else ""
+    results: list[Result]
+    main_metric: str  # decides what a miss is
+    data_name: str
+    match: str | None
+    max_new_tokens: int
+    folder: Path
 
-    def scores(self) -> dict[str, Any]:
-        """Returns each score's mean, or None for a score that no example has."""
-        scores = {"loss": self.loss if self.loss is not None and math.isfinite(self.loss) else None}
-        for name in ("exact_match", "token_f1", "stopped"):
-            values = [value for row in self.rows if (value := getattr(row, name)) is not None]
-            scores[name] = statistics.fmean(values) if values else None
-        return scores
+    @cached_property
+    def names(self) -> list[str]:
+        return list({name: None for result in self.results for name in result.means()})
 
-    def shown_scores(self) -> list[str]:
-        return [
-            "-" if value is None else format(value, ".4f" if name == "loss" else ".1%")
-            for name, value in self.scores().items()
-        ]
+    @cached_property
+    def shares(self) -> set[str]:
+        """Returns the names of the scores that all lie between 0 and 1."""
+        return {name for name in self.results[0].scores if all(are_shares(each.scores[name]) for each in self.results)}
 
+    def shown(self, name: str, value: Score) -> str:
+        """Formats a share as a percentage, and any other score as a number."""
+        return "-" if value is None else format(value, ".1%" if name in self.shares else ".4f")
 
-class Evaluator:
-    """Scores a run's answers to its questions."""
-
-    def __init__(self, name: str, trained_run: TrainedRun, questions: Questions) -> None:
-        self.name = name
-        self.trained_run = trained_run
-        self.questions = questions
-        self._ends = trained_run.spec.pretrained.files.stop_tokens(trained_run.end_tokens)
-        self._prompter = Prompter.for_reading(trained_run)
-        self.expected = [
-            read_answer(self._prompter, prompt, expected, self._ends).text if expected else None
-            for prompt, expected, _ in questions.asked
-        ]
-
-    def default_new_tokens(self) -> int:
-        lengths = (
-            (2 * len(expected) if expected else DEFAULT_NEW_TOKENS) + REASONING_TOKENS * adds_reasoning
-            for _, expected, adds_reasoning in self.questions.asked
-        )
-        return max([MIN_NEW_TOKENS, *lengths])
-
-    def requests(self, max_new_tokens: int) -> list[Request]:
-        """Returns a request for each prompt, and then one for the loss of each sequence."""
-        asked = [Request(question.prompt, max_new_tokens) for question in self.questions.asked]
-        return asked + [
-            Request(ids, 0, labels=labels) for ids, labels in (each.T.tolist() for each in self.questions.sequences)
-        ]
-
-    def run(self, scheduler: Scheduler, scorer: Scorer, max_new_tokens: int) -> Result:
-        """Scores the model that `scheduler` runs."""
-        run = self.trained_run
-        requests = self.requests(max_new_tokens)
-        # Neighbours with a common prefix share its pages, and the loss finds its prompt's still in the cache.
-        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
-        completions = {}
-        with Progress("Answering", len(requests)) as progress:
-            for place, completion in scheduler.complete(requests[index] for index in order):
-                completions[order[place]] = completion
-                progress.advance()
-        rows = []
-        for index, expected in enumerate(self.expected):
-            prompt = requests[index].prompt
-            answer = read_answer(self._prompter, prompt, completions[index].tokens, self._ends)
-            text = self._prompter.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
-            rows.append(scored_row(text, expected, answer, scorer))
-        logprobs = [each for index in range(len(rows), len(requests)) for each in completions[index].logprobs]
-        loss = -math.fsum(logprobs) / len(logprobs) if logprobs else None
-        if not run.is_trained:
-            return Result(self.name, None, loss, rows, None, is_baseline=True)
-        return Result(self.name, run.folder, loss, rows, count_trained_prompts(run, self.questions))
-
-
-def scored_row(prompt: str, expected: str | None, answer: Answer, scorer: Scorer) -> AnsweredRow:
-    score = None if expected is None else scorer.score(answer.text, expected)
-    return AnsweredRow(prompt, expected, *answer, *score or (None, None))
+    def misses(self, result: Result) -> list[int]:
+        """Returns the numbers of the samples below full marks, the worst first. Without shares, the best has those."""
+        scores = {number: each for number, each in enumerate(result.scores[self.main_metric]) if each is not None}
+        best = 1 if self.main_metric in self.shares else max(scores.values(), default=0)
+        return sorted((number for number, score in scores.items() if score < best), key=scores.__getitem__)
 
 
 def without_template_text(prompts: list[str]) -> list[str]:

@@ -17,6 +17,7 @@ from fsdpqlora.errors import UserError, counted, short_list
 from fsdpqlora.evaluation.asking import RETRIED_REASONS, EvalPromptEncoder, EvalPromptParser
 from fsdpqlora.evaluation.questions import prompt_style, reading_config, sources_of, with_prompt_files
 from fsdpqlora.evaluation.run_data import encoder_of
+from fsdpqlora.evaluation.source_rows import cells_of
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import encode_chat_prompt, encode_pair_prompt
 from fsdpqlora.system.logging import log
@@ -49,7 +50,7 @@ def read_prompt_rows(run: TrainedRun, dataset: str, explicit: Row, system: str |
             if config.on_bad_rows == "error" and prompt.reason != "empty":
                 raise UserError(f"{place}: {prompt}", "--on_bad_rows skip leaves such rows without an answer.")
             problems.append(f"{place}: {prompt}")
-        rows.append(PromptRow(_cells_of(row), None if isinstance(prompt, BadRow) else prompt))
+        rows.append(PromptRow(cells_of(row), None if isinstance(prompt, BadRow) else prompt))
     roles = stats.roles_by_column()
     used = [column for column, role in roles.items() if role not in NOT_ASKED]
     others = f", and not from {short_list(roles.keys() - set(used), 8)}" if len(used) < len(roles) else ""
@@ -112,9 +113,3 @@ def _prompt_of(example: Example, encoder: EvalPromptEncoder, system: str | None,
     if limit and len(prompt) >= limit:
         raise BadRow("too long", f"its prompt has {len(prompt):,} tokens, and the model has {limit:,} positions.")
     return prompt
-
-
-def _cells_of(row: Any) -> Row:
-    if isinstance(row, BadRow):
-        return {}
-    return row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "text": row}

@@ -1,5 +1,6 @@
 """Counts the evaluation prompts that are also in a run's training data, because scores on them are inflated."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from fsdpqlora.evaluation.questions import Questions
 from fsdpqlora.evaluation.run_data import open_training_data, training_config
 from fsdpqlora.export.trained_run import TrainedRun, find_starting_adapter
 from fsdpqlora.runs.record import read_record
-from fsdpqlora.system.logging import log
+from fsdpqlora.system.logging import quiet_below
 
 
 class TrainedPrompts(NamedTuple):
@@ -34,15 +35,8 @@ class TrainedPrompts(NamedTuple):
 
 def count_trained_prompts(run: TrainedRun, questions: Questions) -> TrainedPrompts:
     """Searches the run's data, and the data of the earlier runs that it continues through `--init_adapter`."""
-
-    def drop(record: object) -> bool:
-        return False
-
-    log.addFilter(drop)  # training has already shown the warnings about this data
-    try:
+    with quiet_below(logging.ERROR):  # training has already shown the warnings about this data
         stages = list(_data_of_each_stage(run))
-    finally:
-        log.removeFilter(drop)
     keys = np.array(sorted(questions.prompt_keys), np.int64)
     read = [stage for stage in stages if stage]
     if not read:

@@ -10,6 +10,7 @@ import yaml
 
 from fsdpqlora.config.defaults import optimizer_defaults
 from fsdpqlora.config.flags import RESULT_FLAGS, Flags, as_arguments, method_name
+from fsdpqlora.config.metric_names import metric_names
 from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.config.types import listed
 from fsdpqlora.errors import counted
@@ -43,6 +44,7 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 """
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's --max-lora-rank, from its default up
 ALWAYS_SHOWN = ("model_name", "train_type", "dataset", "lr", "rows_per_step", "context_length")
+SCORE_ROWS = (("first_eval", "Evaluation", " before training"), ("eval", "Evaluation", ""), ("test", "Test", ""))
 STEP_FLAGS = ("batch_size", "gradient_accumulation_steps", "rows_per_step", "num_epochs", "max_steps", "on_bad_rows")
 
 
@@ -109,6 +111,7 @@ def model_card(record: RunRecord, name: str) -> str:
         header["base_model"] = record.base_model
     results = {
         "Steps": f"{record.steps:,} of {counted(record.rows_per_step, 'example')}",
+        "Stopped early": record.planned_steps and f"of {counted(record.planned_steps, 'planned step')}",
         "Last training loss": record.loss,
         "Evaluation loss before training": record.first_eval_loss,
         "Evaluation loss": record.eval_loss,
@@ -118,6 +121,12 @@ def model_card(record: RunRecord, name: str) -> str:
             for prefix, title in (("", "Last training"), ("eval_", "Evaluation"), ("test_", "Test"))
             for figure in ("accuracy", "margin")
         },
+        **{
+            f"{title} {_code(metric)}{when}": record.extra.get(f"{prefix}_{metric}")
+            for metric in metric_names(record.config.metric)
+            for prefix, title, when in SCORE_ROWS
+        },
+        "Loss": record.custom_objective and f"{_code(record.custom_objective['name'])}, from Python",
         "Computed on": f"{record.world_size} x {record.device_name}, in {record.precision}",
         "Prompt format": ", ".join(record.prompt_formats),
     }

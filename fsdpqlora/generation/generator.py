@@ -4,7 +4,7 @@ A replica is the ranks that together hold one copy of the model: all ranks under
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,12 +24,23 @@ from fsdpqlora.generation.shards.switch import on_shards
 from fsdpqlora.generation.step import PAGE_TOKENS, ChunkResult, Step
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.hf.rope import RopeLengths
+from fsdpqlora.system.logging import Progress
 
 
 class Generator:
     """Holds no memory between its rounds, and changes nothing that training depends on."""
 
-    def __init__(self, model: Model, world: World, mode: CacheMode, limits: Limits, ends: list[int]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        world: World,
+        mode: CacheMode,
+        limits: Limits,
+        ends: list[int],
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """All ranks call `check` before each step. If it raises on one, it must raise on all."""
+        self._check = check
         self._model = model
         self._world = world
         self._mode = mode
@@ -47,10 +58,8 @@ class Generator:
                 check_room(request.prompt, self._max_len + (request.labels is not None))
         completions = []
         if world.is_main:
-            with self.leading() as scheduler:
-                completions = list(map(scheduler.add, requests))
-                while scheduler.is_busy:
-                    scheduler.step()
+            with self.leading() as scheduler, Progress("Answering", len(requests)) as progress:
+                completions = scheduler.complete_all(requests, progress.advance)
         else:
             self.follow()
         return world.broadcast(completions)
@@ -87,6 +96,7 @@ class Generator:
 
     def _run(self, decoder: Decoder, steps: list[Step]) -> list[list[ChunkResult]]:
         """Returns, on rank 0, each replica's results. Only a replica's first rank computes logits and samples."""
+        self._check()
         world = self._world
         step = steps[world.rank // self._peers.size]
         results = []

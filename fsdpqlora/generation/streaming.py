@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 
 def read_answer(prompter: Prompter, prompt: list[int], new: list[int], ends: list[int]) -> Answer:
-    stopped = new[-1] in ends
+    stopped = bool(new) and new[-1] in ends
     written = decode_continuation(prompter.tokenizer, prompt, new[:-1] if stopped else new)
     reasoning, text = prompter.read(written, stopped)
     return Answer(text, reasoning, stopped)

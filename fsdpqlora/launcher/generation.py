@@ -29,7 +29,7 @@ from fsdpqlora.export.trained_run import RunSource, TrainedRun
 from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.inference import load_run
-from fsdpqlora.launcher.processes import start_ranks
+from fsdpqlora.launcher.processes import describe_exit, start_ranks
 from fsdpqlora.launcher.worker import exit_with_parent
 from fsdpqlora.planning.generation import Demand
 from fsdpqlora.planning.machine import staying_within
@@ -187,13 +187,10 @@ class _Followers:
         time.sleep(seconds if self._processes else 0)
         codes = {rank: code for rank, process in enumerate(self._processes, 1) if (code := process.poll()) is not None}
         for rank, code in sorted(codes.items(), key=lambda item: item[1]):  # a signal is the cause of any other exit
-            if code < 0:
-                hint = " That is usually the system running out of RAM." if code == -signal.SIGKILL else ""
-                return RankError(f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
-            with suppress(OSError):
-                report = (self._scratch / f"rank-{rank}").read_text()
+            if code >= 0 and (file := self._scratch / f"rank-{rank}").exists():
+                report = file.read_text()
                 return UserError(report) if code == 2 else RankError(f"rank {rank} failed:\n{report}")
-            return RankError(f"rank {rank} exited with status {code}.")
+            return RankError(describe_exit(rank, code))
         return None
 
     def _watch(self) -> None:

@@ -1,6 +1,7 @@
 """Starts one process for each rank of this machine, with the variables that torchrun would set."""
 
 import os
+import signal
 import socket
 import sys
 from contextlib import ExitStack
@@ -37,6 +38,17 @@ def start_ranks(
     return processes
 
 
+def python_path() -> dict[str, str]:
+    """Returns the variable with which a child process imports what this one would."""
+    return {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
+
+
+def describe_exit(rank: int, code: int) -> str:
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    hint = " That is usually the system running out of RAM." if code == -signal.SIGKILL else ""
+    return f"rank {rank} {how}.{hint}"
+
+
 def _shared_environment(config: MachineFlags, count: int, stack: ExitStack) -> dict[str, str]:
     address = config.master_addr or "localhost"
     environment = os.environ | {
@@ -44,7 +56,7 @@ def _shared_environment(config: MachineFlags, count: int, stack: ExitStack) -> d
         "LOCAL_WORLD_SIZE": str(count),
         "MASTER_ADDR": address,
         "MASTER_PORT": str(_reserve_port(address, config.master_port, stack)),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        **python_path(),
     }
     if count > 1 or usable_cores() < (os.cpu_count() or 1):  # torch would use all of the host's cores
         environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))

@@ -2,10 +2,12 @@
 
 import json
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -14,11 +16,18 @@ from typing import Any
 
 import psutil
 
-from fsdpqlora.config.flags import Config, MachineFlags, explicit_flags
+from fsdpqlora.config.flags import Config, MachineFlags, check_scoring_flags, explicit_flags, with_flags
+from fsdpqlora.config.metric_names import metric_specs
 from fsdpqlora.config.sections import DataConfig, ModelConfig, section
+from fsdpqlora.config.types import listed
 from fsdpqlora.distributed.cluster_env import adopt_launcher
 from fsdpqlora.errors import RankError, Stopped, UserError
-from fsdpqlora.launcher.processes import start_ranks
+from fsdpqlora.extensions.callback import Callback
+from fsdpqlora.extensions.importing import check_files
+from fsdpqlora.extensions.objective import Objective
+from fsdpqlora.extensions.user_code import NO_CODE, Metrics, UserCode, pack, split_metrics
+from fsdpqlora.launcher.output import UNBUFFERED, output_pipes
+from fsdpqlora.launcher.processes import describe_exit, start_ranks
 from fsdpqlora.runs.first_stage import with_first_stage
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.naming import folder_of
@@ -30,23 +39,50 @@ from fsdpqlora.system.signals import STOP_SIGNALS, handling_stop_signals
 REPORT_BYTES = 2**15
 
 
-def train(config: Config) -> dict[str, Any]:
+class Run(dict[str, Any]):
+    """Holds the contents of a `run.json`. It also serves as the path of the run's folder."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def train(
+    config: Config, *, callbacks: Iterable[Callback] = (), objective: Objective | None = None, metrics: Metrics = ()
+) -> Run:
     """Runs the training that `config` describes, and returns the contents of its `run.json`.
+
+    `metrics` are values of `--metric` or functions, and follow those in `config`. Each rank gets its own copy of the
+    callbacks and the objective. After a finished run, the callbacks here have the attributes of rank 0's copies.
 
     Raises `UserError` for what the caller can fix, and `RankError` if a rank that this call started fails. On SIGTERM,
     SIGINT or SIGUSR1, it saves a checkpoint and raises `KeyboardInterrupt`; the same call then resumes.
     """
     from fsdpqlora.data.readers.in_memory import hold_rows, with_rows_in_files
 
-    config = with_first_stage(with_rows_in_files(config))
+    specs, functions = split_metrics(metrics)
+    code = UserCode([callbacks] if isinstance(callbacks, Callback) else list(callbacks), objective, functions)
+    config = with_rows_in_files(config)
+    if specs:
+        config = with_flags(config, metric=[*listed(config.metric), *specs])
+    if objective and not config.output_dir:  # another loss makes another run
+        config = with_flags(config, output_dir=f"{folder_of(with_first_stage(config))}-{type(objective).__name__}")
+    config = with_first_stage(config)
     _held = hold_rows(config)
+    run = Run(_launch(config, code))
+    run.folder = folder_of(config).absolute()
+    return run
+
+
+def _launch(config: Config, code: UserCode) -> dict[str, Any]:
     machine = section(MachineFlags, config)
     if not _has_process_group():
         adopt_launcher(machine)
     if _has_process_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         from fsdpqlora.launcher.worker import run_rank
 
-        return run_rank(config)
+        return run_rank(config, code)
     from fsdpqlora.data.readers.resolve import find_sources
     from fsdpqlora.weights.locate import ModelFiles
 
@@ -56,15 +92,19 @@ def train(config: Config) -> dict[str, Any]:
         folder.check_usable(ModelConfig.of(config), lock)
         resume = ResumeState.find(folder, config)
     flags = resume.with_saved_flags(config) if resume else config
+    if resume:
+        resume.check_code_is_named(config)
+    check_scoring_flags(flags)
+    check_files(metric_specs(flags.metric))
     find_sources(section(DataConfig, flags))
     model = ModelConfig.of(flags)
     ModelFiles.locate(resume.with_saved_commit(model) if resume else model)
     if config.device == "cpu":  # this process then need not import torch
-        return _run_ranks(config, max(1, config.world_size))
+        return _run_ranks(config, code, max(1, config.world_size))
     with importing_libraries():
         from fsdpqlora.distributed.devices import count_ranks
 
-    return _run_ranks(config, count_ranks(machine))
+    return _run_ranks(config, code, count_ranks(machine))
 
 
 def _has_process_group() -> bool:
@@ -72,20 +112,26 @@ def _has_process_group() -> bool:
     return distributed is not None and distributed.is_initialized()
 
 
-def _run_ranks(config: Config, count: int) -> dict[str, Any]:
+def _run_ranks(config: Config, code: UserCode, count: int) -> dict[str, Any]:
     signals: list[int] = []
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fsdpqlora-")))
         (scratch / "config.json").write_text(json.dumps(explicit_flags(config)))
+        if code != NO_CODE:  # only this user can open the folder, and it is removed when the run ends
+            (scratch / "code.pickle").write_bytes(pack(code))
         reports = [scratch / f"rank-{rank}.json" for rank in range(count)]
         for report in reports:
             report.write_text(" " * REPORT_BYTES)  # reserve space, because the disk may be full when a rank fails
         stack.enter_context(handling_stop_signals(partial(_on_signal, signals)))
         machine = section(MachineFlags, config)
-        ranks = start_ranks("fsdpqlora.launcher.worker", [str(scratch)], count, machine, stack, {}, stdin=PIPE)
+        pipes = output_pipes(stack) | {"stdin": PIPE}
+        ranks = start_ranks("fsdpqlora.launcher.worker", [str(scratch)], count, machine, stack, UNBUFFERED, **pipes)
         status = "failed"
         try:
-            return _wait(ranks, reports, signals)
+            record = _wait(ranks, reports, signals)
+            if code.callbacks:
+                code.update_callbacks(pickle.loads((scratch / "callbacks.pickle").read_bytes()))
+            return record
         except KeyboardInterrupt:
             status = "stopped"
             raise
@@ -130,9 +176,7 @@ def _first_failure(ranks: list[Popen[bytes]], reports: list[Path]) -> BaseExcept
         if (code := process.poll()) and not read_json_or_empty(report):
             if -code in STOP_SIGNALS:  # a rank catches these signals only while it has unsaved progress
                 return Stopped("Stopped. No step is lost, and the same command resumes.")
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            hint = " That is usually the system running out of RAM." if code == -signal.SIGKILL else ""
-            return RankError(f"rank {rank} {how}.{hint} The same command resumes from the last checkpoint.")
+            return RankError(f"{describe_exit(rank, code)} The same command resumes from the last checkpoint.")
     outcomes: list[dict[str, Any]] = [
         read_json_or_empty(report) | {"rank": rank} for rank, report in enumerate(reports)
     ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -14,12 +15,13 @@ from typing import Any, NoReturn
 from fsdpqlora.config.flags import Config, MachineFlags
 from fsdpqlora.config.sections import PlanConfig, section
 from fsdpqlora.errors import Stopped, UserError
+from fsdpqlora.extensions.user_code import NO_CODE, UserCode, unpack
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.process import importing_libraries, set_process_defaults, set_torch_defaults
 from fsdpqlora.system.signals import STACKS
 
 
-def run_rank(config: Config) -> dict[str, Any]:
+def run_rank(config: Config, code: UserCode) -> dict[str, Any]:
     set_torch_defaults()
     with importing_libraries():
         from fsdpqlora.distributed.rendezvous import join_world  # torch reads its environment variables on import
@@ -35,7 +37,7 @@ def run_rank(config: Config) -> dict[str, Any]:
         if config.world_size == -1:
             world.warn_of_idle_gpus()
         try:
-            return run(config, world).as_json()
+            return run(config, world, code).as_json()
         except Stopped:
             world.barrier()  # a launcher kills the remaining ranks as soon as any rank exits
             raise
@@ -64,15 +66,18 @@ def _main(scratch: Path) -> NoReturn:
     os.environ[STACKS] = str(report.with_suffix(".stacks"))
     outcome: dict[str, Any]
     try:
-        outcome = {"result": run_rank(Config(**json.loads((scratch / "config.json").read_text())))}
+        code = unpack(file.read_bytes()) if (file := scratch / "code.pickle").exists() else NO_CODE
+        outcome = {"result": run_rank(Config(**json.loads((scratch / "config.json").read_text())), code)}
+        if code.callbacks and os.environ["RANK"] == "0":
+            (scratch / "callbacks.pickle").write_bytes(pickle.dumps(code.callback_attributes()))
     except UserError as error:
         outcome = {"kind": "UserError", "error": error.as_dict()}
     except Stopped as stop:
         outcome = {"kind": "Stopped", "error": str(stop)}
     except Exception:
         outcome = {"kind": "crash", "error": traceback.format_exc().rstrip()}
-    with report.open("r+") as file:  # overwrite the space that the launcher reserved
-        file.write(json.dumps(outcome | {"time": time.monotonic()}))
+    with report.open("r+") as reserved:  # overwrite the space that the launcher reserved
+        reserved.write(json.dumps(outcome | {"time": time.monotonic()}))
     with suppress(OSError):
         sys.stdout.flush()
     # An orderly exit could wait for a collective that the other ranks will never join.

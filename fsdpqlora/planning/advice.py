@@ -34,12 +34,14 @@ def replan(planner: Planner, config: Config, workload: Workload, machine: Machin
     if structure := {flag: value for flag, value in changes.items() if flag in STRUCTURE_FLAGS}:
         precision = precision_named(structure.get("precision", spec.precision.name))
         changed = replace(spec, config=replace(spec.config, **structure), precision=precision)
-        planner = Planner(changed, planner.objective)
+        planner = Planner(changed, planner.objective, planner.answering)
     return planner.plan(plan_config, workload, machine)
 
 
 def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan: Plan) -> list[str]:
     """Returns changes that each make the run fit. The changes that do not affect the result come first."""
+    if plan.trains_within_memory:
+        return ["a lower --max_new_tokens", "shorter evaluation prompts", "no --metric"]
     machine = plan.machine
     spec = planner.spec
     recipe = recipe_of(config)

@@ -96,10 +96,15 @@ class GenerationPlan:
         }
 
 
+def for_generating(spec: ModelSpec) -> ModelSpec:
+    """Returns a run's model without the settings that only training uses."""
+    return replace(spec, config=replace(spec.config, int8_matmul=False, router_aux_loss_coef=0))
+
+
 def plan_generation(spec: ModelSpec, mode: CacheMode, demand: Demand, machine: Machine) -> GenerationPlan:
     """Returns the first plan that fits, from the fastest kind down. If none fits, it returns the smallest."""
     shard_counts = {"ddp": [1], "full_shard": [machine.ranks], "auto": sorted({1, machine.ranks})}[demand.strategy]
-    layout_for = cache(partial(_Layout, spec, mode, demand, machine))
+    layout_for = cache(partial(GenerationLayout, spec, mode, demand, machine))
     tokens = min(demand.sequences * demand.context, max(demand.context, BATCH_TOKENS))
     rooms = _Room(tokens, min(demand.sequences, BATCH_SEQUENCES)), _Room(demand.context, 1)
     tried = []
@@ -121,7 +126,7 @@ def _shortfall(plan: GenerationPlan) -> float:
     return max(0, on_the_gpu) + max(0, plan.host - plan.machine.host_memory)
 
 
-class _Layout:
+class GenerationLayout:
     """Plans for one number of shards."""
 
     def __init__(self, spec: ModelSpec, mode: CacheMode, demand: Demand, machine: Machine, shards: int) -> None:
@@ -183,6 +188,29 @@ class _Layout:
         counts = range(1, streamable + 1)
         fewest = bisect_left(counts, True, key=lambda on_disk: streaming(on_disk).fits)
         return streaming(counts[fewest]) if fewest < streamable else streaming(streamable, prefetches=False)
+
+    def beside(self, policy: MemoryPolicy, held: int, host: int) -> GenerationPlan:
+        """Plans for a model that a run has placed, and that holds `held` bytes of a GPU and `host` bytes of RAM."""
+        machine = self._machine
+        # Unlike a model that only generates, this one may have to fetch its attention beside its experts.
+        fetched = (2 * self._layers[index].frozen + self._moved_bytes(index)[1] for index in self._away(policy))
+        device = {
+            "training": held,
+            "gathered_adapters": self._gathered,
+            "gathered_layers": max(fetched, default=0) + 2 * max(self._expert_bytes) * self.gathers_experts,
+            "working": self._trace.working + SMALL_TENSORS,
+        }
+        if machine.gpu_memory:
+            free = machine.gpu_memory - sum(device.values())
+        else:
+            free = (machine.host_memory - host) // machine.local_ranks - sum(device.values())
+        # No dry run tries this plan, and running out of memory would end the run, so the cache leaves a margin.
+        limits = self._limits(free * 2 // 3, _Room(self._demand.context, 1))
+        wanted = self._demand.sequences * math.ceil(self._demand.context / PAGE_TOKENS) * PAGE_TOKENS
+        limits = replace(limits, cache_tokens=min(limits.cache_tokens, wanted))
+        device["kv_cache"] = self._cache_bytes(limits)
+        host += 0 if machine.gpu_memory else sum(device.values()) * machine.local_ranks
+        return self._finished(policy, limits, device, host)
 
     def _bytes_of_experts(self, kind: int) -> int:
         modules = (module for module in self._proxy.blocks[kind].modules() if isinstance(module, Experts))
@@ -247,8 +275,15 @@ class _Layout:
             host += CPU_PROCESS + sum(device.values())
             free = (machine.host_memory // machine.local_ranks - host) // 2
         limits = self._limits(free, room)
-        device["kv_cache"] = limits.cache_tokens * self._token_cost + limits.sequences * trace.state_bytes
+        device["kv_cache"] = self._cache_bytes(limits)
         host += 0 if machine.gpu_memory else device["kv_cache"]
+        return self._finished(policy, limits, device, host * machine.local_ranks)
+
+    def _cache_bytes(self, limits: Limits) -> int:
+        return limits.cache_tokens * self._token_cost + limits.sequences * self._trace.state_bytes
+
+    def _finished(self, policy: MemoryPolicy, limits: Limits, device: dict[str, int], host: int) -> GenerationPlan:
+        machine = self._machine
         batch = max(1, min(limits.sequences, limits.cache_tokens // self._demand.projected_tokens))
         return GenerationPlan(
             machine=machine,
@@ -257,7 +292,7 @@ class _Layout:
             policy=policy,
             limits=limits,
             device=device,
-            host=host * machine.local_ranks,
+            host=host,
             tokens_per_second=batch * machine.ranks / self._shards / self._step_seconds(policy, batch),
             one_answer_tokens_per_second=1 / self._step_seconds(policy, 1),
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fsdpqlora.config.flags import Strategy
 from fsdpqlora.model.cache.describe import ModelSizes
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
+from fsdpqlora.planning.generation import GenerationPlan
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.memory import MemoryUse
 from fsdpqlora.weights.cache.storage import Storage
@@ -27,6 +28,7 @@ class Plan:
     merged: int  # the bytes of the model that `merge` writes
     step_tokens: float  # on average
     step_seconds: float = 0  # a projection
+    generation: GenerationPlan | None = None  # for a run that generates between its steps
 
     @property
     def tokens_per_second(self) -> float:
@@ -64,8 +66,12 @@ class Plan:
         return self.gpu_bytes <= (self.machine.gpu_memory or 0)
 
     @property
-    def fits(self) -> bool:
+    def trains_within_memory(self) -> bool:
         return self.fits_the_gpu and self.host_bytes <= self.machine.host_memory
+
+    @property
+    def fits(self) -> bool:
+        return self.trains_within_memory and (not self.generation or self.generation.fits)
 
     @property
     def shortfall(self) -> float:

@@ -13,6 +13,7 @@ from fsdpqlora.model.cache.describe import ModelSizes, base_on_meta
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
+from fsdpqlora.planning.between_steps import Answering, BetweenSteps
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel
 from fsdpqlora.planning.plan import Plan
@@ -38,8 +39,9 @@ class Layout(NamedTuple):
 class Planner:
     """Plans for one model. It caches the model's traces between plans."""
 
-    def __init__(self, spec: ModelSpec, objective: Objective) -> None:
+    def __init__(self, spec: ModelSpec, objective: Objective, answering: Answering | None = None) -> None:
         self.spec = spec
+        self.answering = answering
         self.objective = objective
         self._proxies = cache(partial(ProxyModel, spec))
         self._tracers = cache(lambda expert_shards: Tracer(self._proxies(expert_shards), objective))
@@ -56,11 +58,18 @@ class Planner:
     def _trace(self, inputs: TraceInputs) -> Trace:
         return self._tracers(inputs.expert_shards).trace(inputs)
 
-    def plan(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
-        """Returns the fastest settings that fit or, if nothing fits, the settings that come closest.
+    @cached_property
+    def _between_steps(self) -> BetweenSteps | None:
+        return self.answering and BetweenSteps(self.spec, self.answering, self.proxy)
 
-        The disk is the last resort, because its speed is the least certain of the assumptions.
-        """
+    def plan(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
+        """Returns the fastest settings that fit or, if nothing fits, the settings that come closest."""
+        plan_steps = partial(self._plan_steps, workload=workload, machine=machine)
+        plan = plan_steps(config)
+        return self._between_steps.make_room(plan, config, plan_steps) if self._between_steps else plan
+
+    def _plan_steps(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
+        """The disk is the last resort, because its speed is the least certain of the assumptions."""
         if config.slice_tokens and not self.proxy.model.sliceable:
             raise UserError(
                 "--slice_tokens needs experts or an MLP like Llama's, and this model has neither.", "Leave it out."

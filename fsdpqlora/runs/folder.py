@@ -16,7 +16,7 @@ from typing import Any
 from fsdpqlora.config.flags import logs_to
 from fsdpqlora.config.sections import ModelConfig, TrainerConfig
 from fsdpqlora.errors import UserError, explaining_write_errors, short_list
-from fsdpqlora.runs.file_names import LOGS, REFERENCE, WEIGHTS
+from fsdpqlora.runs.file_names import LOGS, REFERENCE, SAMPLES, WEIGHTS
 from fsdpqlora.runs.own_files import foreign_files, has_been_edited, is_own_checkpoint, own_files
 from fsdpqlora.runs.record import RunRecord, read_record
 from fsdpqlora.runs.subfolders import partial_folder, recover_folder, remove_folder
@@ -93,6 +93,7 @@ class RunFolder:
         """
         record = self.read() or RunRecord(status="finished")
         names = ["run.json", "metrics.jsonl", "loss.png", *also, *([".wandb-step"] if logs_to(config, "wandb") else [])]
+        names += [SAMPLES] if config.metrics else []
         if config.save_model:
             names += [*result, *LOADED_WITH_A_RESULT, *filter(WEIGHTS.fullmatch, self._names())]
         taken = self._taken(names, record)

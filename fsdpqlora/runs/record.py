@@ -34,6 +34,7 @@ class RunRecord:
     init_adapter_fingerprint: str | None = None
     data_fingerprint: str = ""
     eval_fingerprint: str | None = None  # of the data that the losses in metrics.jsonl are from
+    custom_objective: dict[str, Any] | None = None  # the `name` and `fingerprint` of a loss from Python
 
     # What resuming, generating, merging and the model card need.
     quantized_experts: bool = False
@@ -47,6 +48,7 @@ class RunRecord:
     # Progress and results.
     steps: int = 0
     result_steps: int | None = None
+    planned_steps: int | None = None  # of a run that finished early
     load_seconds: float | None = None
     tokens_per_second: float | None = None
     loss: float | None = None

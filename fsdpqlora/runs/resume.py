@@ -1,5 +1,6 @@
 """Decides whether the flags describe the run in a folder, so that the run can resume."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -11,10 +12,19 @@ from fsdpqlora.config.flags import (
     RESULT_FLAGS,
     Config,
     EvaluationFlags,
+    ScoringFlags,
     batch_size_of,
     explicit_flags,
     explicit_rows_per_step,
     recipe_of,
+    shown_value,
+)
+from fsdpqlora.config.metric_names import (
+    code_needs_naming,
+    is_function,
+    metric_names,
+    metric_specs,
+    unused_scoring_flags,
 )
 from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.config.types import listed
@@ -32,7 +42,7 @@ DATA_READING_FLAGS: tuple[str, ...] = ("dataset", "chat_template", "encoding", "
 DATA_READING_FLAGS += ("text_column", "column_names", "reasoning_column", "options_column", "label_column")
 LENGTH_FLAGS = {"max_steps", "num_epochs"}  # both set the run's length, so passing either replaces both
 INHERITED_FLAGS = {*RESULT_FLAGS, *LENGTH_FLAGS, "on_bad_rows", "check_divergence", "check_columns"}
-INHERITED_FLAGS |= {field.name for field in fields(EvaluationFlags)}
+INHERITED_FLAGS |= {field.name for group in (EvaluationFlags, ScoringFlags) for field in fields(group)}
 INHERITED_FLAGS -= {"trust_remote_code"}  # an untrusted folder must not turn this flag on
 
 
@@ -68,11 +78,34 @@ class ResumeState:
         replaced = set(LENGTH_FLAGS) if LENGTH_FLAGS & explicit.keys() or is_after_a_trial else set()
         if explicit.get("eval_dataset", saved.eval_dataset) != saved.eval_dataset:
             replaced.add("eval_split")  # the saved split belongs to the previous --eval_dataset
+        if "metric" in explicit:
+            replaced |= unused_scoring_flags(config.metric)
         return Config(**{flag: getattr(saved, flag) for flag in INHERITED_FLAGS - replaced} | explicit)
+
+    def check_code_is_named(self, config: Config) -> None:
+        """Refuses to inherit a function as a metric, because the folder may be a stranger's."""
+        specs = metric_specs(self.record.config.metric)
+        if "metric" not in explicit_flags(config) and any(map(is_function, specs)):
+            raise code_needs_naming(f"The run in {self.folder}", specs)
+
+    def check_objective(self, custom: dict[str, Any] | None) -> None:
+        saved = self.record.custom_objective
+        if saved and not custom:
+            cause = f"{self.folder} holds a run on the loss {saved['name']}, which is code."
+            raise UserError(cause, f"To resume it, pass that loss to train(config, objective=...). {START_OVER}")
+        if custom and not saved:
+            raise self._conflict(f"a run on the loss {self.record.config.objective}, and not on {custom['name']}")
+        if saved and custom:
+            pairs = zip(saved["fingerprint"], custom["fingerprint"], strict=True)
+            if not all(math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-6) for one, other in pairs):
+                raise self._conflict(f"a run on another loss: {custom['name']} does not give what {saved['name']} gave")
 
     def _check_explicit_flags(self, config: Config) -> None:
         saved = self.record.config
         explicit = _explicit(config) | {"trust_remote_code": config.trust_remote_code}
+        if saved.trust_remote_code and not config.trust_remote_code:
+            cause = f"The run in {self.folder} may run its model's code: --trust_remote_code was true and is now false."
+            raise UserError(cause, "If you trust that code, pass the flag again.")
         skipped = {"context_length", *DATA_READING_FLAGS}  # the model may still lower --context_length
         if saved.init_adapter:
             skipped.update(ADAPTER_SHAPE_FLAGS)
@@ -81,7 +114,7 @@ class ResumeState:
     def check_flags(self, values: dict[str, Any]) -> None:
         saved = self.record.config
         if changes := [
-            f"--{flag} was {_shown(getattr(saved, flag))} and is now {_shown(value)}"
+            f"--{flag} was {shown_value(getattr(saved, flag))} and is now {shown_value(value)}"
             for flag, value in values.items()
             if _comparable(flag, getattr(saved, flag)) != _comparable(flag, value)
         ]:
@@ -101,8 +134,8 @@ class ResumeState:
         if before == ["alpaca"] and formats != before:
             reason += " --prompt_format alpaca formats them as before, with --ignore_columns for any unused columns."
         raise UserError(
-            f"{self.folder} holds a run on other data: --dataset {_shown(config.dataset)} does not give the tokens "
-            f"that {_shown(self.record.config.dataset)} gave. {reason}",
+            f"{self.folder} holds a run on other data: --dataset {shown_value(config.dataset)} does not give the "
+            f"tokens that {shown_value(self.record.config.dataset)} gave. {reason}",
             f"{START_OVER} {self._how_to_continue(config)}",
         )
 
@@ -115,6 +148,9 @@ class ResumeState:
         for flag in DATA_READING_FLAGS:
             if (value := getattr(config, flag)) not in (None, getattr(self.record.config, flag)):
                 command += [f"--{flag}", *listed(value)]
+        if any(map(is_function, specs := metric_specs(config.metric))):  # a run.json cannot turn code on
+            command += ["--metric", *specs]
+        command += ["--trust_remote_code"] if config.trust_remote_code else []
         command += ["--init_adapter", trained, "--output_dir", f"{self.folder}-2"]
         return f"This starts a new run from what it has learned:\n{shell_command(command)}"
 
@@ -162,7 +198,11 @@ class ResumeState:
         is_saved = self.has_result and record.result_steps == record.steps
         is_evaluated = eval_fingerprint in (None, record.eval_fingerprint)
         is_evaluated &= config.test_split in (None, record.config.test_split)
-        is_trained = record.status == "finished" and record.steps >= steps
+        is_evaluated &= set(metric_names(config.metric)) <= set(metric_names(record.config.metric))
+        length = record.steps
+        if record.planned_steps and _stopping_rule(config) == _stopping_rule(record.config):
+            length = record.planned_steps
+        is_trained = record.status == "finished" and length >= steps
         if is_trained and is_evaluated and (is_saved or not config.save_model):
             return True
         if self.has_result and not self.checkpoints:
@@ -179,7 +219,9 @@ def inherit_flags(config: Config, resume: ResumeState | None) -> Config:
         return config
     inherited = resume.with_saved_flags(config)
     if flags := [each.name for each in fields(Config) if getattr(config, each.name) != getattr(inherited, each.name)]:
-        log.info(f"Keeping the run's own {' '.join(f'--{flag} {_shown(getattr(inherited, flag))}' for flag in flags)}")
+        log.info(
+            f"Keeping the run's own {' '.join(f'--{flag} {shown_value(getattr(inherited, flag))}' for flag in flags)}"
+        )
     return inherited
 
 
@@ -192,6 +234,10 @@ def warn_of_inherited_lr(explicit: Config, inherited: Config, steps: int) -> Non
         )
 
 
+def _stopping_rule(config: ScoringFlags) -> tuple[int, list[str]]:
+    return config.early_stopping, metric_names(config.metric)[:1] if config.early_stopping else []
+
+
 def _explicit(config: Config) -> dict[str, Any]:
     """Returns the explicit flags. A flag that is passed as None or auto asks for no value of its own."""
     explicit = explicit_flags(config)
@@ -199,14 +245,6 @@ def _explicit(config: Config) -> dict[str, Any]:
         if explicit.get(flag) == "auto":
             del explicit[flag]
     return {flag: value for flag, value in explicit.items() if value is not None or flag not in RESULT_FLAGS}
-
-
-def _shown(value: Any) -> str:
-    if value is None:
-        return "unset"
-    if isinstance(value, list):
-        return " ".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _comparable(flag: str, value: Any) -> Any:

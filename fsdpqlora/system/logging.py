@@ -61,6 +61,24 @@ def console(is_main: bool, verbose: bool, keep_stdout_clean: bool = False) -> It
         log.removeHandler(handler)
 
 
+@contextmanager
+def quiet_below(level: int) -> Iterator[None]:
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= level
+
+    log.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_shown)
+
+
+def shortened(text: str, most: int) -> str:
+    """Returns the text on one line, with its middle cut out if it is long."""
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-(most // 2) :]}"
+
+
 def can_draw_bars() -> bool:
     return log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
 

@@ -61,6 +61,8 @@ class Checkpointer:
                 kept = f"Step {self.saved_step:,} is still saved" if self.saved_step else "No step is saved yet"
                 log.warning(f"{error} {kept}. Make room in {state.folder.path}.")
             state.watchdog.feed()
+            if state.step == self.saved_step:
+                state.emit("on_saved")
         self._saved_at = time.monotonic()
         return state.step == self.saved_step
 

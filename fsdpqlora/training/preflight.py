@@ -50,7 +50,7 @@ def preflight(job: TrainingJob, machine: Machine, supply: WeightSupply, world: W
     config = job.plan
     resumed = job.resume.record if job.resume else None
     machine = with_links(machine, resumed, world)
-    planner = Planner(spec, job.objective)
+    planner = Planner(spec, job.objective, job.answering)
     plan = world.run_on_main(lambda: _plan_or_refuse(planner, config, job, machine))
     with world.together():
         if world.local_rank == 0:

@@ -3,17 +3,19 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fsdpqlora.checkpoint.format import DamagedCheckpoint, read_manifest, verify
 from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH, default_evaluation_steps, log_default_and_ignored_flags
 from fsdpqlora.config.flags import (
     DEFAULT_CONTEXT_LENGTH,
     Config,
+    Flags,
     MachineFlags,
     PreferenceFlags,
     ProfileFlags,
     StepFlags,
+    check_scoring_flags,
     explicit_rows_per_step,
     recipe_of,
 )
@@ -54,6 +56,15 @@ class Job:
     rows: int | None  # in an epoch, or None if `plan` cannot count them
     steps: int  # 0 if `plan` cannot count them
 
+    def recorded_flags(self, formats: list[str], reasoning_column: str | None, **more: Any) -> Flags:
+        """Returns the flags with which a resumed run, or `eval`, reads the data as this job did."""
+        flags = self.flags
+        resolved: dict[str, Any] = {"context_length": self.model.context_length, "reasoning_column": reasoning_column}
+        is_mixed = flags.prompt_format == "auto" and "raw" in formats and len(formats) > 1
+        if is_mixed and not (flags.chat_template or self.pretrained.tokenizer.chat_template):
+            resolved["prompt_format"] = "trl"  # otherwise `eval` would apply the saved template to the raw examples
+        return Flags.from_dict(vars(flags) | resolved | more)
+
 
 class _DataFacts(NamedTuple):
     objective_name: str
@@ -68,6 +79,7 @@ def resolve(
     command: Command, flags: Config, resume: ResumeState | None, ranks: int | None, world: World | OneProcess
 ) -> Job:
     """Returns the job for flags from `inherit_flags`. Without `ranks`, the data decides the size of a step."""
+    check_scoring_flags(flags)
     if resume and ranks:
         flags = resume.with_saved_rows_per_step(flags, ranks)
     explicit_rows = explicit_rows_per_step(flags, ranks) if ranks else None
@@ -147,7 +159,7 @@ def _measure(
     rows = data.training.rows
     steps = count_steps(step_flags, rows, workload.rows_per_step)
     tokens = data.training.tokens * steps / math.ceil(rows / workload.rows_per_step)
-    eval_steps = default_evaluation_steps(steps, tokens, data.evaluation.tokens) if data.evaluation else ()
+    eval_steps = default_evaluation_steps(steps, tokens, data.evaluation.tokens, flags) if data.evaluation else ()
     return _DataFacts(name, objective, data.encoder.context_length, workload, rows, eval_steps)
 
 

@@ -51,6 +51,7 @@ def describe_run(job: TrainingJob, model: Model, plan: Plan, kernels: Kernels, s
         init_adapter_fingerprint=earlier.init_adapter_fingerprint or (fingerprint(start.tensors) if start else None),
         data_fingerprint=job.summary.fingerprint,
         eval_fingerprint=job.summary.eval_fingerprint,
+        custom_objective=job.custom_objective,
         quantized_experts=any(isinstance(module, QuantizedExperts) for module in model.module.modules()),
         unquantized_linears=model.unquantized_linears,
         base_quant_method=quant_method(pretrained.quantization) if pretrained.quantization else None,
@@ -70,25 +71,23 @@ def _resolved_flags(job: TrainingJob, model: Model) -> Flags:
     flags = job.flags
     resolved = optimizer_defaults(flags, job.steps) | job.objective.settings
     resolved |= {"batch_size": job.plan.batch_size, "rows_per_step": job.workload.rows_per_step}
-    resolved |= {"context_length": job.model.context_length, "reasoning_column": job.summary.reasoning_column}
     resolved["template_tokens"] = template_tokens_flag(job.model, job.pretrained)
-    formats = job.summary.template.formats
-    is_mixed = flags.prompt_format == "auto" and "raw" in formats and len(formats) > 1
-    if is_mixed and not (flags.chat_template or job.pretrained.tokenizer.chat_template):
-        resolved["prompt_format"] = "trl"  # otherwise `eval` would apply the saved template to the raw examples
-    resolved = dict(vars(replace(flags, **resolved)))
+    converted = replace(flags, **resolved)
+    resolved = {flag: getattr(converted, flag) for flag in resolved}
     if model.adapter_spec:  # not converted to a float, because a saved reference is matched by these values' JSON
         resolved |= {"lora_rank": model.adapter_spec.settings.rank, "lora_alpha": model.adapter_spec.settings.alpha}
     if model.experts:
         resolved["router_aux_loss_coef"] = model.module.aux_loss_coef
         if model.adapter_spec:
             resolved["expert_lora_rank"] = model.adapter_spec.expert_rank
-    return Flags.from_dict(resolved)
+    return job.recorded_flags(job.summary.template.formats, job.summary.reasoning_column, **resolved)
 
 
 def announcement(record: RunRecord, steps: int) -> str:
     config = record.config
-    method = method_name(config.train_type, config.objective)
+    method = method_name(
+        config.train_type, record.custom_objective["name"] if record.custom_objective else config.objective
+    )
     return (
         f"Training {config.llama_pro_path or config.model_name} by {method} on "
         f"{record.world_size} x {record.device_name}, in {record.precision} with {record.kernels} kernels: "

@@ -1,26 +1,35 @@
 """Extends a resolved job with what only training needs, and checks the job before training starts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fsdpqlora.data.dataset import TrainingData, show_first_row
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.data.step_source import StepSource
 from fsdpqlora.distributed.world import World
+from fsdpqlora.errors import UserError
+from fsdpqlora.extensions.callback import Callback
+from fsdpqlora.extensions.user_code import UserCode
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.cache.supply import stored_tensors
 from fsdpqlora.model.precision import Precision
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.objectives.base import Objective
+from fsdpqlora.objectives.custom import Custom
+from fsdpqlora.planning.between_steps import Answering
 from fsdpqlora.runs.record import read_record
 from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.process import tune_heap
+from fsdpqlora.training.callbacks.sample_loss import fixed_sample
 from fsdpqlora.training.resolve import Job
 from fsdpqlora.training.saved_template import SavedTemplate, find_first_stage, template_to_save
+from fsdpqlora.training.scoring import ScoredSplit, answering_for, prepare_scoring
 from fsdpqlora.training.template_tokens import untrained_tokens
 from fsdpqlora.weights.fingerprint import has_fingerprint
 
@@ -41,6 +50,10 @@ class DataSummary(NamedTuple):
 class TrainingJob(Job):
     spec: ModelSpec
     summary: DataSummary
+    callbacks: Sequence[Callback]  # the user's
+    custom_objective: dict[str, Any] | None  # as in `RunRecord`
+    scoring: dict[str, ScoredSplit]  # only on rank 0
+    answering: Answering | None
 
     def with_trainable_tokens(self, tokens: list[str]) -> "TrainingJob":
         pretrained = self.pretrained.with_tokens(tokens)
@@ -56,7 +69,7 @@ class TrainingJob(Job):
         return StepSource(loaders=loaders, seed=self.model.seed, world=world, make_step=self.objective.make_step)
 
 
-def set_up_training(job: Job, precision: Precision, world: World) -> TrainingJob:
+def set_up_training(job: Job, precision: Precision, world: World, code: UserCode) -> TrainingJob:
     if world.device.type == "cpu":
         tune_heap(job.pretrained.hidden_size)
     summary = world.run_on_main(lambda: _summarize(job))
@@ -73,7 +86,33 @@ def set_up_training(job: Job, precision: Precision, world: World) -> TrainingJob
     if job.model.random_weights:
         log.warning("The weights are random, so this run only shows speed and memory. Its result is useless.")
     spec = ModelSpec(job.model, pretrained, probe, precision, job.resumed_adapters)
-    return TrainingJob(**vars(replace(job, pretrained=pretrained)), spec=spec, summary=summary)
+    objective, custom = _custom_objective(job, code, world)
+    if job.resume:
+        job.resume.check_objective(custom)
+    with world.together():
+        scoring = prepare_scoring(job, spec, summary.template, code.functions) if world.is_main else {}
+    requests = [request for split in scoring.values() for request in split.requests]
+    return TrainingJob(
+        **vars(replace(job, pretrained=pretrained, objective=objective)),
+        spec=spec,
+        summary=summary,
+        callbacks=code.callbacks,
+        custom_objective=custom,
+        scoring=scoring,
+        answering=world.run_on_main(lambda: answering_for(spec, requests)),
+    )
+
+
+def _custom_objective(job: Job, code: UserCode, world: World) -> tuple[Objective, dict[str, Any] | None]:
+    if code.objective is None:
+        return job.objective, None
+    if job.objective.examples:
+        raise UserError(
+            f"A loss from Python trains on single answers, and this run's objective is {job.flags.objective}.",
+            'To train on the good answers, pass Config(objective="sft").',
+        )
+    objective = Custom(code.objective, job.pretrained.tokenizer, world)
+    return objective, world.run_on_main(lambda: objective.describe(fixed_sample(job.data.training)))  # type: ignore[union-attr]
 
 
 def _summarize(job: Job) -> DataSummary:
@@ -81,6 +120,9 @@ def _summarize(job: Job) -> DataSummary:
     show_first_row(data)
     first_stage = find_first_stage(job.model, data.encoder.config, job.resume)
     rows_per_step = job.workload.rows_per_step
+    eval_fingerprint = f"{data.evaluation.fingerprint} {data.evaluation.tokens}" if data.evaluation else None
+    if eval_fingerprint and job.flags.max_new_tokens:  # scores under another limit cannot be compared
+        eval_fingerprint += f" {job.flags.max_new_tokens}"
     return DataSummary(
         steps_per_epoch=math.ceil(data.training.rows / rows_per_step) if data.training.is_counted else None,
         held_out_steps={split: math.ceil(each.rows / rows_per_step) for split, each in data.held_out.items()},
@@ -88,7 +130,7 @@ def _summarize(job: Job) -> DataSummary:
         template=template_to_save(data, first_stage),
         fingerprint=data.training.fingerprint,
         first_epoch_fingerprint=data.training.first_epoch_fingerprint,
-        eval_fingerprint=f"{data.evaluation.fingerprint} {data.evaluation.tokens}" if data.evaluation else None,
+        eval_fingerprint=eval_fingerprint,
     )
 
 

@@ -9,7 +9,8 @@ from fsdpqlora.data.batch import Position
 from fsdpqlora.errors import UserError
 from fsdpqlora.export.exporter import Exporter
 from fsdpqlora.objectives.context import RunContext
-from fsdpqlora.training.history import History, Line
+from fsdpqlora.planning.plan import Plan
+from fsdpqlora.runs.history import History, Line
 from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.step import TrainStep
 
@@ -18,6 +19,7 @@ from fsdpqlora.training.step import TrainStep
 class TrainState(RunContext):
     job: TrainingJob
     train_step: TrainStep
+    plan: Plan
     history: History
     exporter: Exporter
     checkpoint: Checkpoint | None  # the checkpoint that the run resumes from
@@ -26,7 +28,12 @@ class TrainState(RunContext):
 
     step: int  # the optimizer steps that are done
     position: Position
-    should_save: bool = False  # whether the schedule asks for a checkpoint of this step
+    should_save: bool = False  # whether the schedule or a callback asks for a checkpoint of this step
+    stop_reason: str | None = None  # why the run finishes early. All ranks must set it together
+
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.steps or bool(self.stop_reason and self.step)
 
     def emit(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks:

@@ -8,15 +8,17 @@ from fsdpqlora.checkpoint.save_load import Checkpoint
 from fsdpqlora.data.batch import START, Position, Step
 from fsdpqlora.distributed.watchdog import Watchdog
 from fsdpqlora.distributed.world import World
-from fsdpqlora.errors import Stopped, UserError
+from fsdpqlora.errors import CodeFailed, Stopped, UserError
 from fsdpqlora.export.exporter import Exporter
 from fsdpqlora.export.model_card import write_card
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.parallel.fsdp import reshard
+from fsdpqlora.planning.plan import Plan
 from fsdpqlora.runs.folder import RunFolder
+from fsdpqlora.runs.history import History, Line, read_history, set_evaluations_aside
+from fsdpqlora.system.logging import log
 from fsdpqlora.training.callbacks.base import Callback
 from fsdpqlora.training.checkpointer import Checkpointer
-from fsdpqlora.training.history import History, Line, read_history, set_evaluations_aside
 from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.state import TrainState
 from fsdpqlora.training.step import TrainStep
@@ -25,7 +27,7 @@ from fsdpqlora.training.step import TrainStep
 def start_state(
     job: TrainingJob,
     model: Model,
-    batch_size: int,
+    plan: Plan,
     checkpoint: Checkpoint | None,
     folder: RunFolder,
     world: World,
@@ -46,7 +48,8 @@ def start_state(
         model=model,
         train_step=train_step,
         runner=train_step.runner,
-        source=job.step_source(batch_size, world),
+        source=job.step_source(plan.batch_size, world),
+        plan=plan,
         steps=job.steps,
         steps_per_epoch=job.summary.steps_per_epoch,
         held_out_steps=job.summary.held_out_steps,
@@ -82,11 +85,15 @@ class Trainer:
             self._train()
             self._save_result()
             self._record_outcome()
+        except CodeFailed as error:
+            raise UserError(f"{error}\n{self._save_unfinished()}") if state.step else error from None
         except UserError as error:
             state.emit("on_error", error)
             raise
         except Stopped:
-            raise self._save_and_stop() from None
+            saved = self._save_unfinished()
+            state.world.run_on_main(lambda: state.folder.update(status="stopped", steps=self._checkpoints.saved_step))
+            raise Stopped(f"Stopped. {saved}") from None
         finally:
             state.watchdog.pause()  # a logger may be slow to close
 
@@ -101,23 +108,31 @@ class Trainer:
             state.position = step.after
             state.emit("on_step_end", step, metrics)
             self._log(metrics)
-            if state.step == state.steps:
-                continue  # `_save_result` evaluates and saves the last step
-            if self._is_due(self._config.eval_steps):
+            # `_save_result` evaluates and saves the last step.
+            if not state.is_over and self._is_due(self._config.eval_steps):
                 self._evaluate()
-            is_overdue = state.watchdog.any_rank(self._checkpoints.is_overdue())
-            if is_overdue or self._is_due(self._config.save_steps):
-                state.should_save = True
-                self._checkpoints.save()
-                state.should_save = False
+            if not state.is_over:
+                self._save_if_due()
+            if state.is_over:
+                break
+        if state.step < state.steps:
+            log.info(f"Finishing after step {state.step:,} of {state.steps:,}, because {state.stop_reason}")
         state.train_step.grad_scaler.check_something_was_learned()
         state.emit("on_train_end")
+
+    def _save_if_due(self) -> None:
+        state = self._state
+        state.should_save |= state.watchdog.any_rank(self._checkpoints.is_overdue())
+        state.should_save |= self._is_due(self._config.save_steps)
+        if state.should_save:
+            self._checkpoints.save()
+        state.should_save = False
 
     def _steps(self) -> Iterator[Step]:
         state = self._state
         state.watchdog.pause()  # a stream may take long to reach the saved position
         try:
-            yield from state.source.training(state.position, max(0, state.steps - state.step))
+            yield from state.source.training(state.position, 0 if state.is_over else state.steps - state.step)
         except UserError:  # such as a bad example late in a stream, or a lost connection
             self._checkpoints.save()
             raise
@@ -131,10 +146,12 @@ class Trainer:
 
     def _evaluate(self, split: str = "eval") -> None:
         state = self._state
-        if split not in state.held_out_steps or (split == "eval" and state.step in state.history.evaluations):
+        wanted = {f"{split}_{name}" for name in ("loss", *self._config.metrics)}
+        if split not in state.held_out_steps or wanted <= state.history.evaluation_at(state.step).keys():
             return
         count = state.held_out_steps[split]
         metrics = state.train_step.evaluate(state.source.steps(split), count, state.watchdog.check)
+        state.emit("on_measure", split, metrics)
         if split == "eval":
             state.emit("on_evaluate", metrics)
         self._log({"step": state.step} | {f"{split}_{name}": value for name, value in metrics.items()})
@@ -165,7 +182,8 @@ class Trainer:
 
     def _record_outcome(self) -> None:
         state = self._state
-        outcome = state.history.outcome()
+        outcome = state.history.outcome(self._config.metrics)
+        outcome["planned_steps"] = state.steps if state.step < state.steps else None
         outcome |= {"status": "finished", "steps": state.step, "allowances_gib": state.world.allowances_gib()}
         if state.world.is_main and self._config.save_model:
             write_card(state.folder, replace(state.folder.record, **outcome))
@@ -173,14 +191,15 @@ class Trainer:
         state.watchdog.pause()
         state.emit("on_end")
 
-    def _save_and_stop(self) -> Stopped:
+    def _save_unfinished(self) -> str:
+        """Saves the last whole step, and returns how to go on."""
         state = self._state
+        state.should_save = False
         state.train_step.zero_grad()
         reshard(state.model.module)
         if self._checkpoints.save() and state.step:
             saved = f"Step {state.step:,} is saved"
         else:
             saved = f"It stands at step {self._checkpoints.saved_step:,}"
-        state.world.run_on_main(lambda: state.folder.update(status="stopped", steps=self._checkpoints.saved_step))
         again = "the same command without --overwrite" if self._config.overwrite else "the same command"
-        return Stopped(f"Stopped. {saved} in {state.folder.path}, and {again} resumes from there.")
+        return f"{saved} in {state.folder.path}, and {again} resumes from there."

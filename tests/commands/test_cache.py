@@ -60,12 +60,12 @@ def test_an_entry_is_in_use_from_the_start_of_a_run(train):
 
 
 def listing_meanwhile(config):
-    with patch("fsdpqlora.launcher.worker.run_rank", lambda _: [each.in_use for each in _entries()]):
+    with patch("fsdpqlora.launcher.worker.run_rank", lambda *_: {"in_use": [each.in_use for each in _entries()]}):
         return fsdpqlora.train(config)
 
 
 def test_a_dataset_from_python_is_in_use_while_it_trains_and_goes_only_by_its_name(on_ranks, rows, as_json):
-    assert on_ranks(1, listing_meanwhile, {"dataset": rows})[1] == [[True]]
+    assert on_ranks(1, listing_meanwhile, {"dataset": rows})[1] == [{"in_use": [True]}]
     (entry,) = as_json("cache", "remove", "all")["entries"]
     assert (entry["kind"], entry["in_use"]) == ("rows", False)
     assert as_json("cache", "remove", entry["name"])["entries"] == []

@@ -73,7 +73,7 @@ def test_the_page_and_the_screen_keep_rows_as_text(run, tmp_path, capsys):
     page = HTMLParser()
     page.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     page.handle_data = texts.append
-    page.feed((tmp_path / "report.html").read_text())
+    page.feed((tmp_path / "report.html").read_text().replace("<mark>", "").replace("</mark>", ""))
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert "<b>cow</b>" in texts and texts.count("<script>3") == 2
     assert [attributes["src"][:18] for tag, attributes in tags if "src" in attributes] == ["data:image/svg+xml"]

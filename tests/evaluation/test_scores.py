@@ -2,12 +2,18 @@ import pytest
 import regex
 
 from fsdpqlora.evaluation.results import without_template_text
-from fsdpqlora.evaluation.scores import Scorer
+from fsdpqlora.metrics.base import Notes, Sample
+from fsdpqlora.metrics.text import ExactMatch, TokenF1
 
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Oban", "high": true}}\n</tool_call>'
 XML_CALL = "<tool_call><function=tide>\n{}\n{}\n</function></tool_call>"
 PORT = "<parameter=port>Oban</parameter>"
 DAY = "<parameter=day>Mon</parameter>"
+
+
+def scores(answer, expected, pattern=None):
+    metrics = (kind(pattern and regex.compile(pattern)) for kind in (ExactMatch, TokenF1))
+    return tuple(metric.score([Sample("", expected, answer=answer)], Notes())[0] for metric in metrics)
 
 
 @pytest.mark.parametrize(
@@ -31,19 +37,19 @@ DAY = "<parameter=day>Mon</parameter>"
         ("3 + 4 = 7, so 8", "It is 2 * 4.\n#### 8", r"\d+", (True, 1)),
         ("#### 8 apples", "#### 8", r"#### (\d+)", (True, 1)),
         ("8", "#### 8", r"#### (\d+)", (False, 0)),
-        ("8", "eight", r"\d+", None),
+        ("8", "eight", r"\d+", (None, None)),
         ('<tool_call>{"arguments":{"high":true,"port":"Oban"},"name":"tide"}</tool_call>', CALL, None, (True, 1)),
         (XML_CALL.format(PORT, DAY), XML_CALL.format(DAY, PORT), None, (True, 1)),
         ('{"b":1,"a":2}', '{"a": 2, "b": 1}', None, (False, 1)),  # which is no call
     ],
 )
 def test_a_score(answer, expected, pattern, score):
-    assert Scorer(pattern and regex.compile(pattern)).score(answer, expected) == score
+    assert scores(answer, expected, pattern) == score
 
 
 @pytest.mark.parametrize("change", [("Oban", "O ban"), ("true", "1"), ("tide", "time"), ("</tool_call>", "")])
 def test_another_call_is_a_miss(change):
-    assert not Scorer().score(CALL.replace(*change), CALL)[0]
+    assert not scores(CALL.replace(*change), CALL)[0]
 
 
 def test_a_prompt_is_shown_without_what_the_template_adds():

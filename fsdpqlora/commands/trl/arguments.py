@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from fsdpqlora.commands.parser import read_settings
+from fsdpqlora.commands.parser import is_a_record, read_settings
 from fsdpqlora.commands.trl.launcher_configs import from_accelerate, from_accelerate_launch, from_deepspeed, from_fsdp
 from fsdpqlora.config.types import NonNegative, convert_flag
 from fsdpqlora.errors import UserError
@@ -75,7 +75,10 @@ class TrlArguments(dict[str, Any]):
 def read_arguments(arguments: list[str]) -> TrlArguments:
     """Reads all flags. The precedence is the command line, TRL's YAML, then DeepSpeed's and accelerate's files."""
     explicit = _renamed(_split(arguments))
+    path = Path(str(explicit.get("config")))
     from_file = _renamed(explicit.mapping("config"))
+    if is_a_record(path, from_file):  # it could turn code on
+        raise UserError(f"--config {path} is a run's record, and not a file for TRL.", "Pass it to `fsdpqlora train`.")
     from_file.pop("do_train", None)  # TRL's files may say false, but its script trains anyway
     os.environ.update({name: str(value) for name, value in from_file.mapping("env").items()})
     given = TrlArguments(from_file | explicit)

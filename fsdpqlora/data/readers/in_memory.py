@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.flags import Config, explicit_flags
+from fsdpqlora.config.flags import Config, explicit_flags, with_flags
 from fsdpqlora.config.types import is_in_memory
 from fsdpqlora.data.readers.arrow import BATCH, read_batches
 from fsdpqlora.data.readers.rows import BadRow
@@ -20,9 +20,9 @@ def with_rows_in_files(config: Config) -> Config:
     """Replaces in-memory datasets with files. Each is named by its content's hash, so the same call resumes its run."""
     flags = explicit_flags(config)
     files: dict[str, Any] = {
-        flag: _write(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_in_memory(flags.get(flag))
+        flag: write_rows(flag, flags[flag]) for flag in ("dataset", "eval_dataset") if is_in_memory(flags.get(flag))
     }
-    return Config(**flags | files) if files else config
+    return with_flags(config, **files) if files else config
 
 
 def hold_rows(config: Config) -> list[Lock | None]:
@@ -31,7 +31,7 @@ def hold_rows(config: Config) -> list[Lock | None]:
     return [try_to_hold(path) for path in paths if path.parent == cache_folder() / "rows"]
 
 
-def _write(flag: str, rows: Any) -> str:
+def write_rows(flag: str, rows: Any) -> str:
     folder = cache_folder() / "rows"
     digest = hashlib.sha256()
     partial = folder / f".{os.getpid()}.partial"

@@ -84,6 +84,17 @@ class Scheduler:
                 if completion.is_finished:
                     yield unfinished.pop(completion), completion
 
+    def complete_all(
+        self, requests: list[Request], advance: Callable[[int], None] = lambda _: None
+    ) -> list[Completion]:
+        """Returns the completions in the requests' order, including any that ended with an `error`."""
+        # Neighbours with a common prefix share its pages, and a loss finds its prompt's still in the cache.
+        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+        completions = {index: self.add(requests[index]) for index in order}
+        while self.is_busy:
+            advance(sum(completion.is_finished for completion in self.step()))
+        return [completions[index] for index in range(len(requests))]
+
     def _advance(self, replica: Replica, sequence: Sequence, result: ChunkResult) -> None:
         completion = sequence.completion
         if result.token is None:

@@ -7,17 +7,17 @@ from typing import Any
 
 from fsdpqlora.data.batch import Step
 from fsdpqlora.errors import UserError
-from fsdpqlora.training.history import Line
+from fsdpqlora.runs.history import Line
 from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.state import TrainState
 from fsdpqlora.training.step import Metrics, TrainStep
 
 # Each event goes to these in order. The loggers are first, so that they connect before the stall timer starts.
 CALLBACKS = [
-    "loss_plot:LossPlot",
-    "wandb_logger:WandbLogger",
-    "tensorboard_logger:TensorBoardLogger",
-    "console_logger:ConsoleLogger",
+    "loggers.loss_plot:LossPlot",
+    "loggers.wandb:WandbLogger",
+    "loggers.tensorboard:TensorBoardLogger",
+    "loggers.console:ConsoleLogger",
     "int8_check:Int8Check",
     "expert_load:ExpertLoad",
     "disk_pace:DiskPace",
@@ -25,6 +25,9 @@ CALLBACKS = [
     "divergence:DivergenceGuard",
     "best_result:BestResult",
     "allocator_watch:AllocatorWatch",
+    "answer_scores:AnswerScores",
+    "early_stopping:EarlyStopping",
+    "user_callbacks:UserCallbacks",
 ]
 
 
@@ -59,6 +62,9 @@ class Callback:
     def on_step_end(self, step: Step, metrics: Metrics) -> None:
         """A step is done. Whatever a callback adds to `metrics` is logged."""
 
+    def on_measure(self, split: str, metrics: Metrics) -> None:
+        """The loss on "eval" or "test" is known. Whatever a callback adds to `metrics` is logged."""
+
     def on_evaluate(self, metrics: Metrics) -> None:
         """An evaluation is done, and is not yet in the history."""
 
@@ -67,6 +73,9 @@ class Callback:
 
     def on_save(self, saved: dict[str, Any]) -> None:
         """A checkpoint is about to be written, with `saved` as its JSON state."""
+
+    def on_saved(self) -> None:
+        """The checkpoint has been written."""
 
     def reject_weights(self) -> UserError | None:
         """Returns why the current weights must not become a checkpoint or the result."""

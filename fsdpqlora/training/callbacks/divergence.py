@@ -23,6 +23,12 @@ class DivergenceGuard(Callback):
     _unchecked_batch: MicroBatch[Any] | None = None  # from the last update
     _loss_is_finite = True
 
+    @property
+    def best_is_a_check(self) -> bool:
+        """Returns whether the supervised loss chooses `best/`. Any other score can improve on ruined weights."""
+        job = self.state.job
+        return not (job.objective.examples or job.custom_objective or job.trainer.metrics)
+
     def on_start(self) -> None:
         state = self.state
         if not state.job.trainer.check_divergence:
@@ -124,7 +130,7 @@ class DivergenceGuard(Callback):
             places.append(f"the result of step {steps:,} in {folder.path}")
         if (best := read_record(folder.best)) and best.steps:
             is_measured = self.sample_loss and self.sample_loss.is_good(best.steps, best.extra.get("sample_loss"))
-            if is_measured or not self.state.job.objective.examples:  # a supervised evaluation is also a check
+            if is_measured or self.best_is_a_check:
                 places.append(f"the best result in {folder.best}")
         message = "No state is known to be good."
         if places:

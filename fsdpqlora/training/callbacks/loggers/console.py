@@ -3,9 +3,9 @@
 from tqdm import tqdm
 
 from fsdpqlora.config.flags import logs_to
+from fsdpqlora.runs.history import Line, seconds_of
 from fsdpqlora.system.logging import can_draw_bars, log
 from fsdpqlora.training.callbacks.base import Callback
-from fsdpqlora.training.history import Line, seconds_of
 
 # These metrics have a fixed place in a step's line or are not shown. All other metrics are appended.
 STEP_METRICS = ("step", "loss", "lr", "grad_norm", "tokens", "target_tokens", "tokens_per_second", "peak_memory_gib")

@@ -10,10 +10,10 @@ from fsdpqlora.config.flags import logs_to
 from fsdpqlora.errors import Stopped, first_line
 from fsdpqlora.export.model_card import public_card
 from fsdpqlora.export.redact import public_copy, public_flags
+from fsdpqlora.runs.history import Line
 from fsdpqlora.system.files import names_in
 from fsdpqlora.system.logging import log
 from fsdpqlora.training.callbacks.base import Callback
-from fsdpqlora.training.history import Line
 from fsdpqlora.training.setup import TrainingJob
 
 FINISH_SECONDS = 60

@@ -4,8 +4,8 @@ import io
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from fsdpqlora.runs.history import REWARDS, series
 from fsdpqlora.training.callbacks.base import Callback
-from fsdpqlora.training.history import REWARDS, series
 
 
 class LossPlot(Callback):
@@ -25,6 +25,8 @@ class LossPlot(Callback):
         from matplotlib.figure import Figure
 
         names = [name for name in ("loss", *REWARDS) if name in steps[0]]
+        scores = self.state.job.trainer.metrics if history.evaluations else []
+        names += scores
         height = 2 + 2 * len(names)
         figure = Figure(figsize=(7, height), dpi=120)
         margins = {"left": 0.12, "right": 0.98, "bottom": 0.5 / height, "top": 1 - 0.2 / height}
@@ -32,7 +34,7 @@ class LossPlot(Callback):
         for name, axes in zip(names, panels, strict=True):
             axes.plot(*series(history.lines, name), "." if len(steps) == 1 else "-", linewidth=1, label="training")
             if history.evaluations:
-                axes.plot(*series(history.lines, f"eval_{name}"), "o", label="evaluation")
+                axes.plot(*series(history.lines, f"eval_{name}"), "o-" if name in scores else "o", label="evaluation")
             axes.set(ylabel=name.replace("_", " "))
         panels[-1].set(xlabel="step")
         panels[-1].locator_params(axis="x", integer=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from fsdpqlora.config.flags import logs_to
 from fsdpqlora.errors import first_line
+from fsdpqlora.runs.history import Line
 from fsdpqlora.system.logging import log
 from fsdpqlora.training.callbacks.base import Callback
-from fsdpqlora.training.history import Line
 from fsdpqlora.training.setup import TrainingJob
 
 

@@ -45,6 +45,10 @@ class History:
     def evaluations(self) -> dict[int, float | None]:
         return {line["step"]: line["eval_loss"] for line in self.lines if "eval_loss" in line}
 
+    def evaluation_at(self, step: int) -> Line:
+        """Returns what is known of a step. It has several lines if it was evaluated again, by more metrics."""
+        return {key: line[key] for line in self.lines if line["step"] == step and "eval_loss" in line for key in line}
+
     def append(self, metrics: Line) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         self.lines.append(line)
@@ -57,19 +61,36 @@ class History:
         if self._folder:
             self._folder.write(FILE, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
 
-    def outcome(self) -> Line:
+    def outcome(self, metrics: list[str]) -> Line:
         """Returns the fields of `RunRecord` that hold results. The speed leaves out the first step, which warms up."""
         steps = self.steps
         timed = steps[1:] or steps
         last = {key: line[key] for line in self.lines if line["step"] == self.lines[-1]["step"] for key in line}
+        scores = {f"{split}_{name}" for split in ("eval", "test") for name in metrics}
+        extra = {name: value for name, value in last.items() if name.endswith(REWARDS) and "earlier" not in name}
+        extra |= {name: value for name, value in last.items() if name in scores}
+        extra |= {f"first_{name}": value for name, value in self.evaluation_at(0).items() if name in scores}
         return {
             "tokens_per_second": sum(line["tokens"] for line in timed) / seconds_of(timed) if timed else None,
             "loss": steps[-1]["loss"] if steps else None,
             "first_eval_loss": self.evaluations.get(0),
             "eval_loss": self.evaluations.get(steps[-1]["step"]) if steps else None,
             "test_loss": last.get("test_loss"),
-            "extra": {name: value for name, value in last.items() if name.endswith(REWARDS) and "earlier" not in name},
+            "extra": extra,
         }
+
+
+def criterion(metrics: list[str]) -> str:
+    """Returns the key by which evaluations are compared."""
+    return f"eval_{metrics[0]}" if metrics else "eval_loss"
+
+
+def merit(evaluation: Line, metrics: list[str]) -> float:
+    """Returns the criterion as a number of which more is better."""
+    value = evaluation.get(criterion(metrics))
+    if value is None or not math.isfinite(value):
+        return -math.inf
+    return value if metrics else -value
 
 
 def seconds_of(steps: list[Line]) -> float:

@@ -1,0 +1,178 @@
+"""Finds which option an answer means: a lettered option of its prompt, or one of the expected answers' classes."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from string import ascii_uppercase
+from typing import NamedTuple
+
+import regex  # type: ignore[import-untyped]
+
+from fsdpqlora.metrics.base import Comparison, Sample
+from fsdpqlora.metrics.number import are_numbers
+from fsdpqlora.metrics.text import UNSPACED
+
+MAX_CLASSES = 100
+MAX_NUMBERED_CLASSES = 10
+MAX_CLASS_CHARACTERS = 60
+UNCLEAR = "(no single option)"
+LETTERS = ascii_uppercase[:10]
+
+IN_A_WORD = rf"[[\w+#]--{UNSPACED}]"
+OPTION_LINE = re.compile(r"(?:^[ \t]*\(?|[ \t]\(?(?=[A-J]\))|[ \t]\()([A-Ja-j])[.):][ \t]+", re.M)
+TEMPLATE_MARKUP = re.compile(r"<\||</s>|<end_of_turn>|\[/INST\]")
+NEGATION = regex.compile(
+    r"(?:\b(?:not|non|never|neither|nor)|n['\u2019]t)[\s-]+(?:(?:an?|the|option)\s+)?\W?$|[不非]$", regex.I
+)
+VERDICT = regex.compile(
+    r"(?:\b(?:answer|choice|label|class|category)\b\W*(?:is\b)?|\\boxed)\W*(?:option\b\W*)?$", regex.I
+)
+CLOSES = re.compile(r"[* ]*(?:[.,;:!)\n]|$)")  # what follows an option that stands by itself
+ANOTHER = regex.compile(r"[\W_]*(?:(?:or|and)\W+)?", regex.I)  # what stands between the items of a list
+
+
+class Mention(NamedTuple):
+    start: int
+    stop: int
+    option: str
+
+
+class Choice(Comparison):
+    name = "choice"
+    needs = f"is an option of its prompt, or a class of at most {MAX_CLASS_CHARACTERS} characters"
+    _classes: tuple[tuple[str, str], ...] = ()  # each class as its own label and its text
+
+    def prepare(self, samples: Sequence[Sample]) -> str | None:
+        classes: dict[str, str] = {}
+        for sample in samples:
+            if (expected := self.expected_of(sample)) and _is_a_class(expected):
+                classes.setdefault(_plain(expected), expected)
+        self._classes = tuple((text, "" if _letter(text) else text) for text in classes.values())
+        return None if any(self.meant(sample)[0] for sample in samples) else f"no expected answer {self.needs}"
+
+    def _score(self, sample: Sample) -> float | None:
+        expected, given = self.meant(sample)
+        return None if expected is None else expected == given
+
+    def compare(self, answer: str, expected: str, prompt: str) -> float:
+        return bool(self._score(Sample(prompt, expected, answer=answer)))
+
+    def meant(self, sample: Sample) -> tuple[str | None, str | None]:
+        """Returns the options that the expected answer and the answer mean."""
+        expected = self.expected_of(sample) or ""
+        for options in (_options_in(sample.prompt), self._classes):
+            if wanted := option_meant(expected, options):
+                return wanted, option_meant(self.answer_of(sample) or "", options)
+        return None, None
+
+    def confusion(self, samples: Sequence[Sample]) -> dict[str, dict[str, int]]:
+        """Counts the answers, by the expected option and then by the option that they mean."""
+        counts: dict[str, Counter[str]] = {}
+        for expected, given in map(self.meant, samples):
+            if expected:
+                counts.setdefault(expected, Counter())[given or UNCLEAR] += 1
+        return {expected: dict(counts[expected].most_common()) for expected in sorted(counts)}
+
+
+def are_classes(expected: Sequence[str], prompts: Sequence[str]) -> bool:
+    """Returns whether the texts are a few classes that repeat, or each is one of its prompt's options."""
+    if all(option_meant(text, _options_in(prompt)) for text, prompt in zip(expected, prompts, strict=True)):
+        return all(len(text.splitlines()) == 1 for text in expected)
+    count = len(set(map(_plain, expected)))
+    most = MAX_NUMBERED_CLASSES if are_numbers(expected) else MAX_CLASSES
+    repeats = 1 < count <= min(most, len(expected) / 2)
+    return all(map(_letter, expected)) or (repeats and all(map(_is_a_class, expected)))
+
+
+def option_meant(text: str, options: tuple[tuple[str, str], ...]) -> str | None:
+    """Returns the label of the one option that the text settles on. Naming several without a verdict means none."""
+    whole = [label for label, _ in options if _plain(label) == _plain(text) or _letter(text) == (_letter(label) or "-")]
+    if whole := whole or [label for label, spelled in options if spelled and _plain(spelled) == _plain(text)]:
+        return whole[0]
+    found = _mentions(text, options)
+    if len({each.option for each in found}) <= 1:
+        return found[0].option if found else None
+    if verdicts := [index for index, each in enumerate(found) if VERDICT.search(text[: each.start][-40:])]:
+        return _unless_in_a_list(text, found[verdicts[-1] :])
+    first = found[0]
+    leads = not any(map(str.isalnum, text[: first.start])) and CLOSES.match(text, first.stop)
+    has_a_rival = any(_is_offered(text, each) for each in found if each.option != first.option)
+    return _unless_in_a_list(text, found) if leads and not has_a_rival else None
+
+
+def _is_offered(text: str, mention: Mention) -> bool:
+    """Returns whether the mention stands by itself, on a new line or after `or`."""
+    return bool(re.search(r"(?:\n|\bor\b)\W*$", text[: mention.start][-40:]) and CLOSES.match(text, mention.stop))
+
+
+def _unless_in_a_list(text: str, found: list[Mention]) -> str | None:
+    """Returns the first mention's option, unless another option follows it directly, as in `A or B`."""
+    for earlier, later in pairwise(found):
+        between = text[earlier.stop : later.start]
+        begins_a_sentence = "." in between and not CLOSES.match(text, later.stop)
+        if begins_a_sentence or not ANOTHER.fullmatch(between):
+            break
+        if later.option != found[0].option:
+            return None
+    return found[0].option
+
+
+def _mentions(text: str, options: tuple[tuple[str, str], ...]) -> list[Mention]:
+    found = [
+        Mention(match.start(), match.end(), label)
+        for label, spelled in options
+        for pattern in _patterns(label, spelled)
+        for match in pattern.finditer(text)
+    ]
+    # `very positive` does not also mention `positive`.
+    longest: list[Mention] = []
+    for each in sorted(found, key=lambda each: (each.start, -each.stop)):
+        if not longest or each.stop > longest[-1].stop:
+            longest.append(each)
+    return [each for each in longest if not NEGATION.search(text[: each.start][-24:])]
+
+
+@lru_cache(4096)
+def _patterns(label: str, spelled: str) -> list[regex.Pattern[str]]:
+    patterns = []
+    if letter := _letter(label):
+        # `A` and `I` are words too, and a small letter counts only with a bracket or as the last word.
+        as_a_word = r"(?! (?!is\b|or\b|and\b|because\b)\p{Ll}|['\u2019])" if letter in "AI" else ""
+        patterns.append(rf"{letter}{as_a_word}|{letter.lower()}(?=\)|(?<=(?:is|:|option) .)\W*$)")
+    if words := _plain(spelled).split():
+        patterns.append("(?i:" + r"[\s_-]+".join(map(regex.escape, words)) + ")")
+    edges = rf"(?<!{IN_A_WORD}|\d[.,]|(?<!\w)-(?=\d))(?:{{}})(?!{IN_A_WORD}|[.,]\d|-\w)"
+    before, after = edges.rsplit("{}", 1)
+    return [regex.compile(before + pattern + after, regex.V1) for pattern in patterns]
+
+
+@lru_cache(1024)
+def _options_in(prompt: str) -> tuple[tuple[str, str], ...]:
+    """Returns the letters and texts of the prompt's last list of options."""
+    labels = list(OPTION_LINE.finditer(prompt))
+    letters = "".join(label[1].upper() for label in labels)
+    if (first := letters.rfind("AB")) < 0:
+        return ()
+    options = []
+    stops = [*(label.start() for label in labels[first + 1 :]), len(prompt)]
+    for letter, label, stop in zip(LETTERS, labels[first:], stops, strict=False):
+        if label[1].upper() != letter:
+            break
+        options.append((letter, TEMPLATE_MARKUP.split(prompt[label.end() : stop].partition("\n")[0])[0].strip()))
+    return tuple(options)
+
+
+def _letter(text: str) -> str | None:
+    found = re.fullmatch(r"\W*([A-Ja-j])\W*", text)
+    return found[1].upper() if found and not {"+", "#", "-"} & set(text) else None
+
+
+def _is_a_class(text: str) -> bool:
+    return len(text) <= MAX_CLASS_CHARACTERS and "\n" not in text
+
+
+def _plain(text: str) -> str:
+    """Returns the text without its case, its separators, and the quotes or the full stop around it."""
+    return " ".join(re.split(r"[\s_]+|(?<=\w)-(?=\w)", text.lower().strip(" \n\t\"'`*.!()[]")))

@@ -1,0 +1,109 @@
+"""Prepares what `--metric` asks and scores during a run, with `eval`'s own code. Only rank 0 does this."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fsdpqlora.config.flags import GENERATION_BATCH_SIZE
+from fsdpqlora.config.metric_names import is_function, metric_specs
+from fsdpqlora.data.dataset import TrainingData
+from fsdpqlora.errors import UserError
+from fsdpqlora.evaluation.evaluator import DEFAULT_NEW_TOKENS, Evaluator
+from fsdpqlora.evaluation.questions import read_questions
+from fsdpqlora.export.trained_run import RunSource, TrainedRun
+from fsdpqlora.extensions.user_code import Function
+from fsdpqlora.generation.probe import probe_cache_mode
+from fsdpqlora.generation.request import Request
+from fsdpqlora.generation.scheduling.scheduler import check_room
+from fsdpqlora.metrics.base import Metric
+from fsdpqlora.metrics.selection import make_metric, prepare_named
+from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.planning.between_steps import Answering
+from fsdpqlora.planning.generation import Demand, for_generating
+from fsdpqlora.runs.naming import folder_of
+from fsdpqlora.runs.record import RunRecord
+from fsdpqlora.system.logging import quiet_below
+from fsdpqlora.training.resolve import Job
+from fsdpqlora.training.saved_template import SavedTemplate, find_first_stage, template_to_save
+
+
+@dataclass(frozen=True)
+class ScoredSplit:
+    evaluator: Evaluator
+    requests: list[Request]
+    metrics: list[Metric]
+
+
+def prepare_scoring(
+    job: Job, spec: ModelSpec, template: SavedTemplate, functions: dict[str, Function]
+) -> dict[str, ScoredSplit]:
+    """Returns "eval" and "test", where the run has that data. It imports the functions that the flags name."""
+    specs = metric_specs(job.flags.metric)
+    splits = {}
+    for split, evaluator, requests in _questions(job, spec, template, any(map(is_function, specs))) if specs else ():
+        metrics = [make_metric(each, functions, job.flags.database) for each in specs]
+        for metric in metrics:
+            prepare_named(metric, evaluator.samples)
+        splits[split] = ScoredSplit(evaluator, requests, metrics)
+    return splits
+
+
+def answering_for(spec: ModelSpec, requests: list[Request]) -> Answering | None:
+    if not requests:
+        return None
+    context = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    return _answering(spec, context, len(requests))
+
+
+def planned_answering(job: Job, spec: ModelSpec) -> Answering | None:
+    """Returns what the run would generate, for `plan`. It imports no function."""
+    if not job.trainer.metrics:
+        return None
+    if not job.data or job.flags.streaming:
+        context = job.workload.longest + (job.flags.max_new_tokens or DEFAULT_NEW_TOKENS)
+        return _answering(spec, context, job.flags.eval_samples or GENERATION_BATCH_SIZE)
+    template = template_to_save(job.data, find_first_stage(job.model, job.data.encoder.config, job.resume))
+    splits = _questions(job, spec, template, needs_rows=False)
+    return answering_for(spec, [request for *_, requests in splits for request in requests])
+
+
+def _answering(spec: ModelSpec, context: int, prompts: int) -> Answering:
+    demand = Demand(min(context, spec.pretrained.max_positions or context), min(prompts, GENERATION_BATCH_SIZE))
+    return Answering(demand, probe_cache_mode(for_generating(spec)))
+
+
+def _questions(
+    job: Job, spec: ModelSpec, template: SavedTemplate, needs_rows: bool
+) -> Iterator[tuple[str, Evaluator, list[Request]]]:
+    assert job.data
+    for split in job.data.held_out:
+        run = _as_it_will_be_saved(job, job.data, spec, template, split)
+        with quiet_below(logging.WARNING):  # the run has just described this data
+            evaluator = Evaluator(split, run, read_questions(run, None, {}, needs_rows))
+        requests = evaluator.answer_requests(job.flags.max_new_tokens or evaluator.default_new_tokens())
+        try:
+            for request in requests:
+                check_room(request.prompt, spec.pretrained.max_positions or math.inf)
+        except UserError as error:
+            raise UserError(f"--metric cannot ask all of {evaluator.questions.name}. {error}") from None
+        yield split, evaluator, requests
+
+
+def _as_it_will_be_saved(
+    job: Job, data: TrainingData, spec: ModelSpec, template: SavedTemplate, split: str
+) -> TrainedRun:
+    """Returns what `eval` would open, so that both ask the same prompts."""
+    flags = {}
+    if split == "test":
+        flags = dict.fromkeys(("eval_dataset", "eval_fraction", "eval_samples")) | {"eval_split": job.flags.test_split}
+    record = RunRecord(
+        config=job.recorded_flags(template.formats, data.reasoning_column, **flags),
+        data_fingerprint=data.training.fingerprint,
+        prompt_formats=template.formats,
+        end_tokens=template.end_tokens,
+    )
+    tokenizer = replace(job.pretrained, shipped_template=template.source).shipped_tokenizer
+    folder = folder_of(job.flags)
+    source = RunSource(str(folder), None, trust_remote_code=False, trained=True, weight_cache=None)
+    return TrainedRun(folder, record, replace(spec, pretrained=replace(job.pretrained, tokenizer=tokenizer)), source)
