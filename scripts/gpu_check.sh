@@ -164,9 +164,9 @@ if [[ -z $backend ]] || ! SHARE_GPU=$backend step "two ranks: FSDP's gathers, th
   not_exercised+=("A whole run on two ranks, with FSDP's gathers")
 fi
 
-step "evaluations, best/ and the divergence check, in a full fine-tune" 120 "$engine" \
+step "evaluations, best/, early stopping and the divergence check, in a full fine-tune" 120 "$engine" \
   "$python" -m scripts.checks.check_defaults "${defaults[@]}" --train_type full --lr 1e-3 --wd 0.1 --decay_norms_and_biases \
-  --eval_fraction 0.1 --eval_grouping examples --check_divergence true
+  --eval_fraction 0.1 --eval_grouping examples --check_divergence true --metric token_f1 --max_new_tokens 4 --early_stopping 4
 step "kernels, with the 4090's tiles" 120 "$tests" "${pytest[@]}" "${kernels[@]}"
 step "parity in fp32 and bf16" 180 "$tests" "${pytest[@]}" "${parity[@]}"
 step "a template's new tokens, and divergence" 120 "$tests trl" \
@@ -182,6 +182,8 @@ step "preference tuning, against TRL" 120 "$tests trl datasets" \
   "${pytest[@]}" -m gpu_check tests/objectives/test_against_trl.py "${preferences[@]}"
 SHARE_GPU=$backend step "generating against PEFT, eval, serve and NF4" 180 "$tests trl openai" \
   "${pytest[@]}" -m gpu_check tests/generation tests/evaluation tests/serving tests/export/test_nf4.py "${answers[@]}"
+SHARE_GPU=$backend step "scores while training, and a loss from Python" 180 "$tests" \
+  "${pytest[@]}" -m gpu_check tests/training/test_scores.py tests/api
 step "timings of the other kernels and sizes" 120 "$engine peft" "$python" -m scripts.benchmarks.bench_kernels "${others[@]}"
 step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmarks.bench_peer --rounds 1 "${peer[@]}"
 

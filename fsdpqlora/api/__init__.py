@@ -1,1 +1,1 @@
-"""Offers `load` and `evaluate` to Python. The model runs in other processes, so the caller never imports torch."""
+"""Offers `load` and `evaluate` to Python. The model runs in other processes than the caller's."""

@@ -77,6 +77,7 @@ class PlanConfig(MemoryFlags, StepFlags):
     keep_checkpoints: int
     save_model: bool
     keeps_best: bool
+    min_offloaded: int = 0  # layers that `auto` offloads even if a step does not need it
 
     @classmethod
     def of(cls, flags: Flags) -> Self:

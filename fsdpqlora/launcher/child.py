@@ -20,8 +20,7 @@ from typing import Any, NoReturn
 from fsdpqlora.errors import RankError, UserError
 from fsdpqlora.extensions.user_code import pack, unpack
 from fsdpqlora.launcher.output import UNBUFFERED, output_pipes
-from fsdpqlora.launcher.processes import describe_exit, python_path
-from fsdpqlora.launcher.worker import exit_with_parent
+from fsdpqlora.launcher.processes import describe_exit, exit_with_parent, python_path
 from fsdpqlora.system.process import importing_libraries, set_process_defaults
 
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -44,7 +43,15 @@ class Child:
             environment = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
             with theirs:
                 self._process = Popen(
-                    [sys.executable, "-P", "-m", __name__, function, str(scratch), str(theirs.fileno())],
+                    [
+                        sys.executable,
+                        "-P",
+                        "-c",
+                        f"import {__name__} as child; child.main()",
+                        function,
+                        str(scratch),
+                        str(theirs.fileno()),
+                    ],
                     env=environment | UNBUFFERED | python_path(),
                     pass_fds=[theirs.fileno()],
                     stdin=PIPE,
@@ -88,7 +95,8 @@ class Child:
             self._stop()
 
 
-def _main(function: str, scratch: Path, connection: Connection) -> NoReturn:
+def main() -> NoReturn:
+    function, scratch, connection = sys.argv[1], Path(sys.argv[2]), Connection(int(sys.argv[3]))
     threading.Thread(target=exit_with_parent, daemon=True).start()
     os.set_inheritable(connection.fileno(), False)
     set_process_defaults()
@@ -106,7 +114,3 @@ def _main(function: str, scratch: Path, connection: Connection) -> NoReturn:
         with suppress(OSError):
             connection.send(reply)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1], Path(sys.argv[2]), Connection(int(sys.argv[3])))

@@ -29,8 +29,7 @@ from fsdpqlora.export.trained_run import RunSource, TrainedRun
 from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.inference import load_run
-from fsdpqlora.launcher.processes import describe_exit, start_ranks
-from fsdpqlora.launcher.worker import exit_with_parent
+from fsdpqlora.launcher.processes import describe_exit, exit_with_parent, start_ranks
 from fsdpqlora.planning.generation import Demand
 from fsdpqlora.planning.machine import staying_within
 from fsdpqlora.system.logging import console, visible

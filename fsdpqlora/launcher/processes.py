@@ -38,6 +38,12 @@ def start_ranks(
     return processes
 
 
+def exit_with_parent() -> None:
+    """Exits when standard input closes. It is a pipe from the launcher, so it closes even if the launcher is killed."""
+    os.read(0, 1)
+    os._exit(1)
+
+
 def python_path() -> dict[str, str]:
     """Returns the variable with which a child process imports what this one would."""
     return {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}

@@ -16,6 +16,7 @@ from fsdpqlora.config.flags import Config, MachineFlags
 from fsdpqlora.config.sections import PlanConfig, section
 from fsdpqlora.errors import Stopped, UserError
 from fsdpqlora.extensions.user_code import NO_CODE, UserCode, unpack
+from fsdpqlora.launcher.processes import exit_with_parent
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.process import importing_libraries, set_process_defaults, set_torch_defaults
 from fsdpqlora.system.signals import STACKS
@@ -49,12 +50,6 @@ def run_rank(config: Config, code: UserCode) -> dict[str, Any]:
                 "Check that nothing else uses it, or pass a --gpu_memory 1 or 2 GiB below what is free on it, or "
                 f"{flags_to_change(PlanConfig.of(config))}.",
             ) from None
-
-
-def exit_with_parent() -> None:
-    """Exits when standard input closes. It is a pipe from the launcher, so it closes even if the launcher is killed."""
-    os.read(0, 1)
-    os._exit(1)
 
 
 def _main(scratch: Path) -> NoReturn:

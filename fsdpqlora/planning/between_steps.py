@@ -48,7 +48,7 @@ class BetweenSteps:
         )
         trained = [bool(self._proxy.layers[kind].trained) for kind in self._proxy.kinds]
         for layers in range(policy.offloaded + 1, len(movable_layers(trained)) - policy.on_disk + 1):
-            plan = self._with_generation(replan(replace(same_step, offload_layers=layers)))
+            plan = self._with_generation(replan(replace(same_step, min_offloaded=layers)))
             if plan.fits:
                 return plan
             if not plan.trains_within_memory:

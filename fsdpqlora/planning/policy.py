@@ -59,7 +59,7 @@ def _without_the_disk(least: MemoryPolicy, config: PlanConfig, memory: MemoryMod
     policy = replace(
         least,
         recomputed=layers if recompute is True else 0,
-        offloaded=offload or 0,
+        offloaded=config.min_offloaded if offload is None else offload,
         activations_offloaded=layers if activations is True else 0,
     )
     limits = {}  # of the settings that are left to the plan, in the order in which it raises them

@@ -19,7 +19,7 @@ NOTEBOOK = """
 import sys, nbclient, nbformat
 notebook = nbformat.read("notebook.ipynb", 4)
 notebook.cells[1].source = notebook.cells[1].source.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', sys.argv[1])
-notebook.cells.append(nbformat.v4.new_code_cell("import sys; print(fsdpqlora.__file__, 'torch' in sys.modules)"))
+notebook.cells.append(nbformat.v4.new_code_cell("print(fsdpqlora.__file__)"))
 nbclient.NotebookClient(notebook, timeout=300).execute()
 print("".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ())))
 """
@@ -112,5 +112,5 @@ def test_the_notebook_trains_scores_and_generates_from_an_installed_wheel(tmp_pa
     shown = result.stdout
     assert f"on {toys.TWO} x" in shown and "right_city 0" in shown, "what the ranks print is in the notebook"
     assert "Steps seen: 2 " in shown and "Right city: 0.0 -> 0.0" in shown and re.search(r"^\[['\"].*\]$", shown, re.M)
-    assert f"{tmp_path}/site/fsdpqlora/__init__.py False" in shown
+    assert f"{tmp_path}/site/fsdpqlora/__init__.py" in shown and "Warning" not in shown
     assert (tmp_path / "output/notebook/eval-1/report.html").exists()

@@ -1,10 +1,12 @@
 """Every pair of settings, in cases drawn from a seed. With `-m ""` all of them run, and in `make test-slow` a few."""
 
 import random
+from functools import partial
 from itertools import combinations, product
 
 import pytest
 
+import fsdpqlora
 from fsdpqlora.cli import main
 from fsdpqlora.config.objectives import objective_class
 from fsdpqlora.config.recipes import RECIPES
@@ -53,6 +55,9 @@ SETTINGS = {
     "filter": [None, "stars > 3"],
     "check_columns": [True, False],
     "eval_grouping": [None, "prompts", "examples"],  # None holds no rows out
+    "metric": [None, "chrf"],
+    "early_stopping": [0, 5],
+    "user_code": [False, True],  # a callback and, under sft, a loss
 }
 QUANTIZED = [name for name in SETTINGS["train_type"] if RECIPES[name].quantizer]
 # A value has an effect only beside one of these values of another setting.
@@ -74,6 +79,7 @@ NEEDS = {
         "train_type",
         [name for name in SETTINGS["train_type"] if not RECIPES[name].adapter],
     ),
+    ("early_stopping", 5): ("eval_steps", [None]),
     ("no_sync", True): ("ranks", [2, 3, 4]),
     ("reentrant_checkpointing", True): ("use_gradient_checkpointing", [True]),
 }
@@ -135,6 +141,14 @@ def losses_per_token(run, rows, side):
     return -lines[0][f"eval_logprob_{side}"] / targets, -lines[-1][f"eval_logprob_{side}"] / targets
 
 
+class Plain(fsdpqlora.Objective, fsdpqlora.Callback):
+    def loss(self, logprobs, batch):
+        return -logprobs
+
+    def on_step_end(self, state):
+        state.save()
+
+
 @pytest.mark.timeout(1500)  # Triton's interpreter takes minutes, with four ranks on two cores
 @pytest.mark.parametrize("case", CASES)
 def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case):
@@ -194,6 +208,14 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
         flags["router_aux_loss_coef"] = 0
     if flags.pop("decay_norms_and_biases") and not RECIPES[flags["train_type"]].adapter:
         flags |= {"wd": 0.1, "decay_norms_and_biases": True}
+    if flags.pop("user_code"):
+        flags["through"] = partial(
+            fsdpqlora.train, callbacks=[Plain()], objective=Plain() if objective == "sft" else None
+        )
+    if flags["metric"]:
+        flags["max_new_tokens"] = 2
+    if flags["eval_steps"] == "never":
+        flags["early_stopping"] = 0
     if grouping := flags.pop("eval_grouping"):  # apart, as the checks below need to evaluate on trained rows
         holding_out = flags | {"eval_dataset": ..., "eval_fraction": 0.2, "eval_grouping": grouping}
         begun = train(size, max_steps=1, **holding_out)
@@ -204,6 +226,12 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
     run = train(size, max_steps=2, output_dir=first.folder, **flags)
     assert "Resuming after step 1," in run.output
     assert run.evaluations[-1] < run.evaluations[0]
+    if flags["metric"] and flags["precision"] == "fp32":
+        scored = ["eval", str(run.folder), f"--device={toys.DEVICE}", f"--output_dir={tmp_path}/scored"]
+        assert main(scored) == 0
+        answers = [line["answer"] for line in toys.read_jsonl(tmp_path / "scored/answers.jsonl")]
+        kept = toys.read_jsonl(run.folder / "eval_samples.jsonl")
+        assert [line["answer"] for line in kept if line["step"] == 2] == answers[:8]
     assert run.evaluations[-1] == pytest.approx(whole.evaluations[-1], rel=0 if toys.DEVICE == "cpu" else 1e-2, abs=0)
     for path in whole.folder.glob("*.safetensors") if toys.DEVICE == "cpu" else ():
         assert (run.folder / path.name).read_bytes() == path.read_bytes()

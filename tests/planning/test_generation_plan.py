@@ -3,6 +3,8 @@
 import pytest
 
 from fsdpqlora.cli import main
+from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.memory import FRAGMENTS
 from tests.support import commands, toys
 
 GIB = 2**30
@@ -38,6 +40,42 @@ def test_a_large_model_generates_within_two_cards_and_no_weight_crosses(tmp_path
     sent = [shapes[-1] for _, shapes in found["collectives"]]
     assert 4 * layers <= len(sent) <= 8 * layers and all(rows <= 64 and width <= widest for rows, width in sent)
     assert not found["waits"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ("llama-3.1-70b", {"gpu_memory": 10}),
+        ("llama-3.1-70b", {"gpu_memory": 10, "offload_layers": 4}),
+        ("gpt-oss-120b", {"gpu_memory": 23.5, "offload_layers": 2, "expert_parallel": False}),
+        ("llama-3.1-8b", {"gpu_memory": 23.5, "train_type": "full"}),
+    ],
+    ids=["70b", "offloaded", "experts", "full"],
+)
+def test_generating_between_steps_stays_within_its_plan(tmp_path, shape, flags):
+    flags = flags | {"model_name": toys.write_shape(tmp_path, shape, num_hidden_layers=6), "precision": "bf16"}
+    flags |= {"random_weights": True, "dataset": "dummy", "context_length": 512, "answer_context": 2048}
+    found = commands.on_the_fake_accelerator({shape: flags | {"rows_per_step": 2}})[shape]
+    assert "error" not in found, found["error"]
+    tensors = sum(found["planned"].values()) - FRAGMENTS - Machine(2, 2, 1, 1).context
+    assert found["fits"] and 0.6 * tensors < found["traced"] <= tensors
+
+
+@pytest.mark.slow
+def test_a_metric_gets_its_kv_cache_without_changing_how_steps_are_split(as_json):
+    flags = {"model_name": toys.SHAPES / "llama-3.1-70b", "eval_fraction": 0.1} | TWO_4090S | {"batch_size": "auto"}
+    plain, short, long = (
+        as_json("plan", **flags, **more)
+        for more in ({}, {"metric": "gone.py:f"}, {"metric": "number", "max_new_tokens": 30000})
+    )
+    for name in ("batch_size", "sharding_strategy", "slice_tokens", "fits"):
+        assert plain[name] == short[name] == long[name]
+    assert plain["scoring"] is None and plain["offload_layers"] == short["offload_layers"] < long["offload_layers"]
+    assert short["scoring"]["cache_tokens"] > 2048 and long["scoring"]["cache_tokens"] > 32000
+    fixed = as_json("plan", **flags, offload_layers=plain["offload_layers"], metric="number", max_new_tokens=30000)
+    assert not fixed["fits"] and "a lower --max_new_tokens" in fixed["changes_that_fit"]
 
 
 @pytest.mark.slow

@@ -137,6 +137,7 @@ def main():
     for flags in json.loads(sys.argv[1]):
         planted, size = flags.pop("plant_a_mistake", False), flags.setdefault("world_size", 2)
         rank, generates = flags.pop("rank", 0), flags.pop("generate", False)
+        answer_context = flags.pop("answer_context", None)
         config = Config(**{"sharding_strategy": "full_shard", "batch_size": 1} | flags)
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
         mesh = make_mesh(count_shards(config.sharding_strategy, size, size), size, device)
@@ -145,7 +146,7 @@ def main():
             if generates:
                 findings.append(watch_generation(config, world))
             elif config.random_weights:
-                findings.append(watch_steps(config, world))
+                findings.append(watch_steps(config, world, answer_context))
             else:
                 findings.append(load_and_step(config, world, planted))
         except Exception:

@@ -33,6 +33,7 @@ from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.planning.between_steps import Answering
 from fsdpqlora.planning.generation import Demand, plan_generation
 from fsdpqlora.planning.machine import Machine
 from fsdpqlora.planning.planner import Planner
@@ -151,10 +152,11 @@ def own_steps(job, plan, world, count):
     return [loader.split_step(rows)[world.rank] for rows in islice(loader.endless(0), count)]
 
 
-def watch_steps(config, world):
+def watch_steps(config, world, answer_context=None):
     job = set_up_job(config, world)
     spec, machine = job.spec, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
-    plan = Planner(spec, job.objective).plan(job.plan, job.workload, machine)
+    answering = answer_context and Answering(Demand(answer_context, 64), probe_cache_mode(spec))
+    plan = Planner(spec, job.objective, answering).plan(job.plan, job.workload, machine)
     on_a_gpu = gpu_kernels(triton=False)
     kernels = with_fake_groups(on_a_gpu, False) if config.kernels == "torch" else triton_kernels(world.device)
     if config.kernels != "torch":  # fla's own allocations are not traced
@@ -168,7 +170,9 @@ def watch_steps(config, world):
         model.use_kernels(replace(kernels, rms_norm=on_a_gpu.rms_norm, flash_attention=True, flash_sinks=True))
         no_launch = patch.object(JITFunction, "run", watcher.launch)
         sdpa = patch("fsdpqlora.model.hf.attention.scaled_dot_product_attention", efficient_attention)
-        for each in (watcher, no_launch, sdpa, *watcher.patches(), *event_patches(model, events)):
+        for each in (watcher, no_launch, sdpa, *watcher.patches()):
+            stack.enter_context(each)
+        for each in () if answering else event_patches(model, events):
             stack.enter_context(each)
         with ExitStack() as loading:  # only HQQ's loading can be the peak
             for each in solver_patches():
@@ -186,6 +190,11 @@ def watch_steps(config, world):
             launches = watcher.launches
             train_step.update(lr=1e-3, gradient_factor=0.5)
             model.module.zero_grad()
+        if answering:
+            watcher.peak = 0
+            stack.enter_context(patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0))
+            answer_at_full_size(model, world, answering.mode, plan.generation.limits, answer_context, watcher)
+            return {"traced": watcher.peak, "planned": plan.generation.device, "fits": plan.fits} | vars(plan.policy)
     planned = {name: size for name, size in plan.needs.gpu.items() if name not in ("allocator_pools", "cuda_context")}
     found = {"traced": watcher.peak, "planned": planned, "events": events, "waits": watcher.waits, "launches": launches}
     return found | vars(plan.policy) | {"collectives": watcher.collectives}
@@ -202,38 +211,42 @@ def without_reading(decoder, step):
     return [ChunkResult(5, [0.0]) if chunk.draw else ChunkResult(None, []) for chunk in step.chunks]
 
 
-def watch_generation(config, world):
+def answer_at_full_size(model, world, mode, limits, context, watcher):
     """Answers a prompt that fills the context and scores its end, beside 62 sampled answers and with a full cache."""
+    pool = kv_cache.KvCache.pool
+    with (
+        patch.object(kv_cache, "scaled_dot_product_attention", efficient_masked_attention),
+        patch.object(kv_cache.KvCache, "pool", lambda cache, index, like, _: pool(cache, index, like, 2**30)),
+        patch.object(generator, "Peers", partial(generator.Peers, assumed_load=world.size)),
+        patch.object(Decoder, "run", without_reading),
+        generator.Generator(model, world, mode, limits, []).leading() as scheduler,
+    ):
+        ids = [7] * (context - 2)
+        longest = scheduler.add(Request(ids, 2))
+        scheduler.add(Request(ids, 0, labels=[-100] * (len(ids) - 1024) + ids[-1024:]))
+        for number in range(62):
+            scheduler.add(Request([number], 2, Sampling(1, top_p=0.9)))
+        while scheduler.is_busy:
+            del watcher.collectives[:], watcher.waits[:]
+            scheduler.step()
+    return longest.tokens
+
+
+def watch_generation(config, world):
     spec, context = set_up_job(config, world).spec, config.context_length
     machine = Machine(world.size, world.size, int(config.host_memory * GIB), int(config.gpu_memory * GIB))
     mode = probe_cache_mode(spec)
     plan = plan_generation(spec, mode, Demand(context, 64, config.sharding_strategy), machine)
-    watcher, pool = Watcher(world.device), kv_cache.KvCache.pool
+    watcher = Watcher(world.device)
     with ExitStack() as stack:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0))
         model = assemble(spec, build_meta_model(spec))
         model.freeze()
         model.use_kernels(replace(triton_kernels(world.device), rms_norm=gpu_kernels(triton=False).rms_norm))
-        for each in (
-            watcher,
-            *watcher.patches(),
-            patch.object(JITFunction, "run", watcher.launch),
-            patch.object(kv_cache, "scaled_dot_product_attention", efficient_masked_attention),
-            patch.object(kv_cache.KvCache, "pool", lambda cache, index, like, _: pool(cache, index, like, 2**30)),
-            patch.object(generator, "Peers", partial(generator.Peers, assumed_load=world.size)),
-            patch.object(Decoder, "run", without_reading),
-        ):
+        for each in (watcher, *watcher.patches(), patch.object(JITFunction, "run", watcher.launch)):
             stack.enter_context(each)
         parallelize_and_load(model, plan.policy, world, load=False)
-        with generator.Generator(model, world, mode, plan.limits, []).leading() as scheduler:
-            ids = [7] * (context - 2)
-            longest = scheduler.add(Request(ids, 2))
-            scheduler.add(Request(ids, 0, labels=[-100] * (len(ids) - 1024) + ids[-1024:]))
-            for number in range(62):
-                scheduler.add(Request([number], 2, Sampling(1, top_p=0.9)))
-            while scheduler.is_busy:
-                del watcher.collectives[:], watcher.waits[:]
-                scheduler.step()
-    found = {"traced": watcher.peak, "planned": plan.device, "fits": plan.fits, "answer": longest.tokens}
+        answer = answer_at_full_size(model, world, mode, plan.limits, context, watcher)
+    found = {"traced": watcher.peak, "planned": plan.device, "fits": plan.fits, "answer": answer}
     return found | vars(plan.policy) | {"collectives": watcher.collectives, "waits": watcher.waits}
