@@ -41,14 +41,14 @@ def run(config: Config, world: World, code: UserCode = NO_CODE) -> RunRecord:
         with world.together():
             callbacks = callbacks_for(job)
         world.run_on_main(lambda: check_hub(config.hub_model_id))
-        if resume and resume.is_done(job.flags, job.steps, job.summary.eval_fingerprint):
+        if resume and resume.is_done(job.flags, job.steps, job.summary.eval_fingerprint, job.metric_fingerprints):
             resume.check_flags_match_finished_run(config, job.flags, job.steps, world.size)
             world.run_on_main(lambda: check_base_of_finished_run(job.spec, resume))
             folder.record = resume.record
             steps = counted(resume.record.steps, "step")
             log.info(f"This run has already finished, after {steps}. It is in {folder.path}")
             if resume.record.planned_steps:
-                way = "another --early_stopping" if job.trainer.early_stopping else "more steps"
+                way = "another --early_stopping" if job.trainer.early_stopping else "more than that"
                 log.info(f"It stopped early, of {resume.record.planned_steps:,} steps. To train on, ask for {way}")
             return _publish(job, folder, world)
         if resume and job.steps > resume.record.steps and resume.record.status == "finished":

@@ -51,7 +51,7 @@ def default_evaluation_steps(
     affordable = int(MAX_EVALUATION_SHARE * TRAINING_COST * trained_tokens / cost)
     intervals = min(TARGET_EVALUATIONS, max(affordable + 1, MIN_SCORED_EVALUATIONS if generates else 1))
     if config.early_stopping:  # which must be able to stop the run well before its end
-        intervals = max(TARGET_EVALUATIONS, 2 * config.early_stopping)
+        intervals = max(TARGET_EVALUATIONS, 4 * config.early_stopping)
     intervals = min(intervals, steps)
     return tuple(steps * number // intervals for number in range(1, intervals))
 

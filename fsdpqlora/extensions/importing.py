@@ -1,7 +1,9 @@
 """Imports the function that `file.py:name` or a dotted path names. Only call this for a name that the user gave."""
 
+import inspect
 import sys
 import zlib
+from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -30,6 +32,22 @@ def import_function(spec: str) -> Function:
         functions = (each for each, value in vars(module).items() if callable(value))
         raise UserError(f"{place} has no function {name}.{suggestion(name, functions) if function is None else ''}")
     return function
+
+
+def source_of(function: Function, spec: str) -> str:
+    """Returns a function's code, as far as it can be found. For `file.py:name`, that is the whole file."""
+    if not spec.startswith(FROM_PYTHON) and (file := _file_of(spec)):
+        return file.read_text(errors="replace")
+    if isinstance(function, partial):
+        plain = [each for each in (*function.args, *function.keywords.values()) if isinstance(each, str | int | float)]
+        return f"{source_of(function.func, spec)} {plain}"
+    code = getattr(function if inspect.isroutine(function) else type(function).__call__, "__code__", None)
+    try:
+        return inspect.getsource(code)  # type: ignore[arg-type]
+    except (OSError, TypeError):  # it was typed at Python's prompt
+        return repr(
+            code and (code.co_code, code.co_names, [each for each in code.co_consts if not inspect.iscode(each)])
+        )
 
 
 def _file_of(spec: str) -> Path | None:

@@ -1,5 +1,6 @@
 """Holds the objects that a Python caller passes, and carries them to other processes."""
 
+import inspect
 import linecache
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,8 @@ class UserCode:
                 fix = f"Pass {each.__name__}()." if is_a_class else "Subclass it."  # type: ignore[union-attr]
                 fix = "Name a built-in one in Config(objective=...)." if isinstance(each, str) else fix
                 raise UserError(f"{each!r} is not an instance of fsdpqlora.{kind.__name__}.", fix)
+        for callback in self.callbacks:
+            _check_events(callback)
 
     def callback_attributes(self) -> list[dict[str, bytes]]:
         """Returns each callback's attributes for the caller's own objects, except those that cannot be pickled."""
@@ -59,6 +62,19 @@ class UserCode:
 
 
 NO_CODE = UserCode()
+
+
+def _check_events(callback: Callback) -> None:
+    """Refuses the events and the signature of transformers' callbacks, which would never be called or fail late."""
+    events = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in (name for name in dir(type(callback)) if name.startswith("on_")):
+        method = f"{type(callback).__name__}.{name}"
+        if name not in events:
+            raise UserError(f"{method} would never be called.", f"The events are {', '.join(events)}.")
+        try:
+            inspect.signature(getattr(callback, name)).bind("state")
+        except TypeError:
+            raise UserError(f"{method} must take only `self` and `state`.") from None
 
 
 def split_metrics(metrics: Metrics) -> tuple[list[str], dict[str, Function]]:

@@ -47,6 +47,7 @@ class Notes:
 class Metric(ABC):
     name: str
     needs_rows = False
+    fingerprint = ""  # after `prepare`, it differs between two metrics of one name whose scores cannot be compared
 
     @abstractmethod
     def score(self, samples: Sequence[Sample], notes: Notes) -> list[Score]:
@@ -105,7 +106,7 @@ def part_of(text: str, match: regex.Pattern[str] | None) -> str | None:
     return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
 
 
-def unfenced(text: str) -> str:
-    """Returns the content of the text's last Markdown code block, or the whole text if it has none."""
-    blocks = regex.findall(r"```(?:[\w+-]*[ \t\r]*\n|(?i:json|sql)\s)?(.*?)```", text, regex.S)
-    return blocks[-1].strip() if blocks and not text.lstrip().startswith(("{", "[")) else text
+def code_in(text: str) -> list[str]:
+    """Returns the contents of the text's Markdown code blocks, the last first. That one may be cut off."""
+    blocks = regex.findall(r"```(?:[\w+-]*[ \t\r]*\n|(?i:json|sql)\s)?(.*?)(?:```|$)", text, regex.S)
+    return [block.strip() for block in reversed(blocks)]

@@ -23,12 +23,20 @@ LETTERS = ascii_uppercase[:10]
 IN_A_WORD = rf"[[\w+#]--{UNSPACED}]"
 OPTION_LINE = re.compile(r"(?:^[ \t]*\(?|[ \t]\(?(?=[A-J]\))|[ \t]\()([A-Ja-j])[.):][ \t]+", re.M)
 TEMPLATE_MARKUP = re.compile(r"<\||</s>|<end_of_turn>|\[/INST\]")
-NEGATION = regex.compile(
-    r"(?:\b(?:not|non|never|neither|nor)|n['\u2019]t)[\s-]+(?:(?:an?|the|option)\s+)?\W?$|[不非]$", regex.I
+# The next two patterns match the text before a mention, and the two after them the text that follows it.
+DENIED = regex.compile(
+    r"(?:\b(?:no|not|non|never|neither|nor)(?<!^no)|n['\u2019]t)[\s-]+"
+    r"(?:(?:an?|the|option|very|really|quite|so|think|it['\u2019]s|it|is|be)\s+)*\W?$|[不非]$",
+    regex.I,
 )
-VERDICT = regex.compile(
-    r"(?:\b(?:answer|choice|label|class|category)\b\W*(?:is\b)?|\\boxed)\W*(?:option\b\W*)?$", regex.I
+ANNOUNCED = regex.compile(
+    r"(?:\b(?:answer|label|class|category|sentiment|intent|(?:correct|right|best) (?:option|choice))\W*(?:\bis\b|:)"
+    r"|\\boxed)\W*(?:option\b\W*)?$",
+    regex.I,
 )
+REJECTED = re.compile(r"\W* (?:is|would be) (?:wrong|incorrect|not (?:right|correct|the))\b|\W* isn['\u2019]t\b")
+CONFIRMED = re.compile(r"\W* is (?:correct|right|the (?:correct |right |best )?(?:answer|option|choice))\b")
+NEXT_QUESTION = re.compile(r"\n\W*(?:Question|Q|User)\s*\d*:")  # a base model goes on after its answer
 CLOSES = re.compile(r"[* ]*(?:[.,;:!)\n]|$)")  # what follows an option that stands by itself
 ANOTHER = regex.compile(r"[\W_]*(?:(?:or|and)\W+)?", regex.I)  # what stands between the items of a list
 
@@ -91,10 +99,16 @@ def option_meant(text: str, options: tuple[tuple[str, str], ...]) -> str | None:
     whole = [label for label, _ in options if _plain(label) == _plain(text) or _letter(text) == (_letter(label) or "-")]
     if whole := whole or [label for label, spelled in options if spelled and _plain(spelled) == _plain(text)]:
         return whole[0]
+    text = NEXT_QUESTION.split(text)[0]
     found = _mentions(text, options)
     if len({each.option for each in found}) <= 1:
         return found[0].option if found else None
-    if verdicts := [index for index, each in enumerate(found) if VERDICT.search(text[: each.start][-40:])]:
+    verdicts = [
+        index
+        for index, each in enumerate(found)
+        if ANNOUNCED.search(_before(text, each)) or CONFIRMED.match(text, each.stop)
+    ]
+    if verdicts:
         return _unless_in_a_list(text, found[verdicts[-1] :])
     first = found[0]
     leads = not any(map(str.isalnum, text[: first.start])) and CLOSES.match(text, first.stop)
@@ -102,9 +116,14 @@ def option_meant(text: str, options: tuple[tuple[str, str], ...]) -> str | None:
     return _unless_in_a_list(text, found) if leads and not has_a_rival else None
 
 
+def _before(text: str, mention: Mention) -> str:
+    return text[max(0, mention.start - 40) : mention.start]
+
+
 def _is_offered(text: str, mention: Mention) -> bool:
-    """Returns whether the mention stands by itself, on a new line or after `or`."""
-    return bool(re.search(r"(?:\n|\bor\b)\W*$", text[: mention.start][-40:]) and CLOSES.match(text, mention.stop))
+    """Returns whether the mention stands by itself, after `or` or at the start of the second line."""
+    is_placed = re.fullmatch(r".*(?:\n|\bor\b)\W*", text[: mention.start])
+    return bool(is_placed and CLOSES.match(text, mention.stop))
 
 
 def _unless_in_a_list(text: str, found: list[Mention]) -> str | None:
@@ -131,18 +150,20 @@ def _mentions(text: str, options: tuple[tuple[str, str], ...]) -> list[Mention]:
     for each in sorted(found, key=lambda each: (each.start, -each.stop)):
         if not longest or each.stop > longest[-1].stop:
             longest.append(each)
-    return [each for each in longest if not NEGATION.search(text[: each.start][-24:])]
+    return [each for each in longest if not (DENIED.search(_before(text, each)) or REJECTED.match(text, each.stop))]
 
 
 @lru_cache(4096)
 def _patterns(label: str, spelled: str) -> list[regex.Pattern[str]]:
     patterns = []
     if letter := _letter(label):
-        # `A` and `I` are words too, and a small letter counts only with a bracket or as the last word.
-        as_a_word = r"(?! (?!is\b|or\b|and\b|because\b)\p{Ll}|['\u2019])" if letter in "AI" else ""
+        # `I` is a word too, and so is `A` at a sentence's start. A small letter needs a bracket, or must end the text.
+        goes_on = r" (?!is\b|or\b|and\b|because\b)\p{Ll}|['\u2019]"
+        as_a_word = {"A": rf"(?!(?<!\w A)(?:{goes_on}))", "I": f"(?!{goes_on})"}.get(letter, "")
         patterns.append(rf"{letter}{as_a_word}|{letter.lower()}(?=\)|(?<=(?:is|:|option) .)\W*$)")
     if words := _plain(spelled).split():
         patterns.append("(?i:" + r"[\s_-]+".join(map(regex.escape, words)) + ")")
+        patterns[-1] += r"(?! (?!because\b|since\b|or\b|it\b|I\b)\p{L})" if words == ["no"] else ""  # as in `no idea`
     edges = rf"(?<!{IN_A_WORD}|\d[.,]|(?<!\w)-(?=\d))(?:{{}})(?!{IN_A_WORD}|[.,]\d|-\w)"
     before, after = edges.rsplit("{}", 1)
     return [regex.compile(before + pattern + after, regex.V1) for pattern in patterns]

@@ -20,8 +20,9 @@ SHOWN_CHARACTERS = 300
 class FunctionMetric(Metric):
     needs_rows = True
 
-    def __init__(self, name: str, function: Function) -> None:
+    def __init__(self, name: str, function: Function, fingerprint: str = "") -> None:
         self.name = name
+        self.fingerprint = fingerprint
         self._function = function
         self._signature = inspect.signature(function)
         self._columns: list[str] = []
@@ -38,7 +39,7 @@ class FunctionMetric(Metric):
             columns = f", and the columns {short_list(self._columns, 12)}" if self._columns else ""
             raise UserError(
                 f"The metric {self.name} cannot be called ({error}).",
-                f"It can take these by name: prompts, completions, completion_ids, expected{columns}.",
+                f"It can take these by name: prompts, completions, completion_ids, expected, final_answers{columns}.",
             ) from None
         return None if any(map(self._applies_to, samples)) else "no row has an expected answer"
 
@@ -86,11 +87,12 @@ class FunctionMetric(Metric):
         are_chats = self._gets_messages
         rows = [sample.row.columns if sample.row else {} for sample in samples]
         arguments: dict[str, Any] = {"expected": [sample.expected for sample in samples]}
+        arguments["final_answers"] = [sample.answer for sample in samples]
         arguments |= {column: [row.get(column) for row in rows] for column in self._columns}
         arguments["prompts"] = [
             _messages(sample) if are_chats else _messages(sample)[-1]["content"] for sample in samples
         ]
-        arguments["completions"] = [[_reply(sample)] if are_chats else sample.answer for sample in samples]
+        arguments["completions"] = [[_reply(sample)] if are_chats else _written(sample) for sample in samples]
         arguments["completion_ids"] = [sample.tokens for sample in samples]
         arguments = deepcopy(arguments)  # the function may change its arguments, and the rows are used again
         arguments["trainer_state"] = SimpleNamespace(global_step=notes.step, max_steps=notes.max_steps)
@@ -138,9 +140,17 @@ def _messages(sample: Sample) -> list[dict[str, Any]]:
     return (sample.row and sample.row.messages) or [{"role": "user", "content": sample.prompt}]
 
 
+def _written(sample: Sample) -> str:
+    """Returns the answer after its reasoning, which TRL's rewards look for between these tags."""
+    if not sample.reasoning:
+        return sample.answer
+    return f"<think>\n{sample.reasoning}" + (
+        f"\n</think>\n\n{sample.answer}" if sample.answer or sample.stopped else ""
+    )
+
+
 def _reply(sample: Sample) -> dict[str, str]:
-    reasoning = {"reasoning_content": sample.reasoning} if sample.reasoning else {}
-    return {"role": "assistant", "content": sample.answer} | reasoning
+    return {"role": "assistant", "content": _written(sample)}
 
 
 def _for_row(samples: Sequence[Sample], number: int) -> str:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from fsdpqlora.metrics.base import Comparison, unfenced
+from fsdpqlora.metrics.base import Comparison, code_in
 
 BRACKET = re.compile(r"[{}\[\]]")
+OPENING = re.compile(r"\{|\[(?![A-Z][\w ]*\])")  # but not a word in brackets, such as [JSON]
 NOT_JSON = object()
 
 
@@ -26,17 +27,17 @@ class Json(Comparison):
 
 def are_json(expected: Sequence[str]) -> bool:
     """Returns whether every text is an object or an array, with nothing but a code fence around it."""
-    texts = [unfenced(text) if text.startswith("```") else text for text in expected]
+    texts = [code_in(text)[0] if text.startswith("```") else text for text in expected]
     return all(text[:1] + text[-1:] in ("{}", "[]") and _value_in(text) is not NOT_JSON for text in texts)
 
 
 def _value_in(text: str) -> Any:
-    """Returns the text's value: all of it, its code block, or the only object or array among its words."""
-    text = unfenced(text)
+    """Returns the text's value: all of it, a code block, or the only object or array among its words."""
     decoder = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda name: (name,), object_pairs_hook=_object)
-    with suppress(ValueError, ArithmeticError, RecursionError):
-        return tag_booleans(decoder.decode(text))
-    if first := BRACKET.search(text):
+    for part in (text, *code_in(text)):
+        with suppress(ValueError, ArithmeticError, RecursionError):
+            return tag_booleans(decoder.decode(part))
+    if first := OPENING.search(text):
         with suppress(ValueError, ArithmeticError, RecursionError):
             value, stop = decoder.raw_decode(text, first.start())
             if not BRACKET.search(text, stop):

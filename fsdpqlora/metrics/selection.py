@@ -6,7 +6,7 @@ import regex  # type: ignore[import-untyped]
 
 from fsdpqlora.config.metric_names import is_function, metric_name
 from fsdpqlora.errors import UserError, counted
-from fsdpqlora.extensions.importing import import_function
+from fsdpqlora.extensions.importing import import_function, source_of
 from fsdpqlora.extensions.user_code import Function
 from fsdpqlora.metrics.base import Metric, Sample, part_of
 from fsdpqlora.metrics.choice import Choice, are_classes
@@ -25,7 +25,8 @@ def make_metric(
 ) -> Metric:
     """Imports a function's code, so `spec` must come from the user and not from a run's record."""
     if is_function(spec):
-        return FunctionMetric(metric_name(spec), functions.get(spec) or import_function(spec))
+        function = functions.get(spec) or import_function(spec)
+        return FunctionMetric(metric_name(spec), function, source_of(function, spec))
     if spec == "sql":
         assert database
         return Sql(match, database)

@@ -72,7 +72,7 @@ class Custom(Sft):
             batch = self._batch_of(collate(documents[part], salt=0))
             first = sum(document.targets for document in documents[: part.start or 0])
             places = torch.arange(first, first + len(batch.targets), device=self._world.device)
-            logprobs = (-0.05 - (places * 37 % 101) / 25).requires_grad_()
+            logprobs = (-0.001 - 30 * (places * 37 % 101 / 100) ** 4).requires_grad_()
             torch.manual_seed(seed)
             loss = self._loss_of(logprobs.clone(), batch)
             with running(f"The backward pass of {self._name}.loss"):
@@ -83,7 +83,7 @@ class Custom(Sft):
 
         whole = measure(slice(None))
         if not all(map(math.isfinite, whole)):
-            raise UserError(f"{self._name}.loss or its gradient is not finite, for log-probabilities from -4 to 0.")
+            raise UserError(f"{self._name}.loss or its gradient is not finite, for log-probabilities from -30 to 0.")
         if len(documents) > 1 and whole == measure(slice(None), seed=1):  # a random loss cannot be compared
             for method, total, *parts in zip(
                 ("loss", "loss", "normalizer"), whole, measure(slice(1)), measure(slice(1, None)), strict=True

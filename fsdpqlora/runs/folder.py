@@ -49,14 +49,16 @@ class RunFolder:
             found = [(step, path) for step, path in found if step < before_step]
         return [path for _, path in found if is_own_checkpoint(path)]
 
-    def set_aside(self, checkpoints: Iterable[Path], cause: str = "damaged") -> None:
+    def set_aside(self, checkpoints: Iterable[Path], cause: str = "damaged") -> list[Path]:
         """Renames checkpoints so that no run resumes from them. A number is added to a name that is taken."""
+        renamed = []
         for checkpoint in checkpoints:
             target = checkpoint.with_name(f"{cause}-{checkpoint.name}")
             numbers = count(1)
             while os.path.lexists(target):
                 target = checkpoint.with_name(f"{cause}-{checkpoint.name}.{next(numbers)}")
-            checkpoint.rename(target)
+            renamed.append(checkpoint.rename(target))
+        return renamed
 
     def prune_checkpoints(self, keep: int, first_suspect_step: int | None) -> None:
         """Removes old checkpoints, except the result's checkpoint and the last checkpoint before a suspect step."""

@@ -25,9 +25,13 @@ def read_history(folder: Path, steps: int) -> list[Line]:
     return lines
 
 
-def set_evaluations_aside(lines: list[Line]) -> list[Line]:
-    """Renames evaluations that were made on other data, because new evaluations cannot be compared with them."""
-    return [{f"earlier_{key}" if key.startswith("eval_") else key: line[key] for key in line} for line in lines]
+def set_evaluations_aside(lines: list[Line], metrics: list[str] | None = None) -> list[Line]:
+    """Renames all of the evaluations' values, or these metrics', because new ones cannot be compared with them."""
+
+    def is_outdated(key: str) -> bool:
+        return key.startswith("eval_") and (metrics is None or key.removeprefix("eval_") in metrics)
+
+    return [{f"earlier_{key}" if is_outdated(key) else key: line[key] for key in line} for line in lines]
 
 
 class History:

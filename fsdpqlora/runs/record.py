@@ -34,6 +34,7 @@ class RunRecord:
     init_adapter_fingerprint: str | None = None
     data_fingerprint: str = ""
     eval_fingerprint: str | None = None  # of the data that the losses in metrics.jsonl are from
+    metric_fingerprints: dict[str, str] = field(default_factory=dict)  # of what gave the scores in metrics.jsonl
     custom_objective: dict[str, Any] | None = None  # the `name` and `fingerprint` of a loss from Python
 
     # What resuming, generating, merging and the model card need.
@@ -72,7 +73,7 @@ class RunRecord:
 
 
 # A resumed run keeps these facts from its earlier record.
-KEPT_ON_RESUME = ("rows_per_step_typed", "eval_fingerprint", "int8_gradient_error")
+KEPT_ON_RESUME = ("rows_per_step_typed", "eval_fingerprint", "metric_fingerprints", "int8_gradient_error")
 
 
 def read_record(folder: Path) -> RunRecord | None:

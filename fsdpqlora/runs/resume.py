@@ -192,15 +192,16 @@ class ResumeState:
             length = counted(self.record.steps, "step")
             raise self._conflict(f"a finished run of {length}, and these flags ask for {steps:,}")
 
-    def is_done(self, config: Config, steps: int, eval_fingerprint: str | None) -> bool:
+    def is_done(self, config: Config, steps: int, eval_fingerprint: str | None, metrics: dict[str, str]) -> bool:
         """Returns whether nothing is left to do. It raises if work is left and there is no checkpoint."""
         record = self.record
         is_saved = self.has_result and record.result_steps == record.steps
         is_evaluated = eval_fingerprint in (None, record.eval_fingerprint)
         is_evaluated &= config.test_split in (None, record.config.test_split)
-        is_evaluated &= set(metric_names(config.metric)) <= set(metric_names(record.config.metric))
+        is_evaluated &= metrics.items() <= record.metric_fingerprints.items()
+        is_evaluated &= metrics.keys() <= set(metric_names(record.config.metric))
         length = record.steps
-        if record.planned_steps and _stopping_rule(config) == _stopping_rule(record.config):
+        if record.planned_steps and config.early_stopping == record.config.early_stopping:
             length = record.planned_steps
         is_trained = record.status == "finished" and length >= steps
         if is_trained and is_evaluated and (is_saved or not config.save_model):
@@ -232,10 +233,6 @@ def warn_of_inherited_lr(explicit: Config, inherited: Config, steps: int) -> Non
             f"The run keeps its --lr {inherited.lr:g}. A new run of {counted(steps, 'step')} would get {usual:g}: "
             "pass --overwrite or another --output_dir to start one."
         )
-
-
-def _stopping_rule(config: ScoringFlags) -> tuple[int, list[str]]:
-    return config.early_stopping, metric_names(config.metric)[:1] if config.early_stopping else []
 
 
 def _explicit(config: Config) -> dict[str, Any]:

@@ -31,6 +31,10 @@ class Checkpointer:
         state = self._state
         checkpoint.load(state.folder, state.train_step.optimizer_state, state.world)
         state.train_step.grad_scaler.restore(checkpoint.state["guard"])
+        stop = checkpoint.state.get("stop")
+        is_longer = state.steps > checkpoint.state["schedule_steps"]
+        if stop and not is_longer and stop["early_stopping"] == state.job.trainer.early_stopping:
+            state.stop_reason = stop["reason"]
         state.emit("on_resume", checkpoint.state)
         log.info(f"Resuming after step {state.step:,}, from {checkpoint.path}")
         steps = counted(state.steps, "step")
@@ -47,6 +51,8 @@ class Checkpointer:
         train_step = state.train_step
         saved = {"step": state.step, "position": state.position, "guard": train_step.grad_scaler.state()}
         saved["schedule_steps"] = state.steps
+        if state.stop_reason:
+            saved["stop"] = {"reason": state.stop_reason, "early_stopping": state.job.trainer.early_stopping}
         state.emit("on_save", saved)
         if rejection := state.rejection():
             log.warning(f"{rejection.cause} Step {state.step:,} is not saved.")

@@ -51,6 +51,7 @@ def describe_run(job: TrainingJob, model: Model, plan: Plan, kernels: Kernels, s
         init_adapter_fingerprint=earlier.init_adapter_fingerprint or (fingerprint(start.tensors) if start else None),
         data_fingerprint=job.summary.fingerprint,
         eval_fingerprint=job.summary.eval_fingerprint,
+        metric_fingerprints=job.metric_fingerprints,
         custom_objective=job.custom_objective,
         quantized_experts=any(isinstance(module, QuantizedExperts) for module in model.module.modules()),
         unquantized_linears=model.unquantized_linears,

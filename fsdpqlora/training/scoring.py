@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fsdpqlora.config.flags import GENERATION_BATCH_SIZE
 from fsdpqlora.config.metric_names import is_function, metric_specs
 from fsdpqlora.data.dataset import TrainingData
+from fsdpqlora.data.document import hash64
 from fsdpqlora.errors import UserError
 from fsdpqlora.evaluation.evaluator import DEFAULT_NEW_TOKENS, Evaluator
 from fsdpqlora.evaluation.questions import read_questions
@@ -47,6 +48,15 @@ def prepare_scoring(
             prepare_named(metric, evaluator.samples)
         splits[split] = ScoredSplit(evaluator, requests, metrics)
     return splits
+
+
+def fingerprints_of(splits: dict[str, ScoredSplit]) -> dict[str, str]:
+    """Returns a hash for each metric, which changes with its code, its database and the answers' token limit."""
+    return {
+        metric.name: f"{hash64(ascii((metric.fingerprint, split.requests[0].max_new_tokens)).encode()) % 2**64:016x}"
+        for split in list(splits.values())[:1]
+        for metric in split.metrics
+    }
 
 
 def answering_for(spec: ModelSpec, requests: list[Request]) -> Answering | None:

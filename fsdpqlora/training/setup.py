@@ -11,7 +11,7 @@ from fsdpqlora.data.dataset import TrainingData, show_first_row
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.data.step_source import StepSource
 from fsdpqlora.distributed.world import World
-from fsdpqlora.errors import UserError
+from fsdpqlora.errors import UserError, counted
 from fsdpqlora.extensions.callback import Callback
 from fsdpqlora.extensions.user_code import UserCode
 from fsdpqlora.model.build import Model
@@ -29,7 +29,7 @@ from fsdpqlora.system.process import tune_heap
 from fsdpqlora.training.callbacks.sample_loss import fixed_sample
 from fsdpqlora.training.resolve import Job
 from fsdpqlora.training.saved_template import SavedTemplate, find_first_stage, template_to_save
-from fsdpqlora.training.scoring import ScoredSplit, answering_for, prepare_scoring
+from fsdpqlora.training.scoring import ScoredSplit, answering_for, fingerprints_of, prepare_scoring
 from fsdpqlora.training.template_tokens import untrained_tokens
 from fsdpqlora.weights.fingerprint import has_fingerprint
 
@@ -53,6 +53,7 @@ class TrainingJob(Job):
     callbacks: Sequence[Callback]  # the user's
     custom_objective: dict[str, Any] | None  # as in `RunRecord`
     scoring: dict[str, ScoredSplit]  # only on rank 0
+    metric_fingerprints: dict[str, str]  # by name
     answering: Answering | None
 
     def with_trainable_tokens(self, tokens: list[str]) -> "TrainingJob":
@@ -74,6 +75,7 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
         tune_heap(job.pretrained.hidden_size)
     summary = world.run_on_main(lambda: _summarize(job))
     rows_per_step = job.workload.rows_per_step
+    _warn_if_it_cannot_stop_early(job)
     job.objective.check_step_size(rows_per_step, job.flags.packing)
     # A run that ends within its first epoch can resume if the first epoch's data is unchanged.
     is_one_epoch = job.steps <= (summary.steps_per_epoch or 0)
@@ -99,8 +101,20 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
         callbacks=code.callbacks,
         custom_objective=custom,
         scoring=scoring,
+        metric_fingerprints=world.broadcast(fingerprints_of(scoring)),
         answering=world.run_on_main(lambda: answering_for(spec, requests)),
     )
+
+
+def _warn_if_it_cannot_stop_early(job: Job) -> None:
+    schedule, patience = job.trainer.eval_steps, job.trainer.early_stopping
+    between = (job.steps - 1) // schedule if isinstance(schedule, int) else len(schedule)
+    if schedule == "epoch":
+        between = (job.steps - 1) // math.ceil((job.rows or 1) / job.workload.rows_per_step)
+    if between < patience:
+        log.warning(
+            f"--early_stopping {patience} cannot stop a run with {counted(between, 'evaluation')} before its end."
+        )
 
 
 def _custom_objective(job: Job, code: UserCode, world: World) -> tuple[Objective, dict[str, Any] | None]:
@@ -120,9 +134,6 @@ def _summarize(job: Job) -> DataSummary:
     show_first_row(data)
     first_stage = find_first_stage(job.model, data.encoder.config, job.resume)
     rows_per_step = job.workload.rows_per_step
-    eval_fingerprint = f"{data.evaluation.fingerprint} {data.evaluation.tokens}" if data.evaluation else None
-    if eval_fingerprint and job.flags.max_new_tokens:  # scores under another limit cannot be compared
-        eval_fingerprint += f" {job.flags.max_new_tokens}"
     return DataSummary(
         steps_per_epoch=math.ceil(data.training.rows / rows_per_step) if data.training.is_counted else None,
         held_out_steps={split: math.ceil(each.rows / rows_per_step) for split, each in data.held_out.items()},
@@ -130,7 +141,7 @@ def _summarize(job: Job) -> DataSummary:
         template=template_to_save(data, first_stage),
         fingerprint=data.training.fingerprint,
         first_epoch_fingerprint=data.training.first_epoch_fingerprint,
-        eval_fingerprint=eval_fingerprint,
+        eval_fingerprint=f"{data.evaluation.fingerprint} {data.evaluation.tokens}" if data.evaluation else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Runs the training loop, from the start or from a checkpoint, and sends its events to the callbacks."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from fsdpqlora.checkpoint.save_load import Checkpoint
@@ -36,13 +36,18 @@ def start_state(
     """Returns the initial state. Until `resources` closes, a signal makes the run save and stop."""
     step = checkpoint.state["step"] if checkpoint else 0
     lines = world.run_on_main(lambda: read_history(folder.path, step) if checkpoint else [])
-    evaluated_on = world.run_on_main(lambda: folder.record.eval_fingerprint)
+    evaluated_on, scored_by = world.broadcast((folder.record.eval_fingerprint, folder.record.metric_fingerprints))
     if job.summary.eval_fingerprint not in (None, evaluated_on):
         lines = set_evaluations_aside(lines)
+    if changed := [name for name, now in job.metric_fingerprints.items() if scored_by.get(name, now) != now]:
+        log.info(f"{' and '.join(changed)} is not computed as it was, so its earlier scores are set aside")
+        lines = set_evaluations_aside(lines, changed)
     train_step = TrainStep(model, job.objective, job.optimizer, world)
     watchdog = resources.enter_context(Watchdog(job.trainer.stall_seconds, world))
     history = History(lines, folder if world.is_main else None)
-    world.run_on_main(lambda: folder.update(eval_fingerprint=job.summary.eval_fingerprint or evaluated_on))
+    evaluated_on = job.summary.eval_fingerprint or evaluated_on
+    scored_by |= job.metric_fingerprints
+    world.run_on_main(lambda: folder.update(eval_fingerprint=evaluated_on, metric_fingerprints=scored_by))
     return TrainState(
         job=job,
         model=model,
@@ -86,7 +91,10 @@ class Trainer:
             self._save_result()
             self._record_outcome()
         except CodeFailed as error:
-            raise UserError(f"{error}\n{self._save_unfinished()}") if state.step else error from None
+            message = f"{error}\n{self._save_unfinished()}" if state.step else str(error)
+            # Also after `on_train_end`, which the same command then calls again.
+            state.world.run_on_main(lambda: state.folder.update(status="failed", steps=self._checkpoints.saved_step))
+            raise UserError(message) from None
         except UserError as error:
             state.emit("on_error", error)
             raise
@@ -197,7 +205,9 @@ class Trainer:
         state.should_save = False
         state.train_step.zero_grad()
         reshard(state.model.module)
-        if self._checkpoints.save() and state.step:
+        with suppress(CodeFailed):  # from a callback's `on_save`, which must not hide why the run ends
+            self._checkpoints.save()
+        if state.step and state.step == self._checkpoints.saved_step:
             saved = f"Step {state.step:,} is saved"
         else:
             saved = f"It stands at step {self._checkpoints.saved_step:,}"

@@ -84,6 +84,23 @@ def test_a_callback_that_fails_on_one_rank_saves_the_run(train, tmp_path):
     assert "Resuming after step 2" in train(toys.TWO, max_steps=3, output_dir=tmp_path / "run").output
 
 
+class Uploading(Callback):
+    def __init__(self, is_online):
+        self.is_online = is_online
+
+    def on_train_end(self, state):
+        assert self.is_online
+        (state.output_dir / "uploaded").touch()
+
+
+@pytest.mark.slow
+def test_after_on_train_end_has_failed_the_same_call_runs_it_again(train, tmp_path):
+    flags = {"max_steps": 1, "output_dir": tmp_path / "run"}
+    with pytest.raises(UserError, match="the same command resumes"):
+        train(1, with_code(callbacks=[Uploading(False)]), **flags)
+    assert (train(1, with_code(callbacks=[Uploading(True)]), **flags).folder / "uploaded").exists()
+
+
 class PerSequence(Objective):
     """Each sequence's mean loss, to some power. It would divide by zero if it saw a rank's filler."""
 
@@ -177,6 +194,8 @@ def test_wrong_arguments_are_refused_before_any_rank_starts(llama, rows_file, tm
     locked.lock = threading.Lock()
     for code, cause in (
         ({"callbacks": [Diary]}, r"Pass Diary\(\)"),
+        ({"callbacks": [type("C", (Callback,), {"on_epoch_end": print})()]}, "C.on_epoch_end would never be called"),
+        ({"callbacks": [type("C", (Callback,), {"on_save": lambda self, args, state, control: 0})()]}, "only `self`"),
         ({"objective": "dpo"}, r"Config\(objective"),
         ({"metrics": [lambda: 1, lambda: 2]}, "Two metrics are called lambda"),
         ({"callbacks": [locked]}, "cannot be sent to the ranks"),

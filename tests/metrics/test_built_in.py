@@ -41,6 +41,12 @@ def score(name, answer, expected, others=(), prompt="", match=None):
         ("0.5", [".5", "1/2", "\\frac{1}{2}", "0,5", "0.50", "5e-1"], ["5", "0.05", "2", "1 1/2", "0.5000001", "1/0"]),
         ("1234567.5", ["1,234,567.5", "1.234.567,5", "12,34,567.5"], ["234567.5", "1,234,567"]),
         ("3", ["1, 2, 3", "1,2,3", "pages 1-3", "3."], ["3, 2, 1", "9" * 5000, "3e999"]),
+        ("24 cm^2", ["24", "The area is $24 \\text{ cm}^2$."], ["30 cm^2", "2", "24^2"]),
+        ("10,\\!000", ["10 000", "10\\,000", "1 \\times 10^{4}"], ["25,\\!000", "20 000", "5 x 10^4"]),
+        ("3\\sqrt{2}", ["So $\\boxed{3\\sqrt2}$."], ["5\\sqrt{2}", "2"]),
+        ("\\frac{\\pi}{4}", ["\\dfrac{\\pi}{4}"], ["\\frac{3\\pi}{4}", "4"]),
+        ("3:30", ["At 3:30."], ["4:30", "30"]),
+        ("2.5", ["2\\frac{1}{2}", "2 1/2"], ["\\frac{1}{2}"]),
         ("12345678901234567890", ["12,345,678,901,234,567,890"], ["12345678901234567891"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -69,6 +75,12 @@ def test_number(expected, right, wrong):
                 "Not A, but B",
                 "A is wrong. Answer: B",
                 "B. A is in France.",
+                "The answer is B. Choice A is wrong.",
+                "Answer: B. The other answer, C, is a city.",
+                "The answer is B.\n\nQuestion: Of France?\nAnswer: A",
+                "The correct option is B. Paris is in France.",
+                "B is correct, because Paris is in France.",
+                "**B. Rome**\n\nExplanation:\n- A. Paris is in France",
             ],
             [
                 "A",
@@ -77,6 +89,8 @@ def test_number(expected, right, wrong):
                 "Because",
                 "B. Paris",
                 "Romeo",
+                "B is incorrect.",
+                "I don't think it's B",
                 "The answer is not B",
                 "A. Paris\nB. Rome",
                 "B. Rome\nA. Paris",
@@ -87,16 +101,30 @@ def test_number(expected, right, wrong):
         ),
         ("Rome", [], INLINE, ["B", "(b)", "Option B"], ["C", "Oslo", "B, C"]),
         ("D. York", [], QUESTION, ["York", "D"], ["New York", "C"]),
-        ("A", ["B"], "", ["a", "A)", "I think A is right", "Answer: A"], ["A cat", "B", "AB"]),
+        (
+            "A",
+            ["B"],
+            "",
+            ["a", "A)", "I think A is right", "The answer is A since it fits", "Option A looks correct", "Answer: A"],
+            ["A cat", "B", "AB"],
+        ),
         (
             "positive",
             SENTIMENTS,
             "",
-            ["Positive.", "The tone is POSITIVE", '"positive"', "Not negative: positive"],
+            [
+                "Positive.",
+                "The tone is POSITIVE",
+                '"positive"',
+                "Not negative: positive",
+                "Sentiment: positive. It has no negative words.",
+            ],
             [
                 "very positive",
                 "not positive",
                 "positively awful",
+                "not very positive",
+                "It isn't really positive",
                 "positive or negative",
                 "positive, negative or neutral",
                 "non-positive",
@@ -117,6 +145,13 @@ def test_number(expected, right, wrong):
             ["Yes!", "Yes, there is no doubt."],
             ["No", "yes/no", "Yes, no", "yesterday", "No, not yes"],
         ),
+        (
+            "no",
+            ["yes"],
+            "",
+            ["No.", "No it is not", "The answer is no"],
+            ["I have no idea", "There is no way to tell."],
+        ),
         ("spam", ["not spam"], "", ["Spam"], ["This is not spam."]),
         ("not spam", ["spam"], "", ["This is not spam.", "NOT_SPAM"], ["spam"]),
         ("C", ["C++", "C#", "Go"], "", ["It is C."], ["C++", "C#"]),
@@ -131,6 +166,7 @@ def test_choice(expected, others, prompt, right, wrong):
 
 def test_json():
     right = ['{"sizes":[1,2],"gift":true,"count":2.0,"item":"t\\u0065a"}', f"```json\n{ORDER}\n```", f"Here: {ORDER}."]
+    right += [f"Here [JSON]: {ORDER}", f"```json\n{ORDER}\n```\nSend it with:\n```sh\ncurl\n```"]
     changes = [("2,", '"2",'), ("true", "1"), ("[1, 2]", "[2, 1]"), ("tea", "Tea"), ("}", ', "x": null}'), ("}", "")]
     wrong = [ORDER.replace(*change) for change in changes]
     wrong += [f"[{ORDER}]", f'{{"order": {ORDER}', ORDER * 2, ORDER.replace("{", '{"count": 3, '), "", "[" * 10**5]
@@ -166,6 +202,7 @@ def test_match_picks_the_part_that_a_metric_reads():
         (["spam", "ham", "Spam", "ham"], ["choice"]),
         (["A", "B", "(c)"], ["choice"]),
         (["0", "1", "1", "0"], ["number", "choice"]),
+        (["1,10", "2,3"], []),
         (["Meow 1", "Woof 22"], []),
         ([ORDER, "See [1]"], []),
         (["Paris", "Rome", "Oslo", "Rome"], []),

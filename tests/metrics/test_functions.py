@@ -16,6 +16,7 @@ from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.metrics.base import Notes, Sample, SourceRow
 from fsdpqlora.metrics.function import FunctionMetric
+from fsdpqlora.metrics.selection import make_metric
 from tests.generation.support import write_table
 from tests.support import toys
 from tests.support.reading import said
@@ -61,6 +62,7 @@ def test_a_function_gets_what_a_reward_gets_in_trl_and_the_expected_answers(as_j
     assert json.loads(Path("arguments.json").read_text()) == {
         "prompts": ["cat", "owl\x1b[2J", "a big dog"],
         "completions": answers,
+        "final_answers": answers,
         "completion_ids": [tokenizer.encode(f"{answer}</s>", add_special_tokens=False) for answer in answers],
         "expected": ["Meow 1", "Hoo", "Woof"],
         "animal": ["cat", "owl\x1b[2J", "a big dog"],
@@ -130,6 +132,17 @@ def test_a_chats_prompts_and_completions_are_messages(sounds, tmp_path):
     metric.score(samples, Notes())
     assert seen["prompts"] == [said("q1"), said("q1", "a1", "q2"), said("q3")]
     assert (seen["completions"], seen["topic"]) == ([[{"role": "assistant", "content": "b"}]] * 3, ["x", "x", None])
+
+
+def test_trls_rewards_see_the_reasoning_and_final_answers_lack_it():
+    samples = [
+        Sample("p", "7", answer=answer, reasoning=reasoning)
+        for reasoning, answer in (("Hm.", "7"), ("", "7"), ("Hm", ""))
+    ]
+    assert make_metric("trl.rewards.think_format_reward", {}, None).score(samples, Notes()) == [1, 0, 0]
+    assert FunctionMetric("f", lambda final_answers: [each == "7" for each in final_answers]).score(
+        samples, Notes()
+    ) == [1, 1, 0]
 
 
 def test_a_function_that_takes_expected_gets_only_the_rows_that_have_it():

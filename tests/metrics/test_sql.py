@@ -67,6 +67,19 @@ def test_queries_are_compared_by_their_results(database, expected, right, wrong)
     assert scores(database, expected, right + wrong) == [True] * len(right) + [False] * len(wrong)
 
 
+def test_the_query_is_found_among_words(database):
+    query = "SELECT name FROM ships WHERE port = 'Wick' OR port = 'a;b'"
+    right = [
+        "{};\n\nThis returns names.",
+        "{}\n\nThis returns names.",
+        "```sql\n{}\n```\nIt gives:\n```\nCy\n```",
+        "```sql\n{}",
+    ]
+    right += ["Use `{}` for that.", "Here is the query: {};"]
+    wrong = ["{}; DROP TABLE ships", "DELETE FROM ships WHERE name IN ({})", "{} OR 1"]
+    assert scores(database, query, [each.format(query) for each in right + wrong]) == [True] * 6 + [False] * 3
+
+
 @pytest.mark.parametrize("database", ["delete", "wal"], indirect=True)
 def test_a_query_can_neither_change_nor_create_a_file(database, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -109,7 +109,7 @@ def test_the_test_split_is_scored_too(train, tables, tmp_path):
     assert list(logged(run, "test_token_f1")) == [1] and "test_token_f1" in run.record
 
 
-def test_the_first_metric_chooses_best_and_stops_the_run_also_across_a_resume(train, scripted):
+def test_the_first_metric_chooses_best_and_stops_the_run_also_across_a_resume(train, scripted, tables):
     flags = scripted(0.1, 0.2, 0.9, 0.5, 0.9 - 1e-9, 0.3, 0.95, 0.2) | {"early_stopping": 3}
     first = train(max_steps=3, **flags)
     del flags["early_stopping"], flags["eval_steps"]
@@ -120,6 +120,9 @@ def test_the_first_metric_chooses_best_and_stops_the_run_also_across_a_resume(tr
     best = json.loads((run.folder / "best/run.json").read_text())
     assert (best["steps"], best["eval_scripted"]) == (2, 0.9) and "was highest after step 2" in run.output
     assert "already finished, after 5 steps" in train(max_steps=7, output_dir=run.folder, **flags).output
+    for metric in ("none", "token_f1"):  # neither trains on, nor touches best/
+        assert train(max_steps=7, output_dir=run.folder, metric=metric, **tables).record["steps"] == 5
+        assert read_record(run.folder / "best").steps == 2
     longer = train(max_steps=7, output_dir=run.folder, early_stopping=0, **flags)
     assert (longer.record["steps"], longer.record["planned_steps"], read_record(run.folder / "best").steps) == (
         7,
@@ -149,12 +152,21 @@ def test_a_metric_that_is_added_to_a_finished_run_scores_it(train, tables):
     assert list(logged(longer, "eval_token_f1")) == [1, 2], "a built-in metric is inherited"
 
 
+@pytest.mark.slow
+def test_a_finished_run_is_scored_again_only_if_its_metric_has_changed(train, scripted):
+    first = train(max_steps=1, **scripted(0, 0.4))
+    assert "already finished" in train(max_steps=1, output_dir=first.folder, **scripted(0, 0.4)).output
+    assert train(max_steps=1, output_dir=first.folder, **scripted(0, 0.75)).record["eval_scripted"] == 0.75
+
+
 def test_a_metric_that_fails_saves_the_run(train, scripted, tmp_path):
     flags = {"max_steps": 3, "output_dir": tmp_path / "run"}
     with pytest.raises(UserError, match=r"(?s)scripted failed for row 1 .*IndexError.*Step 2 is saved"):
         train(toys.TWO, **flags, **scripted(0, 1))
     run = train(toys.TWO, **flags, **scripted(0, 1, 2, 3))
-    assert "Resuming after step 2" in run.output and logged(run, "eval_scripted") == {step: step for step in range(4)}
+    assert "Resuming after step 2" in run.output and logged(run, "eval_scripted") == {2: 2, 3: 3}
+    assert logged(run, "earlier_eval_scripted") == {0: 0, 1: 1}, "other code gave those"
+    assert [read_record(run.folder / name).steps for name in ("earlier-best", "best")] == [1, 3]
     with public_copy(run.folder, read_record(run.folder), "") as copy:
         assert not (copy / "eval_samples.jsonl").exists() and str(tmp_path) not in (copy / "run.json").read_text()
 

@@ -1,6 +1,7 @@
 """Generates on the shards at each evaluation, and scores the answers by `--metric`."""
 
 import json
+import math
 from contextlib import suppress
 
 from fsdpqlora.errors import CodeFailed
@@ -60,6 +61,8 @@ class AnswerScores(Callback):
     def _score(self, split: str, completions: list[Completion]) -> Metrics:
         state = self.state
         scored = state.job.scoring[split]
+        if any(completion.error for completion in completions):  # the logits are not finite
+            return {metric.name: math.nan for metric in scored.metrics}
         result = Result(split, scored.evaluator.answered(completions), notes=Notes(state.step, state.steps))
         if failure := result.score(scored.metrics):
             raise failure
@@ -67,7 +70,7 @@ class AnswerScores(Callback):
         means = result.means()
         for name in (metric.name for metric in scored.metrics if means[metric.name] is None):
             log.warning(f"The metric {name} returned None for every answer.")
-        return {name: float("nan") if value is None else value for name, value in means.items() if name != "loss"}
+        return {name: math.nan if value is None else value for name, value in means.items() if name != "loss"}
 
     def _keep(self, result: Result) -> None:
         """Adds the first answers to the run's file, in place of any from steps that a resumed run takes again."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fsdpqlora.config.metric_names import metric_names
-from fsdpqlora.errors import UserError
+from fsdpqlora.errors import UserError, explaining_write_errors
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.history import Line, criterion, merit
 from fsdpqlora.runs.record import RunRecord, read_record
@@ -33,6 +33,7 @@ class BestResult(Callback):
                 return
             record = replace(record, extra=record.extra | {"sample_loss": guard.sample_loss.state(state.step)})
         try:
+            state.world.run_on_main(self._keep_best_by_another_score)
             state.exporter.save_best(record)
         except UserError as error:
             log.warning(f"{error} The run continues.")
@@ -43,16 +44,28 @@ class BestResult(Callback):
         if not evaluation["eval_loss"] < math.inf:
             return False
         best = read_record(state.folder.best)
-        if best and _is_comparable(best, state.job.summary.eval_fingerprint, metrics):
+        if best and _is_comparable(best, state.folder.record):
             return _rank(evaluation, metrics) > _rank(best.as_json(), metrics)
         # A best result by other data or metrics may be the only copy of its weights. Only new steps replace it.
         first_step = state.checkpoint.state["step"] if state.checkpoint else 0
         return not best or state.step > first_step
 
+    def _keep_best_by_another_score(self) -> None:
+        folder = self.state.folder
+        best = read_record(folder.best)
+        if best and best.steps and _chosen_by(best) != _chosen_by(folder.record):
+            with explaining_write_errors(f"{folder.best} cannot be renamed"):
+                (kept,) = folder.set_aside([folder.best], "earlier")
+            log.info(f"The best result by the earlier score is now in {kept}")
 
-def _is_comparable(best: RunRecord, eval_fingerprint: str | None, metrics: list[str]) -> bool:
-    has_the_metric = set(metrics[:1]) <= set(metric_names(best.config.metric))
-    return best.eval_loss is not None and best.eval_fingerprint == eval_fingerprint and has_the_metric
+
+def _chosen_by(record: RunRecord) -> list[tuple[str, str | None]]:
+    return [(name, record.metric_fingerprints.get(name)) for name in metric_names(record.config.metric)[:1]]
+
+
+def _is_comparable(best: RunRecord, run: RunRecord) -> bool:
+    is_same_data = best.eval_fingerprint == run.eval_fingerprint
+    return best.eval_loss is not None and is_same_data and _chosen_by(best) == _chosen_by(run)
 
 
 def _rank(evaluation: Line, metrics: list[str]) -> tuple[float, float]:
@@ -64,7 +77,7 @@ def point_to_best(folder: RunFolder) -> None:
     record = folder.record
     metrics = metric_names(record.config.metric)
     best = read_record(folder.best)
-    if not best or not _is_comparable(best, record.eval_fingerprint, metrics):
+    if not best or not _is_comparable(best, record):
         return
     found, last = (each.as_json().get(criterion(metrics)) for each in (best, record))
     if last is None or merit(best.as_json(), metrics) <= merit(record.as_json(), metrics):
