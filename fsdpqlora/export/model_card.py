@@ -133,6 +133,10 @@ def model_card(record: RunRecord, name: str) -> str:
     shown = {key: f"{value:.5g}" if isinstance(value, float) else value for key, value in results.items()}
     table = "".join(f"| {key} | {value} |\n" for key, value in shown.items() if value is not None)
     settings = _block("sh", " \\\n  ".join(["fsdpqlora train", *map(shell_word, as_arguments(_settings(config)))]))
+    if record.custom_objective:
+        settings += (
+            "\nThis command has the usual loss. The run's own loss is Python code, which is not stored with it.\n"
+        )
     sections = [
         f"---\n{yaml.safe_dump(header)}---{_title(name)}",
         f"{SIGNATURE} from {_code(record.base_model)}, by {method} on {_datasets(config)}.\n",

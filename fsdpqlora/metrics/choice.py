@@ -23,7 +23,7 @@ LETTERS = ascii_uppercase[:10]
 IN_A_WORD = rf"[[\w+#]--{UNSPACED}]"
 OPTION_LINE = re.compile(r"(?:^[ \t]*\(?|[ \t]\(?(?=[A-J]\))|[ \t]\()([A-Ja-j])[.):][ \t]+", re.M)
 TEMPLATE_MARKUP = re.compile(r"<\||</s>|<end_of_turn>|\[/INST\]")
-# The next two patterns match the text before a mention, and the two after them the text that follows it.
+# The next two patterns match the text before a mention, and the three after them the text that follows it.
 DENIED = regex.compile(
     r"(?:\b(?:no|not|non|never|neither|nor)(?<!^no)|n['\u2019]t)[\s-]+"
     r"(?:(?:an?|the|option|very|really|quite|so|think|it['\u2019]s|it|is|be)\s+)*\W?$|[不非]$",
@@ -36,6 +36,7 @@ ANNOUNCED = regex.compile(
 )
 REJECTED = re.compile(r"\W* (?:is|would be) (?:wrong|incorrect|not (?:right|correct|the))\b|\W* isn['\u2019]t\b")
 CONFIRMED = re.compile(r"\W* is (?:correct|right|the (?:correct |right |best )?(?:answer|option|choice))\b")
+AS_A_CLASS = re.compile(r"\W+(?:sentiment|tone|class|category|label|intent|because|since|as)\b")
 NEXT_QUESTION = re.compile(r"\n\W*(?:Question|Q|User)\s*\d*:")  # a base model goes on after its answer
 CLOSES = re.compile(r"[* ]*(?:[.,;:!)\n]|$)")  # what follows an option that stands by itself
 ANOTHER = regex.compile(r"[\W_]*(?:(?:or|and)\W+)?", regex.I)  # what stands between the items of a list
@@ -101,13 +102,14 @@ def option_meant(text: str, options: tuple[tuple[str, str], ...]) -> str | None:
         return whole[0]
     text = NEXT_QUESTION.split(text)[0]
     found = _mentions(text, options)
-    if len({each.option for each in found}) <= 1:
-        return found[0].option if found else None
     verdicts = [
         index
         for index, each in enumerate(found)
         if ANNOUNCED.search(_before(text, each)) or CONFIRMED.match(text, each.stop)
     ]
+    if len({each.option for each in found}) <= 1:
+        is_meant = verdicts or _is_a_class(text) or any(_is_stated(text, each) for each in found)
+        return found[0].option if found and is_meant else None
     if verdicts:
         return _unless_in_a_list(text, found[verdicts[-1] :])
     first = found[0]
@@ -118,6 +120,12 @@ def option_meant(text: str, options: tuple[tuple[str, str], ...]) -> str | None:
 
 def _before(text: str, mention: Mention) -> str:
     return text[max(0, mention.start - 40) : mention.start]
+
+
+def _is_stated(text: str, mention: Mention) -> bool:
+    """Returns whether a long answer states the option, and does not just use its words in passing."""
+    is_a_letter = _letter(text[mention.start : mention.stop])
+    return bool(is_a_letter or CLOSES.match(text, mention.stop) or AS_A_CLASS.match(text, mention.stop))
 
 
 def _is_offered(text: str, mention: Mention) -> bool:

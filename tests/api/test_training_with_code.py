@@ -75,6 +75,7 @@ def test_every_rank_gets_the_events_and_one_ranks_stop_finishes_all(train, rows_
     assert train(toys.TWO, output_dir=run.folder, **flags | {"max_steps": 6}).record["steps"] == 6
 
 
+@pytest.mark.slow
 def test_a_callback_that_fails_on_one_rank_saves_the_run(train, tmp_path):
     with pytest.raises(UserError) as caught:
         train(toys.TWO, with_code(callbacks=[Diary(fail_at=2)]), max_steps=3, output_dir=tmp_path / "run")
@@ -131,6 +132,7 @@ def test_a_full_fine_tune_takes_the_step_of_plain_autograd(train, llama, rows, w
         assert (update - weight.grad.cpu()).norm() < 1e-3 * weight.grad.norm(), name
 
 
+@pytest.mark.slow
 def test_a_run_resumes_only_with_the_same_loss(train, capsys):
     first = train(1, with_code(objective=PerSequence()), max_steps=1)
     for code, cause in (({}, "pass that loss to train"), ({"objective": PerSequence(3)}, "a run on another loss")):

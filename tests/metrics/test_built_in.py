@@ -135,8 +135,18 @@ def test_number(expected, right, wrong):
             "card_arrival",
             INTENTS,
             "",
-            ["Card arrival", "card-arrival", "Intent: card_arrival"],
-            ["card_arrival_late", "card", "card_not_working"],
+            [
+                "Card arrival",
+                "card-arrival",
+                "Intent: card_arrival",
+                "The customer asks where a new card is, so this is the card arrival intent, I think",
+            ],
+            [
+                "card_arrival_late",
+                "I am sorry to hear that. Card arrival times vary from one country to another, and",
+                "card",
+                "card_not_working",
+            ],
         ),
         (
             "yes",

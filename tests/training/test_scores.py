@@ -159,6 +159,7 @@ def test_a_finished_run_is_scored_again_only_if_its_metric_has_changed(train, sc
     assert train(max_steps=1, output_dir=first.folder, **scripted(0, 0.75)).record["eval_scripted"] == 0.75
 
 
+@pytest.mark.slow
 def test_a_metric_that_fails_saves_the_run(train, scripted, tmp_path):
     flags = {"max_steps": 3, "output_dir": tmp_path / "run"}
     with pytest.raises(UserError, match=r"(?s)scripted failed for row 1 .*IndexError.*Step 2 is saved"):

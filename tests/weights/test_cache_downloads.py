@@ -96,6 +96,7 @@ def served(deep, tmp_path, weight_cache):
         yield OnMachine(address, tmp_path), downloaded
 
 
+@pytest.mark.slow
 def test_a_short_disk_holds_the_cache_and_a_few_files_and_no_command_downloads_again(
     train, deep, served, weight_cache, tmp_path, capsys
 ):
