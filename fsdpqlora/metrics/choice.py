@@ -21,6 +21,8 @@ UNCLEAR = "(no single option)"
 LETTERS = ascii_uppercase[:10]
 
 IN_A_WORD = rf"[[\w+#]--{UNSPACED}]"
+WORD_START = rf"(?<!{IN_A_WORD}|\d[.,]|(?<!\w)-(?=\d))"
+WORD_END = rf"(?!{IN_A_WORD}|[.,]\d|-\w)"
 OPTION_LINE = re.compile(r"(?:^[ \t]*\(?|[ \t]\(?(?=[A-J]\))|[ \t]\()([A-Ja-j])[.):][ \t]+", re.M)
 TEMPLATE_MARKUP = re.compile(r"<\||</s>|<end_of_turn>|\[/INST\]")
 # The next two patterns match the text before a mention, and the three after them the text that follows it.
@@ -55,33 +57,34 @@ class Choice(Comparison):
 
     def prepare(self, samples: Sequence[Sample]) -> str | None:
         classes: dict[str, str] = {}
-        for sample in samples:
-            if (expected := self.expected_of(sample)) and _is_a_class(expected):
+        for expected in map(super().expected_of, samples):
+            if expected and _is_a_class(expected):
                 classes.setdefault(_plain(expected), expected)
         self._classes = tuple((text, "" if _letter(text) else text) for text in classes.values())
-        return None if any(self.meant(sample)[0] for sample in samples) else f"no expected answer {self.needs}"
+        return super().prepare(samples)
 
-    def _score(self, sample: Sample) -> float | None:
-        expected, given = self.meant(sample)
-        return None if expected is None else expected == given
+    def expected_of(self, sample: Sample) -> str | None:
+        expected = super().expected_of(sample)
+        return expected if expected and self._meant("", expected, sample.prompt)[0] else None
 
     def compare(self, answer: str, expected: str, prompt: str) -> float:
-        return bool(self._score(Sample(prompt, expected, answer=answer)))
+        wanted, given = self._meant(answer, expected, prompt)
+        return given == wanted
 
-    def meant(self, sample: Sample) -> tuple[str | None, str | None]:
+    def _meant(self, answer: str, expected: str, prompt: str) -> tuple[str | None, str | None]:
         """Returns the options that the expected answer and the answer mean."""
-        expected = self.expected_of(sample) or ""
-        for options in (_options_in(sample.prompt), self._classes):
+        for options in (_options_in(prompt), self._classes):
             if wanted := option_meant(expected, options):
-                return wanted, option_meant(self.answer_of(sample) or "", options)
+                return wanted, option_meant(answer, options)
         return None, None
 
     def confusion(self, samples: Sequence[Sample]) -> dict[str, dict[str, int]]:
         """Counts the answers, by the expected option and then by the option that they mean."""
         counts: dict[str, Counter[str]] = {}
-        for expected, given in map(self.meant, samples):
-            if expected:
-                counts.setdefault(expected, Counter())[given or UNCLEAR] += 1
+        for sample in samples:
+            wanted, given = self._meant(self.answer_of(sample) or "", self.expected_of(sample) or "", sample.prompt)
+            if wanted:
+                counts.setdefault(wanted, Counter())[given or UNCLEAR] += 1
         return {expected: dict(counts[expected].most_common()) for expected in sorted(counts)}
 
 
@@ -172,9 +175,7 @@ def _patterns(label: str, spelled: str) -> list[regex.Pattern[str]]:
     if words := _plain(spelled).split():
         patterns.append("(?i:" + r"[\s_-]+".join(map(regex.escape, words)) + ")")
         patterns[-1] += r"(?! (?!because\b|since\b|or\b|it\b|I\b)\p{L})" if words == ["no"] else ""  # as in `no idea`
-    edges = rf"(?<!{IN_A_WORD}|\d[.,]|(?<!\w)-(?=\d))(?:{{}})(?!{IN_A_WORD}|[.,]\d|-\w)"
-    before, after = edges.rsplit("{}", 1)
-    return [regex.compile(before + pattern + after, regex.V1) for pattern in patterns]
+    return [regex.compile(f"{WORD_START}(?:{pattern}){WORD_END}", regex.V1) for pattern in patterns]
 
 
 @lru_cache(1024)
