@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.asking import NO_ANSWER, EvalPromptEncoder
 from fsdpqlora.evaluation.endpoint import BadRequest, Endpoint
-from fsdpqlora.evaluation.evaluator import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS
+from fsdpqlora.evaluation.evaluator import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, REASONING_TOKENS
 from fsdpqlora.evaluation.questions import prompt_style, read_as_prompts, reading_config, sources_of, with_prompt_files
 from fsdpqlora.evaluation.results import Result
 from fsdpqlora.evaluation.run_data import encoder_of
@@ -85,6 +85,11 @@ class EndpointEvaluator:
         self._model = model or endpoint.only_model()
 
     def default_new_tokens(self) -> int:
+        """Leaves room for reasoning, because the server's thinking mode is not known."""
+        return self._answer_tokens + REASONING_TOKENS
+
+    @cached_property
+    def _answer_tokens(self) -> int:
         """Counts a token for each byte, because the server's tokenizer is not known."""
         answers = (asked.expected for asked in self.asked)
         lengths = (
@@ -113,6 +118,15 @@ class EndpointEvaluator:
         return Result(self.name, rows)
 
     def _answer(self, max_new_tokens: int, asked: _Asked) -> Answer | BadRequest:
+        answer = self._ask(max_new_tokens, asked)
+        # vLLM refuses a limit that its context cannot hold. An answer that ends under a lower limit is the same answer.
+        if isinstance(answer, BadRequest) and self._answer_tokens < max_new_tokens:
+            shorter = self._ask(self._answer_tokens, asked)
+            if isinstance(shorter, Answer) and shorter.stopped:
+                return shorter
+        return answer
+
+    def _ask(self, max_new_tokens: int, asked: _Asked) -> Answer | BadRequest:
         path = "chat/completions" if "messages" in asked.body else "completions"
         settings = {"model": self._model, "temperature": 0, "max_tokens": max_new_tokens}
         try:

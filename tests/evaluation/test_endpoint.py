@@ -67,7 +67,7 @@ def test_each_turn_is_asked_and_scored(serve, as_json, flags, form):
     server = serve(answering)
     found = as_json("eval", endpoint=form.format(server.url), **flags)
     assert (found["rows"], found["exact_match"], found["stopped"], found["loss"]) == (4, 2 / 3, 0.75, None)
-    asked = {"model": "only", "temperature": 0, "max_tokens": 256, "messages": said(*"aAb")}
+    asked = {"model": "only", "temperature": 0, "max_tokens": 256 + 1024, "messages": said(*"aAb")}
     assert server.requests[2] == ("/v1/chat/completions", "Bearer secret", asked)
     assert toys.read_jsonl(Path(found["answers"]))[0]["reasoning"] == "Hm"
     assert "secret" not in "".join(path.read_text() for path in flags["output_dir"].iterdir())
@@ -117,3 +117,17 @@ def test_a_refused_prompt_is_a_miss_and_reasoning_that_the_template_opened_is_no
     found = as_json("eval", endpoint=serve(script).url, endpoint_model="a", **flags)
     assert [row["answer"] for row in toys.read_jsonl(Path(found["answers"]))] == ["A", "", "A", "A"]
     assert found["exact_match"] == 1 / 3
+
+
+@pytest.mark.parametrize(("reasoning", "context"), [(900, 4096), (0, 512)], ids=["thinking", "short context"])
+def test_the_default_limit_suits_a_server_that_reasons_and_one_with_a_short_context(
+    serve, as_json, flags, reasoning, context
+):
+    def script(path, body):
+        if body["max_tokens"] > context:  # as vLLM refuses a limit that its context cannot hold
+            return 400, {}
+        if body["max_tokens"] <= reasoning:
+            return 200, {"choices": [{"message": {"reasoning_content": "Hm"}, "finish_reason": "length"}]}
+        return answering(path, body)
+
+    assert as_json("eval", endpoint=serve(script).url, endpoint_model="a", **flags)["exact_match"] == 2 / 3
