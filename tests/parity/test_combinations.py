@@ -173,6 +173,8 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
     }
     if flags.get("dpo_loss") == "robust":
         flags["label_smoothing"] = 0.1
+    if objective == "orpo" and flags["sft_weight"]:  # at the default beta, the supervised term can outweigh the margin
+        flags["beta"] = 1.0
     spoiled = []
     if flags["filter"]:  # its token is outside the vocabulary, so the run fails unless the filter leaves it out
         spoiled = [{"input_ids": [1, 999], "stars": 1}]
@@ -250,10 +252,8 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
     assert loss == pytest.approx(after, rel=1e-5 if flags["precision"] == "fp32" else 3e-3)
     if objective != "sft":  # what must improve is the margin: the chosen answers may grow less likely too
         rejected_before, rejected_after = losses_per_token(run, rows, "rejected")
-        # A supervised term can outweigh the margin and lift both answers. Then the chosen answers must improve.
-        if not (flags.get("sft_weight") and rejected_after < rejected_before):
-            before -= rejected_before
-            after -= rejected_after
-            loss -= oracle.mean_loss(merged, list(map(with_the_rejected_answer, rows))).item()
+        before -= rejected_before
+        after -= rejected_after
+        loss -= oracle.mean_loss(merged, list(map(with_the_rejected_answer, rows))).item()
     assert (gain := before - after) > 0.01
     assert loss == pytest.approx(after, abs=gain / 4)  # so it is not the untrained model
