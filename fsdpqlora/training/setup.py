@@ -75,7 +75,7 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
         tune_heap(job.pretrained.hidden_size)
     summary = world.run_on_main(lambda: _summarize(job))
     rows_per_step = job.workload.rows_per_step
-    _warn_if_it_cannot_stop_early(job)
+    _warn_if_it_cannot_stop_early(job, summary.steps_per_epoch)
     job.objective.check_step_size(rows_per_step, job.flags.packing)
     # A run that ends within its first epoch can resume if the first epoch's data is unchanged.
     is_one_epoch = job.steps <= (summary.steps_per_epoch or 0)
@@ -106,11 +106,11 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
     )
 
 
-def _warn_if_it_cannot_stop_early(job: Job) -> None:
+def _warn_if_it_cannot_stop_early(job: Job, steps_per_epoch: int | None) -> None:
     schedule, patience = job.trainer.eval_steps, job.trainer.early_stopping
-    between = (job.steps - 1) // schedule if isinstance(schedule, int) else len(schedule)
     if schedule == "epoch":
-        between = (job.steps - 1) // math.ceil((job.rows or 1) / job.workload.rows_per_step)
+        schedule = steps_per_epoch or 1  # an uncounted stream's epochs may be that short
+    between = (job.steps - 1) // schedule if isinstance(schedule, int) else len(schedule)
     if between < patience:
         log.warning(
             f"--early_stopping {patience} cannot stop a run with {counted(between, 'evaluation')} before its end."

@@ -138,6 +138,15 @@ def test_without_a_metric_the_loss_stops_a_run(train, rows_file):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("eval_steps", "patience", "warns"), [("epoch", 1, False), ("epoch", 2, True), (1, 2, False)])
+def test_a_run_with_too_few_evaluations_to_stop_early_says_so(train, tables, eval_steps, patience, warns):
+    run = train(
+        num_epochs=2, eval_steps=eval_steps, early_stopping=patience, **tables | {"rows_per_step": 2, "batch_size": 2}
+    )
+    assert ("cannot stop a run with 1 evaluation before its end" in run.output) == warns
+
+
+@pytest.mark.slow
 def test_among_equal_scores_the_loss_chooses_best_but_does_not_keep_the_run_going(train, scripted):
     run = train(max_steps=9, early_stopping=2, **scripted(0, 0, 0))
     assert run.record["steps"] == read_record(run.folder / "best").steps == 2
