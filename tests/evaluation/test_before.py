@@ -34,7 +34,8 @@ def test_an_init_adapter_that_has_changed_is_refused(train, as_json, chats, tmp_
     train(output_dir=first, **flags | {"max_steps": 2})
     kept = first / "checkpoints/step-1"
     assert_refused("has changed", f"pass {kept} as a run")
-    assert as_json("eval", kept, dataset=chats, **asking)["loss"] == pytest.approx(start, rel=1e-4)
+    found = as_json("eval", kept, dataset=chats, output_dir=tmp_path / "scores", **asking)
+    assert found["loss"] == pytest.approx(start, rel=1e-4)
     shutil.rmtree(first)
     assert_refused("is not here")
     assert as_json("eval", second.folder, **asking)["loss"] == pytest.approx(second.evaluations[-1], rel=1e-4)
