@@ -119,7 +119,9 @@ def test_two_answers_come_back_and_end(train, tmp_path, capsys, monkeypatch, col
     for question, answer in ANSWERS.items():
         assert json.loads(ask("--prompt", question, "--json")) == {"text": answer, "stopped": True}
     assert ask("--prompt=cat") == "Meow.\n"
-    assert "Meow" not in ask("--prompt=cat", "--before") != ask("--prompt=cat", "--before", "--temperature=5")
+    # Without a seed, the sample is sometimes the end token alone, as the greedy answer is.
+    sampled = ask("--prompt=cat", "--before", "--temperature=5", "--seed=1")
+    assert "Meow" not in ask("--prompt=cat", "--before") != sampled
     assert json.loads(ask("--prompt=cat", "--json", "--max_new_tokens=2")) == {"text": "Me", "stopped": False}
     if "chat_template" in flags:
         assert command("merge", run.folder, "--output_dir=merged") == 0
