@@ -15,7 +15,7 @@ from fsdpqlora.extensions.user_code import NO_CODE, UserCode
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.precision import choose_precision
-from fsdpqlora.planning.machine import agree_on_machine, staying_within
+from fsdpqlora.planning.hardware.machine import agree_on_machine, staying_within
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.record import RunRecord

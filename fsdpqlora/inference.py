@@ -17,7 +17,7 @@ from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.quantization.apply import check_quantizer
 from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning.generation import Demand, GenerationPlan, plan_generation
-from fsdpqlora.planning.machine import agree_on_machine
+from fsdpqlora.planning.hardware.machine import agree_on_machine
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.process import tune_heap
 from fsdpqlora.weights.lazy import read_full

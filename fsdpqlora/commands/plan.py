@@ -29,9 +29,9 @@ from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import changes_that_fit, replan
 from fsdpqlora.planning.generation import Demand, for_generating, plan_generation
-from fsdpqlora.planning.gpus import PCIE, named_gpu
-from fsdpqlora.planning.links import time_drive, with_links_of_one_process
-from fsdpqlora.planning.machine import Machine, describes_a_gpu, find_machine
+from fsdpqlora.planning.hardware.gpus import PCIE, named_gpu
+from fsdpqlora.planning.hardware.links import time_drive, with_links_of_one_process
+from fsdpqlora.planning.hardware.machine import Machine, describes_a_gpu, find_machine
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.slowdowns import idle_gpus, slow_flags

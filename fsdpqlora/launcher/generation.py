@@ -31,7 +31,7 @@ from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.inference import load_run
 from fsdpqlora.launcher.processes import describe_exit, exit_with_parent, start_ranks
 from fsdpqlora.planning.generation import Demand
-from fsdpqlora.planning.machine import staying_within
+from fsdpqlora.planning.hardware.machine import staying_within
 from fsdpqlora.system.logging import console, visible
 from fsdpqlora.system.resources import usable_cores
 from fsdpqlora.training.preflight import is_out_of_memory

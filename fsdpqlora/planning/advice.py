@@ -9,7 +9,7 @@ from fsdpqlora.config.flags import Config, is_non_default, recipe_of
 from fsdpqlora.config.sections import PlanConfig
 from fsdpqlora.errors import UserError
 from fsdpqlora.model.precision import precision_named
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.workload import MAX_GPUS, Workload

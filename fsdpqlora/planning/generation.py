@@ -19,7 +19,7 @@ from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.parallel.placement import expert_slots
 from fsdpqlora.model.spec import ModelSpec
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import CPU_PROCESS, FRAGMENTS, GPU_PROCESS, SMALL_TENSORS, GroupSizes, slab_bytes
 from fsdpqlora.planning.speed import MEMORY_SHARE, SECONDS_PER_OPERATOR
 from fsdpqlora.planning.tracing.generation import StepShape, estimate_generation, trace_generation

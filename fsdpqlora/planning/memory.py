@@ -16,7 +16,7 @@ from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.quantization.apply import quantizer_of
 from fsdpqlora.model.quantization.linear import QuantizedLinear
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.tracing.op_counter import allocated
 from fsdpqlora.planning.tracing.proxy_model import ProxyModel, WeightShapes
 from fsdpqlora.planning.tracing.trace import Trace

@@ -6,7 +6,7 @@ from fsdpqlora.config.flags import Strategy
 from fsdpqlora.model.cache.describe import ModelSizes
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.planning.generation import GenerationPlan
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import MemoryUse
 from fsdpqlora.weights.cache.storage import Storage
 

@@ -14,7 +14,7 @@ from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
 from fsdpqlora.planning.between_steps import Answering, BetweenSteps
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.policy import fastest_policy

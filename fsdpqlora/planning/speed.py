@@ -1,8 +1,8 @@
 """Projects a micro-step's time from counted FLOPs and bytes."""
 
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
-from fsdpqlora.planning.links import describe_links
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.links import describe_links
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel
 from fsdpqlora.planning.tracing.op_counter import PhaseStats
 from fsdpqlora.planning.tracing.trace import Trace

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.speed import assumptions
 

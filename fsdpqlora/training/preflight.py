@@ -21,8 +21,8 @@ from fsdpqlora.model.quantization.apply import check_quantizer
 from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning import report
 from fsdpqlora.planning.advice import MEMORY_FLAGS, changes_that_fit
-from fsdpqlora.planning.links import with_links
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.links import with_links
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import ALLOWANCES
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.planner import Planner

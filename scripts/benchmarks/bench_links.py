@@ -5,8 +5,8 @@ Start a rank for each GPU: torchrun --standalone --nproc_per_node gpu -m scripts
 
 from fsdpqlora.config.flags import Config
 from fsdpqlora.distributed.rendezvous import join_world
-from fsdpqlora.planning.links import describe_links, time_links
-from fsdpqlora.planning.machine import agree_on_machine
+from fsdpqlora.planning.hardware.links import describe_links, time_links
+from fsdpqlora.planning.hardware.machine import agree_on_machine
 
 
 def main() -> None:

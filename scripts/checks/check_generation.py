@@ -19,7 +19,7 @@ from fsdpqlora.generation.scheduling.scheduler import Scheduler
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning.generation import Demand, GenerationPlan, plan_generation
-from fsdpqlora.planning.machine import agree_on_machine
+from fsdpqlora.planning.hardware.machine import agree_on_machine
 from fsdpqlora.planning.memory import ALLOWANCES
 from fsdpqlora.system.process import set_process_defaults
 from fsdpqlora.system.resources import GIB

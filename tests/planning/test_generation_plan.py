@@ -3,7 +3,7 @@
 import pytest
 
 from fsdpqlora.cli import main
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import FRAGMENTS
 from tests.support import commands, toys
 

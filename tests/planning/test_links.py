@@ -11,9 +11,9 @@ import torch
 import fsdpqlora
 from fsdpqlora import Config
 from fsdpqlora.distributed.rendezvous import join_world
-from fsdpqlora.planning import links
-from fsdpqlora.planning.gpus import Links, named_gpu
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware import links
+from fsdpqlora.planning.hardware.gpus import Links, named_gpu
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.system.resources import GIB
 from tests.support import toys
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fsdpqlora import Config, UserError
-from fsdpqlora.planning.machine import agree_on_machine, find_machine, staying_within
+from fsdpqlora.planning.hardware.machine import agree_on_machine, find_machine, staying_within
 from fsdpqlora.system.resources import GIB
 
 GPU = torch.device("cuda", 0)

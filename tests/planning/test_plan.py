@@ -18,7 +18,7 @@ from fsdpqlora.commands import plan as command
 from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.export.gguf import LlamaCpp
 from fsdpqlora.kernels.gpu.varlen_attention import varlen_attention
-from fsdpqlora.planning.gpus import find_gpu, named_gpu
+from fsdpqlora.planning.hardware.gpus import find_gpu, named_gpu
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.tracing.op_counter import OpCounter
 from tests.support import commands, hub, toys

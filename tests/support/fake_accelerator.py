@@ -29,7 +29,7 @@ from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.cache.supply import stored_tensors
 from fsdpqlora.model.parallel.host_memory import HostMemory
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.training.step import TrainStep
 from fsdpqlora.weights.readers import SafeTensor

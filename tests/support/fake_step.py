@@ -35,7 +35,7 @@ from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_lo
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.planning.between_steps import Answering
 from fsdpqlora.planning.generation import Demand, plan_generation
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.system.resources import GIB
 from fsdpqlora.training.step import TrainStep

@@ -12,7 +12,7 @@ from fsdpqlora.distributed.rendezvous import join_world
 from fsdpqlora.engine import set_up_job
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
-from fsdpqlora.planning.machine import agree_on_machine
+from fsdpqlora.planning.hardware.machine import agree_on_machine
 from fsdpqlora.planning.planner import Planner
 from fsdpqlora.planning.tracing.trace import _guess
 from fsdpqlora.training import setup

@@ -17,7 +17,7 @@ from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.model.precision import choose_precision
 from fsdpqlora.model.quantization.bnb import BnbLinear
 from fsdpqlora.model.select_kernels import explain_triton_error, flash_attention_works
-from fsdpqlora.planning.links import time_host_copy
+from fsdpqlora.planning.hardware.links import time_host_copy
 from fsdpqlora.system.resources import GIB
 
 OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version

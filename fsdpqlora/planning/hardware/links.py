@@ -13,8 +13,8 @@ import torch.distributed as dist
 from fsdpqlora.distributed.world import World
 from fsdpqlora.kernels.autotune import time_call
 from fsdpqlora.model.parallel.host_memory import HostMemory
-from fsdpqlora.planning.gpus import NVLINK_GBPS, Links
-from fsdpqlora.planning.machine import Machine
+from fsdpqlora.planning.hardware.gpus import NVLINK_GBPS, Links
+from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.cache.file import ALIGNMENT, CacheFile, CacheFileWriter, aligned

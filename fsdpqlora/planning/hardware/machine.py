@@ -8,7 +8,7 @@ import torch
 
 from fsdpqlora.config.flags import MachineFlags
 from fsdpqlora.distributed.world import World
-from fsdpqlora.planning.gpus import CPU, UNKNOWN_GPU, GpuSpec, Links, find_gpu, named_gpu
+from fsdpqlora.planning.hardware.gpus import CPU, UNKNOWN_GPU, GpuSpec, Links, find_gpu, named_gpu
 from fsdpqlora.system.resources import GIB, free_memory, own_memory
 
 CONTEXT = int(0.75 * GIB)  # a GPU's context, with the code of its libraries and NCCL's buffers
