@@ -16,13 +16,13 @@ from tests.support.commands import ROOT
 # Each part of a package may import only from later groups of that package.
 ORDER = {
     "fsdpqlora": "__main__ > __init__ cli > api > commands > serving launcher > engine inference > training"
-    " > planning evaluation > objectives generation metrics > export > model > checkpoint > data weights"
+    " > planning evaluation > objectives > generation metrics > export > model > checkpoint > data weights"
     " > distributed > runs extensions > config > system > errors kernels",
     "fsdpqlora.model": "runner > build > cache calibration select_kernels > spec > probe > causal_lm > parallel"
     " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
     " > segment_sum",
-    "fsdpqlora.data": "step_source > dataset loader > sampler > cache hold_out > mixing > encode > source_examples"
-    " > tokenize cutting > formats > columns > chat stats > readers batch packing > document",
+    "fsdpqlora.data": "step_source > dataset loader > sampler > cache hold_out > mixing prompts > encode"
+    " > source_examples > tokenize cutting > formats > columns > chat stats > readers batch packing > document",
     "fsdpqlora.kernels": "autotune cpu_backends fake > verify > dispatch > cpu gpu random_inputs > grouped_reference"
     " > reference int8_reference > dropout_mask quantized_weight",
 }
@@ -86,7 +86,7 @@ def test_a_mistake_in_the_flags_or_the_paths_is_found_without_importing_torch():
         name
         for name in MODULES
         if re.match(
-            r"fsdpqlora\.(cli|config|runs|metrics|extensions|objectives\.(?!context|reference)|data\.readers|weights\.locate)",
+            r"fsdpqlora\.(cli|config|runs|metrics|extensions|objectives\.(?!context|reference|grpo\.(?!__init__|objective|batches))|data\.readers|weights\.locate)",
             name,
         )
     ]

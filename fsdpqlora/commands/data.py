@@ -9,9 +9,10 @@ from itertools import islice
 from typing import Any
 
 from fsdpqlora.config.flags import Config
-from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.config.objectives import objective_class, trains_on_prompts
 from fsdpqlora.data.dataset import TrainingData, target_spans
 from fsdpqlora.data.document import Document, Side
+from fsdpqlora.data.prompts.encoder import row_of
 from fsdpqlora.data.sampler import Sampler
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import counted
@@ -38,7 +39,8 @@ def _examples(sampler: Sampler) -> Iterator[Document]:
 def _sequence_as_json(sequence: Document) -> dict[str, Any]:
     input_ids, labels = sequence.tokens.T.tolist()
     answer = {} if sequence.side == Side.NONE else {"answer": sequence.side.name.lower()}
-    return {"input_ids": input_ids, "labels": labels} | answer
+    expected = {"expected": row_of(sequence)[1]} if sequence.row else {}
+    return {"input_ids": input_ids, "labels": labels} | answer | expected
 
 
 def _as_json(data: TrainingData, examples: list[Document]) -> dict[str, Any]:
@@ -73,6 +75,9 @@ def _as_text(data: TrainingData, examples: list[Document]) -> str:
     is_labelled = objective_class(data.encoder.config.objective).examples == "labelled"
     titles = ("", ", good", ", bad") if is_labelled else ("", ", chosen", ", rejected")
     for number, example in enumerate(examples, 1):
+        if example.row:
+            lines += ["", f"--- Prompt {number}: {counted(len(example.tokens), 'token')}", _prompt(example, data)]
+            continue
         for sequence in example.sequences():
             counts = f"{counted(len(sequence.tokens), 'token')}, {counted(sequence.targets, 'target')}"
             lines += ["", f"--- Example {number}{titles[sequence.side]}: {counts} {legend}"]
@@ -82,6 +87,12 @@ def _as_text(data: TrainingData, examples: list[Document]) -> str:
             )
             lines.append("".join(parts))
     return "\n".join(lines)
+
+
+def _prompt(prompt: Document, data: TrainingData) -> str:
+    text = "".join(text for text, _ in target_spans(prompt, data.encoder))
+    expected = row_of(prompt)[1]
+    return visible(f"{text}\n--- " + (f"Expected answer: {expected}" if expected else "No expected answer"))
 
 
 def _histogram(stats: DataStats, length: int) -> list[str]:
@@ -97,6 +108,8 @@ def _histogram(stats: DataStats, length: int) -> list[str]:
             line += "  partly cut"
         lines.append(line)
     lost = stats.lost_targets
+    if trains_on_prompts(stats.objective or "sft"):
+        return [*lines, f"A --context_length of {length} leaves out {counted(lost, 'prompt')}."]
     dropped = stats.skipped.get("cut before its targets", 0)
     share = lost / (lost + stats.target_tokens)
     verdict = f"shortens {counted(stats.truncated, 'example')} and drops {dropped:,}"

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 import yaml
 from fastcore.docments import docments
 
-from fsdpqlora.config.flags import GROUPS, RESULT_FLAGS, Config, flags_without_effect
-from fsdpqlora.config.metric_names import code_needs_naming, is_function, metric_specs, unused_scoring_flags
+from fsdpqlora.config.flags import GROUPS, Config, Flags, flags_without_effect, result_flags, unused_scoring_flags
+from fsdpqlora.config.metric_names import check_code_is_named, metric_names
+from fsdpqlora.config.objectives import trains_on_prompts
 from fsdpqlora.config.types import REPEATABLE, Names, Several, alternatives, convert_flag, describe
 from fsdpqlora.errors import UserError, suggestion
 from fsdpqlora.runs.migrations import is_run_json, migrate
@@ -71,7 +72,8 @@ def _with_file(path: Path, explicit: dict[str, Any], trains: bool) -> dict[str, 
     recorded["overwrite"] = False  # otherwise, resuming a run from its run.json would delete the run
     explicit = _converted(explicit)
     # A run.json has its defaults filled in, so its settings would hash to a different folder than the run's.
-    is_same_run = all(recorded.get(flag) == explicit[flag] for flag in RESULT_FLAGS if flag in explicit)
+    identity = result_flags(Flags.from_dict(recorded))
+    is_same_run = all(recorded.get(flag) == explicit[flag] for flag in identity if flag in explicit)
     may_resume = is_same_run and not explicit.get("overwrite")
     if may_resume and path.name == "run.json" and path.with_name("checkpoints").is_dir():
         recorded["output_dir"] = str(path.parent)
@@ -85,10 +87,9 @@ def is_a_record(path: Path, content: dict[str, Any]) -> bool:
 
 
 def _without_code(recorded: dict[str, Any], explicit: dict[str, Any], path: Path, trains: bool) -> dict[str, Any]:
-    """Keeps a record from turning code on. Only training imports a metric."""
-    specs = metric_specs(recorded.get("metric"))
-    if trains and "metric" not in explicit and any(map(is_function, specs)):
-        raise code_needs_naming(path, specs)
+    """Keeps a record from turning code on. Only training imports a metric or a reward."""
+    if trains:
+        check_code_is_named(path, recorded, explicit)
     return {flag: value for flag, value in recorded.items() if flag != "trust_remote_code"}
 
 
@@ -101,7 +102,11 @@ def _overruled(recorded: dict[str, Any], explicit: dict[str, Any]) -> set[str]:
     if explicit.get("dataset", recorded["dataset"]) != recorded["dataset"]:  # new data has other columns
         overruled |= {"check_columns", *(["reasoning_column"] if recorded["reasoning_column"] == "any" else [])}
     if "metric" in explicit:
-        overruled |= unused_scoring_flags(explicit["metric"])
+        overruled |= unused_scoring_flags(explicit["metric"], flags["objective"])
+    if trains_on_prompts(recorded["objective"]) and not trains_on_prompts(flags["objective"]):
+        overruled |= unused_scoring_flags(flags["metric"], flags["objective"])
+    if metric_names(flags["reward"]) != metric_names(recorded["reward"]):
+        overruled.add("reward_weights")
     if "grad_norm" in explicit:
         overruled.add("apply_gradient_clipping")
     inherits_auto_batch = "batch_size" not in explicit and flags.get("batch_size") in ("auto", None)

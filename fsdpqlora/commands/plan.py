@@ -14,12 +14,14 @@ from fsdpqlora.config.flags import (
     explicit_rows_per_step,
     method_name,
     recipe_of,
+    step_size,
 )
+from fsdpqlora.config.metric_names import metric_specs
 from fsdpqlora.config.sections import section
 from fsdpqlora.data.readers.resolve import DUMMY
 from fsdpqlora.distributed.devices import choose_device_type, count_ranks
 from fsdpqlora.distributed.world import OneProcess
-from fsdpqlora.errors import UserError, counted
+from fsdpqlora.errors import UserError
 from fsdpqlora.generation.probe import probe_cache_mode
 from fsdpqlora.model.cache.supply import WeightSupply
 from fsdpqlora.model.precision import Precision, choose_precision, gpu_precision, precision_named
@@ -91,7 +93,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     config = job.flags
     workload = job.workload
     from_data = job.data is not None and not config.streaming
-    probe = probe_model(job.pretrained.hf_config, job.model)
+    probe = probe_model(job.pretrained.hf_config, job.probed_model)
     spec = ModelSpec(job.model, job.pretrained, probe, precision, job.resumed_adapters)
     planner = Planner(spec, job.objective, planned_answering(job, spec))
 
@@ -108,7 +110,8 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     slow = slow_flags(planner, config, workload, plan, is_resumed) if plan.fits else None
     idle = idle_gpus(plan, is_resumed) if plan.fits else None
     short = None
-    if plan.fits and machine.gpu_spec and not (from_data or config.packing or config.dataset == DUMMY):
+    has_known_lengths = from_data or config.packing or config.dataset == DUMMY or job.objective.rollouts
+    if plan.fits and machine.gpu_spec and not has_known_lengths:
         length = min(SHORT_LENGTH, workload.longest)
         explicit_rows = explicit_rows_per_step(job.plan, ranks)
         short_rows = Workload.of_equal_rows(job.plan, job.objective, length, job.rows, explicit_rows)
@@ -128,7 +131,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         "drive_gbps": machine.drive_gbps,
         "drive_is_measured": machine.measured_drive_gbps is not None,
         "common_prefix_tokens": round(prefix.tokens) if prefix else 0,
-        "generation": _generation(planner.spec, job.model.context_length or workload.longest, machine),
+        "generation": _generation(planner.spec, job.probed_model.context_length or workload.longest, machine),
         "int8_tokens_per_second": _speed_with_int8(planner, config, workload, plan),
     }
 
@@ -218,9 +221,9 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
         f"{plan.machine.ranks} x {'GPU' if plan.machine.gpu_memory else 'CPU'} "
         f"{'fits' if plan.fits else 'DOES NOT FIT'}: {report.sizes(plan)}.",
         f"{'Settings' if plan.fits else 'The closest settings'}: {report.settings(plan)}.",
-        f"Steps: {details['steps']:,} of {counted(plan.rows_per_step, 'example')}."
+        f"Steps: {details['steps']:,} of {step_size(plan.rows_per_step, plan.answers_per_row)}."
         if details["steps"]
-        else f"Steps of {counted(plan.rows_per_step, 'example')}. To count them, pass {counting}.",
+        else f"Steps of {step_size(plan.rows_per_step, plan.answers_per_row)}. To count them, pass {counting}.",
         "",
         report.tables(plan),
         "",
@@ -251,7 +254,7 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
             f"--int8_matmul is projected at {speed:,.0f} tokens/s instead of {plan.tokens_per_second:,.0f}. "
             "It changes the result slightly, and has not yet been timed on a GPU."
         )
-    if plan.generation and plan.fits and plan.machine.gpu_spec:
+    if plan.generation and metric_specs(config.metric) and plan.fits and plan.machine.gpu_spec:
         speed = plan.generation.tokens_per_second
         lines.append(f"Each evaluation also generates for --metric, at a projected {speed:,.0f} tokens/s.")
     if details["generation"] and plan.fits:

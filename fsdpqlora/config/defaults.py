@@ -20,6 +20,7 @@ MAX_EVALUATION_SHARE = 0.1  # as a fraction of the training compute
 TRAINING_COST = 3  # training on a token costs this many forward passes
 GENERATING_COST = 8  # an evaluation that also generates is taken to cost this many that do not
 MIN_SCORED_EVALUATIONS = 4
+MIN_SAMPLED_EVALUATIONS = 2
 NO_SCORING = ScoringFlags()
 
 
@@ -43,13 +44,17 @@ def default_lr(config: Flags, steps: int) -> float:
 
 
 def default_evaluation_steps(
-    steps: int, trained_tokens: float, evaluated_tokens: int, config: ScoringFlags = NO_SCORING
+    steps: int, trained_tokens: float, evaluated_tokens: int, config: ScoringFlags = NO_SCORING, samples: bool = False
 ) -> tuple[int, ...]:
-    """Returns evenly spaced steps to evaluate after, excluding the evaluations before and after training."""
+    """Returns evenly spaced steps to evaluate after, excluding the evaluations before and after training.
+
+    An objective that `samples` its answers takes about as long for a held-out prompt as for a trained one.
+    """
     generates = bool(metric_specs(config.metric))
-    cost = evaluated_tokens * (GENERATING_COST if generates else 1)
+    cost = evaluated_tokens * (TRAINING_COST if samples else GENERATING_COST if generates else 1)
     affordable = int(MAX_EVALUATION_SHARE * TRAINING_COST * trained_tokens / cost)
-    intervals = min(TARGET_EVALUATIONS, max(affordable + 1, MIN_SCORED_EVALUATIONS if generates else 1))
+    least = MIN_SAMPLED_EVALUATIONS if samples else MIN_SCORED_EVALUATIONS if generates else 1
+    intervals = min(TARGET_EVALUATIONS, max(affordable + 1, least))
     if config.early_stopping:  # which must be able to stop the run well before its end
         intervals = max(TARGET_EVALUATIONS, 4 * config.early_stopping)
     intervals = min(intervals, steps)

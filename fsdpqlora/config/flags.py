@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from fsdpqlora.config.metric_names import check_metrics, metric_specs
-from fsdpqlora.config.objectives import objective_class
+from fsdpqlora.config.metric_names import REWARD, check_metrics, metric_names, metric_specs
+from fsdpqlora.config.objectives import objective_class, trains_on_prompts
 from fsdpqlora.config.recipes import RECIPES, Recipe
 from fsdpqlora.config.types import (
     BelowHalf,
@@ -13,10 +13,12 @@ from fsdpqlora.config.types import (
     Datasets,
     Encoding,
     Fraction,
+    GroupSize,
     JsonObject,
     Names,
     Natural,
     NonNegative,
+    Numbers,
     Part,
     Port,
     Positive,
@@ -150,8 +152,8 @@ class DataFlags:
     ignore_columns: Several | None = None
     # Stop if an unused column's values suggest that it affects the answers. false checks only the column names
     check_columns: bool = True
-    # The loss. auto is dpo for pairs, kto for true/false labels, and otherwise sft. sft skips answers labelled bad
-    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto"] = "auto"
+    # The loss. auto is grpo with --reward, dpo for pairs, kto for true/false labels, else sft. sft skips bad answers
+    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "grpo"] = "auto"
     # Which columns win if several formats fit. trl prefers input_ids, then prompt and completion, a chat, and text
     column_order: Literal["auto", "trl"] = "auto"
     # How prompts are formatted. auto uses the chat template, if any. trl concatenates string columns, as TRL does
@@ -164,7 +166,7 @@ class DataFlags:
     response_template: str | None = None
     # The target tokens. auto is completions, assistant turns and all plain text. all_but_prompts is TRL's default
     train_on: Literal["auto", "all", "completion", "last_turn", "all_but_prompts"] = "auto"
-    # Token limit. Longer examples are truncated, and plain text is split. Default: 2048, or more if the data needs it
+    # Token limit of an example, or for grpo of a prompt. Plain text is split. Default: 2048, or what the data needs
     context_length: Count | None = None
     # Pack several examples into each sequence of --context_length tokens. Examples do not attend to each other
     packing: bool = False
@@ -180,8 +182,8 @@ class DataFlags:
 class PreferenceFlags:
     """Preference tuning"""
 
-    # The reward scale, or for orpo the weight of the odds-ratio loss. Default: 0.1, or 2 for simpo
-    beta: Positive | None = None
+    # The reward scale, orpo's odds-ratio weight, or grpo's KL weight. Default: 0.1, 2 for simpo, and 0 for grpo
+    beta: NonNegative | None = None
     # The variant of the DPO loss. Default: sigmoid
     dpo_loss: Literal["sigmoid", "ipo", "hinge", "robust"] | None = None
     # The fraction of pairs assumed to be mislabelled, for --dpo_loss robust and for simpo. Default: 0
@@ -194,6 +196,24 @@ class PreferenceFlags:
     desirable_weight: NonNegative | None = None
     # KTO loss weight for undesirable examples. Default: 1
     undesirable_weight: NonNegative | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardFlags:
+    """Training on a reward"""
+
+    # What grpo trains on: one or more of eval's metrics, file.py:name or a dotted path. Default: none
+    reward: Several | None = None
+    # The weight of each --reward in their sum. Default: 1 for each
+    reward_weights: Numbers | None = None
+    # The answers that are sampled for each prompt. Default: 8
+    num_generations: GroupSize | None = None
+    # The sampling temperature. Default: 1
+    temperature: Positive | None = None
+    # Divide by the step's answer tokens (dapo), each answer's (grpo) or --max_new_tokens (dr_grpo). Default: dapo
+    grpo_loss: Literal["dapo", "grpo", "dr_grpo"] | None = None
+    # Divide rewards by their deviation in the group or in the step's batch. Default: group, or none for dr_grpo
+    scale_rewards: Literal["group", "batch", "none"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,9 +244,9 @@ class ScoringFlags:
     metric: Several | None = None
     # The SQLite file that the sql metric queries. It is opened read-only. Default: none
     database: str | None = None
-    # The token limit of the answers that --metric scores. Default: as in eval
+    # The token limit of the answers that --metric scores or grpo samples. Default: as in eval, or 512 for grpo
     max_new_tokens: Count | None = None
-    # Finish after N evaluations without a better first --metric, or else a lower loss. 0 never stops early
+    # Finish after N evaluations without a better reward, first --metric or loss. 0 never stops early
     early_stopping: Natural = 0
 
 
@@ -238,7 +258,7 @@ class StepFlags:
     batch_size: Count | Literal["auto"] | None = None
     # Micro-steps per optimizer step. Above 1, --batch_size defaults to 1
     gradient_accumulation_steps: Count = 1
-    # Examples per optimizer step, over all devices. Default: implied by --batch_size, or else chosen from the data
+    # Examples (grpo: prompts) per optimizer step, over all devices. Default: implied by --batch_size, or by the data
     rows_per_step: Count | None = None
     # The number of passes over the training data
     num_epochs: Count = 1
@@ -278,7 +298,7 @@ class OptimizerFlags:
     apply_gradient_clipping: bool | None = None
     # The maximum gradient norm for clipping. Default: 1
     grad_norm: Positive | None = None
-    # Before each save, stop the run if its loss on a fixed sample is much worse than at the start
+    # Before each save, stop the run if its loss or reward on a fixed sample is much worse than at the start
     check_divergence: bool = True
 
 
@@ -406,7 +426,8 @@ class ProfileFlags:
     profiling_frequency: Natural = 10
 
 
-RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, PreferenceFlags, EvaluationFlags, StepFlags, OptimizerFlags)
+OBJECTIVE_GROUPS = (PreferenceFlags, RewardFlags)
+RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, *OBJECTIVE_GROUPS, EvaluationFlags, StepFlags, OptimizerFlags)
 GROUPS = (*RESULT_GROUPS, ScoringFlags, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
 MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps", "test_split", "check_divergence"}
@@ -425,6 +446,7 @@ class Flags(
     StepFlags,
     ScoringFlags,
     EvaluationFlags,
+    RewardFlags,
     PreferenceFlags,
     DataFlags,
     AdapterFlags,
@@ -450,10 +472,29 @@ class Config(Flags):
         for field in fields(self):
             vars(self)[field.name] = convert_flag(field.name, getattr(self, field.name), field.type)
         vars(self)["log_to"] = ",".join(convert_flag("log_to", to, Destination) for to in str(self.log_to).split(","))
+        if self.reward and self.objective == "auto":
+            vars(self)["objective"] = "grpo"
         if logs_to(self, "tqdm") and logs_to(self, "stdout"):
             raise UserError("--log_to tqdm and stdout both write to the screen.", "Pass only one of them.")
         for flag, requirement in flags_without_effect(vars(self)).items():
             raise UserError(f"--{flag} {requirement}.", "Remove it, or change the other flag.")
+
+
+def result_flags(config: DataFlags) -> list[str]:
+    """Returns the flags that identify this run. Under a reward, two scoring flags change the training too."""
+    return [*RESULT_FLAGS, "max_new_tokens", "database"] if trains_on_prompts(config.objective) else RESULT_FLAGS
+
+
+def score_names(config: Flags) -> list[str]:
+    """Returns the names of an evaluation's scores. The first one decides which evaluation is the best."""
+    return [REWARD] * trains_on_prompts(config.objective) + metric_names(config.metric)
+
+
+def unused_scoring_flags(metric: str | list[str] | None, objective: str) -> set[str]:
+    """Returns the flags that have no effect with these metrics."""
+    specs = metric_specs(metric)
+    unused = {name for name, is_used in (("database", "sql" in specs), ("max_new_tokens", specs)) if not is_used}
+    return set() if trains_on_prompts(objective) else unused
 
 
 def explicit_flags(config: Config) -> dict[str, Any]:
@@ -494,6 +535,11 @@ def method_name(train_type: str, objective: str) -> str:
     return train_type if objective in ("auto", "sft") else f"{train_type} and {objective}"
 
 
+def step_size(rows: int, answers: int | None) -> str:
+    """Returns `16 examples`, or `4 prompts x 8 answers` for an objective that samples."""
+    return f"{counted(rows, 'prompt')} x {answers} answers" if answers else counted(rows, "example")
+
+
 def logs_to(config: OutputFlags, destination: Destination) -> bool:
     return destination in str(config.log_to).split(",")
 
@@ -502,17 +548,31 @@ def evaluates(config: EvaluationFlags) -> bool:
     return any((config.eval_dataset, config.eval_split, config.eval_fraction))
 
 
-def check_scoring_flags(config: Flags) -> None:
+def check_scoring_flags(config: Flags, trains: bool = True) -> None:
     """Takes flags that include a resumed run's own, because such a run may be given nothing but `--metric`."""
     specs = metric_specs(config.metric)
     check_metrics(specs, config.database)
+    rewards = metric_specs(config.reward)
+    check_metrics(rewards, config.database, "reward")
+    samples = trains_on_prompts(config.objective)
+    if samples and trains and not rewards:
+        raise UserError(
+            "--objective grpo needs a --reward.", "Pass a metric, such as --reward number, or file.py:name."
+        )
+    if samples and REWARD in metric_names(config.metric):
+        raise UserError(f"A --metric is reported under its name, and {REWARD} is taken.", "Rename the function.")
+    if config.reward_weights and len(config.reward_weights) != len(rewards):
+        found = f"{counted(len(config.reward_weights), 'number')} for {counted(len(rewards), 'reward')}"
+        raise UserError(f"--reward_weights has {found}.", "Pass one for each --reward.")
     needs_data = "needs --eval_dataset, --eval_split or --eval_fraction"
     requirements = [
+        *((field.name, samples, "needs --objective grpo") for field in fields(RewardFlags)),
+        ("reward_weights", any(config.reward_weights or ()), "is 0 for every reward"),
         ("metric", not specs or evaluates(config) or config.test_split, needs_data),
         ("early_stopping", evaluates(config), needs_data),
         ("early_stopping", config.eval_steps != "never", "contradicts --eval_steps never"),
-        ("database", "sql" in specs, "needs --metric sql"),
-        ("max_new_tokens", specs, "needs a --metric"),
+        ("database", "sql" in (*specs, *rewards), "needs --metric sql or --reward sql"),
+        ("max_new_tokens", specs or samples, "needs a --metric or --objective grpo"),
     ]
     for flag, is_met, requirement in requirements:
         if is_non_default(config, flag) and not is_met:
@@ -547,13 +607,16 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
     wrong_method = f"has no meaning with --train_type {config.train_type}"
     wrong_objective = f"has no meaning with the objective {config.objective}"
     needs_evaluation_data = "needs --eval_dataset, --eval_split or --eval_fraction"
-    other_objectives = tuple(field.name for field in fields(PreferenceFlags) if field.name not in objective.defaults)
+    other_objectives = tuple(
+        field.name for group in OBJECTIVE_GROUPS for field in fields(group) if field.name not in objective.defaults
+    )
+    samples = trains_on_prompts(config.objective)
     completions = ("completion_column", "completion_template")
     answers = ("chosen_column", "rejected_column", "chosen_template", "rejected_template")
     candidates = (config.candidate_columns, config.winner_column)
     candidate_flags = "--candidate_columns and --winner_column"
     allows_smoothing = is_auto or config.objective == "simpo" or config.dpo_loss == "robust"
-    allows_train_on = not objective.examples or config.train_on in ("completion", "last_turn")
+    allows_train_on = not objective.examples or (config.train_on in ("completion", "last_turn") and not samples)
     has_chosen = config.chosen_column or config.chosen_template
     uses_chat_template = config.prompt_format in ("auto", "chat", "trl")
     offload_agrees = config.use_cpu_offload in ("auto", bool(config.offload_layers))
@@ -561,6 +624,13 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
     # Each entry has the flags, the condition under which they have an effect, and the message for when it is false.
     requirements = [
         (other_objectives, is_auto, wrong_objective),
+        (("beta",), config.beta != 0 or is_auto or samples, f"0 {wrong_objective}"),
+        (
+            ("beta",),
+            not (samples and config.beta and recipe.trains_all),
+            "needs adapters, or a second copy of the model",
+        ),
+        (("packing", "lora_dropout"), not samples, wrong_objective),
         (("label_smoothing",), allows_smoothing or not config.label_smoothing, "needs --dpo_loss robust"),
         (("train_on",), allows_train_on, f"{config.train_on} {wrong_objective}"),
         ((*answers, "candidate_columns", "winner_column"), not config.text_column, "contradicts --text_column"),

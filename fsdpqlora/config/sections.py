@@ -18,11 +18,13 @@ from fsdpqlora.config.flags import (
     MemoryFlags,
     ModelFlags,
     OutputFlags,
+    PreferenceFlags,
+    RewardFlags,
     StepFlags,
     batch_size_of,
     evaluates,
+    score_names,
 )
-from fsdpqlora.config.metric_names import metric_names
 from fsdpqlora.config.optimizers import OPTIMIZERS, OptimizerKind
 
 Section = TypeVar("Section")
@@ -39,6 +41,13 @@ class DataConfig(EvaluationFlags, DataFlags):
     """Says how to read, tokenize and order the data."""
 
     seed: int = Flags.seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig(RewardFlags, PreferenceFlags):
+    """Holds the settings that any objective may take. None leaves a setting to the objective's default."""
+
+    max_new_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +87,7 @@ class PlanConfig(MemoryFlags, StepFlags):
     save_model: bool
     keeps_best: bool
     min_offloaded: int = 0  # layers that `auto` offloads even if a step does not need it
+    planned_batch: int = 0  # an earlier plan's `batch_size`, which is kept
 
     @classmethod
     def of(cls, flags: Flags) -> Self:
@@ -120,7 +130,7 @@ class TrainerConfig(OutputFlags):
 
     eval_steps: int | str | tuple[int, ...]  # the flag's value, or by default a tuple of the steps to evaluate after
     keeps_best: bool
-    metrics: list[str]  # the names of the scores. The first one decides which evaluation is the best
+    metrics: list[str]  # as from `score_names`
     early_stopping: int
     check_divergence: bool
     stall_seconds: float
@@ -128,9 +138,7 @@ class TrainerConfig(OutputFlags):
     @classmethod
     def of(cls, flags: Flags, default_eval_steps: tuple[int, ...]) -> Self:
         eval_steps = flags.eval_steps or default_eval_steps
-        return section(
-            cls, flags, eval_steps=eval_steps, keeps_best=_keeps_best(flags), metrics=metric_names(flags.metric)
-        )
+        return section(cls, flags, eval_steps=eval_steps, keeps_best=_keeps_best(flags), metrics=score_names(flags))
 
 
 def _optimizer(flags: Flags) -> OptimizerKind:

@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import os
+import sys
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -21,8 +22,10 @@ class Range:
 
 
 Count = Annotated[int, Range("a whole number from 1", 1)]
+GroupSize = Annotated[int, Range("a whole number from 2", 2)]
 Natural = Annotated[int, Range("a whole number from 0", 0, 2**63)]
 Port = Annotated[int, Range("a port from 1 to 65535", 1, 65536)]
+Finite = Annotated[float, Range("a number", -sys.float_info.max)]
 NonNegative = Annotated[float, Range("a number from 0", 0)]
 Positive = Annotated[float, Range("a number above 0", math.ulp(0))]
 BelowHalf = Annotated[float, Range("a number from 0 to below 0.5", 0, 0.5)]
@@ -35,9 +38,10 @@ TokenNames = Annotated[str | list[str], "one or more tokens"]  # stored like `Na
 Several = Annotated[str | list[str], "one or more values"]  # stored as a string for one value, otherwise as a list
 Datasets = Annotated[Any, "one or more names"]  # stored like `Several`; Python callers may pass the examples instead
 Weights = Annotated[list[float], "numbers above 0"]
+Numbers = Annotated[list[float], "numbers"]
 JsonObject = Annotated[Any, "a JSON object"]  # stored as JSON text
 Encoding = Annotated[str, "the name of an encoding"]
-REPEATABLE = (Several, Datasets, Weights, TokenNames)
+REPEATABLE = (Several, Datasets, Weights, Numbers, TokenNames)
 
 
 def listed(value: str | list[str] | None) -> list[str]:
@@ -105,9 +109,10 @@ def _convert_to(value: Any, hint: Any) -> Any:
             raise ValueError(value)
         texts = [_convert_to(item, str) for item in items]
         return texts if len(texts) > 1 else texts[0]
-    if hint == Weights:
+    if hint in (Weights, Numbers):
+        each = Positive if hint == Weights else Finite
         text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        return [_convert_to(number, Positive) for number in text.replace(",", " ").split() or [""]]
+        return [_convert_to(number, each) for number in text.replace(",", " ").split() or [""]]
     if hint == JsonObject:
         parsed = json.loads(value) if isinstance(value, str) else value
         if not isinstance(parsed, dict):

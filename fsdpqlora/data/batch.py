@@ -1,7 +1,7 @@
 """Defines a step and its micro-batches, whose documents lie end to end without padding."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -43,7 +43,7 @@ class MicroBatch(Generic[Array]):
     share_indices: Array | None = None  # [tokens]: gathers the stored tokens from the full sequences
 
     def map(self, convert: Callable[[Array], Other]) -> "MicroBatch[Other]":
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "host_input_ids"}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "host_input_ids"}
         converted: Any = {name: convert(value) for name, value in values.items() if not isinstance(value, tuple | None)}
         return replace(self, **converted)  # type: ignore[return-value]
 
@@ -67,6 +67,7 @@ class Step:
     target_tokens: int
     examples: int
     after: Position = START
+    metrics: dict[str, float] = field(default_factory=dict)  # what is known of the step before its loss
 
 
 def collate(documents: list[Document], salt: int, shares_prefixes: bool = False) -> MicroBatch[np.ndarray]:

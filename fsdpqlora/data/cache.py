@@ -33,6 +33,8 @@ TOKENS = "tokens.int32"
 STARTS = "starts.int64"
 KEYS = "keys.int64"
 BRANCHES = "branches.int32"
+ROWS = "rows.json"  # the `row` of each prompt, end to end
+ROW_STARTS = "row_starts.int64"  # empty if no document has a row
 ABOUT = "about.json"
 # The cache key has every data flag except these. For the first set, it has the resolved value, such as the content.
 UNHASHED_FLAGS = {"dataset", "dataset_config", "dataset_split", "dataset_samples", "chat_template", "context_length"}
@@ -51,6 +53,8 @@ class CacheEntry:
     starts: np.ndarray  # document i is the tokens from starts[i] to starts[i + 1]
     keys: Any  # the file of each document's key and prompt key
     branches: np.ndarray  # each row is a document's index followed by a `Branch`, sorted by the index
+    rows: Any
+    row_starts: np.ndarray
     stats: DataStats
     digest: str
     in_use: Lock | None  # keeps `fsdpqlora cache remove` away
@@ -63,11 +67,14 @@ class CacheEntry:
         content = os.pread(self.file.fileno(), 8 * (stop - start), 8 * start)
         first, last = (bisect_left(self.branches[:, 0], each) for each in (index, index + 1))
         branches = tuple(Branch(*branch) for branch in self.branches[first:last, 1:].tolist())
-        return Document(np.frombuffer(content, np.int32).reshape(-1, 2), start, 0, branches)
+        row_start, row_stop = self.row_starts[index : index + 2].tolist() or (0, 0)
+        row = os.pread(self.rows.fileno(), row_stop - row_start, row_start) if row_stop else b""
+        return Document(np.frombuffer(content, np.int32).reshape(-1, 2), start, 0, branches, row=row)
 
     def __del__(self) -> None:
         self.file.close()
         self.keys.close()
+        self.rows.close()
 
 
 class CachedDocuments:
@@ -133,7 +140,7 @@ def _entry_folder(sources: list[DataSource], encoder: Encoder, select_key: Any) 
     config = encoder.config
     tokenizer = encoder.tokenizer
     parts: list[Any] = [contents, [(repr(source.rows), source.samples) for source in sources], select_key]
-    parts += [encoder.context_length, encoder.vocab_size, encoder.stop_ids]
+    parts += [type(encoder).__name__, encoder.context_length, encoder.vocab_size, encoder.stop_ids]
     parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in UNHASHED_FLAGS]
     parts += [version("transformers"), *(file.read_text() for file in sorted(Path(__file__).parent.rglob("*.py")))]
     if tokenizer is not None:
@@ -162,9 +169,11 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Se
     all_stats = [DataStats() for _ in sources]
     starts = array("q", [0])
     branches = array("i")
+    row_starts = array("q", [0])
     with (
         (folder / TOKENS).open("wb") as file,
         (folder / KEYS).open("wb") as keys,
+        (folder / ROWS).open("wb") as rows,
         Progress("Tokenizing", total_size(sources)) as progress,
     ):
         for document in select(interleaved(encoder, sources, all_stats, progress.advance)):
@@ -173,10 +182,13 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Se
             for branch in document.branches:
                 branches.extend((len(starts) - 1, *branch))
             starts.append(starts[-1] + len(document.tokens))
+            if document.row:
+                row_starts.append(row_starts[-1] + rows.write(document.row))
+    (folder / ROW_STARTS).write_bytes(row_starts if row_starts[-1] else b"")
     (folder / STARTS).write_bytes(starts)
     (folder / BRANCHES).write_bytes(branches)
     stats = DataStats.total(all_stats)
-    about: dict[str, Any] = {"summary": vars(stats), "digest": _digest(folder), "keys": digest_of(folder / KEYS)}
+    about: dict[str, Any] = {"summary": vars(stats), "digest": _digest(folder), "others": _other_digests(folder)}
     about["sources"] = [source.name for source in sources]  # for `fsdpqlora cache`
     (folder / ABOUT).write_text(json.dumps(about | {"objectives": [encoder.config.objective, stats.objective]}))
 
@@ -184,12 +196,18 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Se
 def _digest(folder: Path) -> str:
     """Returns the data's fingerprint. Saved runs are compared with it, so the formula must never change."""
     names = [name for name in (TOKENS, STARTS, BRANCHES) if name != BRANCHES or (folder / name).stat().st_size]
+    if (folder / ROW_STARTS).stat().st_size:  # a key covers a row's cells, but not the path of its file
+        names.append(KEYS)
     return hashlib.sha256("".join(digest_of(folder / name) for name in names).encode()).hexdigest()
+
+
+def _other_digests(folder: Path) -> list[str]:
+    return [digest_of(folder / name) for name in (KEYS, ROWS, ROW_STARTS)]
 
 
 def _open(folder: Path, objective: str) -> CacheEntry:
     about = json.loads((folder / ABOUT).read_text())
-    is_intact = (about["digest"], about["keys"]) == (_digest(folder), digest_of(folder / KEYS))
+    is_intact = (about["digest"], about["others"]) == (_digest(folder), _other_digests(folder))
     if not is_intact or objective not in about["objectives"]:
         raise ValueError(folder)
     return CacheEntry(
@@ -197,6 +215,8 @@ def _open(folder: Path, objective: str) -> CacheEntry:
         starts=np.fromfile(folder / STARTS, np.int64),
         keys=(folder / KEYS).open("rb"),
         branches=np.fromfile(folder / BRANCHES, np.int32).reshape(-1, 1 + len(Branch._fields)),
+        rows=(folder / ROWS).open("rb"),
+        row_starts=np.fromfile(folder / ROW_STARTS, np.int64),
         stats=DataStats(**about["summary"]),
         digest=about["digest"],
         in_use=try_to_hold(folder),

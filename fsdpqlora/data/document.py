@@ -28,7 +28,7 @@ class Branch(NamedTuple):
 
 
 class Document(NamedTuple):
-    """Holds one sequence with at least one target token, or several full sequences that `branches` marks.
+    """Holds one sequence with at least one target token, several full sequences that `branches` marks, or a prompt.
 
     A preference pair has one sequence per answer. Some chat templates need one sequence per turn.
     """
@@ -38,6 +38,7 @@ class Document(NamedTuple):
     key: int = 0  # a hash that all documents of one example share, and so do equal examples
     branches: tuple[Branch, ...] = ()
     prompt_key: int = 0  # a hash of the prompt, or `key` if there is no prompt, as in plain text
+    row: bytes = b""  # only for a prompt alone: what its rewards need, which `row_of` reads
 
     @classmethod
     def from_sequences(cls, sequences: Sequence[np.ndarray], sides: Sequence[Side], offset: int) -> "Document":

@@ -82,7 +82,7 @@ class Loader:
         if not self.supports_varlen:  # only the answers of a preference example must stay in one micro-batch
             documents = [document for row in rows for document in row]
             rows = [[part] for each in documents for part in (each.sequences() if each.side == Side.NONE else [each])]
-        bins = _fill_bins(rows, math.ceil(len(rows) / (self.batch_size * self.ranks)) * self.ranks)
+        bins = fill_bins(rows, math.ceil(len(rows) / (self.batch_size * self.ranks)) * self.ranks)
         bins = [contents or [filler] for contents in bins]
         if not self.supports_varlen:  # each sequence is a forward pass, and all ranks must run equally many
             calls = [sum(len(document.sequences()) for document in contents) for contents in bins]
@@ -123,7 +123,7 @@ def _tokens(documents: list[Document]) -> int:
     return sum(len(document.tokens) for document in documents)
 
 
-def _fill_bins(rows: list[PackedRow], bins: int) -> list[list[Document]]:
+def fill_bins(rows: list[PackedRow], bins: int) -> list[list[Document]]:
     """Puts each row, longest first, into the lightest bin. No bin outweighs the `batch_size` longest rows."""
     heap: list[tuple[int, int, list[Document]]] = [(0, index, []) for index in range(bins)]
     for row in sorted(rows, key=lambda row: -_tokens(row)):

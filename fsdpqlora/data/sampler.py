@@ -149,6 +149,7 @@ class StreamingSampler:
         digest = hashlib.sha256("".join(json.dumps(source.rows.fingerprint()) for source in self._sources).encode())
         for document in islice(self.documents(), ROWS_IN_A_FINGERPRINT):
             digest.update(document.tokens.tobytes() + bytes(branch.side for branch in document.branches))
+            digest.update(array("q", [document.key] if document.row else []))
         # A stream's later rows are not hashed, so a suffix records the rule that decides which of them are trained.
         is_held_before_weights = self._weighted and self._encoder.config.eval_fraction
         return digest.hexdigest() + (" held out before weighting" if is_held_before_weights else "")
@@ -188,3 +189,13 @@ class StreamingSampler:
 
 
 Sampler = CachedSampler | StreamingSampler
+
+
+def spread_documents(sampler: Sampler, most: int) -> Iterator[Document]:
+    """Yields the same documents on every start of a run. Even their first half spans a file, which may be sorted."""
+    if isinstance(sampler, StreamingSampler):
+        yield from islice(sampler.documents(), most)
+        return
+    count = min(most, sampler.rows)
+    for number in (*range(0, count, 2), *range(1, count, 2)):
+        yield next(sampler.epoch(0, number * sampler.rows // count))[0]

@@ -29,7 +29,7 @@ from fsdpqlora.data.readers.rows import (
     plain_name,
     unsaved_formula,
 )
-from fsdpqlora.data.stats import UNUSED, DataStats
+from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, short_list
 from fsdpqlora.system.shell import shell_word
 
@@ -133,8 +133,8 @@ class SourceExamples:
             for path, _ in nested_fields(column, row[column]) if plain_name(column) in opened else ():
                 if not any(f"{plain_name(used)}.".startswith(f"{plain_name(path)}.") for used in roles):
                     unused.append(path)
-        self._stats.count_roles(roles | dict.fromkeys(unused, UNUSED))
-        for column in unused if "rejected" not in state.shape.parts else ():
+        self._stats.count_roles(roles | dict.fromkeys(unused, self._parser.role_of_the_rest))
+        for column in unused if "rejected" not in state.shape.parts and self._parser.uses_answers else ():
             if plain_name(column) in EXPLANATIONS and not self._parser.columns.is_ignored(column):
                 flag = f"--reasoning_column {shell_word(column)}"
                 self._stats.note(f"{column} is not trained. To train it as the answer's reasoning: {flag}")

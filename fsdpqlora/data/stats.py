@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fsdpqlora.config.objectives import trains_on_prompts
 from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.errors import counted, short_list
 from fsdpqlora.system.logging import log
@@ -123,7 +124,9 @@ class DataStats:
             self.lost_beyond[str(context_length)] += int(np.count_nonzero(target_places >= context_length))
 
     def report(self, name: str, context_length: int, with_roles: bool = False) -> None:
-        tokens = f"{counted(self.tokens, 'token')}, {counted(self.target_tokens, 'target')}"
+        tokens = counted(self.tokens, "token")
+        if not trains_on_prompts(self.objective or "sft"):
+            tokens += f", {counted(self.target_tokens, 'target')}"
         parts = [f"{name}: {counted(self.rows, 'row')} ({self.format}), {tokens}"]
         if self.truncated:
             parts.append(f"{self.truncated:,} cut to {context_length} tokens")

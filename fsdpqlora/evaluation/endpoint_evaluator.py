@@ -8,26 +8,29 @@ from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
+from fsdpqlora.config.objectives import trains_on_prompts
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.document import Side
 from fsdpqlora.data.encode import Origin
-from fsdpqlora.data.formats.examples import Example, Pair, Preference, SkippedRow
+from fsdpqlora.data.formats.examples import NO_ANSWER, Example, Pair, Preference, SkippedRow
+from fsdpqlora.data.prompts.source_rows import source_rows
+from fsdpqlora.data.prompts.text_files import with_prompt_files
+from fsdpqlora.data.prompts.tokens import served_text
 from fsdpqlora.data.readers.cells import as_json
 from fsdpqlora.data.readers.rows import BadRow, Row
 from fsdpqlora.data.source_examples import SourceExamples
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted
-from fsdpqlora.evaluation.asking import NO_ANSWER, EvalPromptEncoder
+from fsdpqlora.evaluation.asking import EvalPromptEncoder
 from fsdpqlora.evaluation.endpoint import BadRequest, Endpoint
 from fsdpqlora.evaluation.evaluator import DEFAULT_NEW_TOKENS, MIN_NEW_TOKENS, REASONING_TOKENS
-from fsdpqlora.evaluation.questions import prompt_style, read_as_prompts, reading_config, sources_of, with_prompt_files
+from fsdpqlora.evaluation.questions import prompt_style, read_as_prompts, reading_config, sources_of
 from fsdpqlora.evaluation.results import Result
-from fsdpqlora.evaluation.run_data import encoder_of
-from fsdpqlora.evaluation.source_rows import source_rows
+from fsdpqlora.evaluation.run_data import encoder_of, prompt_encoder_of
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.generation.prompts import served_text, split_reasoning
+from fsdpqlora.generation.prompts import split_reasoning
 from fsdpqlora.generation.streaming import Answer
 from fsdpqlora.metrics.base import Sample
 from fsdpqlora.system.logging import Progress, log
@@ -55,13 +58,15 @@ class EndpointEvaluator:
         config = reading_config(run, dataset, explicit, style)
         base = encoder_of(run, config) if run else EvalPromptEncoder(config, tokenizer=None)
         encoder = EvalPromptEncoder.like(base, formats=formats, style=style, explicit=list(explicit))
+        is_on_prompts = run and trains_on_prompts(run.record.config.objective)
+        reader = prompt_encoder_of(run, config, style, explicit) if run and is_on_prompts else encoder
         sources = sources_of(config, has_dataset=True).evaluation
         self.data_name = " and ".join(source.name for source in sources)
         self.asked: list[_Asked] = []
         self.samples: list[Sample] = []
         stats = DataStats()
         for source in sources:
-            examples = SourceExamples(config, with_prompt_files(source), encoder.parser(source, stats), stats)
+            examples = SourceExamples(config, with_prompt_files(source), reader.parser(source, stats), stats)
             for row, (place, example, _) in examples.with_rows():
                 rows = source_rows(Origin(place, row, example), config.train_on)
                 try:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from fsdpqlora.config.objectives import trains_on_prompts
 from fsdpqlora.evaluation.questions import Questions
 from fsdpqlora.evaluation.results import Result
 from fsdpqlora.evaluation.trained_prompts import count_trained_prompts
@@ -10,7 +11,7 @@ from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import Prompter
 from fsdpqlora.generation.request import Completion, Request
 from fsdpqlora.generation.scheduling.scheduler import Scheduler
-from fsdpqlora.generation.streaming import read_answer
+from fsdpqlora.generation.streaming import answer_fields, read_answer
 from fsdpqlora.metrics.base import Notes, Sample
 from fsdpqlora.system.logging import Progress
 
@@ -26,16 +27,19 @@ class Evaluator:
         self.questions = questions
         self.ends = trained_run.spec.pretrained.files.stop_tokens(trained_run.end_tokens)
         self._prompter = Prompter.for_reading(trained_run)
+        expected = questions.expected or [
+            read_answer(self._prompter, prompt, tokens, self.ends).text if tokens else None
+            for prompt, tokens, _ in questions.asked
+        ]
         self.samples = [
-            Sample(
-                self._prompter.tokenizer.decode(prompt, clean_up_tokenization_spaces=False),
-                read_answer(self._prompter, prompt, expected, self.ends).text if expected else None,
-                row,
-            )
-            for (prompt, expected, _), row in zip(questions.asked, questions.rows, strict=True)
+            Sample(self._prompter.tokenizer.decode(question.prompt, clean_up_tokenization_spaces=False), text, row)
+            for question, text, row in zip(questions.asked, expected, questions.rows, strict=True)
         ]
 
     def default_new_tokens(self) -> int:
+        config = self.trained_run.record.config
+        if trains_on_prompts(config.objective) and config.max_new_tokens:  # the expected answers say nothing of that
+            return config.max_new_tokens
         lengths = (
             (2 * len(expected) if expected else DEFAULT_NEW_TOKENS) + REASONING_TOKENS * adds_reasoning
             for _, expected, adds_reasoning in self.questions.asked
@@ -53,13 +57,10 @@ class Evaluator:
 
     def answered(self, completions: list[Completion]) -> list[Sample]:
         """Takes the completions of `answer_requests`."""
-        samples = []
-        for sample, completion in zip(self.samples, completions, strict=True):
-            text, reasoning, stopped = read_answer(
-                self._prompter, completion.request.prompt, completion.tokens, self.ends
-            )
-            samples.append(replace(sample, answer=text, reasoning=reasoning, stopped=stopped, tokens=completion.tokens))
-        return samples
+        return [
+            replace(sample, **answer_fields(self._prompter, completion, self.ends))
+            for sample, completion in zip(self.samples, completions, strict=True)
+        ]
 
     def run(self, scheduler: Scheduler, max_new_tokens: int) -> Result:
         """Returns the answers of the model that `scheduler` runs, not yet scored."""

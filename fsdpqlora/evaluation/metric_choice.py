@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import regex  # type: ignore[import-untyped]
 
 from fsdpqlora.config.metric_names import BUILT_IN, check_metrics, how_to_name, is_function, metric_name, metric_specs
+from fsdpqlora.config.types import listed
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.extensions.user_code import Function
 from fsdpqlora.generation.prompts import check_utf8
@@ -65,7 +66,7 @@ class MetricChoice:
         named = set(map(metric_name, self._specs))
         found = []
         for run, record in records.items():
-            specs = metric_specs(record.config.metric)
+            specs = metric_specs([*listed(record.config.reward), *listed(record.config.metric)])
             found += [spec for spec in specs if spec in BUILT_IN]
             if skipped := [spec for spec in specs if is_function(spec) and metric_name(spec) not in named]:
                 names = " and ".join(map(metric_name, skipped))

@@ -10,23 +10,34 @@ import numpy as np
 
 from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH
 from fsdpqlora.config.flags import evaluates
+from fsdpqlora.config.objectives import trains_on_prompts
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.prompt_formats import USER_TURNS
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.dataset import CHAT_FORMATS, TrainingData, style_of
 from fsdpqlora.data.document import IGNORED, Document, Side
-from fsdpqlora.data.readers.file_names import inner_suffix
-from fsdpqlora.data.readers.resolve import DataSource, DataSources, FileRows, find_sources
-from fsdpqlora.data.readers.rows import ReadOptions, Row, RowIterator
+from fsdpqlora.data.prompts.encoder import row_of
+from fsdpqlora.data.prompts.parser import ANSWER_FLAGS, PROMPT_FLAGS
+from fsdpqlora.data.prompts.source_rows import source_rows
+from fsdpqlora.data.prompts.text_files import with_prompt_files
+from fsdpqlora.data.readers.resolve import DataSource, DataSources, find_sources
+from fsdpqlora.data.readers.rows import Row, SourceRow
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError, counted, short_list
-from fsdpqlora.evaluation.asking import ANSWER_FLAGS, PROMPT_FLAGS, EvalPromptEncoder
-from fsdpqlora.evaluation.run_data import config_of, encoder_of, open_training_data, recorded_flags, training_config
+from fsdpqlora.evaluation.asking import EvalPromptEncoder
+from fsdpqlora.evaluation.run_data import (
+    config_of,
+    encoder_of,
+    open_training_data,
+    prompt_encoder_of,
+    recorded_flags,
+    training_config,
+)
 from fsdpqlora.evaluation.served_prompts import Question, ServedPromptEncoder, key_of, target_spans
-from fsdpqlora.evaluation.source_rows import source_rows
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.metrics.base import SourceRow
 from fsdpqlora.system.logging import log
+
+HELD_OUT = "the run's held-out rows"
 
 RowSequence = tuple[Document, list[SourceRow]]  # a sequence, and a row for each of its answers
 
@@ -38,10 +49,11 @@ class Questions:
     name: str
     prompt_keys: frozenset[int]
     rows: list[SourceRow | None]  # for each question. Held-out examples have them only if they were asked for
+    expected: list[str | None] | None = None  # for a run on a reward, whose expected answers have no tokens
 
     def equals(self, other: "Questions") -> bool:
         ours, theirs = (list(map(key_of, each.sequences)) for each in (self, other))
-        return self.asked == other.asked and ours == theirs
+        return (self.asked, self.expected) == (other.asked, other.expected) and ours == theirs
 
 
 class AskedSequence(NamedTuple):
@@ -58,6 +70,8 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row,
     style = prompt_style(formats, dataset, flags)
     config = reading_config(run, dataset, flags, style)
     sources = sources_of(config, has_dataset=bool(dataset))
+    if trains_on_prompts(run.record.config.objective):
+        return _prompts(run, config, sources, style, flags)
     encoder = encoder_of(run, config)
     if sources.evaluation and "text" not in formats:  # so that no expected answer is cut short
         encoder = replace(encoder, context_length=pretrained.max_positions or MAX_CONTEXT_LENGTH)
@@ -70,7 +84,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row,
         check_flags_found_columns(config, DataStats.total(all_stats), list(flags))
         prompt_keys = frozenset(each.prompt_key for each in sequences)
     else:
-        name = "the run's held-out rows"
+        name = HELD_OUT
         data = _held_out(run, flags)
         sequences = _held_out_questions(data, sources.training, needs_rows)
         prompt_keys = frozenset(data.held_out["eval"].prompt_keys().tolist())
@@ -95,6 +109,26 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row,
     return Questions(asked, answered, name, prompt_keys, rows)
 
 
+def _prompts(run: TrainedRun, config: DataConfig, sources: DataSources, style: str | None, flags: Row) -> Questions:
+    """Reads one prompt from each row, as a run on a reward did. The expected answers get no loss."""
+    if sources.evaluation:
+        name = " and ".join(source.name for source in sources.evaluation)
+        encoder = prompt_encoder_of(run, config, style, flags)
+        documents: list[Document] = []
+        for source in sources.evaluation:
+            documents += encoder.documents(source, stats := DataStats())
+            stats.report(source.name, encoder.context_length)
+        prompt_keys = [document.prompt_key for document in documents]
+    else:
+        name = HELD_OUT
+        held_out = _held_out(run, flags).held_out["eval"]
+        documents = list(held_out.documents())
+        prompt_keys = held_out.prompt_keys().tolist()
+    rows, expected = zip(*map(row_of, documents), strict=True)
+    asked = [Question(document.tokens[:, 0].tolist(), None) for document in documents]
+    return Questions(asked, [], name, frozenset(prompt_keys), list(rows), list(expected))
+
+
 def reading_flags(dataset: Any, dataset_split: str | None, dataset_samples: int | None, flags: Row) -> Row:
     """Returns those of a command's flags for reading data that were given, by their names in training."""
     if dataset_split and not dataset:
@@ -111,10 +145,6 @@ def sources_of(config: DataConfig, has_dataset: bool) -> DataSources:
             raise UserError(error.cause.replace("--eval_dataset", "--dataset"), error.fix) from None
         fix = "Run this in the folder where it was trained, or pass a --dataset."
         raise UserError(f"The run's own {error.cause}", fix) from None
-
-
-def with_prompt_files(source: DataSource) -> DataSource:
-    return replace(source, rows=_PromptFiles(**vars(source.rows))) if isinstance(source.rows, FileRows) else source
 
 
 def prompt_style(formats: list[str], dataset: str | list[str] | None, explicit: Row) -> str | None:
@@ -134,6 +164,7 @@ def reading_config(
 ) -> DataConfig:
     flags = recorded_flags(run) if run else {}
     flags["train_on"] = _answers_only(flags.get("train_on", "auto"))
+    is_on_prompts = trains_on_prompts(flags.get("objective", "sft"))
     if style in (*CHAT_FORMATS, "raw", "alpaca"):
         flags["prompt_format"] = "chat" if style in CHAT_FORMATS else style
     if dataset:
@@ -141,6 +172,8 @@ def reading_config(
         flags |= dict.fromkeys(("dataset_weights", "encoding", "column_names"))
         flags |= {"dataset": "dummy", "eval_dataset": dataset, "objective": "sft"}
         flags |= {"streaming": False, "check_columns": True, "column_order": "auto"}
+        if run and is_on_prompts:  # whose other columns must stay out of the prompt, as in training
+            flags |= {"train_on": "last_turn", "column_order": run.record.config.column_order}
     elif run and not evaluates(config_of(flags, {})):
         raise UserError(f"{run.folder} has no evaluation rows of its own.", "Pass a --dataset.")
     for group in (PROMPT_FLAGS, ANSWER_FLAGS):
@@ -179,20 +212,6 @@ def _read(encoder: EvalPromptEncoder, source: DataSource, stats: DataStats) -> l
 def read_as_prompts(name: str, stats: DataStats) -> str:
     unused = short_list(stats.unused_columns)
     return f"{name} is read as prompts alone. If its answers are in {unused}, pass --completion_column."
-
-
-class _PromptFiles(FileRows):
-    """Reads each line of a .txt file as a prompt."""
-
-    def read(self, reading: ReadOptions) -> RowIterator:
-        for path in self.paths:
-            rows = FileRows((path,), self.remarks, self.sheets).read(reading)
-            if inner_suffix(path.name) != ".txt":
-                yield from rows
-                continue
-            for _, row in rows:
-                for number, line in enumerate("".join(row["text"]).splitlines(), 1):
-                    yield f"{path}, line {number}", {"text": line}
 
 
 def _held_out(run: TrainedRun, explicit: Row) -> TrainingData:

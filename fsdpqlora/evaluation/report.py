@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment
 
-from fsdpqlora.config.flags import RESULT_FLAGS, shown_value
-from fsdpqlora.config.metric_names import metric_names
+from fsdpqlora.config.flags import result_flags, score_names, shown_value
 from fsdpqlora.evaluation.results import TITLES, Evaluation, Result, without_template_text
 from fsdpqlora.evaluation.summary import confused_pairs
 from fsdpqlora.metrics.base import Sample
-from fsdpqlora.runs.history import REWARDS, Line, read_history, series
+from fsdpqlora.runs.history import Line, charted, read_history, series
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import visible
 
@@ -47,7 +46,7 @@ def report(evaluation: Evaluation) -> str:
     results = evaluation.results
     trained = [result for result in results if result.folder]
     records = [result.record for result in trained if result.record]
-    scored_by = {name: None for record in records for name in metric_names(record.config.metric)}
+    scored_by = {name: None for record in records for name in score_names(record.config)}
     environment = Environment(autoescape=True, finalize=lambda value: visible(value) if type(value) is str else value)
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         evaluation=evaluation,
@@ -65,8 +64,10 @@ def report(evaluation: Evaluation) -> str:
 
 
 def _differing_settings(records: list[RunRecord]) -> dict[str, list[str]]:
+    names = {flag: None for record in records for flag in result_flags(record.config)}
+
     def settings(record: RunRecord) -> dict[str, Any]:
-        flags = {flag: getattr(record.config, flag) for flag in RESULT_FLAGS}
+        flags = {flag: getattr(record.config, flag) for flag in names}
         facts = {fact: getattr(record, fact) for fact in ("steps", "rows_per_step", "precision")}
         custom = record.custom_objective
         return flags | facts | ({"objective": f"{custom['name']} ({custom['fingerprint'][0]:.4g})"} if custom else {})
@@ -150,12 +151,13 @@ def _charts(histories: list[list[Line]], metrics: list[str]) -> dict[str, str]:
     from matplotlib.figure import Figure
 
     charts = {}
-    for name in ("loss", *REWARDS, *metrics):
+    for name in dict.fromkeys([*(name for lines in histories for name in charted(lines)), *metrics]):
         if not any(line.keys() & {name, f"eval_{name}"} for lines in histories for line in lines):
             continue
         figure = Figure(figsize=(6, 3.2), layout="constrained")
         axes: Any = figure.subplots()
         for lines, color in zip(histories, cycle(COLORS)):
+            lines = lines if name in (*charted(lines), *metrics) else []
             axes.plot(*series(lines, name), linewidth=1, color=color)
             axes.plot(*series(lines, f"eval_{name}"), "o-" if name in metrics else "o", color=color)
         axes.set(xlabel="step", ylabel=name.replace("_", " "))

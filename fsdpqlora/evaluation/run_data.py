@@ -4,10 +4,12 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from fsdpqlora.config.defaults import MAX_CONTEXT_LENGTH
 from fsdpqlora.config.flags import DEFAULT_CONTEXT_LENGTH, RESULT_FLAGS, Config, EvaluationFlags, flags_without_effect
 from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.dataset import TrainingData, open_data
 from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.prompts.encoder import PromptEncoder, encoder_class
 from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.export.trained_run import TrainedRun
 
@@ -29,7 +31,16 @@ def config_of(recorded: Row, explicit: Row) -> DataConfig:
 def encoder_of(run: TrainedRun, config: DataConfig) -> Encoder:
     pretrained = run.spec.pretrained
     context_length = run.record.config.context_length or DEFAULT_CONTEXT_LENGTH
-    return Encoder(config, pretrained.tokenizer, context_length, pretrained.vocab_size, pretrained.files.stop_tokens())
+    stops = pretrained.files.stop_tokens()
+    return encoder_class(config)(config, pretrained.tokenizer, context_length, pretrained.vocab_size, stops)
+
+
+def prompt_encoder_of(run: TrainedRun, config: DataConfig, style: str | None, explicit: Row) -> PromptEncoder:
+    """Returns an encoder for new prompts, which may be as long as the model allows."""
+    pretrained = run.spec.pretrained
+    longest = (pretrained.max_positions or MAX_CONTEXT_LENGTH) - 1
+    shape = (longest, pretrained.vocab_size, pretrained.files.stop_tokens())
+    return PromptEncoder(config, pretrained.tokenizer, *shape, run.record.prompt_formats, style, list(explicit))
 
 
 def training_config(run: TrainedRun, explicit: Row) -> DataConfig:

@@ -18,9 +18,9 @@ from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.document import IGNORED, first_target
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.formats.examples import Pair, SkippedRow, Tokens
+from fsdpqlora.data.prompts.tokens import encode_chat_prompt, encode_pair_prompt, served_text
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.data.tokenize import TargetTokenizer
-from fsdpqlora.generation.prompts import encode_chat_prompt, encode_pair_prompt, served_text
 
 BLANK_ANSWER = Segment("", True)  # ends a chat that has no answer to its last prompt
 

@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from fsdpqlora.config.defaults import optimizer_defaults
-from fsdpqlora.config.flags import RESULT_FLAGS, Flags, as_arguments, method_name
-from fsdpqlora.config.metric_names import metric_names
+from fsdpqlora.config.flags import Flags, as_arguments, method_name, result_flags, score_names, step_size
+from fsdpqlora.config.metric_names import FROM_PYTHON, REWARD, metric_specs
+from fsdpqlora.config.objectives import trains_on_prompts
 from fsdpqlora.config.recipes import RECIPES
 from fsdpqlora.config.types import listed
 from fsdpqlora.errors import counted
@@ -109,13 +110,16 @@ def model_card(record: RunRecord, name: str) -> str:
     header["tags"] = ["fsdpqlora", *method.split(" and ")]
     if record.model_commit:
         header["base_model"] = record.base_model
-    results = {
-        "Steps": f"{record.steps:,} of {counted(record.rows_per_step, 'example')}",
-        "Stopped early": record.planned_steps and f"of {counted(record.planned_steps, 'planned step')}",
+    losses = {
         "Last training loss": record.loss,
         "Evaluation loss before training": record.first_eval_loss,
         "Evaluation loss": record.eval_loss,
         "Test loss": record.test_loss,
+    }
+    results = {
+        "Steps": f"{record.steps:,} of {step_size(record.rows_per_step, config.num_generations)}",
+        "Stopped early": record.planned_steps and f"of {counted(record.planned_steps, 'planned step')}",
+        **({"Last training reward": record.extra.get(REWARD)} if trains_on_prompts(config.objective) else losses),
         **{
             f"{title} reward {figure}": record.extra.get(f"{prefix}reward_{figure}")
             for prefix, title in (("", "Last training"), ("eval_", "Evaluation"), ("test_", "Test"))
@@ -123,7 +127,7 @@ def model_card(record: RunRecord, name: str) -> str:
         },
         **{
             f"{title} {_code(metric)}{when}": record.extra.get(f"{prefix}_{metric}")
-            for metric in metric_names(record.config.metric)
+            for metric in score_names(record.config)
             for prefix, title, when in SCORE_ROWS
         },
         "Loss": record.custom_objective and f"{_code(record.custom_objective['name'])}, from Python",
@@ -137,6 +141,8 @@ def model_card(record: RunRecord, name: str) -> str:
         settings += (
             "\nThis command has the usual loss. The run's own loss is Python code, which is not stored with it.\n"
         )
+    if any(spec.startswith(FROM_PYTHON) for spec in metric_specs(config.reward)):
+        settings += "\nA reward was passed from Python. Its code is not stored with the run.\n"
     sections = [
         f"---\n{yaml.safe_dump(header)}---{_title(name)}",
         f"{SIGNATURE} from {_code(record.base_model)}, by {method} on {_datasets(config)}.\n",
@@ -152,7 +158,7 @@ def _settings(config: Flags) -> dict[str, Any]:
     defaults = vars(Flags(template_tokens="none", objective="sft", batch_size="auto")) | optimizer_defaults(Flags(), 1)
     values = vars(config)
     always = (*ALWAYS_SHOWN, *(("lora_rank", "lora_alpha") if RECIPES[config.train_type].adapter else ()))
-    flags = (flag for flag in (*RESULT_FLAGS, *STEP_FLAGS) if values[flag] is not None)
+    flags = (flag for flag in (*result_flags(config), *STEP_FLAGS) if values[flag] is not None)
     return {flag: values[flag] for flag in flags if flag in always or values[flag] != defaults[flag]}
 
 
@@ -172,7 +178,8 @@ def _usage(record: RunRecord, name: str) -> str:
         code += f"tokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})\n"
         code += f"model = {_auto_class(record)}.from_pretrained({folder!r}{trust})\n"
     code += "\n" + (CHAT_SNIPPET if record.has_own_template else TEXT_SNIPPET)
-    code += ANSWER.format(most=min(256, (config.context_length or 512) // 2), ends=record.end_tokens or None)
+    most = config.max_new_tokens if config.reward else min(256, (config.context_length or 512) // 2)
+    code += ANSWER.format(most=most, ends=record.end_tokens or None)
     return f"{_block('sh', commands)}\nIn transformers, {way}:\n\n{_block('python', code.rstrip())}"
 
 

@@ -11,16 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fsdpqlora.config.metric_names import CODE_FLAGS
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.readers.file_names import COMPRESSIONS, SUFFIXES
-from fsdpqlora.runs.file_names import REFERENCE, SAMPLES
+from fsdpqlora.runs.file_names import REFERENCE, ROLLOUTS, SAMPLES
 from fsdpqlora.runs.own_files import own_files
 from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.files import names_in
 from fsdpqlora.system.shell import shell_word
 
 PATH_OR_HUB_ID_FLAGS = ("model_name", "tokenizer_name", "llama_pro_path", "dataset", "eval_dataset", "chat_template")
-PATH_FLAGS = (*PATH_OR_HUB_ID_FLAGS, "init_adapter", "output_dir", "profiling_output", "metric", "database")
+PATH_FLAGS = (*PATH_OR_HUB_ID_FLAGS, "init_adapter", "output_dir", "profiling_output", *CODE_FLAGS, "database")
 FILE_SUFFIXES = (*SUFFIXES, *COMPRESSIONS, ".jinja")
 # Libraries record in these files the path that they loaded a model from.
 DESCRIPTIONS = ("adapter_config.json", "llama_pro_config.json", "config.json", "tokenizer_config.json")
@@ -60,7 +61,7 @@ def public_copy(folder: Path, record: RunRecord, card: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="fsdpqlora-") as scratch:
         copy = Path(scratch)
         for path in own_files(folder, record.files):
-            if path.name.startswith(".") or path.name in ("run.json", "README.md", REFERENCE, SAMPLES):
+            if path.name.startswith(".") or path.name in ("run.json", "README.md", REFERENCE, SAMPLES, ROLLOUTS):
                 continue
             target = copy / path.relative_to(folder)
             target.parent.mkdir(exist_ok=True)

@@ -14,18 +14,18 @@ from fsdpqlora.errors import UserError, suggestion
 from fsdpqlora.extensions.user_code import Function, running
 
 
-def check_files(specs: list[str]) -> None:
+def check_files(specs: list[str], flag: str = "metric") -> None:
     for spec in filter(is_function, specs):
         if (file := _file_of(spec)) and not file.is_file():
-            raise UserError(f"--metric {spec} names the file {file}, which is not here.", "Check the path.")
+            raise UserError(f"--{flag} {spec} names the file {file}, which is not here.", "Check the path.")
 
 
-def import_function(spec: str) -> Function:
+def import_function(spec: str, flag: str = "metric") -> Function:
     if spec.startswith(FROM_PYTHON):
-        raise UserError(f"--metric {spec} names no file.", how_to_name([spec]))
-    check_files([spec])
+        raise UserError(f"--{flag} {spec} names no file.", how_to_name([spec], flag))
+    check_files([spec], flag)
     place, name = split_function(spec)
-    with running(f"Importing {place} for --metric"):
+    with running(f"Importing {place} for --{flag}"):
         module = _import_file(file) if (file := _file_of(spec)) else _import_module(place)
         function = getattr(module, name, None)  # a lazy module imports more here
     if not callable(function) or isinstance(function, type):

@@ -32,7 +32,7 @@ MACHINERY = (
 class UserCode:
     callbacks: list[Callback] = field(default_factory=list)
     objective: Objective | None = None
-    functions: dict[str, Function] = field(default_factory=dict)  # by their values of `--metric`
+    functions: dict[str, Function] = field(default_factory=dict)  # by their values of `--metric` or `--reward`
 
     def __post_init__(self) -> None:
         given = [(Callback, each) for each in self.callbacks]
@@ -77,19 +77,19 @@ def _check_events(callback: Callback) -> None:
             raise UserError(f"{method} must take only `self` and `state`.") from None
 
 
-def split_metrics(metrics: Metrics) -> tuple[list[str], dict[str, Function]]:
-    """Returns a value of `--metric` for each metric, and the functions by those values."""
+def split_metrics(metrics: Metrics, known: dict[str, Function] | None = None) -> tuple[list[str], dict[str, Function]]:
+    """Returns a value of `--metric` for each metric, and the functions by those values, with the `known` ones."""
     specs = []
-    functions: dict[str, Function] = {}
+    functions = dict(known or {})
     for metric in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics:
         if isinstance(metric, str):
             specs.append(metric)
         elif callable(metric):
             specs.append(FROM_PYTHON + name_of(metric))
             if functions.setdefault(specs[-1], metric) is not metric:
-                raise UserError(f"Two metrics are called {name_of(metric)}.", "Define each with its own name.")
+                raise UserError(f"Two functions are called {name_of(metric)}.", "Define each with its own name.")
         else:
-            raise UserError(f"A metric cannot be {metric!r}.", "Pass a name or a function.")
+            raise UserError(f"A metric or a reward cannot be {metric!r}.", "Pass a name or a function.")
     return specs, functions
 
 

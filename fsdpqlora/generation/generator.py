@@ -56,12 +56,15 @@ class Generator:
         with world.together():
             for request in requests if world.is_main else ():
                 check_room(request.prompt, self._max_len + (request.labels is not None))
+        # Each stream has its own pool of cached GPU memory, so the KV cache could not use what FSDP's streams freed.
+        world.empty_cache()
         completions = []
         if world.is_main:
             with self.leading() as scheduler, Progress("Answering", len(requests)) as progress:
                 completions = scheduler.complete_all(requests, progress.advance)
         else:
             self.follow()
+        world.empty_cache()
         return world.broadcast(completions)
 
     @contextmanager

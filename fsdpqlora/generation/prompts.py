@@ -8,45 +8,18 @@ from typing import Any
 
 from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.chat.answers import without_partial
-from fsdpqlora.data.chat.assistant_mask import RenderedChat, Segment
 from fsdpqlora.data.chat.fallbacks import adapt_chat
 from fsdpqlora.data.chat.messages import Chat, read_chat
-from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, format_prompt, prompt_format_of
+from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, format_prompt
 from fsdpqlora.data.chat.replies import Reply, ReplyReader
 from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
-from fsdpqlora.data.formats.examples import Pair
+from fsdpqlora.data.prompts.tokens import encode_chat_prompt, encode_pair_prompt, encode_verbatim, response_marker
 from fsdpqlora.data.readers.rows import BadRow, Row
-from fsdpqlora.data.tokenize import TargetTokenizer
 from fsdpqlora.errors import UserError
 from fsdpqlora.export.trained_run import TrainedRun
 
 ReadReply = Callable[[str, bool], Reply]  # takes the text so far, and whether it is whole
-
-
-def response_marker(config: DataConfig, tokenizer: Any) -> str:
-    """Returns the `--response_template`. A second-stage run has it only in the chat template that it saved."""
-    saved = prompt_format_of(tokenizer.chat_template)
-    return saved.marker if saved else (config.response_template or "").replace("\\n", "\n")
-
-
-def served_text(tokenizing: TargetTokenizer, prompt: str) -> str:
-    """Returns the prompt without its trailing space, if training made that space part of the answer's first token."""
-    return prompt.removesuffix(" ") if tokenizing.joins_spaces else prompt
-
-
-def encode_pair_prompt(tokenizing: TargetTokenizer, prompt: str, format: str = "raw") -> list[int]:
-    return _encode_verbatim(tokenizing, served_text(tokenizing, prompt), format)
-
-
-def _encode_verbatim(tokenizing: TargetTokenizer, prompt: str, format: str) -> list[int]:
-    (tokens,) = tokenizing.pairs([Pair(format, prompt, "", is_ended=True)])
-    return list(tokens.input_ids) or [tokenizing.end]
-
-
-def encode_chat_prompt(tokenizing: TargetTokenizer, rendered: str) -> list[int]:
-    ((tokens,),) = tokenizing.chats([RenderedChat("chat", [[Segment(rendered, False)]], [])], 0)
-    return list(tokens.input_ids)
 
 
 def check_utf8(name: str, text: str | None) -> None:
@@ -130,7 +103,7 @@ class Prompter:
 
     def encode_text(self, text: str) -> list[int]:
         """Returns the tokens of a text to continue, with no prompt format around it."""
-        return _encode_verbatim(self._encoder.tokenizing, text, "raw")
+        return encode_verbatim(self._encoder.tokenizing, text, "raw")
 
     def encode_chat(self, messages: list[Row], tools: list[Row], kwargs: Row) -> tuple[list[int], ReadReply]:
         """Returns the tokens of a whole chat in OpenAI's form, and the function that reads the reply to it."""

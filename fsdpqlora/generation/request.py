@@ -34,6 +34,7 @@ class Request:
     sampling: Sampling = GREEDY
     # With labels, the prompt is scored and not answered. They are unshifted, and `IGNORED` where there is no target.
     labels: list[int] | None = None
+    group: int | None = None  # requests with one prompt and one number go to the same replica, which computes it once
 
 
 @dataclass(eq=False)

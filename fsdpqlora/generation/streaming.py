@@ -30,6 +30,14 @@ def read_answer(prompter: Prompter, prompt: list[int], new: list[int], ends: lis
     return Answer(text, reasoning, stopped)
 
 
+def answer_fields(prompter: Prompter, completion: Completion, ends: list[int]) -> dict[str, Any]:
+    """Returns the fields of a metric's `Sample` that describe the answer."""
+    prompt, tokens = completion.request.prompt, completion.tokens
+    text, reasoning, stopped = read_answer(prompter, prompt, tokens, ends)
+    written = decode_continuation(prompter.tokenizer, prompt, tokens[:-1] if stopped else tokens)
+    return {"answer": text, "reasoning": reasoning, "stopped": stopped, "tokens": tokens, "written": written}
+
+
 def print_answer(
     scheduler: Scheduler, request: Request, prompter: Prompter, is_cancelled: Callable[[], bool] = lambda: False
 ) -> Completion:

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from fsdpqlora.config.flags import Config, MachineFlags, check_scoring_flags, explicit_flags, with_flags
-from fsdpqlora.config.metric_names import metric_specs
+from fsdpqlora.config.metric_names import CODE_FLAGS, metric_specs
 from fsdpqlora.config.sections import DataConfig, ModelConfig, section
 from fsdpqlora.config.types import listed
 from fsdpqlora.distributed.cluster_env import adopt_launcher
@@ -49,12 +49,18 @@ class Run(dict[str, Any]):
 
 
 def train(
-    config: Config, *, callbacks: Iterable[Callback] = (), objective: Objective | None = None, metrics: Metrics = ()
+    config: Config,
+    *,
+    callbacks: Iterable[Callback] = (),
+    objective: Objective | None = None,
+    metrics: Metrics = (),
+    rewards: Metrics = (),
 ) -> Run:
     """Runs the training that `config` describes, and returns the contents of its `run.json`.
 
-    `metrics` are values of `--metric` or functions, and follow those in `config`. Each rank gets its own copy of the
-    callbacks and the objective. After a finished run, the callbacks here have the attributes of rank 0's copies.
+    `metrics` and `rewards` are values of `--metric` and `--reward`, or functions, and follow those in `config`. Each
+    rank gets its own copy of the callbacks and the objective. After a finished run, the callbacks here have the
+    attributes of rank 0's copies.
 
     Raises `UserError` for what the caller can fix, and `RankError` if a rank that this call started fails. On SIGTERM,
     SIGINT or SIGUSR1, it saves a checkpoint and raises `KeyboardInterrupt`; the same call then resumes.
@@ -62,10 +68,12 @@ def train(
     from fsdpqlora.data.readers.in_memory import hold_rows, with_rows_in_files
 
     specs, functions = split_metrics(metrics)
+    reward_specs, functions = split_metrics(rewards, functions)
     code = UserCode([callbacks] if isinstance(callbacks, Callback) else list(callbacks), objective, functions)
     config = with_rows_in_files(config)
-    if specs:
-        config = with_flags(config, metric=[*listed(config.metric), *specs])
+    for flag, added in (("metric", specs), ("reward", reward_specs)):
+        if added:
+            config = with_flags(config, **{flag: [*listed(getattr(config, flag)), *added]})
     if objective and not config.output_dir:  # another loss makes another run
         config = with_flags(config, output_dir=f"{folder_of(with_first_stage(config))}-{type(objective).__name__}")
     config = with_first_stage(config)
@@ -95,7 +103,8 @@ def _launch(config: Config, code: UserCode) -> dict[str, Any]:
     if resume:
         resume.check_code_is_named(config)
     check_scoring_flags(flags)
-    check_files(metric_specs(flags.metric))
+    for flag in CODE_FLAGS:
+        check_files(metric_specs(getattr(flags, flag)), flag)
     find_sources(section(DataConfig, flags))
     model = ModelConfig.of(flags)
     ModelFiles.locate(resume.with_saved_commit(model) if resume else model)

@@ -4,21 +4,14 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import regex  # type: ignore[import-untyped]
 
+from fsdpqlora.data.readers.rows import SourceRow
+
 Score = float | None  # None where the metric does not apply
 Scores = dict[str, list[Score]]  # by name, with a score for each sample
-
-
-class SourceRow(NamedTuple):
-    """Holds the dataset's row that a prompt comes from."""
-
-    place: str  # such as `test.csv, line 3`
-    columns: dict[str, Any]
-    messages: list[dict[str, Any]]  # those before the answer
-    is_chat: bool  # whether the row itself holds messages
 
 
 @dataclass(frozen=True)
@@ -32,6 +25,7 @@ class Sample:
     reasoning: str = ""
     stopped: bool = False
     tokens: list[int] | None = None  # with the end token. None for a server's answer
+    written: str = ""  # the tokens' text, with any markup but the end token
 
 
 @dataclass
@@ -40,6 +34,7 @@ class Notes:
 
     step: int = 0  # of the weights that answered
     max_steps: int = 0
+    group_size: int = 1  # this many consecutive samples answer one prompt, and a function always gets them together
     values: dict[str, list[float]] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
 

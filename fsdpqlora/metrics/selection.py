@@ -1,4 +1,4 @@
-"""Turns the values of `--metric` into metrics, and finds the metrics that fit the expected answers."""
+"""Turns the values of `--metric` and `--reward` into metrics, and finds the metrics that fit the expected answers."""
 
 from collections.abc import Sequence
 
@@ -21,22 +21,26 @@ COMPARISONS = {kind.name: kind for kind in (ExactMatch, TokenF1, Number, Choice,
 
 
 def make_metric(
-    spec: str, functions: dict[str, Function], database: str | None, match: regex.Pattern[str] | None = None
+    spec: str,
+    functions: dict[str, Function],
+    database: str | None,
+    match: regex.Pattern[str] | None = None,
+    flag: str = "metric",
 ) -> Metric:
     """Imports a function's code, so `spec` must come from the user and not from a run's record."""
     if is_function(spec):
-        function = functions.get(spec) or import_function(spec)
-        return FunctionMetric(metric_name(spec), function, source_of(function, spec))
+        function = functions.get(spec) or import_function(spec, flag)
+        return FunctionMetric(metric_name(spec), function, source_of(function, spec), flag)
     if spec == "sql":
         assert database
         return Sql(match, database)
     return COMPARISONS[spec](match)  # type: ignore[abstract]
 
 
-def prepare_named(metric: Metric, samples: Sequence[Sample]) -> None:
+def prepare_named(metric: Metric, samples: Sequence[Sample], flag: str = "metric", fix: str | None = None) -> None:
     """Prepares a metric that the user asked for, and refuses it if it could score nothing."""
     if problem := metric.prepare(samples) if samples else "the data has no prompts":
-        raise UserError(f"--metric {metric.name} can score nothing, because {problem}.")
+        raise UserError(f"--{flag} {metric.name} can score nothing, because {problem}.", fix)
     if isinstance(metric, Number | Json):
         answered = [sample for sample in samples if sample.expected is not None]
         if left := sum(metric.expected_of(sample) is None for sample in answered):

@@ -25,6 +25,7 @@ class LMHead(nn.Module):
         self.kernels = TORCH_KERNELS
         self.scale = (_setting(text_config, MULTIPLIERS) or 1) / (_setting(text_config, DIVISORS) or 1)
         self.cap = _setting(text_config, SOFT_CAPS)
+        self.temperature = 1.0  # divides the logits in `logprobs`. A sampler applies its own
         self.chunk_rows = max(1, CHUNK_BYTES // dtype.itemsize // len(linear.weight))
         self._dtype = dtype
 
@@ -72,7 +73,8 @@ class LMHead(nn.Module):
                 return [self.kernels.dense_matmul(grad_logits, matrix, None)]
 
         grad_logits = logits.detach()  # the kernel overwrites the logits with their gradient
-        losses = self.kernels.cross_entropy(grad_logits, targets, self.scale, self.cap)
+        cap = self.cap and self.cap / self.temperature
+        losses = self.kernels.cross_entropy(grad_logits, targets, self.scale / self.temperature, cap)
         return _Chunk(losses, grad_logits, backward)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor as Tensor
 
-    from fsdpqlora.config.flags import PreferenceFlags
+    from fsdpqlora.config.sections import ObjectiveConfig
     from fsdpqlora.data.batch import MicroBatch, Step
     from fsdpqlora.data.loader import Loader, StepRows
     from fsdpqlora.data.stats import DataStats
@@ -26,18 +26,29 @@ class Loss(NamedTuple):
     metrics: dict[str, Tensor]  # every micro-batch has the same keys, even one without targets
 
 
+class RolloutShape(NamedTuple):
+    """Says how much an objective samples for each prompt."""
+
+    answers: int
+    max_new_tokens: int
+
+
 class Objective(ABC):
     """An objective's loss is a sum, so a step's gradient does not depend on how the step is split."""
 
-    examples: Literal["pairs", "labelled"] | None = None  # the kind of preference data that it trains on
-    defaults: ClassVar[dict[str, Any]] = {}  # one entry for each preference flag that the objective takes
+    examples: Literal["pairs", "labelled", "prompts"] | None = None  # what it trains on, if not on good answers
+    defaults: ClassVar[dict[str, Any]] = {}  # one entry for each field of `ObjectiveConfig` that the objective takes
     adapter_lr = 2e-4  # the default learning rate for adapters
     weight_lr = 1e-5  # the default learning rate for the model's own weights
     min_rows_per_step = 1  # a lower bound for the default --rows_per_step
+    max_rows_per_step = 2**20  # and an upper bound
     may_lower_likelihood = False  # whether a healthy run may make the good answers less likely
     uses_model_dropout = True
+    temperature = 1.0  # of the log-probabilities that `loss` gets
+    rollouts: RolloutShape | None = None
+    keeps_initial_weights = False  # whether a copy of the trainable weights stays in RAM
 
-    def __init__(self, flags: PreferenceFlags) -> None:
+    def __init__(self, flags: ObjectiveConfig) -> None:
         explicit = {flag: getattr(flags, flag) for flag in self.defaults if getattr(flags, flag) is not None}
         self.settings = self.defaults | explicit
 
@@ -89,3 +100,7 @@ class Objective(ABC):
     def prepare(self, runner: ModelRunner, step: Any, check: Callable[[], None]) -> Step:
         """Returns the step with any step-wide values that the loss needs. It runs before the first micro-batch."""
         return step
+
+    def evaluate(self, split: str) -> dict[str, float] | None:
+        """Returns the metrics on "eval" or "test", or None if they are the means of `loss`."""
+        return None

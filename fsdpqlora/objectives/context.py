@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from fsdpqlora.data.step_source import StepSource
 from fsdpqlora.distributed.watchdog import Watchdog
 from fsdpqlora.distributed.world import World
+from fsdpqlora.generation.generator import Generator
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.runner import ModelRunner
+from fsdpqlora.objectives.grpo.rewards import Rewards
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.resume import ResumeState
 
@@ -24,3 +26,8 @@ class RunContext:
     save_minutes: float
     watchdog: Watchdog
     world: World
+    step: int  # the optimizer steps that are done
+    generator: Generator | None  # for a run that generates between its steps
+    rewards: Rewards | None  # only on rank 0
+    max_tokens: int  # of a micro-batch, as planned. A shared prefix counts in each of its sequences
+    max_sequences: int

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fsdpqlora.config.flags import PreferenceFlags
+from fsdpqlora.config.sections import ObjectiveConfig
 from fsdpqlora.data.batch import MicroBatch, Step, collate
 from fsdpqlora.data.document import Document
 from fsdpqlora.errors import CodeFailed, UserError
@@ -32,7 +32,7 @@ class Custom(Sft):
     may_lower_likelihood = True
 
     def __init__(self, own: Objective, tokenizer: Any, world: World) -> None:
-        super().__init__(PreferenceFlags())
+        super().__init__(ObjectiveConfig())
         self._own = own
         self._name = type(own).__name__
         self._world = world

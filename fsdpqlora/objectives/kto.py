@@ -22,7 +22,7 @@ from fsdpqlora.objectives.preference import AnswerBatch, PreferenceObjective, su
 from fsdpqlora.system.logging import log
 
 if TYPE_CHECKING:
-    from fsdpqlora.config.flags import PreferenceFlags
+    from fsdpqlora.config.sections import ObjectiveConfig
     from fsdpqlora.data.loader import Loader, StepRows
     from fsdpqlora.data.sampler import Sampler
     from fsdpqlora.data.stats import DataStats
@@ -52,7 +52,7 @@ class Kto(PreferenceObjective):
     needs_reference = True
     same_answers_each_epoch = False  # each epoch pairs prompts with different mismatched answers
 
-    def __init__(self, flags: PreferenceFlags) -> None:
+    def __init__(self, flags: ObjectiveConfig) -> None:
         super().__init__(flags)
         self._is_weighted = flags.desirable_weight is not None or flags.undesirable_weight is not None
         self._spares: dict[int, list[_Example]] = {}  # by the id of their sampler

@@ -10,12 +10,10 @@ from fsdpqlora.data.batch import Step
 from fsdpqlora.data.loader import Loader, StepRows
 from fsdpqlora.data.step_source import Select
 from fsdpqlora.errors import UserError
-from fsdpqlora.model.adapters.serialization import SavedAdapter
 from fsdpqlora.objectives.context import RunContext
 from fsdpqlora.objectives.reference import ReferenceTable
-from fsdpqlora.runs.resume import START_OVER
+from fsdpqlora.objectives.reference_weights import restore_init_adapter
 from fsdpqlora.system.logging import ONCE, Progress, log
-from fsdpqlora.weights.fingerprint import has_fingerprint
 
 LABEL = "Computing the reference"
 
@@ -34,7 +32,7 @@ class ReferencePass:
         run = self._run
         world = run.world
         if run.resume and not run.resume.checkpoints:  # training starts again from --init_adapter
-            self._restore_init_adapter()
+            restore_init_adapter(run)
         try:
             if not self._objective.same_answers_each_epoch:
                 self._compute("train", lambda loader: islice(loader.endless(run.source.seed), run.steps), run.steps)
@@ -77,7 +75,7 @@ class ReferencePass:
         if not self._has_begun:
             self._has_begun = True
             if run.resume and run.resume.checkpoints:
-                self._restore_init_adapter()
+                restore_init_adapter(run)
             log.info(f"{LABEL}: the log-probabilities that the model gives each answer before training", extra=ONCE)
         values = self._objective.answer_logprobs(run.runner, batches, run.watchdog.check, exact=split != "train")
         keys = [key for batch in batches for key in batch.answer_keys]
@@ -90,18 +88,3 @@ class ReferencePass:
             )
         if self._table:
             self._table.add(split, logprobs)
-
-    def _restore_init_adapter(self) -> None:
-        """Loads a resumed run's --init_adapter, which must still have the weights that the run began with."""
-        run = self._run
-        config = run.model.spec.config
-        if not (run.resume and config.init_adapter and run.model.adapter_spec):
-            return
-        with run.world.together():
-            adapter = SavedAdapter.open(config.init_adapter, config.lora_dropout)
-            if not has_fingerprint(adapter.tensors, run.resume.record.init_adapter_fingerprint):
-                raise UserError(
-                    f"The run's reference needs --init_adapter {config.init_adapter}, which has changed.",
-                    f"Restore the original adapter. {START_OVER}",
-                )
-        adapter.with_model_names(run.model.adapter_spec.saved_names).fill(run.model.added_tensors())

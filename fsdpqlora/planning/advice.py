@@ -41,7 +41,8 @@ def replan(planner: Planner, config: Config, workload: Workload, machine: Machin
 def changes_that_fit(planner: Planner, config: Config, workload: Workload, plan: Plan) -> list[str]:
     """Returns changes that each make the run fit. The changes that do not affect the result come first."""
     if plan.trains_within_memory:
-        return ["a lower --max_new_tokens", "shorter evaluation prompts", "no --metric"]
+        others = ["a lower --context_length"] if plan.answers_per_row else ["shorter evaluation prompts", "no --metric"]
+        return ["a lower --max_new_tokens", *others]
     machine = plan.machine
     spec = planner.spec
     recipe = recipe_of(config)

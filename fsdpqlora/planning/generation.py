@@ -293,8 +293,8 @@ class GenerationLayout:
             limits=limits,
             device=device,
             host=host,
-            tokens_per_second=batch * machine.ranks / self._shards / self._step_seconds(policy, batch),
-            one_answer_tokens_per_second=1 / self._step_seconds(policy, 1),
+            tokens_per_second=batch * machine.ranks / self._shards / self.step_seconds(policy, batch),
+            one_answer_tokens_per_second=1 / self.step_seconds(policy, 1),
         )
 
     def _limits(self, free: int, room: _Room) -> Limits:
@@ -312,7 +312,7 @@ class GenerationLayout:
         pages = max(pages, min(useful, (free - sequences * state_bytes) // page_bytes))
         return Limits(sequences, pages * PAGE_TOKENS, self._step_tokens, longest)
 
-    def _step_seconds(self, policy: MemoryPolicy, batch: int) -> float:
+    def step_seconds(self, policy: MemoryPolicy, batch: int) -> float:
         """Returns the time in which `batch` sequences, each half of its final length, get one more token."""
         machine = self._machine
         trace = self._trace

@@ -29,6 +29,8 @@ class Plan:
     step_tokens: float  # on average
     step_seconds: float = 0  # a projection
     generation: GenerationPlan | None = None  # for a run that generates between its steps
+    answers_per_row: int | None = None  # for a run that samples. Its `batch_size` counts answers
+    sampling_seconds: float = 0  # the part of `step_seconds` that the rollouts take
 
     @property
     def tokens_per_second(self) -> float:

@@ -1,6 +1,7 @@
 """Chooses the fastest settings that fit."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -18,10 +19,11 @@ from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import MemoryModel
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.policy import fastest_policy
+from fsdpqlora.planning.rollouts import RolloutWorkload
 from fsdpqlora.planning.speed import micro_step_seconds
 from fsdpqlora.planning.tracing.proxy_model import ProxyModel
 from fsdpqlora.planning.tracing.trace import Trace, TraceInputs, Tracer
-from fsdpqlora.planning.workload import Workload, batch_sizes
+from fsdpqlora.planning.workload import Workload
 from fsdpqlora.weights.cache.storage import Storage
 
 MIN_STRATEGY_SPEEDUP = 1.1  # another strategy must beat full_shard, which takes the least memory, by this factor
@@ -66,7 +68,19 @@ class Planner:
         """Returns the fastest settings that fit or, if nothing fits, the settings that come closest."""
         plan_steps = partial(self._plan_steps, workload=workload, machine=machine)
         plan = plan_steps(config)
-        return self._between_steps.make_room(plan, config, plan_steps) if self._between_steps else plan
+        if not (between := self._between_steps):
+            return plan
+        if not isinstance(workload, RolloutWorkload):
+            return between.make_room(plan, config, plan_steps)
+        # Sampling takes most of a step, so the strategy that trains fastest may not be the fastest in all.
+        plans = [plan]
+        others = _strategies(machine)[:2] if config.sharding_strategy == "auto" else []
+        for strategy in (each for each in others if each != plan.strategy):
+            with suppress(UserError):  # another flag rules the strategy out
+                plans.append(plan_steps(replace(config, sharding_strategy=strategy)))
+        plans = [between.with_rollouts(each, config, plan_steps, workload) for each in plans]
+        fitting = [each for each in plans if each.fits]
+        return _best(fitting, plans[0]) if fitting else plans[0]
 
     def _plan_steps(self, config: PlanConfig, workload: Workload, machine: Machine) -> Plan:
         """The disk is the last resort, because its speed is the least certain of the assumptions."""
@@ -126,7 +140,8 @@ class Planner:
         memory = MemoryModel(self._proxies(layout.expert_shards), config, machine, layout.prefetches)
         supports_varlen = self.spec.probe.supports_varlen
         plans: list[Plan] = []
-        sizes = batch_sizes(config, workload.rows_in_a_full_step, machine.ranks) if supports_varlen else [1]
+        sizes = workload.batch_sizes(config, machine.ranks) if supports_varlen else [1]
+        sizes = [config.planned_batch] if config.planned_batch else sizes
         if not config.disk_layers and not memory.can_hold_the_layers():
             sizes = sizes[-1:]  # each size costs a trace, and none can fit
         for size in sizes:
@@ -193,7 +208,6 @@ class Planner:
         micro_steps = math.ceil(rows / (batch_size * machine.ranks))
         on_gpu = machine.gpu_memory is not None
         shares = workload.shares_prefixes(self.spec, self.objective)
-        mean_length = workload.mean_length * (1 - workload.shared if shares else 1)
         # Without variable-length attention, the trace treats all the tokens as one sequence.
         longest = min(tokens, workload.longest) if self.spec.probe.supports_varlen else tokens
         triton = config.kernels != "torch"
@@ -204,8 +218,14 @@ class Planner:
         )
         trace = self._traced(inputs)
 
+        accumulates = micro_steps > 1 or bool(workload.answers_per_row)  # rollouts may be packed into more
+        in_ram = {}
+        if self.objective.keeps_initial_weights:
+            in_ram["initial_weights"] = memory.trainable_bytes // memory.shards * machine.local_ranks
+
         @cache
         def plan_for(policy: MemoryPolicy) -> Plan:
+            needs = memory.needs(trace, policy, accumulates)
             return Plan(
                 machine=machine,
                 layers=len(memory.layers),
@@ -215,12 +235,13 @@ class Planner:
                 batch_size=batch_size,
                 micro_steps=micro_steps,
                 max_documents=documents,
-                needs=memory.needs(trace, policy, micro_steps > 1),
+                needs=replace(needs, host=needs.host | in_ram),
                 sizes=self._sizes,
                 storage=self._least_storage(config, policy),
                 outputs=self._outputs(config, memory),
                 merged=self.proxy.values * self.spec.precision.compute.itemsize,
-                step_tokens=mean_length * rows,
+                step_tokens=workload.computed_tokens(rows, shares),
+                answers_per_row=workload.answers_per_row,
             )
 
         least = MemoryPolicy(max_tokens=tokens, slice_tokens=slices, embedding_on_host=embedding_on_host)
@@ -229,9 +250,7 @@ class Planner:
         )
         # With fewer rows than ranks, the ranks without a row wait.
         usual_rows = max(1, rows / micro_steps / machine.ranks)
-        usual = mean_length * usual_rows
-        if prefix := workload.prefix_to_share(self.spec, self.objective):
-            usual -= max(0, prefix.share * workload.mean_length * usual_rows - prefix.tokens)
+        usual = workload.computed_tokens(usual_rows, shares, workload.prefix_to_share(self.spec, self.objective))
         seconds = micro_step_seconds(memory, trace, usual, policy, workload.extra_forward_passes)
         return replace(plan_for(policy), step_seconds=micro_steps * seconds)
 

@@ -40,6 +40,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "gpu_limit_gib": gib(plan.machine.gpu_memory or 0),
         "host_limit_gib": gib(plan.machine.host_memory),
         "links": asdict(plan.machine.known_links) if plan.machine.known_links else None,
+        "num_generations": plan.answers_per_row,
         "scoring": plan.generation and plan.generation.as_json(),
         "breakdown": {name: gib(size) for name, size in (plan.needs.gpu or plan.needs.host).items()},
         "host_breakdown": {name: gib(size) for name, size in plan.needs.host.items()},
@@ -49,7 +50,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 def sizes(plan: Plan) -> str:
     if plan.generation and plan.trains_within_memory and not plan.fits:
-        return f"{plan.generation.sizes()} to answer at a context of {plan.generation.demand.context:,} for --metric"
+        return f"{plan.generation.sizes()} to answer at a context of {plan.generation.demand.context:,}{_purpose(plan)}"
     return plan.machine.describe_use(plan.gpu_bytes, plan.host_bytes)
 
 
@@ -61,13 +62,18 @@ def settings(plan: Plan) -> str:
     in_place = "experts in place, " if policy.experts_in_place else ""
     on_disk = f", {policy.on_disk} on the disk" if policy.on_disk else ""
     on_disk += "" if policy.prefetches else " (not prefetched)"
-    cache = f"; a KV cache of {plan.generation.limits.cache_tokens:,} tokens for --metric" if plan.generation else ""
+    cache = f"; a KV cache of {plan.generation.limits.cache_tokens:,} tokens{_purpose(plan)}" if plan.generation else ""
+    noun = "answer" if plan.answers_per_row else "example"
     return (
-        f"{strategy}{in_place}{plan.micro_steps} x {counted(plan.batch_size, 'example')} per rank and step, "
+        f"{strategy}{in_place}{plan.micro_steps} x {counted(plan.batch_size, noun)} per rank and step, "
         f"up to {policy.max_tokens:,} tokens at once{slices}; "
         f"of {counted(plan.layers, 'layer')}, {policy.recomputed} recomputed, {policy.offloaded} offloaded{on_disk} "
         f"and {policy.activations_offloaded} with their activations offloaded{embedding}{cache}"
     )
+
+
+def _purpose(plan: Plan) -> str:
+    return " for rollouts" if plan.answers_per_row else " for --metric"
 
 
 def tables(plan: Plan) -> str:

@@ -81,7 +81,7 @@ def _describe_slowdown(config: Config, flags: list[str], plan: Plan, faster: Pla
 def idle_gpus(plan: Plan, is_resumed: bool) -> str | None:
     rows = plan.rows_per_step
     gpus = plan.machine.ranks
-    if not plan.machine.gpu_memory or rows >= gpus or is_resumed:
+    if not plan.machine.gpu_memory or rows * (plan.answers_per_row or 1) >= gpus or is_resumed:
         return None
     return (
         f"A step has rows for only {rows} of the {gpus} GPUs. --rows_per_step {gpus} would use them all, "

@@ -29,6 +29,8 @@ def project(run: PlannedRun, short: PlannedRun | None, price: float | None) -> d
         f"{name}_range": sorted([value, others[name]]) if others and value is not None else None
         for name, value in figures.items()
     }
+    if run.plan.answers_per_row:
+        figures |= {name: round(getattr(run.plan, name), 1) for name in ("step_seconds", "sampling_seconds")}
     return {"gpu": gpu_spec.name, **figures, **ranges, "assumptions": _assumptions(run.plan)}
 
 
@@ -91,6 +93,9 @@ def describe_projection(projection: dict[str, Any], short_row: int) -> list[str]
         f"  Speed  {span('tokens_per_second', '{:,.0f}'.format)} tokens/s",
         f"  Time   {span(f'hours{suffix}', _duration)} {extent}",
     ]
+    if "sampling_seconds" in projection:
+        step, sampling = (_duration(projection[name] / 3600) for name in ("step_seconds", "sampling_seconds"))
+        lines.append(f"  Step   {step}, of which sampling takes {sampling}, if every answer reaches --max_new_tokens")
     if projection[f"cost{suffix}"] is not None:
         lines.append(f"  Cost   {span(f'cost{suffix}', '{:,.2f}'.format)} {extent}")
     if projection["tokens_per_second_range"]:

@@ -81,7 +81,7 @@ class Workload:
         """Assumes that every sequence has `length` tokens, and that a pair's sequences share no prefix."""
         sequences = _sequences_per_row(objective)
         row = sequences * length
-        default = default_rows_per_step(config, rows, row, objective.min_rows_per_step)
+        default = _default_rows(config, objective, rows, row)
         rows_per_step = explicit_rows or default
         passes = [_equal_lengths(row, max(rows_per_step, default))]
         extra = objective.extra_forward_passes(config.num_epochs if config.max_steps == -1 else 1)
@@ -92,7 +92,7 @@ class Workload:
         training = data.training
         mean_length = training.tokens / training.rows
         rows = training.rows if training.is_counted else None
-        default = default_rows_per_step(config, rows, mean_length, objective.min_rows_per_step)
+        default = _default_rows(config, objective, rows, mean_length)
         rows_per_step = explicit_rows or default
         steps_per_epoch = math.ceil(training.rows / rows_per_step)
         epochs = math.ceil(count_steps(config, training.rows, rows_per_step) / steps_per_epoch)
@@ -126,6 +126,19 @@ class Workload:
     def rows_in_a_full_step(self) -> int:
         return min(self.rows_per_step, len(self.passes[0]))
 
+    @property
+    def answers_per_row(self) -> int | None:
+        """Returns how many answers are sampled for each row. If any are, a micro-batch's size counts those."""
+        return None
+
+    def batch_sizes(self, config: PlanConfig, ranks: int) -> list[int]:
+        return batch_sizes(config, self.rows_in_a_full_step, ranks)
+
+    def computed_tokens(self, rows: float, shares: bool, prefix: CommonPrefix | None = None) -> float:
+        """Returns the tokens that the model computes for this many usual rows in one micro-batch."""
+        tokens = self.mean_length * (1 - self.shared if shares else 1) * rows
+        return tokens - max(0, prefix.share * self.mean_length * rows - prefix.tokens) if prefix else tokens
+
     def prefix_to_share(self, spec: ModelSpec, objective: Objective) -> CommonPrefix | None:
         """Returns the common prefix if a micro-batch may compute it once.
 
@@ -155,6 +168,12 @@ class Workload:
     def with_flags(self, config: StepFlags, ranks: int) -> "Workload":
         """Returns the same rows, in the steps that other flags or another number of ranks would make."""
         return replace(self, rows_per_step=explicit_rows_per_step(config, ranks) or self.default_rows_per_step)
+
+
+def _default_rows(config: StepFlags, objective: Objective, rows: int | None, mean_length: float) -> int:
+    return min(
+        objective.max_rows_per_step, default_rows_per_step(config, rows, mean_length, objective.min_rows_per_step)
+    )
 
 
 def _sequences_per_row(objective: Objective) -> int:

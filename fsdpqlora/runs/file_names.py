@@ -11,8 +11,9 @@ SIGNATURE = "Trained with fsdpqlora"  # marks every model card that fsdpqlora wr
 MANIFEST = "checkpoint.json"
 REFERENCE = "reference.npz"
 SAMPLES = "eval_samples.jsonl"
+ROLLOUTS = "rollouts.jsonl"
 # These files grow during training. Every other file that a run writes belongs to its result.
-LOGS = ("run.json", "metrics.jsonl", "loss.png", ".wandb-step", REFERENCE, SAMPLES)
+LOGS = ("run.json", "metrics.jsonl", "loss.png", ".wandb-step", REFERENCE, SAMPLES, ROLLOUTS)
 # Loaders look for weights under these names.
 WEIGHTS = re.compile(
     r"(adapter_model|llama_pro_blocks|model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"

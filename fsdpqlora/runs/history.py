@@ -6,11 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fsdpqlora.config.metric_names import REWARD
 from fsdpqlora.runs.folder import RunFolder
 
 Line = dict[str, Any]
 FILE = "metrics.jsonl"
 REWARDS = ("reward_accuracy", "reward_margin")
+ROLLOUT_METRICS = ("no_signal", "answer_tokens", "cut_off", "logprob_gap")
 
 
 def read_history(folder: Path, steps: int) -> list[Line]:
@@ -29,7 +31,7 @@ def set_evaluations_aside(lines: list[Line], metrics: list[str] | None = None) -
     """Renames all of the evaluations' values, or these metrics', because new ones cannot be compared with them."""
 
     def is_outdated(key: str) -> bool:
-        return key.startswith("eval_") and (metrics is None or key.removeprefix("eval_") in metrics)
+        return key.startswith("eval_") and (metrics is None or key.removeprefix("eval_").partition("/")[0] in metrics)
 
     return [{f"earlier_{key}" if is_outdated(key) else key: line[key] for key in line} for line in lines]
 
@@ -72,7 +74,7 @@ class History:
         last = {key: line[key] for line in self.lines if line["step"] == self.lines[-1]["step"] for key in line}
         scores = {f"{split}_{name}" for split in ("eval", "test") for name in metrics}
         extra = {name: value for name, value in last.items() if name.endswith(REWARDS) and "earlier" not in name}
-        extra |= {name: value for name, value in last.items() if name in scores}
+        extra |= {name: value for name, value in last.items() if name in (*scores, REWARD)}
         extra |= {f"first_{name}": value for name, value in self.evaluation_at(0).items() if name in scores}
         return {
             "tokens_per_second": sum(line["tokens"] for line in timed) / seconds_of(timed) if timed else None,
@@ -99,6 +101,15 @@ def merit(evaluation: Line, metrics: list[str]) -> float:
 
 def seconds_of(steps: list[Line]) -> float:
     return sum(line["tokens"] / line["tokens_per_second"] for line in steps)
+
+
+def charted(lines: list[Line]) -> list[str]:
+    """Returns the metrics of training steps that are worth a chart. Under a reward, the loss says nothing."""
+    names = list({name: None for line in lines if "loss" in line for name in line})
+    if REWARD not in names:
+        return [name for name in ("loss", *REWARDS) if name in names]
+    parts = [name for name in names if name.startswith(f"{REWARD}/")]
+    return [REWARD, *(parts if len(parts) > 1 else []), *(name for name in (*ROLLOUT_METRICS, "kl") if name in names)]
 
 
 def series(lines: list[Line], name: str) -> tuple[list[int], list[float | None]]:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fsdpqlora.config.flags import RESULT_FLAGS, Config, explicit_flags, is_non_default
+from fsdpqlora.config.flags import Config, explicit_flags, is_non_default, result_flags
 from fsdpqlora.runs.migrations import find_folder
 
 
@@ -25,5 +25,5 @@ def folder_of(config: Config) -> Path:
         return output_root() / f"{model}-{digest[:8]}"
 
     # Leaving out the defaults keeps a run's name when a new flag is added.
-    settings = {flag: getattr(config, flag) for flag in RESULT_FLAGS if is_non_default(config, flag)}
+    settings = {flag: getattr(config, flag) for flag in result_flags(config) if is_non_default(config, flag)}
     return find_folder(settings, explicit_flags(config), named_after)

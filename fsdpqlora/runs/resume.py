@@ -17,14 +17,18 @@ from fsdpqlora.config.flags import (
     explicit_flags,
     explicit_rows_per_step,
     recipe_of,
+    result_flags,
+    score_names,
     shown_value,
+    unused_scoring_flags,
 )
 from fsdpqlora.config.metric_names import (
-    code_needs_naming,
+    CODE_FLAGS,
+    REWARD,
+    check_code_is_named,
     is_function,
     metric_names,
     metric_specs,
-    unused_scoring_flags,
 )
 from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.config.types import listed
@@ -35,7 +39,7 @@ from fsdpqlora.system.logging import log
 from fsdpqlora.system.shell import shell_command
 
 START_OVER = "Pass another --output_dir, or --overwrite to start over."
-PATH_FLAGS = ("model_name", "tokenizer_name", "llama_pro_path", "init_adapter")
+PATH_FLAGS = ("model_name", "tokenizer_name", "llama_pro_path", "init_adapter", "database")
 ADAPTER_SHAPE_FLAGS = ("lora_rank", "lora_alpha", "lora_target_modules", "expert_lora_rank")
 # Data files may move, or need a new flag to be read as before. A resume compares the tokens instead of these flags.
 DATA_READING_FLAGS: tuple[str, ...] = ("dataset", "chat_template", "encoding", "prompt_format", "ignore_columns")
@@ -79,14 +83,20 @@ class ResumeState:
         if explicit.get("eval_dataset", saved.eval_dataset) != saved.eval_dataset:
             replaced.add("eval_split")  # the saved split belongs to the previous --eval_dataset
         if "metric" in explicit:
-            replaced |= unused_scoring_flags(config.metric)
+            replaced |= unused_scoring_flags(config.metric, saved.objective)
         return Config(**{flag: getattr(saved, flag) for flag in INHERITED_FLAGS - replaced} | explicit)
 
     def check_code_is_named(self, config: Config) -> None:
-        """Refuses to inherit a function as a metric, because the folder may be a stranger's."""
-        specs = metric_specs(self.record.config.metric)
-        if "metric" not in explicit_flags(config) and any(map(is_function, specs)):
-            raise code_needs_naming(f"The run in {self.folder}", specs)
+        check_code_is_named(f"The run in {self.folder}", vars(self.record.config), _explicit(config))
+
+    def check_reward(self, fingerprint: str, steps: int) -> None:
+        """Lets a reward's code be mended during a run, but does not pass off a finished run as trained on new code."""
+        record = self.record
+        if record.metric_fingerprints.get(REWARD) == fingerprint:
+            return
+        if record.status == "finished" and steps <= (record.planned_steps or record.steps):
+            raise self._conflict("a finished run, and its reward's code has changed since")
+        log.warning(f"The reward's code has changed. The run goes on from what it has learned. {START_OVER}")
 
     def check_objective(self, custom: dict[str, Any] | None) -> None:
         saved = self.record.custom_objective
@@ -109,7 +119,7 @@ class ResumeState:
         skipped = {"context_length", *DATA_READING_FLAGS}  # the model may still lower --context_length
         if saved.init_adapter:
             skipped.update(ADAPTER_SHAPE_FLAGS)
-        self.check_flags({flag: explicit[flag] for flag in RESULT_FLAGS if flag in explicit.keys() - skipped})
+        self.check_flags({flag: explicit[flag] for flag in result_flags(saved) if flag in explicit.keys() - skipped})
 
     def check_flags(self, values: dict[str, Any]) -> None:
         saved = self.record.config
@@ -148,8 +158,9 @@ class ResumeState:
         for flag in DATA_READING_FLAGS:
             if (value := getattr(config, flag)) not in (None, getattr(self.record.config, flag)):
                 command += [f"--{flag}", *listed(value)]
-        if any(map(is_function, specs := metric_specs(config.metric))):  # a run.json cannot turn code on
-            command += ["--metric", *specs]
+        for flag in CODE_FLAGS:  # a run.json cannot turn code on
+            if any(map(is_function, specs := metric_specs(getattr(config, flag)))):
+                command += [f"--{flag}", *specs]
         command += ["--trust_remote_code"] if config.trust_remote_code else []
         command += ["--init_adapter", trained, "--output_dir", f"{self.folder}-2"]
         return f"This starts a new run from what it has learned:\n{shell_command(command)}"
@@ -199,7 +210,7 @@ class ResumeState:
         is_evaluated = eval_fingerprint in (None, record.eval_fingerprint)
         is_evaluated &= config.test_split in (None, record.config.test_split)
         is_evaluated &= metrics.items() <= record.metric_fingerprints.items()
-        is_evaluated &= metrics.keys() <= set(metric_names(record.config.metric))
+        is_evaluated &= metrics.keys() <= set(score_names(record.config))
         length = record.steps
         if record.planned_steps and config.early_stopping == record.config.early_stopping:
             length = record.planned_steps
@@ -246,6 +257,8 @@ def _explicit(config: Config) -> dict[str, Any]:
 
 def _comparable(flag: str, value: Any) -> Any:
     """Returns a value that is equal for two spellings of one path."""
+    if flag == "reward":  # a function's file may move
+        return metric_names(value)
     if flag in PATH_FLAGS and value and os.path.exists(os.path.expanduser(value)):
         return os.path.realpath(os.path.expanduser(value))
     return value

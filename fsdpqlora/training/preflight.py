@@ -201,7 +201,7 @@ def _dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> No
         for callback in callbacks_for(job):
             stack.enter_context(callback.dry_run(train_step, job.objective.dummy_step([largest])))
         # The first update creates the optimizer state, and the largest micro-batch must fit alongside it.
-        for batches in ([smallest], [smallest, largest] if plan.micro_steps > 1 else [largest]):
+        for batches in ([smallest], [smallest, largest] if plan.micro_steps > 1 or plan.answers_per_row else [largest]):
             train_step.zero_grad()
             train_step.accumulate_gradients(0, job.objective.dummy_step(batches))
             train_step.update(lr=0, gradient_factor=1)

@@ -12,17 +12,24 @@ from fsdpqlora.config.flags import (
     Config,
     Flags,
     MachineFlags,
-    PreferenceFlags,
     ProfileFlags,
     StepFlags,
     check_scoring_flags,
     explicit_rows_per_step,
     recipe_of,
 )
-from fsdpqlora.config.objectives import objective_class
-from fsdpqlora.config.sections import DataConfig, ModelConfig, OptimizerConfig, PlanConfig, TrainerConfig, section
+from fsdpqlora.config.objectives import objective_class, trains_on_prompts
+from fsdpqlora.config.sections import (
+    DataConfig,
+    ModelConfig,
+    ObjectiveConfig,
+    OptimizerConfig,
+    PlanConfig,
+    TrainerConfig,
+    section,
+)
 from fsdpqlora.data.dataset import TrainingData, open_data
-from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.prompts.encoder import encoder_class
 from fsdpqlora.data.readers.resolve import DUMMY, FileRows, find_sources
 from fsdpqlora.data.tokenize import NoTokenizer
 from fsdpqlora.distributed.world import OneProcess, World
@@ -30,6 +37,7 @@ from fsdpqlora.model.adapters.lora import AdapterSettings
 from fsdpqlora.model.adapters.serialization import CONFIG_FILE, SavedAdapter
 from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.objectives.base import Objective
+from fsdpqlora.planning.rollouts import RolloutWorkload
 from fsdpqlora.planning.workload import Workload, count_steps
 from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
@@ -56,6 +64,12 @@ class Job:
     rows: int | None  # in an epoch, or None if `plan` cannot count them
     steps: int  # 0 if `plan` cannot count them
 
+    @property
+    def probed_model(self) -> ModelConfig:
+        """Returns the model's settings with the longest sequence, which for rollouts is longer than the context."""
+        new_tokens = self.objective.rollouts.max_new_tokens if self.objective.rollouts else 0
+        return replace(self.model, context_length=(self.model.context_length or 0) + new_tokens)
+
     def recorded_flags(self, formats: list[str], reasoning_column: str | None, **more: Any) -> Flags:
         """Returns the flags with which a resumed run, or `eval`, reads the data as this job did."""
         flags = self.flags
@@ -79,7 +93,7 @@ def resolve(
     command: Command, flags: Config, resume: ResumeState | None, ranks: int | None, world: World | OneProcess
 ) -> Job:
     """Returns the job for flags from `inherit_flags`. Without `ranks`, the data decides the size of a step."""
-    check_scoring_flags(flags)
+    check_scoring_flags(flags, trains=command == "train")
     if resume and ranks:
         flags = resume.with_saved_rows_per_step(flags, ranks)
     explicit_rows = explicit_rows_per_step(flags, ranks) if ranks else None
@@ -92,7 +106,7 @@ def resolve(
     pretrained = world.local_main_first(lambda: Pretrained.open(pinned, description_only=command != "train"))
     with world.together():
         pretrained = with_template_tokens(model, data_config, pretrained, resume)
-    length = _context_length(flags.context_length, pretrained.max_positions)
+    length = _context_length(flags.context_length, _max_context(data_config, pretrained))
     if resume and command == "train":
         resume.check_flags({"context_length": length})
 
@@ -104,6 +118,9 @@ def resolve(
             data = _open_data(data_config, pretrained, length, count_stream=flags.max_steps == -1)
     facts = world.run_on_main(lambda: _measure(command, flags, data, length, explicit_rows))
     flags = replace(flags, objective=facts.objective_name)  # type: ignore[arg-type]
+    if rollouts := facts.objective.rollouts:
+        flags = replace(flags, max_new_tokens=rollouts.max_new_tokens)
+        facts = facts._replace(workload=RolloutWorkload.sampled_for(facts.workload, rollouts, pretrained.max_positions))
     steps = count_steps(flags, facts.rows or 0, facts.workload.rows_per_step)
     return Job(
         flags=flags,
@@ -125,8 +142,9 @@ def resolve(
 
 
 def _open_data(config: DataConfig, pretrained: Pretrained, length: int, count_stream: bool) -> TrainingData:
-    encoder = Encoder(config, pretrained.tokenizer, length, pretrained.vocab_size, pretrained.files.stop_tokens())
-    longest = 0 if config.context_length else pretrained.max_positions or MAX_CONTEXT_LENGTH
+    stops = pretrained.files.stop_tokens()
+    encoder = encoder_class(config)(config, pretrained.tokenizer, length, pretrained.vocab_size, stops)
+    longest = 0 if config.context_length else _max_context(config, pretrained) or MAX_CONTEXT_LENGTH
     return open_data(encoder, count_stream, longest)
 
 
@@ -145,7 +163,7 @@ def _measure(
     command: Command, flags: Config, data: TrainingData | None, length: int, explicit_rows: int | None
 ) -> _DataFacts:
     name = data.encoder.config.objective if data else flags.objective
-    objective = objective_class(name)(section(PreferenceFlags, flags))
+    objective = objective_class(name)(section(ObjectiveConfig, flags))
     step_flags = section(StepFlags, flags)
     if data:
         objective.check_data(data.training.stats)
@@ -159,7 +177,9 @@ def _measure(
     rows = data.training.rows
     steps = count_steps(step_flags, rows, workload.rows_per_step)
     tokens = data.training.tokens * steps / math.ceil(rows / workload.rows_per_step)
-    eval_steps = default_evaluation_steps(steps, tokens, data.evaluation.tokens, flags) if data.evaluation else ()
+    eval_steps: tuple[int, ...] = ()
+    if data.evaluation:
+        eval_steps = default_evaluation_steps(steps, tokens, data.evaluation.tokens, flags, bool(objective.rollouts))
     return _DataFacts(name, objective, data.encoder.context_length, workload, rows, eval_steps)
 
 
@@ -171,6 +191,12 @@ def _resumed_adapters(config: ModelConfig, resume: ResumeState | None) -> Adapte
             verify(checkpoint, [(name, checksums[name]) for name in (CONFIG_FILE, ".metadata")])
             return SavedAdapter.open(str(checkpoint), config.lora_dropout).settings
     return None
+
+
+def _max_context(config: DataConfig, pretrained: Pretrained) -> int | None:
+    """Returns the model's positions. A prompt must leave one of them for its answer."""
+    positions = pretrained.max_positions
+    return positions and positions - trains_on_prompts(config.objective)
 
 
 def _context_length(asked: int | None, limit: int | None) -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from fsdpqlora.config.defaults import optimizer_defaults
-from fsdpqlora.config.flags import Flags, explicit_rows_per_step, method_name
+from fsdpqlora.config.flags import Flags, explicit_rows_per_step, method_name, step_size
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import counted
 from fsdpqlora.kernels.dispatch import Kernels
@@ -92,7 +92,8 @@ def announcement(record: RunRecord, steps: int) -> str:
     return (
         f"Training {config.llama_pro_path or config.model_name} by {method} on "
         f"{record.world_size} x {record.device_name}, in {record.precision} with {record.kernels} kernels: "
-        f"{counted(steps, 'step')} of {counted(record.rows_per_step, 'example')}, at a learning rate of {config.lr:g}"
+        f"{counted(steps, 'step')} of {step_size(record.rows_per_step, config.num_generations)}, "
+        f"at a learning rate of {config.lr:g}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Prepares what `--metric` asks and scores during a run, with `eval`'s own code. Only rank 0 does this."""
+"""Prepares what `--metric` and `--reward` ask and score during a run, with `eval`'s own code. Only rank 0 does this."""
 
 import logging
 import math
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from fsdpqlora.config.flags import GENERATION_BATCH_SIZE
 from fsdpqlora.config.metric_names import is_function, metric_specs
+from fsdpqlora.config.sections import ObjectiveConfig, section
 from fsdpqlora.data.dataset import TrainingData
 from fsdpqlora.data.document import hash64
 from fsdpqlora.errors import UserError
@@ -15,11 +16,13 @@ from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.export.trained_run import RunSource, TrainedRun
 from fsdpqlora.extensions.user_code import Function
 from fsdpqlora.generation.probe import probe_cache_mode
+from fsdpqlora.generation.prompts import Prompter
 from fsdpqlora.generation.request import Request
 from fsdpqlora.generation.scheduling.scheduler import check_room
 from fsdpqlora.metrics.base import Metric
 from fsdpqlora.metrics.selection import make_metric, prepare_named
 from fsdpqlora.model.spec import ModelSpec
+from fsdpqlora.objectives.grpo.rewards import Rewards
 from fsdpqlora.planning.between_steps import Answering
 from fsdpqlora.planning.generation import Demand, for_generating
 from fsdpqlora.runs.naming import folder_of
@@ -27,6 +30,8 @@ from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.logging import quiet_below
 from fsdpqlora.training.resolve import Job
 from fsdpqlora.training.saved_template import SavedTemplate, find_first_stage, template_to_save
+
+MAX_ROLLOUTS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -59,27 +64,50 @@ def fingerprints_of(splits: dict[str, ScoredSplit]) -> dict[str, str]:
     }
 
 
-def answering_for(spec: ModelSpec, requests: list[Request]) -> Answering | None:
-    if not requests:
-        return None
-    context = max(len(request.prompt) + request.max_new_tokens for request in requests)
-    return _answering(spec, context, len(requests))
+def prepare_rewards(job: Job, spec: ModelSpec, template: SavedTemplate, functions: dict[str, Function]) -> Rewards:
+    assert job.data
+    if job.pretrained.tokenizer is None:
+        raise UserError(
+            "A reward reads the answers as text, and the model has no tokenizer.", "Pass a --tokenizer_name."
+        )
+    prompter = Prompter.for_reading(_as_it_will_be_saved(job, job.data, spec, template, "train"))
+    config = section(ObjectiveConfig, job.flags)
+    rewards = Rewards(config, job.flags.database, functions, prompter, stop_tokens(job, template))
+    rewards.prepare(job.data)
+    return rewards
+
+
+def stop_tokens(job: Job, template: SavedTemplate) -> list[int]:
+    tokenizer = job.pretrained.tokenizer
+    return job.pretrained.files.stop_tokens(template.end_tokens or [tokenizer.eos_token_id])
+
+
+def answering_for(job: Job, spec: ModelSpec, requests: list[Request]) -> Answering | None:
+    context = max((len(request.prompt) + request.max_new_tokens for request in requests), default=0)
+    return _answering(job, spec, context, len(requests))
 
 
 def planned_answering(job: Job, spec: ModelSpec) -> Answering | None:
     """Returns what the run would generate, for `plan`. It imports no function."""
-    if not job.trainer.metrics:
-        return None
+    if not metric_specs(job.flags.metric):
+        return answering_for(job, spec, [])
     if not job.data or job.flags.streaming:
-        context = job.workload.longest + (job.flags.max_new_tokens or DEFAULT_NEW_TOKENS)
-        return _answering(spec, context, job.flags.eval_samples or GENERATION_BATCH_SIZE)
+        new_tokens = 0 if job.objective.rollouts else job.flags.max_new_tokens or DEFAULT_NEW_TOKENS
+        return _answering(job, spec, job.workload.longest + new_tokens, job.flags.eval_samples or GENERATION_BATCH_SIZE)
     template = template_to_save(job.data, find_first_stage(job.model, job.data.encoder.config, job.resume))
     splits = _questions(job, spec, template, needs_rows=False)
-    return answering_for(spec, [request for *_, requests in splits for request in requests])
+    return answering_for(job, spec, [request for *_, requests in splits for request in requests])
 
 
-def _answering(spec: ModelSpec, context: int, prompts: int) -> Answering:
-    demand = Demand(min(context, spec.pretrained.max_positions or context), min(prompts, GENERATION_BATCH_SIZE))
+def _answering(job: Job, spec: ModelSpec, context: int, prompts: int) -> Answering | None:
+    """Adds the objective's rollouts to what `--metric` asks."""
+    sequences = min(prompts, GENERATION_BATCH_SIZE)
+    if job.objective.rollouts:
+        context = max(context, job.workload.longest)
+        sequences = max(sequences, min(job.workload.rows_in_a_full_step, MAX_ROLLOUTS_AT_ONCE))
+    if not sequences:
+        return None
+    demand = Demand(min(context, spec.pretrained.max_positions or context), sequences)
     return Answering(demand, probe_cache_mode(for_generating(spec)))
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fsdpqlora.config.metric_names import REWARD
 from fsdpqlora.data.dataset import TrainingData, show_first_row
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.data.step_source import StepSource
@@ -21,6 +22,7 @@ from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
 from fsdpqlora.objectives.custom import Custom
+from fsdpqlora.objectives.grpo.rewards import Rewards
 from fsdpqlora.planning.between_steps import Answering
 from fsdpqlora.runs.record import read_record
 from fsdpqlora.runs.resume import ResumeState
@@ -29,7 +31,14 @@ from fsdpqlora.system.process import tune_heap
 from fsdpqlora.training.callbacks.sample_loss import fixed_sample
 from fsdpqlora.training.resolve import Job
 from fsdpqlora.training.saved_template import SavedTemplate, find_first_stage, template_to_save
-from fsdpqlora.training.scoring import ScoredSplit, answering_for, fingerprints_of, prepare_scoring
+from fsdpqlora.training.scoring import (
+    ScoredSplit,
+    answering_for,
+    fingerprints_of,
+    prepare_rewards,
+    prepare_scoring,
+    stop_tokens,
+)
 from fsdpqlora.training.template_tokens import untrained_tokens
 from fsdpqlora.weights.fingerprint import has_fingerprint
 
@@ -55,6 +64,8 @@ class TrainingJob(Job):
     scoring: dict[str, ScoredSplit]  # only on rank 0
     metric_fingerprints: dict[str, str]  # by name
     answering: Answering | None
+    stop_tokens: list[int]  # for a run that generates
+    rewards: Rewards | None  # only on rank 0
 
     def with_trainable_tokens(self, tokens: list[str]) -> "TrainingJob":
         pretrained = self.pretrained.with_tokens(tokens)
@@ -82,7 +93,7 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
     if job.resume and not (is_one_epoch and job.resume.record.data_fingerprint == summary.first_epoch_fingerprint):
         job.resume.check_data(job.flags, summary.fingerprint, summary.template.formats)
     pretrained = replace(job.pretrained, shipped_template=summary.template.source)
-    probe = world.run_on_main(lambda: probe_model(pretrained.hf_config, job.model))
+    probe = world.run_on_main(lambda: probe_model(pretrained.hf_config, job.probed_model))
     if not probe.supports_varlen and job.plan.batch_size != 1 and rows_per_step != 1:
         log.info("This model cannot use variable-length attention, so each row gets a micro-step of its own")
     if job.model.random_weights:
@@ -93,7 +104,13 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
         job.resume.check_objective(custom)
     with world.together():
         scoring = prepare_scoring(job, spec, summary.template, code.functions) if world.is_main else {}
+        has_rewards = world.is_main and objective.rollouts
+        rewards = prepare_rewards(job, spec, summary.template, code.functions) if has_rewards else None
+    fingerprints = world.broadcast(fingerprints_of(scoring) | ({REWARD: rewards.fingerprint} if rewards else {}))
+    if job.resume and objective.rollouts:
+        job.resume.check_reward(fingerprints[REWARD], job.steps)
     requests = [request for split in scoring.values() for request in split.requests]
+    answering = world.run_on_main(lambda: answering_for(job, spec, requests))
     return TrainingJob(
         **vars(replace(job, pretrained=pretrained, objective=objective)),
         spec=spec,
@@ -101,8 +118,10 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
         callbacks=code.callbacks,
         custom_objective=custom,
         scoring=scoring,
-        metric_fingerprints=world.broadcast(fingerprints_of(scoring)),
-        answering=world.run_on_main(lambda: answering_for(spec, requests)),
+        metric_fingerprints=fingerprints,
+        answering=answering,
+        stop_tokens=world.run_on_main(lambda: stop_tokens(job, summary.template) if answering else []),
+        rewards=rewards,
     )
 
 

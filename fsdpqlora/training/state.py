@@ -26,7 +26,6 @@ class TrainState(RunContext):
     resources: ExitStack  # closed when training ends, however it ends
     callbacks: list[Any] = field(default_factory=list)
 
-    step: int  # the optimizer steps that are done
     position: Position
     should_save: bool = False  # whether the schedule or a callback asks for a checkpoint of this step
     stop_reason: str | None = None  # why the run finishes early. All ranks must set it together

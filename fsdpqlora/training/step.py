@@ -44,6 +44,8 @@ class TrainStep:
         self._objective = objective
         self._config = config
         self._world = world
+        self.last_step: Step | None = None  # as the objective prepared it
+        self._module.head.temperature = objective.temperature
         if not objective.uses_model_dropout:
             _turn_off_dropout(self._module)
 
@@ -51,7 +53,7 @@ class TrainStep:
         """Trains one step and returns its metrics. If `check` raises between micro-steps, no weight has changed."""
         started = time.perf_counter()
         loss_scale = self.grad_scaler.loss_scale
-        step = self._objective.prepare(self.runner, step, check)
+        step = self.last_step = self._objective.prepare(self.runner, step, check)
         on_device = self.accumulate_gradients(number, step, check)
         values = torch.stack(list(on_device.values())).tolist()  # the step's only wait for the device
         own = dict(zip(on_device, values, strict=True))
@@ -67,7 +69,7 @@ class TrainStep:
         if self.grad_scaler.admits(number, means["loss"], grad_norm):
             self.update(lr, min(1.0, self._config.max_grad_norm / (grad_norm + 1e-6)) / loss_scale)
         self.zero_grad()
-        return {
+        metrics = {
             "step": number,
             "loss": means["loss"],
             "lr": lr,
@@ -76,7 +78,8 @@ class TrainStep:
             "target_tokens": step.target_tokens,
             "tokens_per_second": step.tokens / (time.perf_counter() - started),
             "peak_memory_gib": max(peaks),
-        } | means
+        }
+        return metrics | step.metrics | means | metrics
 
     def accumulate_gradients(self, number: int, step: Step, check: Check = lambda: None) -> dict[str, Tensor]:
         """Returns this rank's sums of the loss and the metrics, and its shard's `grad_norm`, still on the device."""

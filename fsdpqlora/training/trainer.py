@@ -11,6 +11,7 @@ from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import CodeFailed, Stopped, UserError
 from fsdpqlora.export.exporter import Exporter
 from fsdpqlora.export.model_card import write_card
+from fsdpqlora.generation.generator import Generator
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.parallel.fsdp import reshard
 from fsdpqlora.planning.plan import Plan
@@ -48,6 +49,10 @@ def start_state(
     evaluated_on = job.summary.eval_fingerprint or evaluated_on
     scored_by |= job.metric_fingerprints
     world.run_on_main(lambda: folder.update(eval_fingerprint=evaluated_on, metric_fingerprints=scored_by))
+    generator = None
+    if job.answering and plan.generation:
+        limits = plan.generation.limits
+        generator = Generator(model, world, job.answering.mode, limits, job.stop_tokens, watchdog.check)
     return TrainState(
         job=job,
         model=model,
@@ -55,6 +60,10 @@ def start_state(
         runner=train_step.runner,
         source=job.step_source(plan.batch_size, world),
         plan=plan,
+        generator=generator,
+        rewards=job.rewards,
+        max_tokens=plan.policy.max_tokens,
+        max_sequences=plan.max_documents,
         steps=job.steps,
         steps_per_epoch=job.summary.steps_per_epoch,
         held_out_steps=job.summary.held_out_steps,
@@ -158,7 +167,8 @@ class Trainer:
         if split not in state.held_out_steps or wanted <= state.history.evaluation_at(state.step).keys():
             return
         count = state.held_out_steps[split]
-        metrics = state.train_step.evaluate(state.source.steps(split), count, state.watchdog.check)
+        metrics = state.job.objective.evaluate(split)
+        metrics = metrics or state.train_step.evaluate(state.source.steps(split), count, state.watchdog.check)
         state.emit("on_measure", split, metrics)
         if split == "eval":
             state.emit("on_evaluate", metrics)

@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 
 from fsdpqlora import UserError
 from fsdpqlora.cli import main
+from fsdpqlora.data.readers.rows import SourceRow
 from fsdpqlora.evaluation.questions import read_questions
 from fsdpqlora.export.trained_run import TrainedRun
-from fsdpqlora.metrics.base import Notes, Sample, SourceRow
+from fsdpqlora.metrics.base import Notes, Sample
 from fsdpqlora.metrics.function import FunctionMetric
 from fsdpqlora.metrics.selection import make_metric
 from tests.generation.support import write_table

@@ -38,7 +38,13 @@ EXTRA_FLAGS = {"verdict": "label_column", "reasoning": "reasoning_column", "opti
 PARTS_THAT_AFFECT_A_TEXT = ("system", "history", "input", "options", "reasoning")
 READ_BY_TRL = ("system", "tools", "kwargs")
 # A row of names that is refused for one of these reasons has known names, so it still counts as a header.
-HEADER_REASONS = ("ambiguous columns", "repeated columns", "labelled columns", "preference columns")
+HEADER_REASONS = (
+    "ambiguous columns",
+    "several answer columns",
+    "repeated columns",
+    "labelled columns",
+    "preference columns",
+)
 
 Parts = tuple[str, dict[str, str]]  # a shape's name, and the column for each of its parts
 
@@ -243,8 +249,10 @@ class Columns:
             found = dict(zip(found, inferred_pair(free, (found["prompt"], found["completion"]), sample), strict=True))
         if not all(found.values()):
             raise BadRow("unknown columns", "its columns make no known shape.")
-        if any(len(names) > 1 for names in found.values()):
+        if len(found.get("prompt", ())) > 1:
             raise _ambiguous()
+        if len(found.get("completion", ())) > 1:
+            raise _ambiguous("several answer columns")
         return "pair", {part: names[0] for part, names in found.items()}
 
 
@@ -297,8 +305,8 @@ def _among(names: list[str], *wanted: str) -> list[str]:
     return [name for name in wanted if name in names]
 
 
-def _ambiguous() -> BadRow:
-    return BadRow("ambiguous columns", "its columns can be read in several ways.")
+def _ambiguous(reason: str = "ambiguous columns") -> BadRow:
+    return BadRow(reason, "its columns can be read in several ways.")
 
 
 def _column(name: str, row: Row) -> str:

@@ -8,6 +8,7 @@ from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.document import Side
 
 Answer = TypeVar("Answer")
+NO_ANSWER = "zqnoanswer"  # a placeholder for the answer that the parser requires. It is never rendered or tokenized
 
 
 @dataclass(frozen=True)

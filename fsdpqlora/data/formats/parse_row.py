@@ -27,6 +27,7 @@ from fsdpqlora.data.formats.extra_columns import ExtraColumns, not_text
 from fsdpqlora.data.formats.prompt_style import PromptStyle
 from fsdpqlora.data.readers.cells import as_json, as_list, as_structure, as_text, as_truth, is_empty
 from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadColumn, BadRow, Row, or_bad_row, too_long
+from fsdpqlora.data.stats import UNUSED
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.shell import shell_word
 
@@ -48,6 +49,7 @@ class ParserState:
 class ExampleParser:
     is_for_training = True
     uses_answers = True
+    role_of_the_rest = UNUSED  # of the columns that are no part of an example
 
     def __init__(self, config: DataConfig, tokenizer: Any, preset: str | None, note: Callable[[str], None]) -> None:
         self.columns = Columns(config)

@@ -8,7 +8,7 @@ from fsdpqlora.data.chat.chat_template import ChatTemplate, choose_template, own
 from fsdpqlora.data.chat.messages import Chat
 from fsdpqlora.data.chat.prompt_formats import format_prompt, prompt_format_of
 from fsdpqlora.data.columns.row_shape import RowShape
-from fsdpqlora.data.formats.examples import Pair
+from fsdpqlora.data.formats.examples import NO_ANSWER, Pair
 from fsdpqlora.data.readers.rows import plain_name
 from fsdpqlora.errors import UserError
 from fsdpqlora.runs.first_stage import keeps_template
@@ -33,7 +33,7 @@ class PromptStyle:
             return "question"
         names = tuple(plain_name(shape.parts.get(part)) for part in ("prompt", "completion"))
         is_trl_preference = names == ("prompt", "chosen") and "rejected" in shape.parts
-        has_trl_names = names == ("prompt", "completion") or is_trl_preference
+        has_trl_names = names in (("prompt", "completion"), ("prompt", NO_ANSWER)) or is_trl_preference
         stays_raw = has_trl_names and (asked == "trl" or not (self._has_template or self.inherited))
         # The prompt of two whole texts is their common prefix, which is not a user's turn.
         if (stays_raw or shape.name == "whole") and not has_tools:

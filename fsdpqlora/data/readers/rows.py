@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from operator import eq
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_CHARACTERS = 2**25
 MAX_BYTES = 4 * MAX_CHARACTERS  # UTF-8 needs at most 4 bytes for a character
@@ -26,6 +26,15 @@ BOOKKEEPING = re.compile(
 Row = dict[str, Any]
 RowIterator = Iterator[tuple[str, Any]]  # (location such as "a.csv, line 3", the row or a `BadRow`)
 IsHeader = Callable[[list[str]], bool]
+
+
+class SourceRow(NamedTuple):
+    """Holds the dataset's row that a prompt comes from."""
+
+    place: str  # such as `test.csv, line 3`
+    columns: Row
+    messages: list[Row]  # those before the answer
+    is_chat: bool  # whether the row itself holds messages
 
 
 @dataclass(frozen=True)

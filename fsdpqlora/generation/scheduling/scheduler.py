@@ -57,7 +57,7 @@ class Scheduler:
         replicas = self._replicas
         for replica in replicas:
             replica.begin_step()
-        while any(replica.admit(self._waiting) for replica in sorted(replicas, key=lambda each: len(each.running))):
+        while self._waiting and any(replica.admit(self._waiting) for replica in sorted(replicas, key=self._preference)):
             pass
         scheduled, steps = zip(*(replica.end_step() for replica in replicas), strict=True)
         advanced = []
@@ -94,6 +94,12 @@ class Scheduler:
         while self.is_busy:
             advance(sum(completion.is_finished for completion in self.step()))
         return [completions[index] for index in range(len(requests))]
+
+    def _preference(self, replica: Replica) -> tuple[bool, int]:
+        """Orders the replicas for the first waiting sequence: the one that runs its group, and then the least busy."""
+        group = self._waiting[0].completion.request.group
+        has_group = group is not None and any(each.completion.request.group == group for each in replica.running)
+        return not has_group, len(replica.running)
 
     def _advance(self, replica: Replica, sequence: Sequence, result: ChunkResult) -> None:
         completion = sequence.completion

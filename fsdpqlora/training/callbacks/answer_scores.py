@@ -4,9 +4,9 @@ import json
 import math
 from contextlib import suppress
 
+from fsdpqlora.config.metric_names import metric_specs
 from fsdpqlora.errors import CodeFailed
 from fsdpqlora.evaluation.results import Result, without_template_text
-from fsdpqlora.generation.generator import Generator
 from fsdpqlora.generation.request import Completion
 from fsdpqlora.metrics.base import Notes
 from fsdpqlora.runs.file_names import SAMPLES
@@ -26,23 +26,13 @@ class AnswerScores(Callback):
 
     @staticmethod
     def applies_to(job: TrainingJob) -> bool:
-        return job.answering is not None
-
-    def on_start(self) -> None:
-        state = self.state
-        job = state.job
-        assert job.answering and state.plan.generation
-        ends = state.world.broadcast(next((split.evaluator.ends for split in job.scoring.values()), []))
-        limits = state.plan.generation.limits
-        self._generator = Generator(state.model, state.world, job.answering.mode, limits, ends, state.watchdog.check)
+        return bool(metric_specs(job.flags.metric))
 
     def on_measure(self, split: str, metrics: Metrics) -> None:
         state = self.state
         world = state.world
-        # Each stream has its own pool of cached GPU memory, so the KV cache could not use what FSDP's streams freed.
-        world.empty_cache()
-        completions = self._generator.generate(state.job.scoring[split].requests if world.is_main else [])
-        world.empty_cache()
+        assert state.generator
+        completions = state.generator.generate(state.job.scoring[split].requests if world.is_main else [])
         state.watchdog.pause()  # a user's function may take long, as when it asks another model
         with world.together(CodeFailed):
             scores = self._score(split, completions) if world.is_main else {}

@@ -23,6 +23,7 @@ CALLBACKS = [
     "disk_pace:DiskPace",
     "profiler:Profiler",  # closes before the final divergence check
     "divergence:DivergenceGuard",
+    "reward_guard:RewardGuard",
     "best_result:BestResult",
     "allocator_watch:AllocatorWatch",
     "answer_scores:AnswerScores",

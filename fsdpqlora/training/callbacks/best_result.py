@@ -1,9 +1,9 @@
-"""Keeps in `best/` the weights with the highest first `--metric`. Without one, or among ties, the lowest loss wins."""
+"""Keeps in `best/` the weights with the highest reward or first `--metric`. Otherwise, the lowest loss wins."""
 
 import math
 from dataclasses import replace
 
-from fsdpqlora.config.metric_names import metric_names
+from fsdpqlora.config.flags import score_names
 from fsdpqlora.errors import UserError, explaining_write_errors
 from fsdpqlora.runs.folder import RunFolder
 from fsdpqlora.runs.history import Line, criterion, merit
@@ -60,7 +60,7 @@ class BestResult(Callback):
 
 
 def _chosen_by(record: RunRecord) -> list[tuple[str, str | None]]:
-    return [(name, record.metric_fingerprints.get(name)) for name in metric_names(record.config.metric)[:1]]
+    return [(name, record.metric_fingerprints.get(name)) for name in score_names(record.config)[:1]]
 
 
 def _is_comparable(best: RunRecord, run: RunRecord) -> bool:
@@ -75,7 +75,7 @@ def _rank(evaluation: Line, metrics: list[str]) -> tuple[float, float]:
 def point_to_best(folder: RunFolder) -> None:
     """Tells the user about `best/` if it is better than the result."""
     record = folder.record
-    metrics = metric_names(record.config.metric)
+    metrics = score_names(record.config)
     best = read_record(folder.best)
     if not best or not _is_comparable(best, record):
         return

@@ -14,7 +14,10 @@ from fsdpqlora.errors import Diverged, UserError
 from fsdpqlora.runs.record import read_record
 from fsdpqlora.training.callbacks.base import Callback
 from fsdpqlora.training.callbacks.sample_loss import SampleLoss, fixed_sample
+from fsdpqlora.training.setup import TrainingJob
 from fsdpqlora.training.step import Metrics, sum_over_ranks
+
+LOWER_THE_RATE = "Training has probably diverged: lower --lr. --check_divergence false accepts such weights."
 
 
 class DivergenceGuard(Callback):
@@ -22,6 +25,10 @@ class DivergenceGuard(Callback):
     _updates = 0
     _unchecked_batch: MicroBatch[Any] | None = None  # from the last update
     _loss_is_finite = True
+
+    @staticmethod
+    def applies_to(job: TrainingJob) -> bool:
+        return not job.objective.rollouts
 
     @property
     def best_is_a_check(self) -> bool:
@@ -52,7 +59,7 @@ class DivergenceGuard(Callback):
     def on_step_end(self, step: Step, metrics: Metrics) -> None:
         if (updates := self.state.train_step.grad_scaler.updates) > self._updates:
             self._updates = updates
-            self._unchecked_batch = step.micro_batches[0]
+            self._unchecked_batch = (self.state.train_step.last_step or step).micro_batches[0]
 
     def on_save(self, saved: dict[str, Any]) -> None:
         if self.sample_loss and self.state.should_save and self.sample_loss.has_not_recovered(self.state.step):
@@ -88,8 +95,7 @@ class DivergenceGuard(Callback):
 
     def _stop_if_ruined(self) -> None:
         if self.sample_loss and (cause := self.sample_loss.cause(self.state.step)):
-            fix = "Training has probably diverged: lower --lr. --check_divergence false accepts such weights."
-            raise Diverged(cause, fix)
+            raise Diverged(cause, LOWER_THE_RATE)
 
     def _no_finite_loss(self) -> Diverged:
         cause = f"After step {self.state.step:,} the weights no longer give a finite loss."
@@ -143,9 +149,11 @@ class DivergenceGuard(Callback):
 
     def _is_good(self, checkpoint: Path) -> bool:
         try:
-            saved = read_manifest(checkpoint)["state"]
+            return self._passed_the_check(read_manifest(checkpoint)["state"])
         except DamagedCheckpoint:
             return False
+
+    def _passed_the_check(self, saved: dict[str, Any]) -> bool:
         return bool(self.sample_loss and self.sample_loss.is_good(saved["step"], saved.get("sample_loss")))
 
 

@@ -41,6 +41,8 @@ class Int8Check(Callback):
             return
         state.job.objective.setup(replace(state, steps=1, held_out_steps={}))  # a full setup can take hours
         (first,) = state.source.training(START, 1)
+        if state.job.objective.rollouts:  # its answers are yet to be sampled
+            first = state.job.objective.prepare(state.runner, first, state.watchdog.check)
         error = self._relative_error(replace(first, micro_batches=first.micro_batches[:1]))
         if error is None:
             log.warning("--int8_matmul is not checked, because the first batch's exact gradient is zero or not finite.")

@@ -5,12 +5,11 @@ can still rank its pairs.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 from fsdpqlora.data.document import Document, Side
-from fsdpqlora.data.sampler import Sampler, StreamingSampler
+from fsdpqlora.data.sampler import Sampler, spread_documents
 
 SAMPLE_EXAMPLES = 16
 SAMPLE_TOKENS = 8192  # keeps the checkpoint after a signal quick
@@ -22,7 +21,7 @@ def fixed_sample(sampler: Sampler) -> list[Document]:
     """Returns the same sequences on every start of a run, whatever its length and its number of ranks."""
     sample = []
     tokens = 0
-    for document in _candidates(sampler):
+    for document in spread_documents(sampler, 2 * SAMPLE_EXAMPLES):  # twice, because rejected answers are dropped
         for sequence in document.sequences():
             if sequence.side != Side.REJECTED:
                 sample.append(Document(sequence.tokens, sequence.offset))
@@ -30,16 +29,6 @@ def fixed_sample(sampler: Sampler) -> list[Document]:
         if len(sample) >= SAMPLE_EXAMPLES or tokens >= SAMPLE_TOKENS:
             break
     return sample
-
-
-def _candidates(sampler: Sampler) -> Iterator[Document]:
-    """Yields twice the needed examples, because rejected answers are dropped. They span a file, which may be sorted."""
-    if isinstance(sampler, StreamingSampler):
-        yield from islice(sampler.documents(), 2 * SAMPLE_EXAMPLES)
-        return
-    count = min(2 * SAMPLE_EXAMPLES, sampler.rows)
-    for number in (*range(0, count, 2), *range(1, count, 2)):
-        yield next(sampler.epoch(0, number * sampler.rows // count))[0]
 
 
 class SampleLoss:

@@ -4,7 +4,7 @@ import io
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from fsdpqlora.runs.history import REWARDS, series
+from fsdpqlora.runs.history import charted, series
 from fsdpqlora.training.callbacks.base import Callback
 
 
@@ -24,9 +24,8 @@ class LossPlot(Callback):
             return
         from matplotlib.figure import Figure
 
-        names = [name for name in ("loss", *REWARDS) if name in steps[0]]
         scores = self.state.job.trainer.metrics if history.evaluations else []
-        names += scores
+        names = list(dict.fromkeys([*charted(steps), *scores]))
         height = 2 + 2 * len(names)
         figure = Figure(figsize=(7, height), dpi=120)
         margins = {"left": 0.12, "right": 0.98, "bottom": 0.5 / height, "top": 1 - 0.2 / height}

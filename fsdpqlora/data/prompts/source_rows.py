@@ -1,4 +1,4 @@
-"""Finds, for each prompt of a dataset's row, the columns and messages that a user's metric gets."""
+"""Finds, for each prompt of a dataset's row, the columns and messages that a user's metric or reward gets."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,7 @@ from fsdpqlora.data.chat.messages import Chat, holds_messages
 from fsdpqlora.data.encode import Origin
 from fsdpqlora.data.formats.examples import Pair, Preference
 from fsdpqlora.data.readers.cells import parsed_if_structure
-from fsdpqlora.data.readers.rows import BadRow, Row
-from fsdpqlora.metrics.base import SourceRow
+from fsdpqlora.data.readers.rows import BadRow, Row, SourceRow
 
 
 def cells_of(row: Any) -> Row:
