@@ -88,7 +88,7 @@ class Generator:
         device = self._world.device
         kv_cache = KvCache(self._limits.cache_tokens // PAGE_TOKENS, self._peers, device)
         decoder = Decoder(self._model.module, self._mode, kv_cache)
-        with on_shards(self._model, self._peers, device, adapters), decoder.attached():
+        with on_shards(self._model, self._peers, device, adapters, self._limits.merges), decoder.attached():
             try:
                 yield decoder
             finally:

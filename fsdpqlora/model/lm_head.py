@@ -47,6 +47,11 @@ class LMHead(nn.Module):
             logprobs[rows] = -self.chunk_losses(hidden[rows], targets[rows]).losses
         return logprobs
 
+    @property
+    def is_plain(self) -> bool:
+        # Rows of added tokens override some logits, even while they are frozen for generating.
+        return type(self.linear) is nn.Linear and self.linear.bias is None and not hasattr(self.linear, "token_rows")
+
     def trainable_weights(self) -> list[Tensor]:
         return [weight for weight in self.parameters() if weight.requires_grad]
 
@@ -54,11 +59,7 @@ class LMHead(nn.Module):
         return [slice(first, first + self.chunk_rows) for first in range(0, rows, self.chunk_rows)]
 
     def chunk_losses(self, hidden: Tensor, targets: Tensor) -> "_Chunk":
-        # Rows of added tokens override some logits, even while they are frozen for generating.
-        is_plain = (
-            type(self.linear) is nn.Linear and self.linear.bias is None and not hasattr(self.linear, "token_rows")
-        )
-        if self.trainable_weights() or not is_plain:
+        if self.trainable_weights() or not self.is_plain:
             hidden = hidden.detach().requires_grad_()
             with torch.enable_grad():
                 logits = self.linear(hidden)

@@ -101,7 +101,8 @@ class BetweenSteps:
             held += FRAGMENTS + sum(size for name, size in plan.needs.gpu.items() if name not in FREED)
         else:
             host -= sum(plan.needs.host.get(name, 0) for name in FREED)
-        return replace(plan, generation=self._layouts(machine, _shards(plan)).beside(plan.policy, held, host))
+        layout = self._layouts(machine, _shards(plan))
+        return replace(plan, generation=layout.beside(plan.policy, held, host, may_merge=bool(plan.answers_per_row)))
 
     def _copies_of_trained_weights(self) -> int:
         """Returns the bytes of a trained embedding and head, which are gathered, and of a trained layer in transit."""

@@ -18,6 +18,7 @@ from fsdpqlora.model.parallel.disk_reader import ring_shape
 from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
 from fsdpqlora.model.parallel.placement import expert_slots
+from fsdpqlora.model.select_kernels import MIN_HIDDEN_SIZE_TO_TIME
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.memory import CPU_PROCESS, FRAGMENTS, GPU_PROCESS, SMALL_TENSORS, GroupSizes, slab_bytes
@@ -31,6 +32,7 @@ UNPAGED_STEP_TOKENS = 512  # transformers' attention may hold all of a chunk's s
 # Room for this many tokens and sequences is worth offloading layers for.
 BATCH_TOKENS = 8192
 BATCH_SEQUENCES = 16
+MAX_MERGED_BYTES = 2 * GIB
 PROJECTED_TOKENS = 512  # of each prompt with its answer, unless the context is shorter
 
 
@@ -189,7 +191,7 @@ class GenerationLayout:
         fewest = bisect_left(counts, True, key=lambda on_disk: streaming(on_disk).fits)
         return streaming(counts[fewest]) if fewest < streamable else streaming(streamable, prefetches=False)
 
-    def beside(self, policy: MemoryPolicy, held: int, host: int) -> GenerationPlan:
+    def beside(self, policy: MemoryPolicy, held: int, host: int, may_merge: bool) -> GenerationPlan:
         """Plans for a model that a run has placed, and that holds `held` bytes of a GPU and `host` bytes of RAM."""
         machine = self._machine
         # Unlike a model that only generates, this one may have to fetch its attention beside its experts.
@@ -200,6 +202,8 @@ class GenerationLayout:
             "gathered_layers": max(fetched, default=0) + 2 * max(self._expert_bytes) * self.gathers_experts,
             "working": self._trace.working + SMALL_TENSORS,
         }
+        if merged := self._merged_bytes(policy) if may_merge else 0:
+            device["merged_layers"] = merged
         if machine.gpu_memory:
             free = machine.gpu_memory - sum(device.values())
         else:
@@ -207,10 +211,19 @@ class GenerationLayout:
         # No dry run tries this plan, and running out of memory would end the run, so the cache leaves a margin.
         limits = self._limits(free * 2 // 3, _Room(self._demand.context, 1))
         wanted = self._demand.sequences * math.ceil(self._demand.context / PAGE_TOKENS) * PAGE_TOKENS
-        limits = replace(limits, cache_tokens=min(limits.cache_tokens, wanted))
+        limits = replace(limits, cache_tokens=min(limits.cache_tokens, wanted), merges=bool(merged))
         device["kv_cache"] = self._cache_bytes(limits)
         host += 0 if machine.gpu_memory else sum(device.values()) * machine.local_ranks
         return self._finished(policy, limits, device, host)
+
+    def _merged_bytes(self, policy: MemoryPolicy) -> int:
+        """Returns the size of a dense copy to decode with, or 0. Free RAM plays no part, so a resume decides alike."""
+        spec = self._spec
+        is_whole = self._shards == 1 and not self._away(policy)
+        is_in_fp32 = not self._machine.gpu_memory and spec.precision.compute.itemsize == 4
+        size = 4 * self._proxy.values
+        is_worth_it = spec.pretrained.hidden_size >= MIN_HIDDEN_SIZE_TO_TIME and size <= MAX_MERGED_BYTES
+        return size if is_whole and is_in_fp32 and is_worth_it and recipe_of(spec.config).adapter else 0
 
     def _bytes_of_experts(self, kind: int) -> int:
         modules = (module for module in self._proxy.blocks[kind].modules() if isinstance(module, Experts))

@@ -21,6 +21,7 @@ class Limits:
     cache_tokens: int  # a multiple of `PAGE_TOKENS`
     step_tokens: int
     max_len: float = math.inf  # of one sequence, if more than the KV cache limits it
+    merges: bool = False  # whether there is room for a `MergedGroup` of every layer
 
 
 @dataclass(eq=False)

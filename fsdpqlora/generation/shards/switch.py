@@ -19,6 +19,7 @@ from fsdpqlora.distributed.dtensor import full_tensor, local_tensor
 from fsdpqlora.generation.peers import Peers
 from fsdpqlora.generation.shards.experts import LocalExperts
 from fsdpqlora.generation.shards.linears import FrozenLinear, GatheredGroup, QuantizedShard, multiply_all
+from fsdpqlora.generation.shards.merged import MergedGroup
 from fsdpqlora.generation.swaps import Swaps
 from fsdpqlora.kernels.quantized_weight import NESTED_BLOCK
 from fsdpqlora.model.adapters.apply import shared_inputs
@@ -38,7 +39,9 @@ from fsdpqlora.weights.cache.file import CachedTensor
 
 
 @contextmanager
-def on_shards(model: Model, peers: Peers, device: torch.device, adapters: bool = True) -> Iterator[None]:
+def on_shards(
+    model: Model, peers: Peers, device: torch.device, adapters: bool = True, merges: bool = False
+) -> Iterator[None]:
     """All ranks must enter together. Without `adapters`, the model computes what its base does."""
     module = model.module
     reshard(module)
@@ -48,12 +51,15 @@ def on_shards(model: Model, peers: Peers, device: torch.device, adapters: bool =
         module.eval()
         model.use_slices(0)
         with torch.no_grad():
-            _Switch(model, peers, device, adapters, swaps).apply()
+            _Switch(model, peers, device, adapters, merges, swaps).apply()
         yield
 
 
 class _Switch:
-    def __init__(self, model: Model, peers: Peers, device: torch.device, adapters: bool, swaps: Swaps) -> None:
+    def __init__(
+        self, model: Model, peers: Peers, device: torch.device, adapters: bool, merges: bool, swaps: Swaps
+    ) -> None:
+        self._merges = merges
         self._model = model
         self._peers = peers
         self._device = device
@@ -88,6 +94,9 @@ class _Switch:
             if slots := [slot for slot in away if slot not in routed]:
                 fetched[index] = slots
         self._gather_the_rest()
+        head = model.module.head
+        if self._merges and head.is_plain:  # the run's fastest matmul is up to three times as fast as torch's
+            self._swaps.attribute(head.linear, "forward", FrozenLinear(head.linear, head.kernels).multiply)
         if fetched:
             reader = model.disk_reader and model.disk_reader.only({slot for own in fetched.values() for slot in own})
             prefetches = not model.offloader or model.offloader.prefetches
@@ -109,7 +118,9 @@ class _Switch:
             groups = shared_inputs({name: frozen.base for name, (frozen, _) in layers.items()})
             for names in groups:
                 members = {getattr(parent, name): layers[name] for name in names}
-                group = GatheredGroup(members, self._peers, self._model.spec.precision.compute)
+                group = (MergedGroup if self._merges else GatheredGroup)(
+                    members, self._peers, self._model.spec.precision.compute
+                )
                 for member, (frozen, adapter) in members.items():
                     self._swaps.attribute(member, "forward", partial(group.output_of, member))
                     if adapter:
