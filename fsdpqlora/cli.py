@@ -66,7 +66,7 @@ def _run(name: str, arguments: list[str]) -> None:
         return
     if not (command := COMMANDS.get(name)):
         raise UserError(f"{name} is not a command.{suggestion(name, COMMANDS) or ' See --help.'}")
-    if name in ("sft", "dpo", "kto"):
+    if name in ("sft", "dpo", "kto", "grpo"):
         from fsdpqlora.commands.trl import config_of
 
         if translated := config_of(arguments, name):

@@ -108,6 +108,7 @@ if $toy; then
   streaming=(examples/shapes/toy --layers 4 --disk_layers 4 --context_length 8)
   full_size=(-m "gpu_check and not slow" -k "not cache")
   preferences=(-k "dpo-1")
+  rollouts=(-k "kl-2")
   answers=(-k "llama-1-offloaded")
   generation=(examples/shapes/toy --context_length 32 --sharding_strategy full_shard)
   matmuls=(--shapes toy --tokens 8)
@@ -129,6 +130,7 @@ else
   streaming=(examples/shapes/llama-2-70b --layers 12 --disk_layers 12 --context_length 2048 --rows_per_step "$gpus")
   full_size=("${workers[@]}" -m gpu_check)
   preferences=("${workers[@]}" -k "dpo-1 or kto-1 or orpo-1 or simpo-1 or 16_bits")
+  rollouts=("${workers[@]}" -k "not (-3 or sapo or cispo or vespo)")
   answers=("${workers[@]}" -k "not 3-")
   generation=(examples/shapes/llama-3.1-70b --context_length 8192)
   ((gib >= 25)) && generation+=(--gpu_memory 23.5)
@@ -184,6 +186,8 @@ SHARE_GPU=$backend step "generating against PEFT, eval, serve and NF4" 180 "$tes
   "${pytest[@]}" -m gpu_check tests/generation tests/evaluation tests/serving tests/export/test_nf4.py "${answers[@]}"
 SHARE_GPU=$backend step "scores while training, and a loss from Python" 180 "$tests" \
   "${pytest[@]}" -m gpu_check tests/training/test_scores.py tests/api
+SHARE_GPU=$backend step "GRPO steps, against PEFT and TRL" 180 "$tests trl datasets" \
+  "${pytest[@]}" -m gpu_check tests/objectives/test_grpo.py tests/runs/test_rewards.py "${rollouts[@]}"
 step "timings of the other kernels and sizes" 120 "$engine peft" "$python" -m scripts.benchmarks.bench_kernels "${others[@]}"
 step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmarks.bench_peer --rounds 1 "${peer[@]}"
 

@@ -142,6 +142,7 @@ COMMANDS = {
     "sft": Command("Train with the flags of TRL's SFT script or of transformers' Trainer", {}),
     "dpo": Command("Train with the flags of TRL's DPO script", {}),
     "kto": Command("Train with the flags of TRL's KTO script", {}),
+    "grpo": Command("Train with the flags of TRL's GRPO script", {}),
     "eval": Command(
         "Score runs or a server on held-out examples, and write their answers and a report",
         RUN | EVAL | RANKS | BATCH | JSON,

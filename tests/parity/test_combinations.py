@@ -17,6 +17,14 @@ from tests.support import oracle, toys
 IN_CI = 3
 MIXTURES = ["mixtral", "gpt_oss"]
 SLICED = ["llama", "qwen3", "gemma2", *MIXTURES]
+OF_GRPO = {
+    "grpo_loss": ["dapo", "grpo", "dr_grpo"],
+    "scale_rewards": [None, "batch"],
+    "beta": [None, 0.05],  # of the KL term
+    "temperature": [None, 0.7],
+    "num_generations": [4, 3],
+    "reward_weights": [None, "1,-0.5"],  # with a second reward
+}
 OF_OBJECTIVES = ["dpo_loss", "sft_weight"]
 SETTINGS = {
     "train_type": [name for name in RECIPES if not name.startswith("custom_")],
@@ -46,7 +54,7 @@ SETTINGS = {
     "expert_lora_rank": [0, None],
     "router_aux_loss_coef": [0, 0.01],
     "datasets": ["one", "two, weighted"],
-    "objective": ["sft", "dpo", "orpo", "simpo", "kto"],
+    "objective": ["sft", "dpo", "orpo", "simpo", "kto", "grpo"],
     "dpo_loss": ["sigmoid", "robust"],
     "sft_weight": [0, 0.5],
     "check_divergence": [True, False],
@@ -58,6 +66,7 @@ SETTINGS = {
     "metric": [None, "chrf"],
     "early_stopping": [0, 5],
     "user_code": [False, True],  # a callback and, under sft, a loss
+    **OF_GRPO,
 }
 QUANTIZED = [name for name in SETTINGS["train_type"] if RECIPES[name].quantizer]
 # A value has an effect only beside one of these values of another setting.
@@ -79,6 +88,7 @@ NEEDS = {
         "train_type",
         [name for name in SETTINGS["train_type"] if not RECIPES[name].adapter],
     ),
+    **{(name, value): ("objective", ["grpo"]) for name, values in OF_GRPO.items() for value in values[1:]},
     ("early_stopping", 5): ("eval_steps", [None]),
     ("no_sync", True): ("ranks", [2, 3, 4]),
     ("reentrant_checkpointing", True): ("use_gradient_checkpointing", [True]),
@@ -165,12 +175,14 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
     prefix = 16 * flags.pop("system_prompt")
     rows = toys.with_prefix(rows, prefix)
     objective = flags["objective"]
-    written = rows if objective == "sft" else list(map(as_a_pair, rows))
+    written = rows if objective in ("sft", "grpo") else list(map(as_a_pair, rows))
     flags = {
         name: value
         for name, value in flags.items()
         if name in objective_class(objective).defaults or name not in OF_OBJECTIVES
     }
+    if objective != "grpo":
+        flags = {name: value for name, value in flags.items() if name not in OF_GRPO}
     if flags.get("dpo_loss") == "robust":
         flags["label_smoothing"] = 0.1
     if objective == "orpo" and flags["sft_weight"]:  # at the default beta, the supervised term can outweigh the margin
@@ -216,6 +228,10 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
         )
     if flags["metric"]:
         flags["max_new_tokens"] = 2
+    if objective == "grpo":
+        rewards = ["mean_token", "low_tokens"][: 2 if flags["reward_weights"] else 1]
+        flags |= {"reward": [f"tests.support.rewards.{name}" for name in rewards], "max_new_tokens": 3}
+        flags |= {"packing": ..., "lora_dropout": ...} | ({"beta": None} if flags["train_type"] == "full" else {})
     if flags["eval_steps"] == "never":
         flags["early_stopping"] = 0
     if grouping := flags.pop("eval_grouping"):  # apart, as the checks below need to evaluate on trained rows
@@ -227,7 +243,7 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
     whole, first = train(size, max_steps=2, **flags), train(size, max_steps=1, **flags)
     run = train(size, max_steps=2, output_dir=first.folder, **flags)
     assert "Resuming after step 1," in run.output
-    assert run.evaluations[-1] < run.evaluations[0]
+    assert objective == "grpo" or run.evaluations[-1] < run.evaluations[0]  # a few samples' reward is too noisy
     if flags["metric"] and flags["precision"] == "fp32":
         scored = ["eval", str(run.folder), f"--device={toys.DEVICE}", f"--output_dir={tmp_path}/scored"]
         assert main(scored) == 0
@@ -246,6 +262,12 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
     strategy = "ddp" if flags["sharding_strategy"] == "ddp" else "full_shard"
     generated, *_ = ranks.call(size, loss_by_the_generator, run.folder, strategy, rows)
     assert generated == pytest.approx(loss, rel=1e-5 if flags["precision"] == "fp32" else 3e-3)
+    if objective == "grpo":
+        is_exact = flags["precision"] == "fp32" and not flags.get("int8_matmul")
+        assert all(step["logprob_gap"] < (1e-4 if is_exact else 0.1) and step["grad_norm"] for step in run.steps)
+        earlier, *_ = ranks.call(size, loss_by_the_generator, run.folder / "checkpoints/step-1", strategy, rows)
+        assert abs(generated - earlier) > 1e-4  # so the second step has reached the result
+        return
     before, after = run.evaluations[0], run.evaluations[-1]
     if objective != "sft":
         before, after = losses_per_token(run, rows, "chosen")

@@ -63,6 +63,43 @@ def test_generating_between_steps_stays_within_its_plan(tmp_path, shape, flags):
     assert found["fits"] and 0.6 * tensors < found["traced"] <= tensors
 
 
+ROLLOUTS = {"objective": "grpo", "rows_per_step": 8, "context_length": 256, "max_new_tokens": 512, "batch_size": "auto"}
+ROLLOUTS |= {
+    "model_name": str(toys.SHAPES / "llama-3.1-70b"),
+    "dataset": "dummy",
+    "gpu_memory": 23.5,
+    "host_memory": 64,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_both_phases_of_a_70b_grpo_step_stay_within_the_plan(llama):
+    flags = ROLLOUTS | {"random_weights": True, "precision": "bf16", "reward": "tests.support.rewards.low_tokens"}
+    found = commands.on_the_fake_accelerator({"grpo": flags | {"tokenizer_name": str(llama)}})["grpo"]
+    assert "error" not in found, found["error"]
+    assert found["fits"]
+    for phase in (found, found["training"]):
+        tensors = sum(phase["planned"].values()) - phase["planned"].get("allocator_pools", FRAGMENTS)
+        print(phase)
+        assert 0.85 * tensors < phase["traced"] + Machine(2, 2, 1, 1).context <= tensors
+
+
+@pytest.mark.slow
+def test_grpo_trades_layers_for_a_kv_cache_and_projects_its_step(as_json):
+    flags = ROLLOUTS | {"gpu": "4090", "world_size": 2}
+    plan = as_json("plan", **flags)
+    fewest = as_json("plan", **flags, offload_layers=plan["offload_layers"] - 8)
+    assert plan["fits"] and plan["num_generations"] == 8 and plan["scoring"]["context_length"] == 768
+    assert plan["scoring"]["cache_tokens"] > fewest["scoring"]["cache_tokens"]
+    assert plan["projection"]["sampling_seconds"] < plan["projection"]["step_seconds"]
+    assert plan["projection"]["step_seconds"] < fewest["projection"]["step_seconds"]
+    with_kl = as_json("plan", **flags, beta=0.1)
+    assert with_kl["host_breakdown"]["initial_weights"] == pytest.approx(207e6 * 4 / 2**30, rel=0.01)
+    long = as_json("plan", **flags | {"max_new_tokens": 8192, "batch_size": 1})
+    assert long["fits"] and long["batch_size"] < 8, "a group is split"
+
+
 @pytest.mark.slow
 def test_a_metric_gets_its_kv_cache_without_changing_how_steps_are_split(as_json):
     flags = {"model_name": toys.SHAPES / "llama-3.1-70b", "eval_fraction": 0.1} | TWO_4090S | {"batch_size": "auto"}

@@ -15,7 +15,7 @@ def test_every_step_runs_at_toy_size(tmp_path):
     result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, timeout=1700, PYTHON=sys.executable)
     report = (tmp_path / "gpu_check_report.txt").read_text()
     assert result.returncode == 0, report
-    assert report.count(": ok (") == 24 - (torch.cuda.device_count() > 1)
+    assert report.count(": ok (") == 25 - (torch.cuda.device_count() > 1)
     assert "RESULT with no flags" in report and "RESULT both at their defaults" in report
     assert "planned  measured" in report and "assumed  measured" in report
     assert "INT8 matmul alone" in report and "torch._int_mm" in report and "grouped backward" in report

@@ -33,6 +33,7 @@ from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.quantization.linear import QuantizedLinear
+from fsdpqlora.objectives.grpo.batches import Answer, Limits, split_answers
 from fsdpqlora.planning.between_steps import Answering
 from fsdpqlora.planning.generation import Demand, plan_generation
 from fsdpqlora.planning.hardware.machine import Machine
@@ -149,13 +150,20 @@ def solver_patches():
 
 def own_steps(job, plan, world, count):
     loader = Loader(job.data.training, plan.batch_size, plan.rows_per_step, world.size)
+    if shape := job.objective.rollouts:  # every answer has the most tokens, and is trained
+        answers = [Answer([7] * shape.max_new_tokens, [0.0] * shape.max_new_tokens, 1, 1)] * shape.answers
+        groups = [(row[0].tokens[:, 0].tolist(), answers) for row in next(loader.epoch()).rows]
+        limits = Limits(plan.policy.max_tokens, plan.max_documents)
+        step = split_answers(groups, replace(loader, shares_prefixes=True), limits)[world.rank]
+        return [replace(step, micro_batches=step.micro_batches[:size]) for size in (1, 2)]
     return [loader.split_step(rows)[world.rank] for rows in islice(loader.endless(0), count)]
 
 
 def watch_steps(config, world, answer_context=None):
     job = set_up_job(config, world)
     spec, machine = job.spec, Machine(world.size, world.size, 2**50, int((config.gpu_memory or 999) * GIB))
-    answering = answer_context and Answering(Demand(answer_context, 64), probe_cache_mode(spec))
+    machine = replace(machine, host_memory=int(config.host_memory * GIB)) if config.host_memory else machine
+    answering = Answering(Demand(answer_context, 64), probe_cache_mode(spec)) if answer_context else job.answering
     plan = Planner(spec, job.objective, answering).plan(job.plan, job.workload, machine)
     on_a_gpu = gpu_kernels(triton=False)
     kernels = with_fake_groups(on_a_gpu, False) if config.kernels == "torch" else triton_kernels(world.device)
@@ -191,10 +199,14 @@ def watch_steps(config, world, answer_context=None):
             train_step.update(lr=1e-3, gradient_factor=0.5)
             model.module.zero_grad()
         if answering:
+            training = {"traced": watcher.peak, "planned": plan.needs.gpu}
             watcher.peak = 0
             stack.enter_context(patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0))
-            answer_at_full_size(model, world, answering.mode, plan.generation.limits, answer_context, watcher)
-            return {"traced": watcher.peak, "planned": plan.generation.device, "fits": plan.fits} | vars(plan.policy)
+            groups = plan.rows_per_step if plan.answers_per_row else 0
+            limits, context = plan.generation.limits, answering.demand.context
+            answer_at_full_size(model, world, answering.mode, limits, context, watcher, groups)
+            found = {"traced": watcher.peak, "planned": plan.generation.device, "fits": plan.fits, "training": training}
+            return found | vars(plan.policy)
     planned = {name: size for name, size in plan.needs.gpu.items() if name not in ("allocator_pools", "cuda_context")}
     found = {"traced": watcher.peak, "planned": planned, "events": events, "waits": watcher.waits, "launches": launches}
     return found | vars(plan.policy) | {"collectives": watcher.collectives}
@@ -211,8 +223,11 @@ def without_reading(decoder, step):
     return [ChunkResult(5, [0.0]) if chunk.draw else ChunkResult(None, []) for chunk in step.chunks]
 
 
-def answer_at_full_size(model, world, mode, limits, context, watcher):
-    """Answers a prompt that fills the context and scores its end, beside 62 sampled answers and with a full cache."""
+def answer_at_full_size(model, world, mode, limits, context, watcher, groups=0):
+    """Answers a prompt that fills the context and scores its end, beside 62 sampled answers and with a full cache.
+
+    With `groups`, it samples the last tokens of that many groups of answers, which all fill the context.
+    """
     pool = kv_cache.KvCache.pool
     with (
         patch.object(kv_cache, "scaled_dot_product_attention", efficient_masked_attention),
@@ -222,10 +237,12 @@ def answer_at_full_size(model, world, mode, limits, context, watcher):
         generator.Generator(model, world, mode, limits, []).leading() as scheduler,
     ):
         ids = [7] * (context - 2)
-        longest = scheduler.add(Request(ids, 2))
-        scheduler.add(Request(ids, 0, labels=[-100] * (len(ids) - 1024) + ids[-1024:]))
-        for number in range(62):
-            scheduler.add(Request([number], 2, Sampling(1, top_p=0.9)))
+        requests = [Request(ids, 2), Request(ids, 0, labels=[-100] * (len(ids) - 1024) + ids[-1024:])]
+        requests += [Request([number], 2, Sampling(1, top_p=0.9)) for number in range(62)]
+        if groups:
+            prompts = ([number * groups // limits.sequences] * len(ids) for number in range(limits.sequences))
+            requests = [Request(prompt, 2, Sampling(1)) for prompt in prompts]
+        longest, *_ = map(scheduler.add, requests)
         while scheduler.is_busy:
             del watcher.collectives[:], watcher.waits[:]
             scheduler.step()

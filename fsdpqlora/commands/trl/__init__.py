@@ -1,4 +1,4 @@
-"""`fsdpqlora sft`, `dpo` and `kto` turn a command for TRL or Trainer into the equivalent `train` command."""
+"""`fsdpqlora sft`, `dpo`, `kto` and `grpo` turn a command for TRL or Trainer into the equivalent `train` command."""
 
 import sys
 from dataclasses import fields
@@ -23,7 +23,7 @@ def config_of(arguments: list[str], command: str = "sft") -> Config | None:
     if {"-h", "--help"} & set(arguments):
         print(HELP.format(command=command, name=command.upper()))
         return None
-    given = read_arguments(arguments)
+    given = read_arguments(arguments, command)
     is_dry = given.switch("dry_run")
     config, notes = translate(given, command)
     if launcher_env("RANK") in ("", "0"):

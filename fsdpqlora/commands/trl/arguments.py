@@ -72,7 +72,7 @@ class TrlArguments(dict[str, Any]):
         return value
 
 
-def read_arguments(arguments: list[str]) -> TrlArguments:
+def read_arguments(arguments: list[str], command: str) -> TrlArguments:
     """Reads all flags. The precedence is the command line, TRL's YAML, then DeepSpeed's and accelerate's files."""
     explicit = _renamed(_split(arguments))
     path = Path(str(explicit.get("config")))
@@ -87,6 +87,8 @@ def read_arguments(arguments: list[str]) -> TrlArguments:
         given.setdefault("deepspeed", implied.pop("deepspeed"))
     deepspeed = from_deepspeed(given.mapping("deepspeed"))
     implied |= deepspeed | from_fsdp(given.pop("fsdp", None), given.mapping("fsdp_config"))
+    if command == "grpo" and "rows_per_step" in implied:  # DeepSpeed's batch counts answers
+        implied["generation_batch_size"] = implied.pop("rows_per_step")
     # As in Trainer, a scheduler or optimizer type in DeepSpeed's file overrides the flags.
     overrides = {name: deepspeed[name] for name in deepspeed.keys() & {"lr_scheduler_type", "optim"}}
     return TrlArguments(implied | given | overrides)

@@ -10,6 +10,7 @@ from fsdpqlora.commands.trl.arguments import OLD_NAMES, TrlArguments
 from fsdpqlora.commands.trl.expert_targets import with_pefts_targets
 from fsdpqlora.commands.trl.mixture import from_mixture
 from fsdpqlora.commands.trl.preferences import preference_flags
+from fsdpqlora.commands.trl.rewards import reward_flags, step_flags
 from fsdpqlora.commands.trl.unmapped_flags import ALLOWED_VALUES, HARMLESS, unsupported
 from fsdpqlora.config.flags import Config, MachineFlags, explicit_flags, explicit_rows_per_step
 from fsdpqlora.config.recipes import RECIPES
@@ -53,7 +54,9 @@ def translate(given: TrlArguments, command: str = "sft") -> tuple[Config, list[s
             raise UserError(f"{command} needs --{needed[0]}.")
     if given.get("init_adapter") and not given.keys() & {"use_peft", "train_type"}:
         given.update(_init_adapter_flags(given))
-    if command != "sft":
+    if command == "grpo":
+        given.update(reward_flags(given, notes))
+    elif command != "sft":
         given.update(preference_flags(given, command, notes))
     parameters = given.take("lora_target_parameters", Names)
     if parameters and given.get("lora_dropout") is None:
@@ -67,6 +70,10 @@ def translate(given: TrlArguments, command: str = "sft") -> tuple[Config, list[s
     for part in (_method, _precision, _optimizer, _schedule, _data, _evaluation, _outputs):
         flags |= {name: value for name, value in part(given, flags, notes).items() if value is not None}
     chooses_batch = given.switch("auto_find_batch_size")
+    if command == "grpo":
+        machine = {name: value for name in ("device", "world_size") if (value := given.get(name, flags.get(name)))}
+        flags |= step_flags(given, flags, _count_ranks(Config(**machine)))
+        flags |= {"context_length": None, "column_order": "trl"}
     flags |= {name: value for name in FLAGS if (value := given.pop(name, None)) is not None}
     _check_remaining_flags(given, notes)
     config = with_pefts_targets(Config(**flags), parameters, notes)
@@ -313,11 +320,14 @@ def _check_remaining_flags(given: TrlArguments, notes: list[str]) -> None:
 
 def _with_auto_batch(config: Config) -> Config:
     """Lets the planner choose the micro-batch size and keeps the examples per step, which Trainer would shrink."""
-    ranks = int(launcher_env("WORLD_SIZE") or 0) if launcher_env("RANK") else 0
-    if not ranks:
-        from fsdpqlora.distributed.devices import count_ranks
-
-        ranks = count_ranks(section(MachineFlags, config))
     step: Flags = {"batch_size": "auto", "gradient_accumulation_steps": 1}
-    step["rows_per_step"] = explicit_rows_per_step(config, ranks)
+    step["rows_per_step"] = explicit_rows_per_step(config, _count_ranks(config))
     return Config(**explicit_flags(config) | step)
+
+
+def _count_ranks(config: Config) -> int:
+    if launcher_env("RANK") and launcher_env("WORLD_SIZE"):
+        return int(launcher_env("WORLD_SIZE"))
+    from fsdpqlora.distributed.devices import count_ranks
+
+    return count_ranks(section(MachineFlags, config))

@@ -19,6 +19,9 @@ HARMLESS = re.compile(
     | full_determinism | keep_linebreaks | overwrite_output_dir | gradient_checkpointing_use_reentrant
     | precompute_ref_(log_probs|batch_size) | use_logits_to_keep | discopop_tau | f_alpha_divergence_coef
     | ref_model_(mixup_alpha|sync_steps) | generate_during_eval
+    | vllm_.* | use_transformers_.* | transformers_continuous_batching_config | cache_implementation
+    | ds3_gather_for_generation | cast_lm_head_to_fp32 | num_completions_to_print | num_generations_eval
+    | entropy_(coef_.*|target)
     | fsdp_(min_num_params|transformer_layer_cls_to_wrap|auto_wrap_policy)""",
     re.X,
 )
@@ -36,6 +39,12 @@ ALLOWED_VALUES = {
     "f_divergence_type": ("reverse_kl",),
     "alpha": ("0", "0.0"),  # from AlphaPO
     "hub_revision": ("main",),
+    "multi_objective_aggregation": ("sum_then_normalize",),
+    "use_bias_correction_kl": ("true",),
+    **dict.fromkeys(("num_iterations", "top_p", "repetition_penalty", "top_entropy_quantile"), ("1", "1.0")),
+    **dict.fromkeys(("top_k", "min_p", "entropy_coef"), ("0", "0.0")),
+    **dict.fromkeys(("mask_truncated_completions", "use_adaptive_entropy"), ("false",)),
+    **dict.fromkeys(("generation_kwargs", "off_policy_mask_threshold", "max_tool_calling_iterations"), ()),
     **dict.fromkeys(("load_in_8bit", "dataloader_drop_last", "group_by_length", "ignore_data_skip"), ("false",)),
     **dict.fromkeys(("is_encoder_decoder", "use_weighting", "sync_ref_model"), ("false",)),
     **dict.fromkeys(("ld_alpha", "max_prompt_length", "max_completion_length"), ()),

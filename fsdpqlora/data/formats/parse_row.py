@@ -63,7 +63,7 @@ class ExampleParser:
         self._preset = None if config.text_column or self.columns.names_a_pair else preset
         self._marker = config.response_template or (GUANACO_MARKER if self._preset == "guanaco" else None)
         self._kwargs = json.loads(config.chat_template_kwargs or "{}")
-        self._style = PromptStyle(config, tokenizer, self._preset)
+        self._style = PromptStyle(config, tokenizer, self._preset, self.uses_answers)
 
     def example(self, row: Any) -> Example:
         """Parses one row by itself, so the files of a folder may differ in shape."""

@@ -15,7 +15,9 @@ from fsdpqlora.runs.first_stage import keeps_template
 
 
 class PromptStyle:
-    def __init__(self, config: DataConfig, tokenizer: Any, preset: str | None) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, preset: str | None, uses_answers: bool) -> None:
+        # TRL's GRPO reads the column `prompt`, whatever column holds an expected answer.
+        self._reads_only_the_prompt = config.column_order == "trl" and not uses_answers
         self._config = config
         self._tokenizer = tokenizer
         self._preset = preset
@@ -34,6 +36,7 @@ class PromptStyle:
         names = tuple(plain_name(shape.parts.get(part)) for part in ("prompt", "completion"))
         is_trl_preference = names == ("prompt", "chosen") and "rejected" in shape.parts
         has_trl_names = names in (("prompt", "completion"), ("prompt", NO_ANSWER)) or is_trl_preference
+        has_trl_names |= self._reads_only_the_prompt and names[0] == "prompt"
         stays_raw = has_trl_names and (asked == "trl" or not (self._has_template or self.inherited))
         # The prompt of two whole texts is their common prefix, which is not a user's turn.
         if (stays_raw or shape.name == "whole") and not has_tools:

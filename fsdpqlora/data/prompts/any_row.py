@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from fsdpqlora.data.chat.messages import Chat
-from fsdpqlora.data.columns.names import COMPLETIONS
+from fsdpqlora.data.columns.names import CHATS, COMPLETIONS, PROMPTS
 from fsdpqlora.data.formats.examples import NO_ANSWER, Example, Pair, SkippedRow
 from fsdpqlora.data.prompts.parser import RETRIED_REASONS, AskingParser
+from fsdpqlora.data.readers.cells import is_empty
 from fsdpqlora.data.readers.rows import BadRow, Row, plain_name
 from fsdpqlora.errors import short_list
 
@@ -27,6 +28,10 @@ class PromptParser(AskingParser):
             is_named = self._explicit_columns or self.columns.templates
             if problem.reason not in self.retried_reasons or is_named or not isinstance(row, dict):
                 raise
+            if blank := [
+                name for name, cell in row.items() if plain_name(name) in (*PROMPTS, *CHATS) and is_empty(cell)
+            ]:
+                raise BadRow("blank prompt", f"{blank[0]} is blank, so there is nothing to ask.") from None
             columns = short_list(map(str, row), 8)
             raise BadRow(problem.reason, f"no prompt is found among {columns}. Pass --prompt_column.") from None
         if isinstance(example, SkippedRow) and isinstance(row, dict):
