@@ -13,8 +13,6 @@ MAX_CONTEXT_LENGTH = 2**17  # bounds the default context length of a model that 
 MIN_EPOCH_STEPS = 32  # with about 10 steps, a run on a small dataset ends before it has learned the format
 TARGET_STEP_EXAMPLES = 16
 TARGET_STEP_TOKENS = 8192  # enough compute to overlap the all-gathers between two consumer GPUs
-LONG_RUN_STEPS = 256
-MAX_LR_FACTOR = 2.5
 TARGET_EVALUATIONS = 10  # including the evaluation after the last step
 MAX_EVALUATION_SHARE = 0.1  # as a fraction of the training compute
 TRAINING_COST = 3  # training on a token costs this many forward passes
@@ -39,7 +37,7 @@ def default_lr(config: Flags, steps: int) -> float:
     """Returns the peak learning rate, which is higher in a short run because it has fewer steps to learn in."""
     objective = objective_class(config.objective)
     base = objective.adapter_lr if recipe_of(config).adapter else objective.weight_lr
-    factor = min(MAX_LR_FACTOR, max(1, math.sqrt(LONG_RUN_STEPS / steps)))
+    factor = min(objective.max_lr_factor, max(1, math.sqrt(objective.long_run_steps / steps)))
     return float(f"{base * factor:.2g}")
 
 

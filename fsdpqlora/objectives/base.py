@@ -40,6 +40,8 @@ class Objective(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # one entry for each field of `ObjectiveConfig` that the objective takes
     adapter_lr = 2e-4  # the default learning rate for adapters
     weight_lr = 1e-5  # the default learning rate for the model's own weights
+    long_run_steps = 256  # a shorter run gets higher rates
+    max_lr_factor = 2.5  # the most by which they are higher
     min_rows_per_step = 1  # a lower bound for the default --rows_per_step
     max_rows_per_step = 2**20  # and an upper bound
     may_lower_likelihood = False  # whether a healthy run may make the good answers less likely

@@ -34,6 +34,8 @@ class Grpo(Objective):
     defaults |= dict.fromkeys(("reward", "reward_weights", "scale_rewards"))
     adapter_lr = 5e-5
     weight_lr = 1e-6
+    long_run_steps = 1024
+    max_lr_factor = 8.0
     min_rows_per_step = 4
     max_rows_per_step = 8
     uses_model_dropout = False  # training must give an answer the probability that it was sampled with
