@@ -187,7 +187,7 @@ SHARE_GPU=$backend step "generating against PEFT, eval, serve and NF4" 180 "$tes
 SHARE_GPU=$backend step "scores while training, and a loss from Python" 180 "$tests" \
   "${pytest[@]}" -m gpu_check tests/training/test_scores.py tests/api
 SHARE_GPU=$backend step "GRPO steps, against PEFT and TRL" 180 "$tests trl datasets" \
-  "${pytest[@]}" -m gpu_check tests/objectives/test_grpo.py tests/runs/test_rewards.py "${rollouts[@]}"
+  "${pytest[@]}" -m gpu_check tests/grpo "${rollouts[@]}"
 step "timings of the other kernels and sizes" 120 "$engine peft" "$python" -m scripts.benchmarks.bench_kernels "${others[@]}"
 step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmarks.bench_peer --rounds 1 "${peer[@]}"
 

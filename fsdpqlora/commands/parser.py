@@ -88,6 +88,8 @@ def is_a_record(path: Path, content: dict[str, Any]) -> bool:
 
 def _without_code(recorded: dict[str, Any], explicit: dict[str, Any], path: Path, trains: bool) -> dict[str, Any]:
     """Keeps a record from turning code on. Only training imports a metric or a reward."""
+    if "objective" in explicit and not trains_on_prompts(_converted(explicit)["objective"]):
+        recorded = recorded | {"reward": None}  # a next stage with another objective has no use for it
     if trains:
         check_code_is_named(path, recorded, explicit)
     return {flag: value for flag, value in recorded.items() if flag != "trust_remote_code"}
@@ -101,10 +103,8 @@ def _overruled(recorded: dict[str, Any], explicit: dict[str, Any]) -> set[str]:
         overruled.add("max_steps")
     if explicit.get("dataset", recorded["dataset"]) != recorded["dataset"]:  # new data has other columns
         overruled |= {"check_columns", *(["reasoning_column"] if recorded["reasoning_column"] == "any" else [])}
-    if "metric" in explicit:
-        overruled |= unused_scoring_flags(explicit["metric"], flags["objective"])
-    if trains_on_prompts(recorded["objective"]) and not trains_on_prompts(flags["objective"]):
-        overruled |= unused_scoring_flags(flags["metric"], flags["objective"])
+    if "metric" in explicit or trains_on_prompts(recorded["objective"]):
+        overruled |= unused_scoring_flags(flags["metric"], Flags.from_dict(flags))
     if metric_names(flags["reward"]) != metric_names(recorded["reward"]):
         overruled.add("reward_weights")
     if "grad_norm" in explicit:

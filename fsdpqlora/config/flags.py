@@ -480,9 +480,14 @@ class Config(Flags):
             raise UserError(f"--{flag} {requirement}.", "Remove it, or change the other flag.")
 
 
-def result_flags(config: DataFlags) -> list[str]:
-    """Returns the flags that identify this run. Under a reward, two scoring flags change the training too."""
-    return [*RESULT_FLAGS, "max_new_tokens", "database"] if trains_on_prompts(config.objective) else RESULT_FLAGS
+def result_flags(config: Flags) -> list[str]:
+    """Returns the flags that identify this run. Under a reward, scoring flags may change the training too."""
+    return [*RESULT_FLAGS, *_read_by_rewards(config)]
+
+
+def _read_by_rewards(config: Flags) -> list[str]:
+    flags = ["max_new_tokens", "database"] if "sql" in metric_specs(config.reward) else ["max_new_tokens"]
+    return flags if trains_on_prompts(config.objective) else []
 
 
 def score_names(config: Flags) -> list[str]:
@@ -490,11 +495,11 @@ def score_names(config: Flags) -> list[str]:
     return [REWARD] * trains_on_prompts(config.objective) + metric_names(config.metric)
 
 
-def unused_scoring_flags(metric: str | list[str] | None, objective: str) -> set[str]:
-    """Returns the flags that have no effect with these metrics."""
+def unused_scoring_flags(metric: str | list[str] | None, config: Flags) -> set[str]:
+    """Returns the flags that have no effect with these metrics and the config's rewards."""
     specs = metric_specs(metric)
     unused = {name for name, is_used in (("database", "sql" in specs), ("max_new_tokens", specs)) if not is_used}
-    return set() if trains_on_prompts(objective) else unused
+    return unused.difference(_read_by_rewards(config))
 
 
 def explicit_flags(config: Config) -> dict[str, Any]:

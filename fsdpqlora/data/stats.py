@@ -16,6 +16,7 @@ from fsdpqlora.system.logging import log
 MODES_COUNTED = 256  # a limit, because every row may have different template kwargs
 ROLES_COUNTED = 1024  # a limit, because every row may have different columns
 UNUSED = "not used"
+NOT_ASKED = "not in the prompt"  # under a reward, whose function may still read the column
 
 
 @dataclass
@@ -75,7 +76,9 @@ class DataStats:
     def roles_by_column(self) -> dict[str, str]:
         found: dict[str, str] = {}
         for role, _, column in (key.partition(": ") for key in self.roles):
-            if column not in found or (role != UNUSED and found[column] in (UNUSED, "filter")):
+            if column not in found or (
+                role not in (UNUSED, NOT_ASKED) and found[column] in (UNUSED, NOT_ASKED, "filter")
+            ):
                 found[column] = role
         return found
 
@@ -131,8 +134,9 @@ class DataStats:
         if self.truncated:
             parts.append(f"{self.truncated:,} cut to {context_length} tokens")
         parts += [f"{count:,} left out ({reason})" for reason, count in self.skipped.items()]
-        if self.unused_columns:
-            parts.append(f"columns not used: {short_list(self.unused_columns, 8)}")
+        for role in (UNUSED, NOT_ASKED):
+            if columns := sorted(column for column, own in self.roles_by_column().items() if own == role):
+                parts.append(f"columns {role}: {short_list(columns, 8)}")
         log.info("; ".join(parts))
         if with_roles and len(roles := self.roles_by_column()) > 1:
             log.info(_table(roles))
@@ -152,7 +156,7 @@ class DataStats:
 
 def _table(roles: dict[str, str]) -> str:
     """Lists the columns of each role, and the unused ones last."""
-    order = sorted(dict.fromkeys(roles.values()), key=lambda role: role == UNUSED)
+    order = sorted(dict.fromkeys(roles.values()), key=lambda role: role in (UNUSED, NOT_ASKED))
     width = max(map(len, order))
     lines = (f"  {role:<{width}}  {short_list([c for c in roles if roles[c] == role], 12)}" for role in order)
     return "\n".join([f"  {'Role':<{width}}  Column", *lines])

@@ -83,7 +83,7 @@ class ResumeState:
         if explicit.get("eval_dataset", saved.eval_dataset) != saved.eval_dataset:
             replaced.add("eval_split")  # the saved split belongs to the previous --eval_dataset
         if "metric" in explicit:
-            replaced |= unused_scoring_flags(config.metric, saved.objective)
+            replaced |= unused_scoring_flags(config.metric, saved)
         return Config(**{flag: getattr(saved, flag) for flag in INHERITED_FLAGS - replaced} | explicit)
 
     def check_code_is_named(self, config: Config) -> None:

@@ -58,6 +58,7 @@ def test_its_own_flags(line, expected):
         "--num_iterations 2",
         "--steps_per_generation 4",
         "--top_p 0.9",
+        "--max_length 64",
         "--mask_truncated_completions",
         "--loss_type luspo",
         "--reward_model_name_or_path a/b",

@@ -230,7 +230,7 @@ def test_it_trains_resumes_and_merges(train, ranks, tmp_path, monkeypatch, case)
         flags["max_new_tokens"] = 2
     if objective == "grpo":
         rewards = ["mean_token", "low_tokens"][: 2 if flags["reward_weights"] else 1]
-        flags |= {"reward": [f"tests.support.rewards.{name}" for name in rewards], "max_new_tokens": 3}
+        flags |= {"reward": [f"tests.grpo.rewards.{name}" for name in rewards], "max_new_tokens": 3}
         flags |= {"packing": ..., "lora_dropout": ...} | ({"beta": None} if flags["train_type"] == "full" else {})
     if flags["eval_steps"] == "never":
         flags["early_stopping"] = 0

@@ -75,13 +75,12 @@ ROLLOUTS |= {
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_both_phases_of_a_70b_grpo_step_stay_within_the_plan(llama):
-    flags = ROLLOUTS | {"random_weights": True, "precision": "bf16", "reward": "tests.support.rewards.low_tokens"}
+    flags = ROLLOUTS | {"random_weights": True, "precision": "bf16", "reward": "tests.grpo.rewards.low_tokens"}
     found = commands.on_the_fake_accelerator({"grpo": flags | {"tokenizer_name": str(llama)}})["grpo"]
     assert "error" not in found, found["error"]
     assert found["fits"]
     for phase in (found, found["training"]):
         tensors = sum(phase["planned"].values()) - phase["planned"].get("allocator_pools", FRAGMENTS)
-        print(phase)
         assert 0.85 * tensors < phase["traced"] + Machine(2, 2, 1, 1).context <= tensors
 
 

@@ -27,6 +27,8 @@ def reward_flags(given: TrlArguments, notes: list[str]) -> dict[str, Any]:
         raise UserError(f"--objective {given['objective']} contradicts the command grpo.", "Remove it.")
     if given.take("reward_model_name_or_path"):
         raise unsupported("reward_model_name_or_path", "Call that model in a function, and pass it to --reward_funcs")
+    if "max_length" in given:
+        raise unsupported("max_length with grpo", "Pass --max_prompt_length and --max_completion_length")
     if (loss := given.take("loss_type", str, "dapo")) not in LOSSES:
         raise unsupported(f"loss_type {loss}", f"Pass one of: {', '.join(LOSSES)}")
     if loss == "bnpo":

@@ -4,12 +4,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from fsdpqlora.data.chat.messages import Chat
+from fsdpqlora.data.chat.messages import Chat, ends_with_an_answer, role_of
 from fsdpqlora.data.columns.names import CHATS, COMPLETIONS, PROMPTS
 from fsdpqlora.data.formats.examples import NO_ANSWER, Example, Pair, SkippedRow
+from fsdpqlora.data.formats.parse_row import CHAT_AS_TEXT
 from fsdpqlora.data.prompts.parser import RETRIED_REASONS, AskingParser
-from fsdpqlora.data.readers.cells import is_empty
+from fsdpqlora.data.readers.cells import as_list, is_empty
 from fsdpqlora.data.readers.rows import BadRow, Row, plain_name
+from fsdpqlora.data.stats import NOT_ASKED
 from fsdpqlora.errors import short_list
 
 READ_BY_TRL = ("prompt", "tools", "chat_template_kwargs")
@@ -73,3 +75,32 @@ class PromptParser(AskingParser):
         if isinstance(example, Chat) and example.messages:
             return replace(example, messages=[*example.messages[:-1], {"role": "assistant", "content": NO_ANSWER}])
         return replace(example, completion="") if isinstance(example, Pair) else example
+
+
+class RewardPromptParser(PromptParser):
+    """Prefers an answer column to a chat's own last answer, which is then a solution that the model must not see."""
+
+    role_of_the_rest = NOT_ASKED
+
+    def example(self, row: Any) -> Example:
+        if not isinstance(row, dict):
+            return super().example(row)
+        if self._config.column_order == "trl" and ends_with_an_answer(_turns(row.get("prompt"))):
+            raise BadRow("bad message", "its prompt ends with an assistant's turn. Continuing a turn is not supported.")
+        answers = [name for name in row if plain_name(name) in COMPLETIONS and not self.columns.is_ignored(name)]
+        if answers or self.columns.names_the_answer:
+            chats = (*CHATS, *PROMPTS, plain_name(self._config.prompt_column or ""))
+            row = {name: _without_solution(cell) if plain_name(name) in chats else cell for name, cell in row.items()}
+        return super().example(row)
+
+
+def _turns(cell: Any) -> Any:
+    return as_list(cell, "the chat") if isinstance(cell, str) and CHAT_AS_TEXT.match(cell) else cell
+
+
+def _without_solution(cell: Any) -> Any:
+    """Cuts an answered chat after the user's last turn, because tool calls and their results give the answer away."""
+    if not ends_with_an_answer(turns := _turns(cell)):
+        return cell
+    asking = [at for at, turn in enumerate(turns) if role_of(turn) == "user"]
+    return turns[: asking[-1] + 1] if asking else cell

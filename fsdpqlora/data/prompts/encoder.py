@@ -15,7 +15,7 @@ from fsdpqlora.data.document import IGNORED, Document, hash64
 from fsdpqlora.data.encode import Advance, Encoder, Origin
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Tokens
 from fsdpqlora.data.formats.parse_row import ExampleParser
-from fsdpqlora.data.prompts.any_row import PromptParser
+from fsdpqlora.data.prompts.any_row import PromptParser, RewardPromptParser
 from fsdpqlora.data.prompts.parser import ANSWER_FLAGS, PROMPT_FLAGS, AskingEncoder
 from fsdpqlora.data.prompts.source_rows import source_rows
 from fsdpqlora.data.prompts.text_files import with_prompt_files
@@ -46,10 +46,8 @@ class PromptEncoder(AskingEncoder):
         explicit = self.explicit
         if not self.formats:  # a new run has no recorded flags that could be relaxed
             explicit = [flag for flag in (*PROMPT_FLAGS, *ANSWER_FLAGS) if is_non_default(config, flag)]
-        parser = PromptParser(replace(self, config=config, explicit=explicit), source.rows.format, stats.note)
-        if trains_on_prompts(self.config.objective):
-            parser.role_of_the_rest = "for rewards"
-        return parser
+        parser = RewardPromptParser if trains_on_prompts(self.config.objective) else PromptParser
+        return parser(replace(self, config=config, explicit=explicit), source.rows.format, stats.note)
 
     def prompt_of(self, example: Example, stats: DataStats, system: str | None = None) -> Tokens:
         """Returns the tokens before the example's last answer."""

@@ -82,16 +82,20 @@ class Rollouts:
             sampler = self._run.source.loaders[split].sampler
             prompts = list(spread_documents(sampler, FIXED_PROMPTS) if split == "train" else sampler.documents())
         groups: list[Group] = []
-        notes = self._notes()
+        notes = self._notes(step=0)  # a reward that is annealed must be the same in every measurement
         try:
             for first in range(0, world.broadcast(len(prompts)), PROMPTS_AT_ONCE):
                 groups += self._rewarded(prompts[first : first + PROMPTS_AT_ONCE], (split, first), notes)[0]
         except Diverged:
             return Measurement({REWARD: math.nan})
-        return world.run_on_main(lambda: measure(groups, notes.values))
+        found = world.run_on_main(lambda: measure(groups, notes.values))
+        if split != "train" and math.isnan(found.metrics[REWARD]):
+            cause = "No answer to a held-out prompt got a reward: each reward returned None, or no row has an answer."
+            raise CodeFailed(cause, "Check the rewards and the held-out rows.")
+        return found
 
-    def _notes(self) -> Notes:
-        return Notes(self._run.step, self._run.steps, self._settings["num_generations"])
+    def _notes(self, step: int) -> Notes:
+        return Notes(step, self._run.steps, self._settings["num_generations"])
 
     def _rewarded(self, prompts: list[Document], place: tuple[Any, int], notes: Notes | None = None) -> Rewarded:
         """`place` is where the prompts are in the data. It seeds the answers, so a resumed run samples the same."""
@@ -109,7 +113,7 @@ class Rollouts:
             when = f"After step {run.step:,}" if run.step else "Before any training,"
             fix = "Lower --lr." if run.step else "Check the model's weights, or pass --precision bf16 or fp32."
             raise Diverged(f"{when} the model's logits are not finite.", fix)
-        notes = notes or self._notes()
+        notes = notes or self._notes(run.step)
         run.watchdog.pause()  # a user's function may take long, as when it asks another model
         with run.world.together(CodeFailed):
             groups = run.rewards.score(prompts, completions, notes) if run.rewards else []
@@ -120,6 +124,8 @@ class Rollouts:
         run = self._run
         settings = self._settings
         by_group = advantages(groups, settings["scale_rewards"])
+        if not any(group.scored for group in groups):
+            log.warning(f"No answer of step {run.step + 1:,} got a reward.")
         trained = []
         for group, own in zip(groups, by_group, strict=True):
             answers = [

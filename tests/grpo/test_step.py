@@ -12,10 +12,10 @@ from fsdpqlora.config.sections import ObjectiveConfig
 from fsdpqlora.data.loader import Loader
 from fsdpqlora.objectives.grpo import Grpo
 from fsdpqlora.objectives.grpo.batches import Answer, Limits, split_answers
+from tests.grpo.rewards import MANY_ENDS, PROMPTS, Recorded, formula, step_by_trl, stop_often, write_prompts
 from tests.parity.test_families import ALONE, FLAT
 from tests.parity.test_moe import random_adapter, write_mixture
 from tests.support import oracle, toys
-from tests.support.rewards import MANY_ENDS, PROMPTS, Recorded, formula, step_by_trl, stop_often, write_prompts
 
 LR = 0.05
 SAMPLING = {"num_generations": 4, "max_new_tokens": 9}

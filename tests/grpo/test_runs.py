@@ -4,6 +4,7 @@ import math
 import os
 import re
 import signal
+import sqlite3
 import subprocess
 import time
 from functools import partial
@@ -18,12 +19,12 @@ from fsdpqlora.export.redact import public_copy
 from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.record import read_record
 from fsdpqlora.training.callbacks.reward_guard import Reward
+from tests.grpo.rewards import write_prompts
 from tests.support import commands, oracle, toys
 from tests.support.faults import Signalled
-from tests.support.rewards import write_prompts
 from tests.training.test_scores import logged, signalled_while_generating
 
-LOW = "tests.support.rewards.low_tokens"
+LOW = "tests.grpo.rewards.low_tokens"
 
 
 @pytest.fixture
@@ -39,9 +40,10 @@ def own(tmp_path, flags):
 
     def with_body(body):
         (tmp_path / "mine.py").write_text(
-            "from tests.support.rewards import low_tokens\n"
+            "from tests.grpo.rewards import low_tokens, steps_done\n"
             "def mine(completion_ids, serial, trainer_state, **more):\n"
-            f"    low, step = low_tokens(completion_ids), trainer_state.global_step\n    {body}\n"
+            f"    low, step = low_tokens(completion_ids), trainer_state.global_step\n"
+            f"    done = steps_done({str(tmp_path / 'run')!r})\n    {body}\n"
         )
         return flags | {"reward": f"{tmp_path}/mine.py:mine", "output_dir": tmp_path / "run"}
 
@@ -69,15 +71,15 @@ def test_the_reward_rises_and_is_shown_everywhere(train, as_json, flags, tmp_pat
     flags |= {"reward_weights": [2, -0.1]}
     with pytest.raises(UserError, match="2 numbers for 1 reward"):
         train(**flags)
-    flags |= {"max_steps": 8, "lr": 2e-2, "rows_per_step": 6, "eval_dataset": flags["dataset"]}
+    flags |= {"max_steps": 16, "lr": 2e-2, "rows_per_step": 6, "eval_dataset": flags["dataset"]}
     run = train(toys.TWO, partial(fsdpqlora.train, rewards=[length]), **flags)
     record = run.record
     assert record["eval_reward"] > record["first_eval_reward"] + 0.4 and record["config"]["objective"] == "grpo"
     assert read_record(run.folder / "best").extra["eval_reward"] == max(logged(run, "eval_reward").values())
     assert {"reward/low_tokens", "reward/length", "no_signal", "cut_off", "calls"} <= run.steps[0].keys()
-    assert "step 8/8  reward " in run.output and "loss" not in run.output.replace(str(tmp_path), "")
+    assert "step 16/16  reward " in run.output and "loss" not in run.output.replace(str(tmp_path), "")
     kept = rollouts(run)
-    assert [line["step"] for line in kept] == [step for step in range(1, 9) for _ in range(4)]
+    assert [line["step"] for line in kept] == [step for step in range(1, 17) for _ in range(4)]
     for line in kept:
         assert line["reward"] == pytest.approx(2 * line["reward/low_tokens"] - 0.1 * (line["reward/length"] or 0))
         assert line["row"].endswith(f"line {line['number'] + 1}")
@@ -174,6 +176,11 @@ def test_a_record_does_not_run_a_rewards_code(train, own, capsys, tmp_path):
     assert main(["eval", str(run.folder), f"--device={toys.DEVICE}"]) == 0
     assert "mine, which is code and is left out" in capsys.readouterr().err
     assert main(["plan", f"--config={run.folder}/run.json"]) == 0
+    toys.write_jsonl(tmp_path / "answers.jsonl", [{"prompt": f"q{n}", "completion": "a"} for n in range(5)])
+    next_stage = {"objective": "sft", "init_adapter": run.folder, "dataset": tmp_path / "answers.jsonl"}
+    next_stage |= {"config": run.folder / "run.json", "output_dir": tmp_path / "next"}
+    assert main(["train", *commands.as_flags(**next_stage)]) == 0
+    assert read_record(tmp_path / "next").config.reward is None
 
 
 @pytest.mark.slow
@@ -194,7 +201,7 @@ def test_a_table_needs_only_a_metric_and_eval_then_asks_the_same_rows(train, as_
 
 @pytest.mark.slow
 def test_the_held_out_reward_chooses_best_and_stops_the_run(train, own, flags):
-    scripted = own("return [each / 100 + [0, 1, 3, 2, 2.5, 9][step] for each in low]")
+    scripted = own("return [each / 100 + [0, 1, 3, 2, 2.5, 9][done] for each in low]")
     run = train(**scripted | {"eval_dataset": flags["dataset"], "eval_samples": 1, "early_stopping": 2, "max_steps": 5})
     assert run.record["steps"] == 4 and read_record(run.folder / "best").steps == 2
     assert "eval_reward has not improved in 2 evaluations since step 2" in run.output
@@ -203,7 +210,7 @@ def test_the_held_out_reward_chooses_best_and_stops_the_run(train, own, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_held_out", [True, False])
 def test_a_collapsed_reward_is_no_result(train, own, flags, is_held_out):
-    collapsing = own("return low if step < 2 else [0.0] * len(low)") | {"save_steps": 1, "max_steps": 6}
+    collapsing = own("return low if done < 2 else [0.0] * len(low)") | {"save_steps": 1, "max_steps": 6}
     collapsing |= {"eval_dataset": flags["dataset"]} if is_held_out else {}
     prompts = "the held-out prompts" if is_held_out else "a sample of the training prompts"
     with pytest.raises(UserError, match=f"After step 6 the reward on {prompts} is 0, against 0.[456].*last good state"):
@@ -211,6 +218,32 @@ def test_a_collapsed_reward_is_no_result(train, own, flags, is_held_out):
     folder = collapsing["output_dir"]
     assert not (folder / "adapter_model.safetensors").exists() and not (folder / "checkpoints/step-5").exists()
     assert train(**collapsing, check_divergence=False).record["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_an_annealed_reward_is_no_collapse(train, own, flags):
+    annealed = own("return [each * (1 - step / trainer_state.max_steps) for each in low]")
+    run = train(**annealed | {"lr": 1e-9, "max_steps": 4, "eval_dataset": flags["dataset"]})
+    assert run.record["eval_reward"] == run.record["first_eval_reward"] > 2 * run.steps[-1]["reward"]
+
+
+@pytest.mark.slow
+def test_an_evaluation_without_any_reward_saves_and_stops(train, own, flags):
+    evaluated = {"eval_dataset": flags["dataset"], "eval_steps": 2}
+    with pytest.raises(UserError, match=r"(?s)No answer to a held-out prompt got a reward.*Step 2 is saved"):
+        train(toys.TWO, **own("return [None] * len(low) if done else low") | evaluated)
+    run = train(**own("return low") | evaluated)
+    assert "Resuming after step 2" in run.output and run.record["eval_reward"] > 0 and run.adapter
+
+
+@pytest.mark.slow
+def test_a_database_that_only_a_metric_reads_may_come_and_go(train, flags, tmp_path):
+    sqlite3.connect(tmp_path / "rows.db").executescript("create table t (a)").connection.close()
+    rows = toys.write_jsonl(tmp_path / "sql.jsonl", [{"prompt": f"q{n}", "answer": f"select {n}"} for n in range(3)])
+    flags |= {"dataset": rows, "eval_dataset": rows, "output_dir": tmp_path / "run"}
+    train(**flags | {"max_steps": 1})
+    assert "eval_sql" in train(**flags, metric="sql", database=tmp_path / "rows.db").record
+    assert train(**flags | {"max_steps": 3}, metric="none").record["config"]["database"] is None
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,12 @@ def mean_token(completion_ids):
     return [statistics.fmean(ids) / 258 for ids in completion_ids]
 
 
+def steps_done(folder):
+    """Lets a reward stand in for weights that change. An evaluation's `global_step` is always 0."""
+    path = Path(folder, "rollouts.jsonl")
+    return max((line["step"] for line in toys.read_jsonl(path)), default=0) if path.exists() else 0
+
+
 @dataclass
 class Recorded:
     """Rewards as `arbitrary` does, and appends each call's answers to a file."""

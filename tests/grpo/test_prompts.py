@@ -1,8 +1,11 @@
 """Rows as prompts for a reward."""
 
+import json
+
 import pytest
 
 from fsdpqlora import Config, UserError
+from fsdpqlora.cli import main
 from fsdpqlora.data.prompts.encoder import row_of
 from fsdpqlora.distributed.world import OneProcess
 from fsdpqlora.training.resolve import resolve
@@ -57,6 +60,17 @@ def asked(data):
         ({"messages": said("q"), "context": "c"}, {}, "[u]c\n\nq[a]", None),
         ({"messages": said("q", "a", "r")}, {}, "[u]q[a]a</s>[u]r[a]", None),
         ({"messages": said("q", "a", "r", "b")}, {}, "[u]q[a]a</s>[u]r[a]", "b"),
+        ({"messages": said("q", "so 8"), "answer": "2"}, {}, "[u]q[a]", "2"),
+        ({"messages": json.dumps(said("q", "so 8")), "answer": "2"}, {}, "[u]q[a]", "2"),
+        ({"messages": said("q", "so 8"), "answer": "2"}, {"ignore_columns": "answer"}, "[u]q[a]", "so 8"),
+        (
+            {"messages": said("q", "a", "r", "so 8"), "gold": "2"},
+            {"completion_column": "gold"},
+            "[u]q[a]a</s>[u]r[a]",
+            "2",
+        ),
+        ({"messages": said("q", "so 8"), "problem": "q", "solution": "long", "answer": "2"}, {}, "[u]q[a]", None),
+        ({"prompt": said("q", "so 8"), "answer": "2"}, {}, "[u]q[a]", "2"),
         ({"prompt": "q", "chosen": "good", "rejected": "bad"}, {}, "[u]q[a]", "good"),
         ({"a": 2, "b": 3}, {"prompt_template": "{{ a }}+{{ b }}"}, "[u]2+3[a]", None),
         ({"prompt": "q", "context": "c", "answer": "4"}, {"column_order": "trl", "prompt_format": "trl"}, "q", "4"),
@@ -97,12 +111,19 @@ def test_files_of_prompts_alone(read, name, text, streaming):
         ([{"question": "q", "text": "a passage", "answer": "a"}], {}, "several ways"),
         ([{"prompt": "q", "answer": "a"}], {"completion_column": "anwser"}, "Did you mean answer"),
         ([{"prompt": "q"}, {"prompt": "", "level": 2}], {}, "line 2: prompt is blank"),
+        ([{"prompt": said("q", "Let me")}], {"column_order": "trl"}, "Continuing a turn is not supported"),
         ([{"prompt": "q" * 200}], {}, "--context_length of 127"),
     ],
 )
 def test_what_is_refused(read, rows, flags, cause):
     with pytest.raises(UserError, match=cause):
         read(rows, **flags)
+
+
+def test_a_column_that_the_model_does_not_see_is_named(llama, tmp_path, capsys):
+    rows = toys.write_jsonl(tmp_path / "rows.jsonl", [{"question": "What is it?", "snippet": "f()", "answer": "4"}])
+    assert main(["data", f"--model_name={llama}", f"--dataset={rows}", "--reward=number"]) == 0
+    assert "columns not in the prompt: snippet" in "".join(capsys.readouterr())
 
 
 def test_a_long_prompt_is_left_out_and_never_cut(read):
