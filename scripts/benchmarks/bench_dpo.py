@@ -19,7 +19,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from scripts.benchmarks.bench_peer import Case, import_libraries, on_gpu, peer_model, with_fp32_adapters
+from scripts.benchmarks.bench_peer import (
+    Case,
+    import_libraries,
+    on_gpu,
+    peer_model,
+    time_optimizer_steps,
+    with_fp32_adapters,
+)
 
 Pairs = list[dict[str, str]]
 LR = 1e-5
@@ -88,17 +95,9 @@ def measure(name: str, rows: Pairs, arguments: argparse.Namespace) -> tuple[floa
     side = name.partition("-")[0]
     import_libraries(Case(side, None))
     import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     starts: list[float] = []
-    ends: list[float] = []
-
-    def note_the_end(*_: object) -> None:
-        if on_gpu():
-            torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-
-    register_optimizer_step_post_hook(note_the_end)
+    ends = time_optimizer_steps()
     train = train_ours if side == "ours" else train_peer
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         train(name, rows, arguments, Path(folder), lambda: starts.append(time.perf_counter()))

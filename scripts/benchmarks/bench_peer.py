@@ -141,16 +141,8 @@ def train_peer(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
 def measure(case: Case, model: str, rows: Rows, arguments: argparse.Namespace) -> tuple[list[float], float, str]:
     """Returns each timed step's tokens/s, the peak in GiB, and the device's name."""
     import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    ends = []
-
-    def note_the_end(*_: object) -> None:
-        if on_gpu():
-            torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-
-    register_optimizer_step_post_hook(note_the_end)
+    ends = time_optimizer_steps()
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         (train_ours if case.side == "ours" else train_peer)(case, model, rows, arguments, Path(folder))
     size = arguments.rows_per_step
@@ -161,6 +153,22 @@ def measure(case: Case, model: str, rows: Rows, arguments: argparse.Namespace) -
     if on_gpu():
         return speeds, torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
     return speeds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, f"{torch.get_num_threads()} CPU threads"
+
+
+def time_optimizer_steps() -> list[float]:
+    """Returns a list that gets the time at which each optimizer step ends."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    ends: list[float] = []
+
+    def note_the_end(*_: object) -> None:
+        if on_gpu():
+            torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+
+    register_optimizer_step_post_hook(note_the_end)
+    return ends
 
 
 def on_gpu() -> bool:

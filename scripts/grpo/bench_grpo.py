@@ -12,7 +12,6 @@ import random
 import resource
 import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import pairwise
@@ -21,7 +20,14 @@ from typing import Any
 from unittest.mock import patch
 
 from scripts.benchmarks.bench_dpo import WORDS
-from scripts.benchmarks.bench_peer import Case, import_libraries, on_gpu, peer_model, with_fp32_adapters
+from scripts.benchmarks.bench_peer import (
+    Case,
+    import_libraries,
+    on_gpu,
+    peer_model,
+    time_optimizer_steps,
+    with_fp32_adapters,
+)
 
 Prompts = list[dict[str, str]]
 LR = 1e-6
@@ -95,16 +101,8 @@ def measure(name: str, rows: Prompts, arguments: argparse.Namespace) -> tuple[fl
     side = name.partition("-")[0]
     import_libraries(Case(side, None))
     import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    ends: list[float] = []
-
-    def note_the_end(*_: object) -> None:
-        if on_gpu():
-            torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-
-    register_optimizer_step_post_hook(note_the_end)
+    ends = time_optimizer_steps()
     train = train_ours if side == "ours" else train_peer
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         train(name, rows, arguments, Path(folder))

@@ -142,6 +142,7 @@ def test_a_trial_without_a_signal_shows_answers_and_leaves_no_run_to_resume(trai
 def test_a_later_batch_may_pass_the_trial_and_a_step_without_a_signal_has_no_gradient(train, own):
     run = train(toys.TWO, **own("return [each * (number > 2) for each, number in zip(low, serial)]"))
     assert [(step["no_signal"], step["grad_norm"] > 0) for step in run.steps] == [(1, False), (0, True)]
+    assert ["logprob_gap" in step for step in run.steps] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,9 @@ class Grpo(Objective):
     def means(self, sums: dict[str, float], normalizer: float) -> dict[str, float]:
         means = super().means(sums, normalizer)
         del means["trained_tokens"]
-        tokens = sums["trained_tokens"] or float("nan")
-        return means | {name: sums[name] / tokens for name in ("logprob_gap", "kl") if name in sums}
+        by_token = [name for name in ("logprob_gap", "kl") if means.pop(name, None) is not None]
+        tokens = sums["trained_tokens"]  # 0 in a step without a signal
+        return means | {name: sums[name] / tokens for name in by_token if tokens}
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from fsdpqlora.extensions.user_code import Function
 from fsdpqlora.generation.prompts import Prompter
 from fsdpqlora.generation.request import Completion
 from fsdpqlora.generation.streaming import answer_fields
-from fsdpqlora.metrics.base import Notes, Sample, Score
+from fsdpqlora.metrics.base import Notes, Sample, Score, Scores
 from fsdpqlora.metrics.selection import make_metric, prepare_named
 from fsdpqlora.objectives.grpo.groups import Group
 from fsdpqlora.system.logging import log
@@ -63,7 +63,10 @@ class Rewards:
             for number, completion in enumerate(completions)
         ]
         notes = replace(notes, columns={})
-        parts = {metric.name: metric.score(samples, notes) for metric in self._metrics}
+        parts: Scores = {
+            metric.name: [None if score is None else float(score) for score in metric.score(samples, notes)]
+            for metric in self._metrics
+        }
         rewards = list(map(self._weighted_sum, zip(*parts.values(), strict=True)))
         groups = []
         for own in (slice(first, first + size) for first in range(0, len(samples), size)):
