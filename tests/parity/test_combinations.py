@@ -105,6 +105,14 @@ def pairs_in(case):
     }
 
 
+def can_both_have_an_effect(one, other):
+    """Settings of two objectives cannot."""
+    if one not in NEEDS or other not in NEEDS:
+        return True
+    (name, values), (others_name, others_values) = NEEDS[one], NEEDS[other]
+    return name != others_name or not set(values).isdisjoint(others_values)
+
+
 def covering_cases(seed):
     """Each is the best of some random ones that hold a pair which is still missing."""
     chance, cases = random.Random(seed), []
@@ -112,6 +120,7 @@ def covering_cases(seed):
         pair
         for names in combinations(SETTINGS, 2)
         for pair in product(*([(name, value) for value in SETTINGS[name]] for name in names))
+        if can_both_have_an_effect(*pair)
     }
     while missing:
         held = dict(min(missing, key=lambda pair: ([list(SETTINGS).index(name) for name, _ in pair], str(pair))))
