@@ -199,7 +199,7 @@ def test_wrong_arguments_are_refused_before_any_rank_starts(llama, rows_file, tm
         ({"callbacks": [type("C", (Callback,), {"on_epoch_end": print})()]}, "C.on_epoch_end would never be called"),
         ({"callbacks": [type("C", (Callback,), {"on_save": lambda self, args, state, control: 0})()]}, "only `self`"),
         ({"objective": "dpo"}, r"Config\(objective"),
-        ({"metrics": [lambda: 1, lambda: 2]}, "Two metrics are called lambda"),
+        ({"metrics": [lambda: 1, lambda: 2]}, "Two functions are called lambda"),
         ({"callbacks": [locked]}, "cannot be sent to the ranks"),
     ):
         with pytest.raises(UserError, match=cause):
