@@ -142,7 +142,8 @@ def _entry_folder(sources: list[DataSource], encoder: Encoder, select_key: Any) 
     parts: list[Any] = [contents, [(repr(source.rows), source.samples) for source in sources], select_key]
     parts += [type(encoder).__name__, encoder.context_length, encoder.vocab_size, encoder.stop_ids]
     parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in UNHASHED_FLAGS]
-    parts += [version("transformers"), *(file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py")))]
+    parts.append(version("transformers"))
+    parts += [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]
     if tokenizer is not None:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         template = encoder.template.source if config.chat_template else tokenizer.chat_template
