@@ -5,26 +5,26 @@ step, so it includes the reference however a side computes it. All rows are equa
 """
 
 import argparse
-import json
-import multiprocessing
 import os
 import random
-import resource
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from scripts.benchmarks.bench_peer import (
     Case,
+    compare_speeds,
     import_libraries,
     on_gpu,
+    peak_gib,
     peer_model,
     time_optimizer_steps,
+    train_in_this_process,
     with_fp32_adapters,
 )
 
@@ -41,30 +41,15 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def train_ours(name: str, rows: Pairs, arguments: argparse.Namespace, folder: Path, start: Callable[[], None]) -> None:
-    import torch.distributed as dist
-
-    import fsdpqlora
     from fsdpqlora.objectives.dpo import Dpo
 
     def timed(*given: Any, setup: Any = Dpo.setup) -> None:
         start()
         setup(*given)
 
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    backend = "cpu:gloo,cuda:nccl" if on_gpu() else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)  # so it trains in this process
-    config = fsdpqlora.Config(
-        model_name=arguments.model_name,
-        dataset=str(folder / "rows.jsonl"),
-        output_dir=str(folder / "run"),
-        save_model=False,
-        rows_per_step=arguments.pairs_per_step,
-        lr=LR,
-        **CASES[name],
-    )
     with patch.object(Dpo, "setup", timed):
-        fsdpqlora.train(config)
-    dist.destroy_process_group()
+        flags = {"model_name": arguments.model_name, "rows_per_step": arguments.pairs_per_step, "lr": LR}
+        train_in_this_process(rows, folder, **flags, **CASES[name])
 
 
 def train_peer(name: str, rows: Pairs, arguments: argparse.Namespace, folder: Path, start: Callable[[], None]) -> None:
@@ -94,15 +79,13 @@ def measure(name: str, rows: Pairs, arguments: argparse.Namespace) -> tuple[floa
     """Returns the pairs a second, and the peak in GiB."""
     side = name.partition("-")[0]
     import_libraries(Case(side, None))
-    import torch
 
     starts: list[float] = []
     ends = time_optimizer_steps()
     train = train_ours if side == "ours" else train_peer
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         train(name, rows, arguments, Path(folder), lambda: starts.append(time.perf_counter()))
-    peak = torch.cuda.max_memory_allocated() if on_gpu() else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return len(rows) / (ends[-1] - starts[0]), peak / 2**30
+    return len(rows) / (ends[-1] - starts[0]), peak_gib()
 
 
 def make_pairs(count: int, length: int) -> Pairs:
@@ -124,14 +107,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     arguments = parser.parse_args()
     rows = make_pairs(arguments.steps * arguments.pairs_per_step, arguments.length)
-    speeds = {}
-    for name in arguments.cases:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            speeds[name], peak = worker.submit(measure, name, rows, arguments).result()
-        print(f"{name:<22}{speeds[name]:>8.3f} pairs/s{peak:>8.2f} GiB", flush=True)
-    peers = [speed for name, speed in speeds.items() if name.startswith("peer")]
-    if peers and "ours-default" in speeds:
-        print(f"RESULT our defaults against the peer's best: {speeds['ours-default'] / max(peers):.2f} times the peer")
+    compare_speeds(arguments.cases, partial(measure, rows=rows, arguments=arguments), "pairs/s")
 
 
 if __name__ == "__main__":

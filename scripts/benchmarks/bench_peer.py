@@ -15,6 +15,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
@@ -52,20 +53,27 @@ RATIOS = {
 }
 
 
-def train_ours(case: Case, model: str, rows: Rows, arguments: argparse.Namespace, folder: Path) -> None:
+def train_in_this_process(rows: Sequence[object], folder: Path, rewards: Sequence[Any] = (), **flags: Any) -> None:
+    """Trains on one rank that is this process, so that the clock's hooks and the peak memory see it."""
     import torch.distributed as dist
 
     import fsdpqlora
 
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    dataset = folder / "rows.jsonl"
+    dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
     backend = "cpu:gloo,cuda:nccl" if on_gpu() else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)  # so it trains in this process
-    config = fsdpqlora.Config(
+    dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+    config = fsdpqlora.Config(dataset=str(dataset), output_dir=str(folder / "run"), save_model=False, **flags)
+    fsdpqlora.train(config, rewards=rewards)
+    dist.destroy_process_group()
+
+
+def train_ours(case: Case, model: str, rows: Rows, arguments: argparse.Namespace, folder: Path) -> None:
+    train_in_this_process(
+        rows,
+        folder,
         model_name=model,
-        dataset=str(folder / "rows.jsonl"),
-        output_dir=str(folder / "run"),
         shuffle=False,
-        save_model=False,
         rows_per_step=arguments.rows_per_step,
         batch_size=1 if case.one_row_at_a_time else arguments.rows_per_step,
         use_gradient_checkpointing=case.recomputes or "auto",
@@ -76,8 +84,6 @@ def train_ours(case: Case, model: str, rows: Rows, arguments: argparse.Namespace
         lr=LR,
         lr_scheduler="constant",
     )
-    fsdpqlora.train(config)
-    dist.destroy_process_group()
 
 
 def peer_model(name: str) -> Any:
@@ -150,9 +156,27 @@ def measure(case: Case, model: str, rows: Rows, arguments: argparse.Namespace) -
     steps = [rows[first : first + size] for first in range(WARM_UP_STEPS * size, len(rows), size)]
     tokens = [sum(len(row["input_ids"]) for row in step) for step in steps]
     speeds = [count / (end - start) for count, start, end in zip(tokens, ends[:-1], ends[1:], strict=True)]
+    return speeds, peak_gib(), torch.cuda.get_device_name() if on_gpu() else f"{torch.get_num_threads()} CPU threads"
+
+
+def peak_gib() -> float:
+    import torch
+
     if on_gpu():
-        return speeds, torch.cuda.max_memory_allocated() / 2**30, torch.cuda.get_device_name()
-    return speeds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, f"{torch.get_num_threads()} CPU threads"
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def compare_speeds(cases: list[str], measure_case: Callable[[str], tuple[float, float]], unit: str) -> None:
+    """Runs each case in a process of its own. `measure_case` returns the case's speed and its peak in GiB."""
+    speeds = {}
+    for name in cases:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            speeds[name], peak = worker.submit(measure_case, name).result()
+        print(f"{name:<22}{speeds[name]:>8.3f} {unit}{peak:>8.2f} GiB", flush=True)
+    peers = [speed for name, speed in speeds.items() if name.startswith("peer")]
+    if peers and "ours-default" in speeds:
+        print(f"RESULT our defaults against the peer's best: {speeds['ours-default'] / max(peers):.2f} times the peer")
 
 
 def time_optimizer_steps() -> list[float]:

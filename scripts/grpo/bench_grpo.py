@@ -5,15 +5,12 @@ end an answer, so TRL has no padding. Every group has a signal, so fsdpqlora ski
 """
 
 import argparse
-import json
-import multiprocessing
 import os
 import random
-import resource
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -22,10 +19,13 @@ from unittest.mock import patch
 from scripts.benchmarks.bench_dpo import WORDS
 from scripts.benchmarks.bench_peer import (
     Case,
+    compare_speeds,
     import_libraries,
     on_gpu,
+    peak_gib,
     peer_model,
     time_optimizer_steps,
+    train_in_this_process,
     with_fp32_adapters,
 )
 
@@ -45,29 +45,21 @@ def by_place(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def train_ours(name: str, rows: Prompts, arguments: argparse.Namespace, folder: Path) -> None:
-    import torch.distributed as dist
 
-    import fsdpqlora
-
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    backend = "cpu:gloo,cuda:nccl" if on_gpu() else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)  # so it trains in this process
-    config = fsdpqlora.Config(
-        model_name=arguments.model_name,
-        dataset=str(folder / "rows.jsonl"),
-        prompt_format="raw",
-        output_dir=str(folder / "run"),
-        save_model=False,
-        check_divergence=False,  # it samples before the first step and after the last, which are not timed
-        rows_per_step=arguments.prompts_per_step,
-        num_generations=arguments.num_generations,
-        max_new_tokens=arguments.answer_tokens,
-        lr=LR,
-        **CASES[name],
-    )
     with patch("fsdpqlora.training.setup.stop_tokens", lambda *_: []):
-        fsdpqlora.train(config, rewards=[by_place])
-    dist.destroy_process_group()
+        train_in_this_process(
+            rows,
+            folder,
+            rewards=[by_place],
+            model_name=arguments.model_name,
+            prompt_format="raw",
+            check_divergence=False,  # it samples before the first step and after the last, which are not timed
+            rows_per_step=arguments.prompts_per_step,
+            num_generations=arguments.num_generations,
+            max_new_tokens=arguments.answer_tokens,
+            lr=LR,
+            **CASES[name],
+        )
 
 
 def train_peer(name: str, rows: Prompts, arguments: argparse.Namespace, folder: Path) -> None:
@@ -97,19 +89,17 @@ def train_peer(name: str, rows: Prompts, arguments: argparse.Namespace, folder: 
 
 
 def measure(name: str, rows: Prompts, arguments: argparse.Namespace) -> tuple[float, float]:
-    """Returns a step's median seconds, and the peak in GiB."""
+    """Returns the steps a minute, from the median step, and the peak in GiB."""
     side = name.partition("-")[0]
     import_libraries(Case(side, None))
-    import torch
 
     ends = time_optimizer_steps()
     train = train_ours if side == "ours" else train_peer
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         train(name, rows, arguments, Path(folder))
     assert lengths == {arguments.answer_tokens}, lengths
-    peak = torch.cuda.max_memory_allocated() if on_gpu() else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     steps = pairwise(ends[-1 - arguments.steps :])  # a GPU's dry run takes optimizer steps too
-    return statistics.median(end - start for start, end in steps), peak / 2**30
+    return 60 / statistics.median(end - start for start, end in steps), peak_gib()
 
 
 def main() -> None:
@@ -128,14 +118,7 @@ def main() -> None:
         for _ in range((1 + arguments.steps) * arguments.prompts_per_step)
     )
     rows = [{"prompt": "".join(f" {word}" for word in words)} for words in texts]
-    seconds = {}
-    for name in arguments.cases:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            seconds[name], peak = worker.submit(measure, name, rows, arguments).result()
-        print(f"{name:<16}{seconds[name]:>8.2f} s a step{peak:>8.2f} GiB", flush=True)
-    peers = [value for name, value in seconds.items() if name.startswith("peer")]
-    if peers and "ours-default" in seconds:
-        print(f"RESULT our defaults against the peer's best: {min(peers) / seconds['ours-default']:.2f} times the peer")
+    compare_speeds(arguments.cases, partial(measure, rows=rows, arguments=arguments), "steps/min")
 
 
 if __name__ == "__main__":
