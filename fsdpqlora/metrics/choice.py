@@ -11,11 +11,12 @@ from typing import NamedTuple
 import regex  # type: ignore[import-untyped]
 
 from fsdpqlora.metrics.base import Comparison, Sample
-from fsdpqlora.metrics.number import are_numbers
+from fsdpqlora.metrics.number import are_numbers, last_number
 from fsdpqlora.metrics.text import UNSPACED
 
 MAX_CLASSES = 100
 MAX_NUMBERED_CLASSES = 10
+LABEL_NUMBERS = range(-1, 11)  # other numbers are quantities, as in `3 + 9 = 12`, which `number` reads better
 MAX_CLASS_CHARACTERS = 60
 UNCLEAR = "(no single option)"
 LETTERS = ascii_uppercase[:10]
@@ -92,8 +93,11 @@ def are_classes(expected: Sequence[str], prompts: Sequence[str]) -> bool:
     """Returns whether the texts are a few classes that repeat, or each is one of its prompt's options."""
     if all(option_meant(text, _options_in(prompt)) for text, prompt in zip(expected, prompts, strict=True)):
         return all(len(text.splitlines()) == 1 for text in expected)
+    is_numbered = are_numbers(expected)
+    if is_numbered and not all(last_number(text) in LABEL_NUMBERS for text in expected):
+        return False
     count = len(set(map(_plain, expected)))
-    most = MAX_NUMBERED_CLASSES if are_numbers(expected) else MAX_CLASSES
+    most = MAX_NUMBERED_CLASSES if is_numbered else MAX_CLASSES
     repeats = 1 < count <= min(most, len(expected) / 2)
     return all(map(_letter, expected)) or (repeats and all(map(_is_a_class, expected)))
 
