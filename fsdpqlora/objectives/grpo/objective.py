@@ -68,11 +68,13 @@ class Grpo(Objective):
         return divisors[self.settings["grpo_loss"]]
 
     def means(self, sums: dict[str, float], normalizer: float) -> dict[str, float]:
-        means = super().means(sums, normalizer)
-        del means["trained_tokens"]
-        by_token = [name for name in ("logprob_gap", "kl") if means.pop(name, None) is not None]
-        tokens = sums["trained_tokens"]  # 0 in a step without a signal
-        return means | {name: sums[name] / tokens for name in by_token if tokens}
+        by_token = ("logprob_gap", "kl")
+        others = {name: value for name, value in sums.items() if name not in by_token}
+        tokens = others.pop("trained_tokens")  # 0 in a step without a signal
+        means = super().means(others, normalizer)
+        if tokens:
+            means |= {name: sums[name] / tokens for name in by_token if name in sums}
+        return means
 
     @property
     def files(self) -> tuple[str, ...]:
