@@ -55,13 +55,15 @@ RATIOS = {
 
 def train_in_this_process(rows: Sequence[object], folder: Path, rewards: Sequence[Any] = (), **flags: Any) -> None:
     """Trains on one rank that is this process, so that the clock's hooks and the peak memory see it."""
+    import torch
     import torch.distributed as dist
 
     import fsdpqlora
+    from fsdpqlora.distributed.rendezvous import backend_for
 
     dataset = folder / "rows.jsonl"
     dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    backend = "cpu:gloo,cuda:nccl" if on_gpu() else "gloo"
+    backend = backend_for(torch.device("cuda" if on_gpu() else "cpu"))
     dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
     config = fsdpqlora.Config(dataset=str(dataset), output_dir=str(folder / "run"), save_model=False, **flags)
     fsdpqlora.train(config, rewards=rewards)

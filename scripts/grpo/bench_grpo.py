@@ -45,7 +45,6 @@ def by_place(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def train_ours(name: str, rows: Prompts, arguments: argparse.Namespace, folder: Path) -> None:
-
     with patch("fsdpqlora.training.setup.stop_tokens", lambda *_: []):
         train_in_this_process(
             rows,
