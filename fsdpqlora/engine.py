@@ -54,7 +54,7 @@ def run(config: Config, world: World, code: UserCode = NO_CODE) -> RunRecord:
         if resume and job.steps > resume.record.steps and resume.record.status == "finished":
             warn_of_inherited_lr(config, job.flags, job.steps)
         checkpoint = world.run_on_main(lambda: find_checkpoint(folder)) if resume else None
-        names = world.run_on_main(lambda: result_names(job.spec) if config.save_model else [])
+        names = world.run_on_main(lambda: result_names(job.spec, bool(job.image_tokens)) if config.save_model else [])
         step = checkpoint.state["step"] if checkpoint else 0
         world.run_on_main(lambda: folder.check_names_are_free(job.trainer, names, job.objective.files, step))
 
@@ -78,6 +78,7 @@ def run(config: Config, world: World, code: UserCode = NO_CODE) -> RunRecord:
         log.info(announcement(record, job.steps))
 
         started = time.perf_counter()
+        model.image_feeder = job.image_feeder(model.stored, world)
         parallelize_and_load(model, plan.policy, world)
         world.run_on_main(lambda: folder.update(load_seconds=time.perf_counter() - started))
         with ExitStack() as training:

@@ -1,5 +1,6 @@
 """Loads a saved run for generating, as training would hold it. Every rank runs this code."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from fsdpqlora.generation.probe import probe_cache_mode
 from fsdpqlora.model.adapters.trainable_tokens import mean_init_untrained_rows
 from fsdpqlora.model.build import assemble, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
+from fsdpqlora.model.images.probe import with_probed_images
+from fsdpqlora.model.images.supply import feeder_with_tower
 from fsdpqlora.model.quantization.apply import check_quantizer
 from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning.generation import Demand, GenerationPlan, plan_generation
@@ -35,6 +38,9 @@ def load_run(run: TrainedRun, demand: Demand, flags: MachineFlags, world: World)
     with world.together():
         check_quantizer(spec.config, world.device)
     demand = demand._replace(context=min(demand.context, spec.pretrained.max_positions or demand.context))
+    if demand.image_tokens:
+        spec = with_probed_images(spec, demand.image_tokens, world)
+        run = replace(run, spec=spec)
     machine = agree_on_machine(flags, world)
     mode = world.run_on_main(lambda: probe_cache_mode(spec))
     plan = world.run_on_main(lambda: plan_generation(spec, mode, demand, machine))
@@ -61,6 +67,7 @@ def load_run(run: TrainedRun, demand: Demand, flags: MachineFlags, world: World)
     model.freeze()
     # On the device that trained the run, its timings of the kernels still hold.
     model.use_kernels(kernels_for_model("auto", spec, model.weight_kinds, plan.limits.step_tokens, world, run.record))
+    model.image_feeder = feeder_with_tower(spec, stored, world) if spec.images else None
     parallelize_and_load(model, plan.policy, world)
     with torch.no_grad():
         for name, source in meta_model.token_rows.items():

@@ -18,11 +18,12 @@ ORDER = {
     "fsdpqlora": "__main__ > __init__ cli > api > commands > serving launcher > engine inference > training"
     " > planning evaluation > objectives > generation metrics > export > model > checkpoint > data weights"
     " > distributed > runs extensions > config > system > errors kernels",
-    "fsdpqlora.model": "runner > build > cache calibration select_kernels > spec > probe > causal_lm > parallel"
-    " > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
+    "fsdpqlora.model": "runner > build > images > cache calibration select_kernels > spec > probe > causal_lm"
+    " > parallel > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
     " > segment_sum",
     "fsdpqlora.data": "step_source > dataset loader > sampler > cache hold_out > mixing prompts > encode"
-    " > source_examples > tokenize cutting > formats > columns > chat stats > readers batch packing > document",
+    " > source_examples > tokenize cutting > formats > columns > chat stats batch packing"
+    " > document > images > readers",
     "fsdpqlora.kernels": "autotune cpu_backends fake > verify > dispatch > cpu gpu random_inputs > grouped_reference"
     " > reference int8_reference > dropout_mask quantized_weight",
 }

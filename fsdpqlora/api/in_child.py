@@ -3,15 +3,17 @@
 import json
 import os
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from fsdpqlora.commands.eval import evaluate
 from fsdpqlora.commands.generate import OPENING, open_run, request_for_row, take_sampling
 from fsdpqlora.commands.options import CHAT
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.summary import summary_json
 from fsdpqlora.extensions.user_code import Function
-from fsdpqlora.generation.prompts import Prompter, check_utf8, read_kwargs
+from fsdpqlora.generation.prompts import OpenImages, Prompter, check_utf8, image_opener, read_kwargs
 from fsdpqlora.generation.request import Request
 from fsdpqlora.generation.scheduling.scheduler import Scheduler, check_room
 from fsdpqlora.generation.streaming import read_answer
@@ -29,28 +31,31 @@ def answer_requests(connection: Connection, folder: str, options: dict[str, Any]
         ranks = RankFlags.take(options)
         run = open_run(**{flag: options[flag] for flag in OPENING})
         prompter = Prompter.for_run(run, read_kwargs(options["chat_template_kwargs"]))
+        open_images = image_opener(prompter, run, Path(folder))
         context = run.context_for(options["context_length"], CHAT["max_new_tokens"].default)
-        with open_scheduler(run, ranks, context) as scheduler:
+        with open_scheduler(run, ranks, context, image_tokens=run.image_tokens) as scheduler:
             connection.send({"result": None})
             while True:
                 try:
-                    connection.send({"result": _answers(scheduler, prompter, *connection.recv())})
+                    connection.send({"result": _answers(scheduler, prompter, open_images, *connection.recv())})
                 except UserError as error:
                     connection.send({"error": error.as_dict()})
                 except EOFError:
                     break
 
 
-def _answers(scheduler: Scheduler, prompter: Prompter, prompts: list[Any], settings: dict[str, Any]) -> list[str]:
+def _answers(
+    scheduler: Scheduler, prompter: Prompter, open_images: OpenImages, prompts: list[Any], settings: dict[str, Any]
+) -> list[str]:
     like = Request([], settings["max_new_tokens"], take_sampling(settings))
     requests = []
     for number, prompt in enumerate(prompts):
         try:
-            tokens = _encode(prompter, prompt, settings["system"])
+            tokens, images = _encode(prompter, open_images, prompt, settings["system"])
             check_room(tokens, scheduler.max_len)
         except UserError as error:
             raise UserError(f"Prompt {number + 1:,}: {error}") from None
-        requests.append(request_for_row(like, number, tokens))
+        requests.append(request_for_row(like, number, tokens, images))
     with Progress("Answering", len(requests)) as progress:
         completions = scheduler.complete_all(requests, progress.advance)
     if failure := next(filter(None, (completion.error for completion in completions)), None):
@@ -61,9 +66,12 @@ def _answers(scheduler: Scheduler, prompter: Prompter, prompts: list[Any], setti
     return [answer.text for answer in answers]
 
 
-def _encode(prompter: Prompter, prompt: str | list[dict[str, Any]], system: str | None) -> list[int]:
+def _encode(
+    prompter: Prompter, open_images: OpenImages, prompt: str | list[dict[str, Any]], system: str | None
+) -> tuple[list[int], list[Image]]:
     check_utf8("it", json.dumps([prompt, system], ensure_ascii=False, default=str))
     if isinstance(prompt, str):
-        return prompter.encode(prompt, None, system)
+        return prompter.encode(prompt, None, system), []
     has_system = system is None or prompt[0].get("role") == "system"
-    return prompter.encode_chat(prompt if has_system else [{"role": "system", "content": system}, *prompt], [], {})[0]
+    messages = prompt if has_system else [{"role": "system", "content": system}, *prompt]
+    return prompter.encode_chat(messages, [], {}, open_images)[:2]

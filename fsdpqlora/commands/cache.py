@@ -19,7 +19,7 @@ from fsdpqlora.system.signals import handling_stop_signals
 from fsdpqlora.weights.cache.listing import MANIFEST
 
 ACTIONS = ("list", "fill", "remove")
-KINDS = ("weights", "tokens", "rows")
+KINDS = ("weights", "tokens", "features", "rows")
 # These may be the only copy of a dataset that was passed from Python, which `eval` reads again.
 KEPT_BY_ALL = "rows"
 

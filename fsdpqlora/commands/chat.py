@@ -4,19 +4,23 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from fsdpqlora.commands.generate import open_run, take_sampling
+from fsdpqlora.data.images.image import Image, images_in
 from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.errors import UserError, counted
-from fsdpqlora.generation.prompts import Prompter, check_utf8, not_utf8, read_kwargs
+from fsdpqlora.generation.prompts import Prompter, check_utf8, image_opener, not_utf8, question, read_kwargs
 from fsdpqlora.generation.request import Request
 from fsdpqlora.generation.streaming import print_answer, read_answer
 from fsdpqlora.launcher.generation import RankFlags, open_scheduler
 from fsdpqlora.system.logging import console, log
 
 HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. End a line with \\ to continue it on the next"
+IMAGE_HELP = "/image PATH adds a picture to your next message"
 
 
 def main(
@@ -30,19 +34,28 @@ def main(
         run = open_run(**flags)
         prompter = Prompter.for_run(run, kwargs)
         prompter.encode("Hello", None, system)  # so that a mistake in --system shows before the model is loaded
-        with open_scheduler(run, ranks, run.context_for(context_length, max_new_tokens)) as scheduler:
-            log.info(HELP)
+        open_images = image_opener(prompter, run, Path.cwd())
+        context = run.context_for(context_length, max_new_tokens)
+        with open_scheduler(run, ranks, context, image_tokens=run.image_tokens) as scheduler:
+            log.info(f"{HELP}. {IMAGE_HELP}" if run.image_tokens else HELP)
             history: list[Row] = []
+            shown: list[Image] = []  # in the conversation so far
+            images: list[Image] = []  # for the next message
             for line in _messages():
                 if line == "/clear":
-                    history.clear()
+                    history, shown, images = [], [], []
                     continue
                 try:
-                    ids = _prompt_that_fits(prompter, scheduler.max_len, line, system, history, max_new_tokens)
+                    if line.split()[0] == "/image":
+                        images += open_images([line.removeprefix("/image").strip().strip("'\"")])
+                        continue
+                    own, images = images, []
+                    shown += own
+                    encode = partial(prompter.encode, line, None, system, images=own)
+                    ids = _prompt_that_fits(encode, scheduler.max_len, history, max_new_tokens)
+                    request = Request(ids, max_new_tokens, sampling, images=images_in(ids, shown))
                     with _noting_ctrl_c() as was_pressed:
-                        new = print_answer(
-                            scheduler, Request(ids, max_new_tokens, sampling), prompter, was_pressed
-                        ).tokens
+                        new = print_answer(scheduler, request, prompter, was_pressed).tokens
                 except UserError as error:
                     log.warning(str(error))
                     continue
@@ -53,7 +66,7 @@ def main(
                     print(f"(Cut off after {counted(len(new), 'token')}.)", file=sys.stderr)
                 reply = {"role": "assistant", "content": answer.text}
                 reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
-                history += [{"role": "user", "content": line}, reply | reasoning]
+                history += [question(line, own), reply | reasoning]
 
 
 @contextmanager
@@ -93,13 +106,13 @@ def _read_line(prompt: str) -> str:
 
 
 def _prompt_that_fits(
-    prompter: Prompter, max_len: int, line: str, system: str | None, history: list[Row], max_new_tokens: int
+    encode: Callable[[list[Row]], list[int]], max_len: int, history: list[Row], max_new_tokens: int
 ) -> list[int]:
     """Returns the prompt's tokens, after dropping as many of the oldest turns from `history` as the context needs."""
-    if len(prompter.encode(line, None, system)) >= max_len:
+    if len(encode([])) >= max_len:
         raise UserError("That message leaves the model no room to answer.", "Shorten it.")
     wanted = min(max_new_tokens, max_len / 2)
-    while max_len - len(ids := prompter.encode(line, None, system, history)) < wanted and history:
+    while max_len - len(ids := encode(history)) < wanted and history:
         del history[:2]
         log.warning("The conversation has filled the model's context, so its oldest turns are forgotten.")
     return ids

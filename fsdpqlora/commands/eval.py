@@ -22,6 +22,7 @@ from fsdpqlora.evaluation.summary import ANSWERS, REPORT, in_words, summary_json
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.extensions.user_code import Function
 from fsdpqlora.generation.prompts import read_kwargs
+from fsdpqlora.generation.request import most_image_tokens
 from fsdpqlora.launcher.generation import RankFlags, generation_ranks
 from fsdpqlora.runs.naming import output_root
 from fsdpqlora.system.atomic import atomic_write
@@ -117,7 +118,7 @@ def _results(
         for loaded in [*(baseline for baseline, owner in baselines.items() if not owner), *evaluators]:
             requests = loaded.requests(max_new_tokens)
             context = max(len(request.prompt) + request.max_new_tokens for request in requests)
-            ranks.load(loaded.trained_run, context, len(requests))
+            ranks.load(loaded.trained_run, context, len(requests), most_image_tokens(requests))
             for evaluator in [*(baseline for baseline, owner in baselines.items() if owner is loaded), loaded]:
                 log.info(f"Asking {evaluator.name} {counted(len(evaluator.questions.asked), 'prompt')}")
                 with ranks.generating(adapters=evaluator is loaded) as scheduler:

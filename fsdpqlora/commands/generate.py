@@ -3,18 +3,20 @@
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
 from fsdpqlora.config.flags import GENERATION_BATCH_SIZE
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.errors import UserError, counted
 from fsdpqlora.evaluation.answer_files import Journal, check_output, write_answers
 from fsdpqlora.evaluation.questions import reading_flags
 from fsdpqlora.evaluation.table_prompts import read_prompt_rows
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.generation.prompts import Prompter, check_utf8, read_kwargs
-from fsdpqlora.generation.request import Request, Sampling
+from fsdpqlora.generation.request import Request, Sampling, most_image_tokens
 from fsdpqlora.generation.scheduling.scheduler import check_room
 from fsdpqlora.generation.streaming import print_answer, read_answer
 from fsdpqlora.launcher.generation import RankFlags, open_scheduler
@@ -25,6 +27,7 @@ OPENING = ("run_dir", "model_name", "trust_remote_code", "before", "weight_cache
 
 def main(
     prompt: str | None,
+    image: str | list[str] | None,
     input: str | None,
     system: str | None,
     dataset: str | None,
@@ -42,6 +45,9 @@ def main(
         ranks = RankFlags.take(flags)
         like = Request([], max_new_tokens, take_sampling(flags))
         opening = {flag: flags.pop(flag) for flag in OPENING}
+        if image and dataset:
+            raise UserError("--image goes with --prompt.", "Give the table a column named image.")
+        prompt = "" if image and prompt is None else prompt  # as for a caption
         if (prompt is None) == (dataset is None):
             raise UserError("generate needs either --prompt or --dataset.", "See --help.")
         if prompt is not None:
@@ -51,7 +57,9 @@ def main(
                 raise UserError(f"--{given[0]} needs a --dataset.")
             run = open_run(**opening)
             prompter = Prompter.for_run(run, kwargs)
-            _answer_prompt(run, ranks, prompter, replace(like, prompt=prompter.encode(prompt, input, system)), as_json)
+            images = prompter.open_images([image] if isinstance(image, str) else image or [], Path.cwd())
+            request = replace(like, prompt=prompter.encode(prompt, input, system, images=images), images=images)
+            _answer_prompt(run, ranks, prompter, request, as_json)
             return
         if input is not None:
             raise UserError("--input goes with --prompt.", "Give the table a column named input.")
@@ -77,7 +85,8 @@ def open_run(
 
 def _answer_prompt(run: TrainedRun, ranks: RankFlags, prompter: Prompter, request: Request, as_json: bool) -> None:
     check_room(request.prompt, run.spec.pretrained.max_positions or math.inf)
-    with open_scheduler(run, ranks, len(request.prompt) + request.max_new_tokens, sequences=1) as scheduler:
+    context = len(request.prompt) + request.max_new_tokens
+    with open_scheduler(run, ranks, context, 1, most_image_tokens([request])) as scheduler:
         if as_json:
             ((_, completion),) = scheduler.complete([request])
         else:
@@ -104,7 +113,7 @@ def _answer_table(
     keys = [_key(settings, number, row.prompt) for number, row in enumerate(rows)]
     with Journal(path) as journal:
         waiting = {
-            key: request_for_row(like, number, row.prompt)
+            key: request_for_row(like, number, row.prompt, row.images)
             for number, (key, row) in enumerate(zip(keys, rows, strict=True))
             if row.prompt and key not in journal.answers
         }
@@ -125,7 +134,10 @@ def _answer_into(journal: Journal, waiting: dict[str, Request], run: TrainedRun,
     log.info(f"Answering {counted(len(keys), 'prompt')}. If this is stopped, the same command resumes")
     prompter = Prompter.for_reading(run)
     context = max(len(request.prompt) + request.max_new_tokens for request in waiting.values())
-    with open_scheduler(run, ranks, context, len(keys)) as scheduler, Progress("Answering", len(keys)) as progress:
+    with (
+        open_scheduler(run, ranks, context, len(keys), most_image_tokens(waiting.values())) as scheduler,
+        Progress("Answering", len(keys)) as progress,
+    ):
         for index, completion in scheduler.complete(waiting.values()):
             journal.add(
                 keys[index], read_answer(prompter, completion.request.prompt, completion.tokens, scheduler.ends)
@@ -133,11 +145,14 @@ def _answer_into(journal: Journal, waiting: dict[str, Request], run: TrainedRun,
             progress.advance()
 
 
-def request_for_row(like: Request, number: int, prompt: list[int]) -> Request:
+def request_for_row(like: Request, number: int, prompt: list[int], images: Sequence[Image]) -> Request:
     """Gives each row a seed of its own, so that equal prompts get different samples."""
     seed = like.sampling.seed
     return replace(
-        like, prompt=prompt, sampling=replace(like.sampling, seed=None if seed is None else seed + (number << 64))
+        like,
+        prompt=prompt,
+        images=images,
+        sampling=replace(like.sampling, seed=None if seed is None else seed + (number << 64)),
     )
 
 

@@ -81,7 +81,7 @@ CHAT = TEMPLATE | {
 READING = ["text_column", "prompt_column", "completion_column", "prompt_template", "completion_template"]
 READING += ["chosen_column", "rejected_column", "candidate_columns", "winner_column", "winner_values", "label_column"]
 READING += ["reasoning_column", "options_column", "filter", "ignore_columns", "check_columns", "column_names"]
-READING += ["prompt_format", "encoding", "on_bad_rows"]
+READING += ["prompt_format", "encoding", "fetch_images", "on_bad_rows"]
 TABLE = {
     "dataset_split": Option(str | None, None, "The split to use. Default: validation, else test, else train"),
     "dataset_samples": Option(Count | None, None, "Use only the first N examples. Default: all"),
@@ -89,6 +89,7 @@ TABLE = {
 }
 GENERATE = {
     "prompt": Option(str | None, None, "One prompt, which is formatted as in training. Default: none"),
+    "image": Option(Several | None, None, "Image files for --prompt to ask about, in order. Default: none"),
     "input": Option(str | None, None, "The value of the data's input column, or of sql's context. Default: none"),
     "dataset": Option(str | None, None, "A table of prompts to answer, in place of --prompt. Default: none"),
     "output": Option(str | None, None, "The new .jsonl or .csv file for --dataset's rows and answers. Default: none"),
@@ -153,7 +154,7 @@ COMMANDS = {
     "serve": Command("Serve a trained model through OpenAI's API", RUN | SERVE | RANKS | BATCH | CONTEXT, ()),
     "merge": Command("Export a trained model as a transformers model or a GGUF file", RUN | MERGE, ()),
     "cache": Command(
-        "List the cached models and tokens, fill the weight cache ahead of a run, or remove entries",
+        "List the cached models, tokens and image features, fill the weight cache ahead of a run, or remove entries",
         CACHE | JSON,
         (),
     ),

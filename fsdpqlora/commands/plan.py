@@ -50,6 +50,7 @@ from fsdpqlora.runs.naming import folder_of
 from fsdpqlora.runs.resume import ResumeState, inherit_flags
 from fsdpqlora.system.logging import console
 from fsdpqlora.system.resources import own_memory
+from fsdpqlora.training.images import with_run_images
 from fsdpqlora.training.resolve import resolve
 from fsdpqlora.training.scoring import planned_answering
 from fsdpqlora.weights.locate import ModelFiles
@@ -95,6 +96,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
     from_data = job.data is not None and not config.streaming
     probe = probe_model(job.pretrained.hf_config, job.probed_model)
     spec = ModelSpec(job.model, job.pretrained, probe, precision, job.resumed_adapters)
+    spec = with_run_images(job, spec, None if describes_a_gpu(config) else device, OneProcess())
     planner = Planner(spec, job.objective, planned_answering(job, spec))
 
     def run_of(workload: Workload) -> PlannedRun:
@@ -131,6 +133,7 @@ def make_plan(config: Config, price: float | None, pcie_lanes: int | None) -> tu
         "drive_gbps": machine.drive_gbps,
         "drive_is_measured": machine.measured_drive_gbps is not None,
         "common_prefix_tokens": round(prefix.tokens) if prefix else 0,
+        "images": spec.images and {"tokens": spec.images.most_tokens, "cached": spec.images.is_cached},
         "generation": _generation(planner.spec, job.probed_model.context_length or workload.longest, machine),
         "int8_tokens_per_second": _speed_with_int8(planner, config, workload, plan),
     }
@@ -152,7 +155,9 @@ def _with_storage(plan: Plan, spec: ModelSpec, config: Config, device: torch.dev
         supply = WeightSupply(spec, device, OneProcess(), folder_of(config))
         download = download * len(files.missing()) // max(1, len(files.weights))
         try:
-            plan = replace(plan, storage=supply.choose(plan.outputs, is_required=plan.policy.on_disk > 0))
+            plan = replace(
+                plan, storage=supply.choose(plan.outputs + plan.image_features, is_required=plan.policy.on_disk > 0)
+            )
             is_cached = plan.storage.caches and supply.entry.is_complete()
             if not plan.storage.caches:
                 files.check_room()
@@ -165,7 +170,7 @@ def _generation(spec: ModelSpec, context: int, machine: Machine) -> dict[str, An
     """Returns how `eval` would generate with the result on the same GPUs, by default and at training's context."""
     if not machine.gpu_memory:
         return None
-    spec = for_generating(spec)
+    spec = for_generating(replace(spec, images=spec.images and replace(spec.images, is_cached=False)))
     plan = plan_generation(spec, probe_cache_mode(spec), Demand(context, GENERATION_BATCH_SIZE), machine)
     speeds = {
         "tokens_per_second": plan.tokens_per_second,
@@ -232,6 +237,9 @@ def _as_text(config: Config, plan: Plan, details: dict[str, Any]) -> str:
     ]
     if tokens := details["common_prefix_tokens"]:
         lines.append(f"The examples begin with about {tokens:,} common tokens, which a micro-batch computes once.")
+    if images := details["images"]:
+        way = "once for each image, before the decoder loads" if images["cached"] else "in each step"
+        lines.append(f"Images take up to {images['tokens']:,} tokens. The vision tower runs {way}.")
     if plan.fits:
         lines.append(describe_first_step(details["first_step_minutes"], plan.machine))
     if details["download_problem"]:

@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from fsdpqlora.commands.generate import open_run
-from fsdpqlora.generation.prompts import Prompter, read_kwargs
+from fsdpqlora.generation.prompts import Prompter, image_opener, read_kwargs
 from fsdpqlora.launcher.generation import RankFlags, open_scheduler
 from fsdpqlora.serving.app import Api
 from fsdpqlora.serving.batcher import Batcher
@@ -39,9 +39,11 @@ def main(
         run = open_run(**flags)
         prompter = Prompter.for_run(run, kwargs)
         name = Path(flags["run_dir"]).expanduser().resolve().name
-        with open_scheduler(run, ranks, run.context_for(context_length, max_new_tokens)) as scheduler:
+        context = run.context_for(context_length, max_new_tokens)
+        with open_scheduler(run, ranks, context, image_tokens=run.image_tokens) as scheduler:
             batcher = Batcher(scheduler, max_queue)
-            app = Api(batcher, prompter, name, run.spec.pretrained.vocab_size, max_new_tokens).app()
+            open_images = image_opener(prompter, run, folder=None)  # a client must not name the server's files
+            app = Api(batcher, prompter, open_images, name, run.spec.pretrained.vocab_size, max_new_tokens).app()
             with handling_stop_signals(lambda _: batcher.stop()), _serving(Guard(app, key, host), listener):
                 address, port = listener.getsockname()[:2]
                 url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"

@@ -31,6 +31,7 @@ from fsdpqlora.config.types import (
 from fsdpqlora.errors import UserError, counted
 
 DEFAULT_CONTEXT_LENGTH = 2048
+DEFAULT_IMAGE_TOKENS = 1280  # a page at about 110 dpi for Qwen, and all of SmolVLM's tiles
 GENERATION_BATCH_SIZE = 64
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class ModelFlags:
     template_tokens: Several = "auto"
     # The token that ends a text or a completion. Default: the tokenizer's EOS token
     eos_token: str | None = None
+    # The most tokens that an image may take. A larger image is scaled down. Default: 1280
+    max_image_tokens: Count | None = None
     # The method: how the frozen weights are stored and what is trained. custom_lora is lora, custom_qlora is qlora
     train_type: TrainType = "qlora"
     # Bits per weight for HQQ quantization
@@ -174,6 +177,8 @@ class DataFlags:
     shuffle: bool = True
     # Read and tokenize during training, without a copy on disk. Shuffling then mixes only nearby examples
     streaming: bool = False
+    # Download the images that rows name by a URL
+    fetch_images: bool = False
     # What to do with an invalid example: stop with an error, or skip it and report the counts by reason
     on_bad_rows: Literal["error", "skip"] = "error"
 
@@ -328,6 +333,8 @@ class MemoryFlags:
     no_sync: bool = False
     # Keep the quantized model on disk for later starts. auto does so for a large model, if the disk has room
     weight_cache: Literal["auto"] | bool = "auto"
+    # Compute each image's features once, and keep them on disk. auto does so for a whole epoch, if the disk has room
+    image_cache: Literal["auto"] | bool = "auto"
     # Limit the RAM used while loading weights. false lets the loading threads read further ahead
     low_memory: bool = True
     # The number of threads per rank that read weights. -1 means 2
@@ -431,7 +438,7 @@ RESULT_GROUPS = (ModelFlags, AdapterFlags, DataFlags, *OBJECTIVE_GROUPS, Evaluat
 GROUPS = (*RESULT_GROUPS, ScoringFlags, MemoryFlags, MachineFlags, OutputFlags, ProfileFlags)
 MAY_CHANGE = {"max_steps", "num_epochs", "batch_size", "gradient_accumulation_steps", "rows_per_step", "on_bad_rows"}
 MAY_CHANGE |= {"eval_dataset", "eval_split", "eval_samples", "eval_steps", "test_split", "check_divergence"}
-MAY_CHANGE |= {"check_columns"}
+MAY_CHANGE |= {"check_columns", "fetch_images"}
 # These flags identify a run. The other flags only say how long it trains, and how and where it is computed.
 RESULT_FLAGS = [field.name for group in RESULT_GROUPS for field in fields(group) if field.name not in MAY_CHANGE]
 
@@ -676,6 +683,7 @@ def flags_without_effect(values: dict[str, Any]) -> dict[str, str]:
         (("disk_layers",), bool(config.weight_cache) or not config.disk_layers, "contradicts --weight_cache false"),
         (("expert_parallel",), not (recipe.trains_all and config.expert_parallel), wrong_method),
         (("expert_parallel",), shards_weights or not config.expert_parallel, "contradicts --sharding_strategy ddp"),
+        (("image_cache",), not (config.streaming and config.image_cache), "contradicts --streaming"),
         (("warmup_steps",), config.profile, "needs --profile; for the learning rate, use --warmup_ratio"),
     ]
     unmet = [(flag, requirement) for flags, met, requirement in requirements if not met for flag in flags]

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from fsdpqlora.data.document import IGNORED, Branch, Document, Side, common_length
+from fsdpqlora.data.images.image import Expansion, Image
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")
@@ -41,6 +42,9 @@ class MicroBatch(Generic[Array]):
     shared_lens: tuple[int, ...] = ()  # for each sequence, how many leading tokens are stored in another sequence
     unshare_indices: Array | None = None  # [sum(seq_lens)]: gathers the full sequences from the stored tokens
     share_indices: Array | None = None  # [tokens]: gathers the stored tokens from the full sequences
+
+    # The images whose placeholders are in `input_ids`, where their ids are negative.
+    images: tuple[Image, ...] = ()
 
     def map(self, convert: Callable[[Array], Other]) -> "MicroBatch[Other]":
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "host_input_ids"}
@@ -90,6 +94,7 @@ def collate(documents: list[Document], salt: int, shares_prefixes: bool = False)
         dropout_keys=_hash(places_in_data.astype(np.uint64) + np.uint64(salt << 32)) | 1,
         logit_indices=target_indices - 1,
         targets=labels[target_indices],
+        images=tuple(dict.fromkeys(image for document in documents for image in document.images)),
     )
     if shares_prefixes and any(document.shared_tokens for document in documents):
         return _with_shared_prefixes(batch, documents)
@@ -152,12 +157,17 @@ def _sharing(batch: MicroBatch[np.ndarray], originals: np.ndarray) -> MicroBatch
 
 
 def worst_case_batch(
-    tokens: int, max_seqlen: int, vocab_size: int, documents: int = 1, shares_prefixes: bool = False
+    tokens: int,
+    max_seqlen: int,
+    vocab_size: int,
+    documents: int = 1,
+    shares_prefixes: bool = False,
+    image_tokens: int = 0,
 ) -> MicroBatch[np.ndarray]:
     """Builds the micro-batch of `tokens` tokens that needs the most memory: the longest documents, all target tokens.
 
     One-token documents are split off the end until the batch has `documents` documents. With `shares_prefixes`, the
-    batch has the overhead of prefix sharing but saves no tokens.
+    batch has the overhead of prefix sharing but saves no tokens. With `image_tokens`, its inputs are all images.
     """
     starts = set(range(0, tokens, max_seqlen))
     others = (start for start in reversed(range(tokens)) if start % max_seqlen)
@@ -167,6 +177,11 @@ def worst_case_batch(
     pairs[list(starts), 1] = IGNORED
     whole = [Document(pairs, 0, 0, tuple(Branch(start, 0, Side.NONE) for start in sorted(starts)))]
     batch = collate(whole, salt=0)
+    if image_tokens:
+        sizes = [min(image_tokens, length - at) for length in batch.seq_lens for at in range(0, length, image_tokens)]
+        images = [Image(str(number), (0, 0), "", b"", Expansion(size)) for number, size in enumerate(sizes)]
+        ids = np.concatenate([image.placeholder_ids for image in images], dtype=np.int64)
+        batch = replace(batch, input_ids=ids, host_input_ids=ids, images=tuple(images))
     return _with_shared_prefixes(batch, whole) if shares_prefixes else batch
 
 

@@ -9,7 +9,7 @@ import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, fields
 from importlib.metadata import version
 from itertools import accumulate
@@ -21,8 +21,12 @@ import numpy as np
 from fsdpqlora.config.flags import DataFlags
 from fsdpqlora.data.document import Branch, Document
 from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.images.image import Image
+from fsdpqlora.data.images.reader import is_unchanged
+from fsdpqlora.data.images.store import FILES as IMAGE_FILES
+from fsdpqlora.data.images.store import ImageWriter, StoredImages
 from fsdpqlora.data.mixing import interleaved, total_size
-from fsdpqlora.data.readers.resolve import DataSource, digest_of
+from fsdpqlora.data.readers.resolve import DataSource, FileRows, digest_of
 from fsdpqlora.data.stats import DataStats
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.cache_locks import Lock, try_to_hold
@@ -55,6 +59,7 @@ class CacheEntry:
     branches: np.ndarray  # each row is a document's index followed by a `Branch`, sorted by the index
     rows: Any
     row_starts: np.ndarray
+    images: StoredImages
     stats: DataStats
     digest: str
     in_use: Lock | None  # keeps `fsdpqlora cache remove` away
@@ -69,7 +74,8 @@ class CacheEntry:
         branches = tuple(Branch(*branch) for branch in self.branches[first:last, 1:].tolist())
         row_start, row_stop = self.row_starts[index : index + 2].tolist() or (0, 0)
         row = os.pread(self.rows.fileno(), row_stop - row_start, row_start) if row_stop else b""
-        return Document(np.frombuffer(content, np.int32).reshape(-1, 2), start, 0, branches, row=row)
+        tokens = np.frombuffer(content, np.int32).reshape(-1, 2)
+        return Document(tokens, start, 0, branches, row=row, images=self.images[index])
 
     def __del__(self) -> None:
         self.file.close()
@@ -93,6 +99,10 @@ class CachedDocuments:
         entry = bisect_right(self.firsts, index) - 1
         return self._entries[entry][index - self.firsts[entry]]
 
+    def images(self, index: int) -> tuple[Image, ...]:
+        entry = bisect_right(self.firsts, index) - 1
+        return self._entries[entry].images[index - self.firsts[entry]]
+
     def lengths(self) -> np.ndarray:
         return np.concatenate([np.diff(entry.starts) for entry in self._entries], dtype=np.int32)
 
@@ -111,8 +121,8 @@ def tokenize_once(sources: list[DataSource], encoder: Encoder, select: Select = 
     """Opens the cached tokens, and tokenizes first on a cache miss. `key` identifies `select` in the cache key."""
     folder = _entry_folder(sources, encoder, key)
     with suppress(OSError, ValueError, TypeError, KeyError, UserError):  # a damaged entry is rebuilt
-        if folder:
-            return _open(folder, encoder.config.objective)
+        if folder and all(map(is_unchanged, (cached := _open(folder, encoder.config.objective)).stats.image_files)):
+            return cached
     scratch = _make_scratch_folder()
     writing = try_to_hold(scratch)
     try:
@@ -143,6 +153,11 @@ def _entry_folder(sources: list[DataSource], encoder: Encoder, select_key: Any) 
     parts += [type(encoder).__name__, encoder.context_length, encoder.vocab_size, encoder.stop_ids]
     parts += [getattr(config, flag.name) for flag in fields(DataFlags) if flag.name not in UNHASHED_FLAGS]
     parts.append(version("transformers"))
+    if encoder.image_processor:  # the same rows in another folder name other images
+        parts += [
+            encoder.image_processor.identity,
+            [source.rows.folders() for source in sources if isinstance(source.rows, FileRows)],
+        ]
     parts += [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]
     if tokenizer is not None:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
@@ -175,6 +190,7 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Se
         (folder / TOKENS).open("wb") as file,
         (folder / KEYS).open("wb") as keys,
         (folder / ROWS).open("wb") as rows,
+        closing(ImageWriter(folder)) as images,
         Progress("Tokenizing", total_size(sources)) as progress,
     ):
         for document in select(interleaved(encoder, sources, all_stats, progress.advance)):
@@ -183,6 +199,7 @@ def _write(folder: Path, sources: list[DataSource], encoder: Encoder, select: Se
             for branch in document.branches:
                 branches.extend((len(starts) - 1, *branch))
             starts.append(starts[-1] + len(document.tokens))
+            images.add(document.images)
             if document.row:
                 row_starts.append(row_starts[-1] + rows.write(document.row))
     (folder / ROW_STARTS).write_bytes(row_starts if row_starts[-1] else b"")
@@ -203,7 +220,7 @@ def _digest(folder: Path) -> str:
 
 
 def _other_digests(folder: Path) -> list[str]:
-    return [digest_of(folder / name) for name in (KEYS, ROWS, ROW_STARTS)]
+    return [digest_of(folder / name) for name in (KEYS, ROWS, ROW_STARTS, *IMAGE_FILES)]
 
 
 def _open(folder: Path, objective: str) -> CacheEntry:
@@ -218,6 +235,7 @@ def _open(folder: Path, objective: str) -> CacheEntry:
         branches=np.fromfile(folder / BRANCHES, np.int32).reshape(-1, 1 + len(Branch._fields)),
         rows=(folder / ROWS).open("rb"),
         row_starts=np.fromfile(folder / ROW_STARTS, np.int64),
+        images=StoredImages(folder),
         stats=DataStats(**about["summary"]),
         digest=about["digest"],
         in_use=try_to_hold(folder),

@@ -9,6 +9,7 @@ from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.document import IGNORED, Document, Side, first_target, hash64
 from fsdpqlora.data.formats.examples import Tokens
 from fsdpqlora.data.formats.preferences import equal_answers
+from fsdpqlora.data.images.image import Image, find_images, images_in
 from fsdpqlora.data.readers.rows import BadRow
 from fsdpqlora.data.stats import DataStats
 
@@ -20,6 +21,7 @@ class Cutter:
     vocab_size: int
     added_ids: set[int]
     stats: DataStats
+    images: tuple[Image, ...] = ()  # of the example
 
     def supervised(self, sequences: list[Tokens]) -> list[Document]:
         """Joins neighbouring sequences that share a prefix, as long as they fit the context even unshared."""
@@ -72,7 +74,8 @@ class Cutter:
     def _as_array(self, tokens: Tokens) -> np.ndarray:
         """Returns (id, label) pairs. It refuses an id out of range, which on a GPU is an opaque device-side assert."""
         used = {*tokens.input_ids, *(set(tokens.labels) - {IGNORED})}
-        for token in (min(used, default=0), max(used, default=0)):
+        lowest = min(used, default=0) if tokens.format == "tokenized" else 0  # only an image's ids are negative
+        for token in (lowest, max(used | {0})):
             if not 0 <= token < self.vocab_size:
                 raise BadRow(
                     "outside the vocabulary",
@@ -83,6 +86,7 @@ class Cutter:
         trains_all = self.config.train_on == "all" and tokens.format != "text"
         labels = np.array(ids if trains_all else tokens.labels, np.int32)
         labels[:1] = IGNORED
+        labels[ids < 0] = IGNORED
         return np.stack([ids, labels], axis=1)
 
     def _cut(self, uncut: list[np.ndarray]) -> list[np.ndarray | None]:
@@ -93,8 +97,15 @@ class Cutter:
             stats.count_length(len(full), np.flatnonzero(full[:, 1] != IGNORED), self.context_length)
         if stats.lost_targets > lost_before:
             stats.cut_rows += 1
-        kept = (full[: self.context_length] for full in uncut)
+        kept = (full[: self._kept_length(full)] for full in uncut)
         return [tokens if _has_targets(tokens) else None for tokens in kept]
+
+    def _kept_length(self, full: np.ndarray) -> int:
+        """Returns the context length, or less if that would cut inside an image."""
+        for _, indices in find_images(full[:, 0], self.images) if self.images else ():
+            if indices[0] < self.context_length <= indices[-1]:
+                return int(indices[0])
+        return self.context_length
 
     def _count_skipped(self, full: np.ndarray) -> None:
         reason = "cut before its targets" if _has_targets(full) else "no targets"
@@ -111,6 +122,9 @@ class Cutter:
     def _document(self, sequences: list[np.ndarray], sides: list[Side]) -> Document:
         stats = self.stats
         document = Document.from_sequences(sequences, sides, stats.tokens)
+        if self.images:
+            document = document._replace(images=images_in(document.tokens[:, 0], self.images))
+            stats.count_images(document.images)
         stats.tokens += len(document.tokens)
         stats.target_tokens += document.targets
         stats.shared_tokens += document.shared_tokens

@@ -18,6 +18,7 @@ from fsdpqlora.data.columns.named_columns import check_flags_found_columns, reso
 from fsdpqlora.data.document import IGNORED, Document
 from fsdpqlora.data.encode import Encoder, NoUsableRows
 from fsdpqlora.data.hold_out import check_enough_prompts, held_out_by_examples, held_out_by_prompts, too_few_prompts
+from fsdpqlora.data.images.image import decode_with_images
 from fsdpqlora.data.mixing import CachedMix
 from fsdpqlora.data.readers.resolve import DataSource, find_sources
 from fsdpqlora.data.sampler import CachedSampler, Order, Sampler, StreamingSampler
@@ -55,6 +56,11 @@ class TrainingData:
     @property
     def formats(self) -> list[str]:
         return sorted(self.training.stats.formats)
+
+    @property
+    def most_image_tokens(self) -> int:
+        """Returns the tokens of the largest image, or 0 if the rows that were read have none."""
+        return max(each.stats.most_image_tokens for each in (self.training, *self.held_out.values()))
 
     @property
     def reasoning_column(self) -> str | None:
@@ -165,7 +171,7 @@ def target_spans(document: Document, encoder: Encoder) -> Iterator[tuple[str, bo
     def decode(ids: np.ndarray) -> str:
         if encoder.tokenizer is None:
             return " ".join(map(str, ids))
-        return encoder.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False).rstrip("\ufffd")
+        return decode_with_images(encoder.tokenizer, ids.tolist()).rstrip("\ufffd")
 
     ids = document.tokens[:, 0]
     is_target = document.tokens[:, 1] != IGNORED

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fsdpqlora.data.images.image import Image
+
 IGNORED = -100
 
 
@@ -39,6 +41,7 @@ class Document(NamedTuple):
     branches: tuple[Branch, ...] = ()
     prompt_key: int = 0  # a hash of the prompt, or `key` if there is no prompt, as in plain text
     row: bytes = b""  # only for a prompt alone: what its rewards need, which `row_of` reads
+    images: tuple[Image, ...] = ()  # at least those whose placeholders are among the tokens
 
     @classmethod
     def from_sequences(cls, sequences: Sequence[np.ndarray], sides: Sequence[Side], offset: int) -> "Document":
@@ -68,7 +71,7 @@ class Document(NamedTuple):
             return [self]
         stops = [*(branch.start for branch in self.branches[1:]), len(self.tokens)]
         return [
-            Document(self.tokens[start:stop], self.offset + start, self.key, (Branch(0, 0, side),), self.prompt_key)
+            self._replace(tokens=self.tokens[start:stop], offset=self.offset + start, branches=(Branch(0, 0, side),))
             for (start, _, side), stop in zip(self.branches, stops, strict=True)
         ]
 

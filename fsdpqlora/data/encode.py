@@ -18,6 +18,8 @@ from fsdpqlora.data.cutting import Cutter
 from fsdpqlora.data.document import Document, Side
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
 from fsdpqlora.data.formats.parse_row import ExampleParser
+from fsdpqlora.data.formats.place_images import images_of
+from fsdpqlora.data.images.processor import ImageProcessor
 from fsdpqlora.data.packing import batches
 from fsdpqlora.data.readers.cells import check_text
 from fsdpqlora.data.readers.resolve import DataSource, DummyRows
@@ -65,6 +67,7 @@ class Encoder:
     context_length: int = 0  # 0 for an encoder that only renders prompts
     vocab_size: int = 0
     stop_ids: Sequence[int] = ()  # the model's own stop tokens
+    image_processor: ImageProcessor | None = None  # None if the model cannot see
 
     @cached_property
     def tokenizing(self) -> TargetTokenizer:
@@ -113,7 +116,7 @@ class Encoder:
             raise error
 
     def _rows(self, source: DataSource, stats: DataStats, advance: Advance) -> Iterator[tuple[Origin, list[Document]]]:
-        cutter = Cutter(self.config, self.context_length, self.vocab_size, set(self.added_tokens.values()), stats)
+        for_text = Cutter(self.config, self.context_length, self.vocab_size, set(self.added_tokens.values()), stats)
         for batch in batches(self._examples(source, stats, advance), _size_of, _is_full):
             results = list(self._tokenized([part for row in batch for part in _parts_of(row.example)]))
             has_good_rows = any(not isinstance(each, BadRow | SkippedRow) for each in results)
@@ -125,6 +128,8 @@ class Encoder:
                 elif isinstance(example, BadRow):
                     self._skip(origin.place, example, stats, has_good_rows)
                 else:
+                    images = tuple(images_of(origin.example))
+                    cutter = replace(for_text, images=images) if images else for_text
                     try:
                         if isinstance(example, Preference):
                             answers = dict(zip(example.answers, parts, strict=True))
@@ -147,7 +152,7 @@ class Encoder:
             are_pairs = bool(objective_class(self.config.objective).examples)
             rows = replace(source.rows, length=self.context_length, vocab_size=self.vocab_size, are_pairs=are_pairs)
             source = replace(source, rows=rows)
-        examples = SourceExamples(self.config, source, self.parser(source, stats), stats)
+        examples = SourceExamples(self.config, source, self.parser(source, stats), stats, self.image_processor)
         for row, (place, example, key) in examples.with_rows(advance):
             origin = Origin(place, row, example)
             if isinstance(example, BadRow):
@@ -310,7 +315,10 @@ def _short_text(example: Prepared) -> str:
 
 
 def _size_of(row: _ReadRow) -> int:
-    return len(row.example.input_ids) if isinstance(row.example, Tokens) else sum(map(len, _texts_of(row.example)))
+    if isinstance(row.example, Tokens):
+        return len(row.example.input_ids)
+    embedded = (image.source for image in images_of(row.origin.example) if isinstance(image.source, bytes))
+    return sum(map(len, [*_texts_of(row.example), *embedded]))
 
 
 def _is_full(batch: list[_ReadRow], size: int) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fsdpqlora.data.batch import START, MicroBatch, Position, Step, collate, with_common_prefixes
 from fsdpqlora.data.document import IGNORED, Document, Side
+from fsdpqlora.data.images.image import Delivery
 from fsdpqlora.data.sampler import PackedRow, Sampler
 from fsdpqlora.errors import UserError
 
@@ -38,6 +39,7 @@ class Loader:
     shares_prefixes: bool = False  # whether the model can compute a prefix once for several sequences
     context_length: int | None = None
     shares_across_examples: bool = False  # whether it also does so for the examples of a micro-batch
+    image_delivery: Delivery = None
 
     def epoch(self, start: Position = START, salt: int = 0) -> Iterator[StepRows]:
         rows = self.sampler.epoch(*start)
@@ -62,6 +64,7 @@ class Loader:
         batches = [collate(contents, step.salt, self.shares_prefixes) for contents in self._bins(step.rows)]
         if self.shares_across_examples:
             batches = list(map(with_common_prefixes, batches))
+        batches = [self._with_images_to_send(batch) if batch.images else batch for batch in batches]
         batches = self._with_padded_lens(batches)
         # The count includes a prefix that examples share, or it would depend on how the step is split.
         tokens = _tokens(documents) - (sum(each.shared_tokens for each in documents) if self.shares_prefixes else 0)
@@ -69,6 +72,9 @@ class Loader:
         return [
             Step(batches[rank :: self.ranks], tokens, targets, len(documents), step.after) for rank in range(self.ranks)
         ]
+
+    def _with_images_to_send(self, batch: MicroBatch[np.ndarray]) -> MicroBatch[np.ndarray]:
+        return replace(batch, images=tuple(image.to_send(self.image_delivery) for image in batch.images))
 
     def _with_padded_lens(self, batches: list[MicroBatch[np.ndarray]]) -> list[MicroBatch[np.ndarray]]:
         """Tells each micro-batch how many tokens the other ranks have, which experts in place need to know."""
@@ -95,7 +101,7 @@ def _filler(document: Document) -> Document:
 
     The tokens are real, because a padding token's embedding can be zero, which makes some models' gradients NaN.
     """
-    tokens = document.tokens[:2].copy()
+    tokens = np.resize(document.tokens[document.tokens[:, 0] >= 0], (2, 2))  # a placeholder would need its image
     tokens[:, 1] = IGNORED
     return Document(tokens, 0)
 

@@ -15,6 +15,7 @@ from fsdpqlora.data.cache import CachedDocuments
 from fsdpqlora.data.document import Document
 from fsdpqlora.data.encode import Advance, Encoder
 from fsdpqlora.data.hold_out import StreamHoldOut
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.data.mixing import CachedMix, WeightedStreams, interleaved, total_size
 from fsdpqlora.data.packing import fills_a_pool, pack, pools
 from fsdpqlora.data.readers.resolve import DataSource
@@ -69,6 +70,11 @@ class CachedSampler:
 
     def documents(self) -> Iterator[Document]:
         return map(self._cached.__getitem__, self._chosen)
+
+    def images(self) -> Iterator[Image]:
+        """Yields the images of every epoch's documents. Later epochs repeat only documents that the first one has."""
+        for index in np.unique(self._chosen).tolist() if self.stats.images else ():
+            yield from self._cached.images(index)
 
     def prompt_keys(self) -> np.ndarray:
         return np.unique(self._cached.prompt_keys()[self._chosen])

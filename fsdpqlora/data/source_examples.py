@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
+
+import huggingface_hub.constants
 
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
@@ -16,9 +20,12 @@ from fsdpqlora.data.columns.sample import Block, Sample, blocks
 from fsdpqlora.data.columns.values import as_number
 from fsdpqlora.data.formats.examples import Example, Preference, SkippedRow
 from fsdpqlora.data.formats.parse_row import ExampleParser
+from fsdpqlora.data.formats.place_images import with_row_images
 from fsdpqlora.data.formats.prompt_key import prompt_key
+from fsdpqlora.data.images.image import ExpandsImages
+from fsdpqlora.data.images.reader import ImageReader, stamp_of
 from fsdpqlora.data.readers.cells import is_empty
-from fsdpqlora.data.readers.resolve import DataSource
+from fsdpqlora.data.readers.resolve import DataSource, FileRows
 from fsdpqlora.data.readers.rows import (
     BadColumn,
     BadRow,
@@ -40,7 +47,16 @@ Parsed = tuple[str, Example | BadRow, int | None]  # (location, example, key of 
 
 
 class SourceExamples:
-    def __init__(self, config: DataConfig, source: DataSource, parser: ExampleParser, stats: DataStats) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        source: DataSource,
+        parser: ExampleParser,
+        stats: DataStats,
+        image_processor: ExpandsImages | None,
+    ) -> None:
+        self._image_processor = image_processor
+        self._has_image_columns = False
         self._config = config
         self._source = source
         self._parser = parser
@@ -108,6 +124,8 @@ class SourceExamples:
             example = unsaved_formula()
         elif unsaved:
             self._stats.warn(f"The formulas in {short_list(unsaved)} have no saved values, so they were not looked at.")
+        if not isinstance(example, BadRow | SkippedRow):
+            example = or_bad_row(self._with_images, example, place, row)
         if isinstance(example, BadColumn):
             raise UserError(f"{place}: {example}")
         if isinstance(example, BadRow | SkippedRow):
@@ -121,6 +139,31 @@ class SourceExamples:
             is_judged |= not parser.uses_answers
             seen.append(ReadExample(place, row, shape, roles, is_judged, key, *parser.prompt_and_answer(example)))
         return place, example, key
+
+    def _with_images(self, example: Example, place: str, row: Any) -> Example:
+        state = self._parser.state
+        self._has_image_columns |= state.has_images
+        reads_tags = self._config.check_columns and not state.shape.follows_trl
+        reads_marks = bool(self._image_processor) and (self._has_image_columns or bool(state.sample.images))
+        reader = partial(self._image_reader, place)
+        return with_row_images(example, row, state.shape.images, reader, reads_marks, reads_tags)
+
+    def _image_reader(self, place: str) -> ImageReader | None:
+        if not self._image_processor:
+            return None
+        reader = ImageReader(
+            self._image_processor.expand,
+            may_fetch=self._config.fetch_images,
+            url_hint="Pass --fetch_images to download it.",
+            note_file=lambda path: self._stats.image_files.update({stamp_of(path): 1}),
+        )
+        if isinstance(rows := self._source.rows, FileRows):
+            return replace(reader, folder=rows.folder_of(place))
+        # A stranger's dataset must not make a run read this machine's own pictures.
+        from datasets import config
+
+        caches = Path(config.HF_DATASETS_CACHE), Path(huggingface_hub.constants.HF_HUB_CACHE)
+        return replace(reader, folder=caches[1], within=caches, path_hint="Download the dataset, and pass its folder.")
 
     def _count_roles(self, row: Row) -> dict[str, str]:
         """Returns the roles of the columns and nested fields that the last example used."""

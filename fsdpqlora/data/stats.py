@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fsdpqlora.config.objectives import trains_on_prompts
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.data.readers.rows import Row
 from fsdpqlora.errors import counted, short_list
 from fsdpqlora.system.logging import log
@@ -44,6 +45,12 @@ class DataStats:
     added_tokens: dict[str, int] = field(default_factory=Counter)  # the rows that have each, by "format id"
     turns: int = 0  # trained chat turns
     modes: dict[str, int] = field(default_factory=Counter)  # the turns that had each of the template's kwargs
+    images: int = 0  # each counts once in every document that has it
+    image_tokens: int = 0
+    most_image_tokens: int = 0
+    shrunk_images: int = 0
+    image_sizes: dict[str, int] = field(default_factory=Counter)  # by the longer side, rounded up to a power of two
+    image_files: dict[str, int] = field(default_factory=Counter)  # the `stamp_of` each file that a row named
     notes: dict[str, int] = field(default_factory=Counter)  # how often each note applied
     warnings: dict[str, int] = field(default_factory=Counter)
 
@@ -112,6 +119,14 @@ class DataStats:
         for token in added:
             self.added_tokens[f"{format} {token}"] += 1
 
+    def count_images(self, images: Iterable[Image]) -> None:
+        for image in images:
+            self.images += 1
+            self.image_tokens += image.expansion.tokens
+            self.most_image_tokens = max(self.most_image_tokens, image.expansion.tokens)
+            self.shrunk_images += image.expansion.shrinks
+            self.image_sizes[str(2 ** (max(image.size) - 1).bit_length())] += 1
+
     def count_modes(self, modes: list[Row]) -> None:
         self.turns += len(modes)
         for mode in (json.dumps(item, default=str) for kwargs in modes for item in kwargs.items()):
@@ -131,6 +146,8 @@ class DataStats:
         if not trains_on_prompts(self.objective or "sft"):
             tokens += f", {counted(self.target_tokens, 'target')}"
         parts = [f"{name}: {counted(self.rows, 'row')} ({self.format}), {tokens}"]
+        if self.images:
+            parts.append(f"{counted(self.images, 'image')} of up to {self.most_image_tokens:,} tokens")
         if self.truncated:
             parts.append(f"{self.truncated:,} cut to {context_length} tokens")
         parts += [f"{count:,} left out ({reason})" for reason, count in self.skipped.items()]
@@ -140,6 +157,11 @@ class DataStats:
         log.info("; ".join(parts))
         if with_roles and len(roles := self.roles_by_column()) > 1:
             log.info(_table(roles))
+        if self.shrunk_images:
+            log.info(
+                f"The model sees {self.shrunk_images:,} of these images scaled down, by its processor or by "
+                "--max_image_tokens. Pixel coordinates in the text are not scaled with them"
+            )
         for note in self.notes:
             log.info(note)
         for warning in self.warnings:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fsdpqlora.data.chat.assistant_mask import AS_TEXT, RenderedChat, Segment
 from fsdpqlora.data.document import IGNORED
 from fsdpqlora.data.formats.examples import Pair, Tokens
+from fsdpqlora.data.images.marks import collapse_runs, restore_runs
 from fsdpqlora.data.packing import batches
 from fsdpqlora.data.readers.rows import shared_length
 from fsdpqlora.errors import UserError
@@ -169,7 +170,8 @@ class TargetTokenizer:
     def _encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
         settings = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         for batch in batches(texts, len, lambda _, size: size > AT_ONCE):
-            yield from self._tokenizer(batch, **settings)["input_ids"]
+            encoded = self._tokenizer(list(map(collapse_runs, batch)), **settings)["input_ids"]
+            yield from (restore_runs(text, ids, self._tokenizer) for text, ids in zip(batch, encoded, strict=True))
 
     def _missing_start(self, ids: Sequence[int]) -> list[int]:
         return [] if list(ids[: len(self.start)]) == self.start else self.start

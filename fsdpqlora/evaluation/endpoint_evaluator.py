@@ -15,6 +15,9 @@ from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.document import Side
 from fsdpqlora.data.encode import Origin
 from fsdpqlora.data.formats.examples import NO_ANSWER, Example, Pair, Preference, SkippedRow
+from fsdpqlora.data.images.image import Expansion, Image
+from fsdpqlora.data.images.marks import IMAGE_MARK, content_parts
+from fsdpqlora.data.images.pixels import portable_url
 from fsdpqlora.data.prompts.source_rows import source_rows
 from fsdpqlora.data.prompts.text_files import with_prompt_files
 from fsdpqlora.data.prompts.tokens import served_text
@@ -43,7 +46,21 @@ class _Asked(NamedTuple):
     @property
     def text(self) -> str:
         turns = (f"{message['role']}: {_with_calls(message)}" for message in self.body.get("messages", ()))
-        return self.body.get("prompt") or "\n".join(turns)
+        return self.body.get("prompt") or "\n".join(turns).replace(IMAGE_MARK, "[image]")
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(image for message in self.body.get("messages", ()) for image in message.get("images", ()))
+
+    def body_to_send(self) -> Row:
+        """Reads the images only now, so that they are never all in memory."""
+        return self.body | {"messages": list(map(_with_data_urls, self.body["messages"]))} if self.images else self.body
+
+
+class _ServersProcessor:
+    def expand(self, size: tuple[int, int]) -> Expansion:
+        """Leaves an image's tokens to the server."""
+        return Expansion()
 
 
 class EndpointEvaluator:
@@ -66,13 +83,16 @@ class EndpointEvaluator:
         self.samples: list[Sample] = []
         stats = DataStats()
         for source in sources:
-            examples = SourceExamples(config, with_prompt_files(source), reader.parser(source, stats), stats)
+            examples = SourceExamples(
+                config, with_prompt_files(source), reader.parser(source, stats), stats, _ServersProcessor()
+            )
             for row, (place, example, _) in examples.with_rows():
                 rows = source_rows(Origin(place, row, example), config.train_on)
                 try:
                     for asked in _questions(example, encoder):
                         self.asked.append(asked)
-                        self.samples.append(Sample(asked.text, asked.expected and asked.expected.text, next(rows)))
+                        expected = asked.expected and asked.expected.text
+                        self.samples.append(Sample(asked.text, expected, next(rows), images=asked.images))
                 except BadRow as problem:
                     if config.on_bad_rows == "error":
                         raise UserError(f"{place}: {problem}", "--on_bad_rows skip leaves such rows out.") from None
@@ -135,7 +155,7 @@ class EndpointEvaluator:
         path = "chat/completions" if "messages" in asked.body else "completions"
         settings = {"model": self._model, "temperature": 0, "max_tokens": max_new_tokens}
         try:
-            reply = self._endpoint.ask(path, asked.body | settings)
+            reply = self._endpoint.ask(path, asked.body_to_send() | settings)
         except BadRequest as refusal:
             return refusal
         try:
@@ -182,13 +202,22 @@ def _turns(chat: Chat, config: DataConfig) -> Iterator[_Asked]:
 
 
 def _as_sent(message: Row) -> Row:
-    sent: Row = {key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message}
+    sent: Row = {key: message[key] for key in ("role", "content", "name", "tool_call_id", "images") if key in message}
     if "reasoning" in message:
         sent["reasoning_content"] = message["reasoning"]
     if calls := message.get("tool_calls"):
         functions = ({**call["function"], "arguments": as_json(call["function"]["arguments"])} for call in calls)
         sent["tool_calls"] = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
     return sent
+
+
+def _with_data_urls(message: Row) -> Row:
+    if "images" not in message:
+        return message
+    parts = content_parts(
+        message, lambda image: {"type": "image_url", "image_url": {"url": portable_url(image.read())}}
+    )
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 
 def _with_calls(message: Row) -> str:

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from fsdpqlora.config.objectives import trains_on_prompts
+from fsdpqlora.data.images.image import decode_with_images, images_in, index_of
 from fsdpqlora.evaluation.questions import Questions
 from fsdpqlora.evaluation.results import Result
 from fsdpqlora.evaluation.trained_prompts import count_trained_prompts
@@ -31,9 +33,10 @@ class Evaluator:
             read_answer(self._prompter, prompt, tokens, self.ends).text if tokens else None
             for prompt, tokens, _ in questions.asked
         ]
+        self._images_in = partial(images_in, candidates=index_of(questions.images))
         self.samples = [
-            Sample(self._prompter.tokenizer.decode(question.prompt, clean_up_tokenization_spaces=False), text, row)
-            for question, text, row in zip(questions.asked, expected, questions.rows, strict=True)
+            Sample(decode_with_images(self._prompter.tokenizer, prompt), text, row, images=self._images_in(prompt))
+            for (prompt, *_), text, row in zip(questions.asked, expected, questions.rows, strict=True)
         ]
 
     def default_new_tokens(self) -> int:
@@ -47,12 +50,13 @@ class Evaluator:
         return max([MIN_NEW_TOKENS, *lengths])
 
     def answer_requests(self, max_new_tokens: int) -> list[Request]:
-        return [Request(question.prompt, max_new_tokens) for question in self.questions.asked]
+        return [Request(prompt, max_new_tokens, images=self._images_in(prompt)) for prompt, *_ in self.questions.asked]
 
     def requests(self, max_new_tokens: int) -> list[Request]:
         """Returns a request for each prompt, and then one for the loss of each sequence."""
         return self.answer_requests(max_new_tokens) + [
-            Request(ids, 0, labels=labels) for ids, labels in (each.T.tolist() for each in self.questions.sequences)
+            Request(ids, 0, labels=labels, images=self._images_in(ids))
+            for ids, labels in (each.T.tolist() for each in self.questions.sequences)
         ]
 
     def answered(self, completions: list[Completion]) -> list[Sample]:

@@ -16,6 +16,7 @@ from fsdpqlora.data.chat.prompt_formats import USER_TURNS
 from fsdpqlora.data.columns.named_columns import check_flags_found_columns
 from fsdpqlora.data.dataset import CHAT_FORMATS, TrainingData, style_of
 from fsdpqlora.data.document import IGNORED, Document, Side
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.data.prompts.encoder import row_of
 from fsdpqlora.data.prompts.parser import ANSWER_FLAGS, PROMPT_FLAGS
 from fsdpqlora.data.prompts.source_rows import source_rows
@@ -50,6 +51,7 @@ class Questions:
     prompt_keys: frozenset[int]
     rows: list[SourceRow | None]  # for each question. Held-out examples have them only if they were asked for
     expected: list[str | None] | None = None  # for a run on a reward, whose expected answers have no tokens
+    images: tuple[Image, ...] = ()  # of all prompts and sequences
 
     def equals(self, other: "Questions") -> bool:
         ours, theirs = (list(map(key_of, each.sequences)) for each in (self, other))
@@ -61,6 +63,7 @@ class AskedSequence(NamedTuple):
     questions: list[Question]  # with the prompts that a server would build
     prompt_key: int  # 0 for a cached document
     rows: Sequence[SourceRow] = ()  # for each question
+    images: tuple[Image, ...] = ()
 
 
 def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row, needs_rows: bool = False) -> Questions:
@@ -97,7 +100,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row,
     asked = []
     answered = []
     rows = []
-    for tokens, questions, _, own_rows in sequences:
+    for tokens, questions, _, own_rows, _ in sequences:
         found = [each for each in questions if len(each.prompt) >= shortest]
         rows += [row for each, row in zip_longest(questions, own_rows) if len(each.prompt) >= shortest]
         if questions[-1].expected:
@@ -106,7 +109,7 @@ def read_questions(run: TrainedRun, dataset: str | list[str] | None, flags: Row,
             log.warning("An expected answer that the context cuts short gets no score.")
             found[-1] = Question(found[-1].prompt, None)
         asked += found
-    return Questions(asked, answered, name, prompt_keys, rows)
+    return Questions(asked, answered, name, prompt_keys, rows, images=_distinct_images(sequences))
 
 
 def _prompts(run: TrainedRun, config: DataConfig, sources: DataSources, style: str | None, flags: Row) -> Questions:
@@ -126,7 +129,11 @@ def _prompts(run: TrainedRun, config: DataConfig, sources: DataSources, style: s
         prompt_keys = held_out.prompt_keys().tolist()
     rows, expected = zip(*map(row_of, documents), strict=True)
     asked = [Question(document.tokens[:, 0].tolist(), None) for document in documents]
-    return Questions(asked, [], name, frozenset(prompt_keys), list(rows), list(expected))
+    return Questions(asked, [], name, frozenset(prompt_keys), list(rows), list(expected), _distinct_images(documents))
+
+
+def _distinct_images(owners: Sequence[Document | AskedSequence]) -> tuple[Image, ...]:
+    return tuple(dict.fromkeys(image for each in owners for image in each.images))
 
 
 def reading_flags(dataset: Any, dataset_split: str | None, dataset_samples: int | None, flags: Row) -> Row:
@@ -186,7 +193,7 @@ def _with_questions(encoder: ServedPromptEncoder, sequences: list[RowSequence]) 
     """Returns each sequence with its questions, except for rejected answers."""
     asked = [(each, encoder.questions(each.tokens), rows) for each, rows in sequences]
     return [
-        AskedSequence(each.tokens, found, each.prompt_key, rows[-len(found) :])
+        AskedSequence(each.tokens, found, each.prompt_key, rows[-len(found) :], each.images)
         for each, found, rows in asked
         if each.side != Side.REJECTED
     ]
@@ -216,7 +223,7 @@ def read_as_prompts(name: str, stats: DataStats) -> str:
 
 def _held_out(run: TrainedRun, explicit: Row) -> TrainingData:
     """Repeats the run's train/eval split, which requires the data to give exactly the same tokens."""
-    if others := explicit.keys() - {"eval_samples"}:
+    if others := explicit.keys() - {"eval_samples", "fetch_images"}:
         raise UserError(f"--{min(others)} would change the run's held-out rows.", "Leave it out, or pass a --dataset.")
     data = open_training_data(run, training_config(run, explicit))
     if not data or not data.evaluation:

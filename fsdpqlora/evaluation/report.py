@@ -4,6 +4,7 @@ import base64
 import io
 import re
 from difflib import SequenceMatcher
+from functools import lru_cache
 from itertools import cycle, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 from jinja2 import Environment
 
 from fsdpqlora.config.flags import result_flags, score_names, shown_value
+from fsdpqlora.data.images.image import Image
+from fsdpqlora.data.images.pixels import thumbnail_url
 from fsdpqlora.evaluation.results import TITLES, Evaluation, Result, without_template_text
 from fsdpqlora.evaluation.summary import confused_pairs
 from fsdpqlora.metrics.base import Sample
@@ -40,6 +43,7 @@ class TableRow(NamedTuple):
     expected: Marked
     cells: list[Cell]
     is_missed: bool
+    thumbnails: list[tuple[str, str]]  # each image's name and data URL
 
 
 def report(evaluation: Evaluation) -> str:
@@ -113,8 +117,15 @@ def _rows(evaluation: Evaluation) -> list[TableRow]:
             if name in evaluation.shares and score in (0, 1):
                 verdict = "right" if score else "wrong"
             cells.append(Cell(sample, text, verdict, evaluation.shown(name, score) if verdict == "partly" else ""))
-        rows.append(TableRow(number + 1, prompts[number], marked_expected, cells, any(number in own for own in judged)))
+        is_missed = any(number in own for own in judged)
+        thumbnails = [(image.name, _thumbnail(image)) for image in results[-1].samples[number].images]
+        rows.append(TableRow(number + 1, prompts[number], marked_expected, cells, is_missed, thumbnails))
     return rows
+
+
+@lru_cache(MAX_ROWS)  # the report is written again after each model
+def _thumbnail(image: Image) -> str:
+    return thumbnail_url(image.read())
 
 
 def _differences(expected: str, answer: str) -> tuple[Marked, Marked]:

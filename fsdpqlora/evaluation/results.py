@@ -72,6 +72,7 @@ class Result:
         return [
             {"model": self.name, "row": number + 1}
             | {key: getattr(sample, key) for key in ("prompt", "expected", "answer", "reasoning", "stopped")}
+            | ({"images": [image.name for image in sample.images]} if sample.images else {})
             | {name: values[number] for name, values in columns.items()}
             for number, sample in enumerate(self.samples)
         ]

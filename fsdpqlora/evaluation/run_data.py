@@ -18,6 +18,8 @@ def recorded_flags(run: TrainedRun) -> dict[str, Any]:
     """Returns the flags that read the run's data. The chat template is unset, because the run's tokenizer has it."""
     names = (*RESULT_FLAGS, *EvaluationFlags.__annotations__, "on_bad_rows", "check_columns")
     flags = {flag: getattr(run.record.config, flag) for flag in names}
+    # A pushed copy may be a stranger's, whose rows must not make this machine ask for any address.
+    flags["fetch_images"] = run.record.config.fetch_images and bool(run.record.ranks)
     return flags | {"chat_template": None, "packing": False, "test_split": None, "eval_steps": None}
 
 
@@ -32,14 +34,16 @@ def encoder_of(run: TrainedRun, config: DataConfig) -> Encoder:
     pretrained = run.spec.pretrained
     context_length = run.record.config.context_length or DEFAULT_CONTEXT_LENGTH
     stops = pretrained.files.stop_tokens()
-    return encoder_class(config)(config, pretrained.tokenizer, context_length, pretrained.vocab_size, stops)
+    return encoder_class(config)(
+        config, pretrained.tokenizer, context_length, pretrained.vocab_size, stops, pretrained.image_processor
+    )
 
 
 def prompt_encoder_of(run: TrainedRun, config: DataConfig, style: str | None, explicit: Row) -> PromptEncoder:
     """Returns an encoder for new prompts, which may be as long as the model allows."""
     pretrained = run.spec.pretrained
     longest = (pretrained.max_positions or MAX_CONTEXT_LENGTH) - 1
-    shape = (longest, pretrained.vocab_size, pretrained.files.stop_tokens())
+    shape = (longest, pretrained.vocab_size, pretrained.files.stop_tokens(), pretrained.image_processor)
     return PromptEncoder(config, pretrained.tokenizer, *shape, run.record.prompt_formats, style, list(explicit))
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from fsdpqlora.data.dataset import CHAT_FORMATS
 from fsdpqlora.data.formats.examples import Example
+from fsdpqlora.data.formats.place_images import images_of
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.data.prompts.encoder import PromptEncoder
 from fsdpqlora.data.prompts.source_rows import cells_of
 from fsdpqlora.data.prompts.text_files import with_prompt_files
@@ -23,6 +25,7 @@ NOT_ASKED = (UNUSED, "answer", "candidate", "chosen", "rejected", "label", "reas
 class PromptRow(NamedTuple):
     cells: Row
     prompt: list[int] | None  # None for a row that cannot be asked
+    images: tuple[Image, ...]
 
 
 def read_prompt_rows(run: TrainedRun, dataset: str, explicit: Row, system: str | None) -> list[PromptRow]:
@@ -39,13 +42,14 @@ def read_prompt_rows(run: TrainedRun, dataset: str, explicit: Row, system: str |
     limit = run.spec.pretrained.max_positions
     rows = []
     problems = []
-    for row, (place, example, _) in SourceExamples(config, with_prompt_files(source), parser, stats).with_rows():
+    examples = SourceExamples(config, with_prompt_files(source), parser, stats, encoder.image_processor)
+    for row, (place, example, _) in examples.with_rows():
         prompt = example if isinstance(example, BadRow) else or_bad_row(_prompt_of, example, encoder, system, limit)
         if isinstance(prompt, BadRow):
             if config.on_bad_rows == "error" and prompt.reason != "empty":
                 raise UserError(f"{place}: {prompt}", "--on_bad_rows skip leaves such rows without an answer.")
             problems.append(f"{place}: {prompt}")
-        rows.append(PromptRow(cells_of(row), None if isinstance(prompt, BadRow) else prompt))
+        rows.append(PromptRow(cells_of(row), None if isinstance(prompt, BadRow) else prompt, tuple(images_of(example))))
     roles = stats.roles_by_column()
     used = [column for column, role in roles.items() if role not in NOT_ASKED]
     others = f", and not from {short_list(roles.keys() - set(used), 8)}" if len(used) < len(roles) else ""

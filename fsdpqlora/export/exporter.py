@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fsdpqlora.config.flags import recipe_of
+from fsdpqlora.data.images.processor import SETTINGS_FILES
 from fsdpqlora.distributed.dtensor import full_tensor
 from fsdpqlora.distributed.watchdog import Watchdog
 from fsdpqlora.distributed.world import World
 from fsdpqlora.errors import UserError, explaining_write_errors
-from fsdpqlora.export.hf_model import COMPANIONS, config_changes, write_model
+from fsdpqlora.export.hf_model import COMPANIONS, config_changes, write_image_settings, write_model
 from fsdpqlora.export.hf_tokenizer import TOKENIZER_FILES, write_models_tokenizer
 from fsdpqlora.export.model_card import CARD, model_card
 from fsdpqlora.model.adapters.llama_pro import BLOCKS, BLOCKS_CONFIG, LLAMA_PRO_KEY
@@ -68,6 +69,7 @@ class Exporter:
             write_json(folder / BLOCKS_CONFIG, base | layers)
         if pretrained.tokenizer is not None:
             pretrained.shipped_tokenizer.save_pretrained(folder)
+        write_image_settings(folder, pretrained, self.run.record)
 
     def _save(self, destination: AbstractContextManager[Path], failure: str) -> None:
         """All ranks gather the trained tensors, one at a time and in the same order. Rank 0 writes them."""
@@ -125,6 +127,7 @@ class Exporter:
             changes = config_changes(pretrained.hf_config, model.hf_config)
             write_model(folder, self._layout, read, pretrained.files, changes, torch.float32, ends)
             write_models_tokenizer(folder, pretrained, config.tokenizer_name, ends, config.trust_remote_code)
+            write_image_settings(folder, pretrained, self.run.record)
             return
         if model.adapter_spec:
             write_adapter(folder, {name: read(name) for name in list(pending)}, model.adapter_spec.saved_names)
@@ -133,17 +136,18 @@ class Exporter:
         self.describe(folder)
 
 
-def result_names(spec: ModelSpec) -> list[str]:
+def result_names(spec: ModelSpec, has_images: bool) -> list[str]:
     """Returns the names of the files that a result will have, except for the weight files."""
     config = spec.config
     pretrained = spec.pretrained
     recipe = recipe_of(config)
+    for_images = SETTINGS_FILES if has_images else ()
     if recipe.trains_all:
         origin = ModelFiles.of_a_tokenizer(config.tokenizer_name) if config.tokenizer_name else pretrained.files
         paths = [*pretrained.files.fetch_files(COMPANIONS), *pretrained.files.fetch_code()]
         paths += [*origin.fetch_files(TOKENIZER_FILES), *origin.fetch_code()]
-        return ["config.json", GENERATION, "tokenizer_config.json", *(path.name for path in paths)]
+        return ["config.json", GENERATION, "tokenizer_config.json", *for_images, *(path.name for path in paths)]
     with tempfile.TemporaryDirectory() as scratch:
         if pretrained.tokenizer is not None:
             pretrained.shipped_tokenizer.save_pretrained(scratch)
-        return [CONFIG_FILE if recipe.adapter else BLOCKS_CONFIG, *names_in(Path(scratch))]
+        return [CONFIG_FILE if recipe.adapter else BLOCKS_CONFIG, *for_images, *names_in(Path(scratch))]

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fsdpqlora.model.adapters.llama_pro import LLAMA_PRO_KEY
+from fsdpqlora.model.hf.pretrained import Pretrained
 from fsdpqlora.model.hf.weight_mapping import FileLayout
+from fsdpqlora.runs.record import RunRecord
 from fsdpqlora.system.atomic import write_json
 from fsdpqlora.system.files import read_json
 from fsdpqlora.weights.lazy import numel, read_full
@@ -50,6 +52,12 @@ def write_model(
     if quantization_config:
         config["quantization_config"] = quantization_config
     write_json(folder / "config.json", config)
+
+
+def write_image_settings(folder: Path, pretrained: Pretrained, record: RunRecord) -> None:
+    """Writes the processor's settings as the run lowered them, if it had images."""
+    if record.image_tokens and pretrained.image_processor:
+        pretrained.image_processor.save(folder)
 
 
 def config_changes(before: Any, after: Any) -> dict[str, Any]:

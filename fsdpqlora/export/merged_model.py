@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fsdpqlora.export.hf_model import config_changes, write_model
+from fsdpqlora.export.hf_model import config_changes, write_image_settings, write_model
 from fsdpqlora.export.hf_tokenizer import write_models_tokenizer
 from fsdpqlora.export.merge import MergedWeights
 from fsdpqlora.export.model_card import CARD, merged_card
@@ -71,6 +71,7 @@ class Merge:
             )
         trust_remote_code = run.spec.config.trust_remote_code
         write_models_tokenizer(folder, pretrained, run.tokenizer_origin, run.end_tokens, trust_remote_code)
+        write_image_settings(folder, pretrained, run.record)
         card = merged_card(run.record, self._base)
         if packer:
             card += f"\nIt is stored in bitsandbytes' NF4, for which vLLM needs `vllm-bnb-plugin`. {packer.cost()}\n"

@@ -111,6 +111,12 @@ class TrainedRun:
     def end_tokens(self) -> list[int]:
         return self.record.end_tokens or [self.spec.pretrained.tokenizer.eos_token_id]
 
+    @property
+    def image_tokens(self) -> int:
+        """Returns the image tokens to make room for when the prompts are not known ahead. 0 loads no vision tower."""
+        processor = self.spec.pretrained.image_processor
+        return processor.max_tokens if processor and self.record.image_tokens else 0
+
     def context_for(self, asked: int | None, max_new_tokens: int) -> int:
         """Returns the tokens to make room for when the prompts are not known ahead."""
         limit = self.spec.pretrained.max_positions

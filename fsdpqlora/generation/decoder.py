@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,19 +16,21 @@ from fsdpqlora.generation.caches.kv_cache import KvCache, PagedAttention
 from fsdpqlora.generation.caches.mode import CacheMode
 from fsdpqlora.generation.caches.recurrent import CACHE_NAMES, CachedMixer, find_mixers
 from fsdpqlora.generation.sampling import sample
-from fsdpqlora.generation.step import Chunk, ChunkResult, Step, to_device
+from fsdpqlora.generation.step import Chunk, ChunkResult, Step, layout_of, to_device
 from fsdpqlora.generation.swaps import Swaps
 from fsdpqlora.model.causal_lm import CausalLM
-from fsdpqlora.model.context import ForwardContext, forward_context
+from fsdpqlora.model.context import ForwardContext
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.slicing import joined
 
 
 class Decoder:
-    def __init__(self, module: CausalLM, mode: CacheMode, kv_cache: KvCache) -> None:
+    def __init__(self, module: CausalLM, mode: CacheMode, kv_cache: KvCache, feeder: ImageFeeder | None = None) -> None:
         self.kv_cache = kv_cache
         self.caches: dict[int, Any] = {}  # transformers' cache of each sequence, if the model needs one
         self._module = module
         self._mode = mode
+        self._feeder = feeder
         self._mixers: list[CachedMixer] = []
         self._cache_name = ""
         self._on_device = partial(to_device, device=kv_cache.device)
@@ -95,14 +98,20 @@ class Decoder:
         if self._mode.kind == "none":
             return self._module.decode(context)[0][0]
         cache = {self._cache_name: self.caches[chunk.sequence]} if chunk.start else {}
-        with forward_context(context):
-            outputs = self._module.decoder(input_ids=context.input_ids[None], use_cache=True, **cache)
+        outputs = self._module.call_decoder(context, use_cache=True, **cache)
         self._cache_name = next(name for name in CACHE_NAMES if outputs.get(name) is not None)
         self.caches[chunk.sequence] = outputs[self._cache_name]
         return outputs[0][0]
 
     def _context(self, chunks: list[Chunk], attention: PagedAttention | None = None) -> ForwardContext:
         ids = np.concatenate([chunk.tokens for chunk in chunks])
+        images = None
+        if layout := layout_of(chunks):
+            assert self._feeder
+            ids = self._feeder.embeddable(ids)
+            images = self._feeder.inputs(layout)
+            if not attention:  # the chunk is a whole sequence, or else its images are causal
+                images = replace(images, spans=tuple((0, run.start, run.stop) for run in layout.runs()))
         input_ids = self._on_device(ids)
         return ForwardContext(
             seq_lens=tuple(len(chunk.tokens) for chunk in chunks),
@@ -111,6 +120,7 @@ class Decoder:
             host_input_ids=ids,
             input_version=input_ids._version,
             kernels=self._module.kernels,
+            images=images,
             starts=tuple(chunk.start for chunk in chunks),
             text_lens=tuple(chunk.text_len for chunk in chunks),
             cached_attention=attention,

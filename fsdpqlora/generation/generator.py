@@ -72,7 +72,7 @@ class Generator:
         """Runs a round on rank 0, while the other ranks `follow`. After an exception, they are left waiting."""
         limits = self._limits
         rope = RopeLengths.of(self._model.hf_config)
-        replicas = [Replica(limits, self._mode, rope) for _ in range(self._world.replicas)]
+        replicas = [Replica(limits, self._mode, rope, self._model.spec.images) for _ in range(self._world.replicas)]
         with self._decoding(adapters) as decoder:
             places = limits.sequences * len(replicas)
             yield Scheduler(replicas, partial(self._send_and_run, decoder), places, self._max_len, self._ends)
@@ -87,7 +87,7 @@ class Generator:
     def _decoding(self, adapters: bool) -> Iterator[Decoder]:
         device = self._world.device
         kv_cache = KvCache(self._limits.cache_tokens // PAGE_TOKENS, self._peers, device)
-        decoder = Decoder(self._model.module, self._mode, kv_cache)
+        decoder = Decoder(self._model.module, self._mode, kv_cache, self._model.image_feeder)
         with on_shards(self._model, self._peers, device, adapters, self._limits.merges), decoder.attached():
             try:
                 yield decoder

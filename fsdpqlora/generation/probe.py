@@ -13,7 +13,7 @@ from fsdpqlora.generation.peers import ALONE
 from fsdpqlora.generation.step import Chunk, Step
 from fsdpqlora.model.causal_lm import CausalLM
 from fsdpqlora.model.parallel.host_memory import HOST
-from fsdpqlora.model.probe import TOLERANCE, UNSTABLE_TOLERANCE_FACTOR, differ, tiny_model
+from fsdpqlora.model.probe import TOLERANCE, UNSTABLE_TOLERANCE_FACTOR, differ, tiny_copies
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.system.logging import log
 
@@ -26,8 +26,12 @@ UNCACHED = CacheMode("none", takes_chunks=False)
 
 
 def probe_cache_mode(spec: ModelSpec) -> CacheMode:
-    with tiny_model(spec.pretrained.hf_config, spec.config, spec.probe.attention) as module, torch.no_grad():
-        modes = [CacheMode("own", True), CacheMode("own", False)]
+    with tiny_copies(spec.pretrained.hf_config, spec.config) as tiny, torch.no_grad():
+        module = tiny.patched(spec.probe.attention)
+        # With its own cache, a model also uses its own attention, which would keep an image's tokens causal.
+        modes = (
+            [] if spec.images and spec.images.rules.bidirectional else [CacheMode("own", True), CacheMode("own", False)]
+        )
         if module.supports_varlen:
             modes = [CacheMode("paged", True, not find_mixers(module)), CacheMode("paged", False), *modes]
         expected = _logits(module, UNCACHED, WHOLE)

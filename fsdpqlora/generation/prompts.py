@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from fsdpqlora.config.sections import DataConfig, section
 from fsdpqlora.data.chat.answers import without_partial
@@ -14,12 +15,40 @@ from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, format_prompt
 from fsdpqlora.data.chat.replies import Reply, ReplyReader
 from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
+from fsdpqlora.data.formats.place_images import MAX_IMAGES
+from fsdpqlora.data.images.image import Image
+from fsdpqlora.data.images.processor import ImageProcessor
+from fsdpqlora.data.images.reader import ImageReader
 from fsdpqlora.data.prompts.tokens import encode_chat_prompt, encode_pair_prompt, encode_verbatim, response_marker
 from fsdpqlora.data.readers.rows import BadRow, Row
 from fsdpqlora.errors import UserError
 from fsdpqlora.export.trained_run import TrainedRun
 
 ReadReply = Callable[[str, bool], Reply]  # takes the text so far, and whether it is whole
+OpenImages = Callable[[Sequence[Any]], list[Image]]
+
+
+class EncodedChat(NamedTuple):
+    prompt: list[int]
+    images: list[Image]
+    read: ReadReply
+
+
+def question(text: str, images: Sequence[Image]) -> Row:
+    """Returns a user's message with its images before its text, where training puts those of a table."""
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
+def _refuse_images(cells: Sequence[Any]) -> list[Image]:
+    if cells:
+        raise UserError("This run was trained without images, so its vision tower, if it has one, is not loaded.")
+    return []
+
+
+def image_opener(prompter: "Prompter", run: TrainedRun, folder: Path | None) -> OpenImages:
+    """Returns what opens the images of prompts that come after the model has been loaded."""
+    return partial(prompter.open_images, folder=folder) if run.image_tokens else _refuse_images
 
 
 def check_utf8(name: str, text: str | None) -> None:
@@ -50,11 +79,19 @@ def split_reasoning(written: str, is_whole: bool) -> tuple[str, str]:
 
 
 class Prompter:
-    def __init__(self, formats: list[str], config: DataConfig, tokenizer: Any, kwargs: Row) -> None:
+    def __init__(
+        self,
+        formats: list[str],
+        config: DataConfig,
+        tokenizer: Any,
+        kwargs: Row,
+        image_processor: ImageProcessor | None = None,
+    ) -> None:
         """`tokenizer` must be the run's own, whose chat template defaults to the trained mode."""
         self.tokenizer = tokenizer
         self._style = style_of(formats) or "text"
         self._config = config
+        self._image_processor = image_processor
         self._kwargs = kwargs
         self._encoder = Encoder(DataConfig(), tokenizer)
         if self._style in CHAT_FORMATS:
@@ -65,7 +102,8 @@ class Prompter:
     @classmethod
     def for_run(cls, run: TrainedRun, kwargs: Row) -> "Prompter":
         config = section(DataConfig, run.record.config)
-        return cls(run.record.prompt_formats, config, run.spec.pretrained.tokenizer, kwargs)
+        pretrained = run.spec.pretrained
+        return cls(run.record.prompt_formats, config, pretrained.tokenizer, kwargs, pretrained.image_processor)
 
     @classmethod
     def for_reading(cls, run: TrainedRun) -> "Prompter":
@@ -75,7 +113,29 @@ class Prompter:
             prompter._kwargs = prompter._encoder.template.mode(thinks=True)
         return prompter
 
-    def encode(self, prompt: str, given: str | None, system: str | None, history: Sequence[Row] = ()) -> list[int]:
+    def open_images(self, cells: Sequence[Any], folder: Path | None) -> list[Image]:
+        """Opens data URLs, bytes and, given a `folder` for them to be relative to, paths."""
+        if not cells:
+            return []
+        if not self._image_processor:
+            raise UserError("The model cannot see images.")
+        if self._style not in CHAT_FORMATS:
+            raise UserError(f"The run's prompt format, {self._style}, has no place for an image.")
+        if len(cells) > MAX_IMAGES:
+            raise UserError(f"A prompt may have at most {MAX_IMAGES} images.")
+        try:
+            return list(map(ImageReader(self._image_processor.expand, folder).open, cells))
+        except BadRow as problem:
+            raise UserError(f"The prompt cannot be asked: {problem}") from None
+
+    def encode(
+        self,
+        prompt: str,
+        given: str | None,
+        system: str | None,
+        history: Sequence[Row] = (),
+        images: Sequence[Image] = (),
+    ) -> list[int]:
         """Returns the prompt's tokens. `given` corresponds to a dataset's `input` column."""
         try:
             if self._style in FORMATS_WITH_INPUT:
@@ -83,7 +143,7 @@ class Prompter:
                 system = context if context or self._config.dataset == "sql" else None
             else:
                 prompt = "\n\n".join(filter(None, (prompt, given)))
-            messages = [*history, {"role": "user", "content": prompt}]
+            messages = [*history, question(prompt, images)]
             if self._style in CHAT_FORMATS:
                 chat = read_chat(messages, system=system, context=len(messages))
                 return self._render(replace(chat, kwargs=self._kwargs))
@@ -105,15 +165,19 @@ class Prompter:
         """Returns the tokens of a text to continue, with no prompt format around it."""
         return encode_verbatim(self._encoder.tokenizing, text, "raw")
 
-    def encode_chat(self, messages: list[Row], tools: list[Row], kwargs: Row) -> tuple[list[int], ReadReply]:
-        """Returns the tokens of a whole chat in OpenAI's form, and the function that reads the reply to it."""
+    def encode_chat(self, messages: list[Row], tools: list[Row], kwargs: Row, open_images: OpenImages) -> EncodedChat:
+        """Encodes a whole chat in OpenAI's form."""
         try:
             chat = read_chat(messages, tools, context=len(messages), strict=False)
+            images = open_images([cell for message in chat.messages for cell in message.get("images", ())])
+            upcoming = iter(images)
+            for message in (message for message in chat.messages if "images" in message):
+                message["images"] = [next(upcoming) for _ in message["images"]]
             if self._style not in CHAT_FORMATS:
                 if tools or kwargs or any(message.keys() & {"tool_calls", "tool_call_id"} for message in chat.messages):
                     raise UserError(f"The prompt format {self._style} has no place for tools or template variables.")
                 prompt = self._as_plain_text(chat.messages, None)
-                return prompt, lambda written, is_whole: Reply(*split_reasoning(written, is_whole), [])
+                return EncodedChat(prompt, [], lambda written, is_whole: Reply(*split_reasoning(written, is_whole), []))
             template = self._encoder.template
             template.check_kwargs(kwargs)
             if tools and not self._replies.reads_calls:
@@ -123,7 +187,9 @@ class Prompter:
             prompt = self._render(replace(chat, kwargs=kwargs))
         except BadRow as problem:
             raise UserError(f"The messages cannot be asked: {problem}") from None
-        return prompt, lambda written, is_whole: self._replies.read(written, kwargs, tools, is_whole, after_result)
+        return EncodedChat(
+            prompt, images, lambda written, is_whole: self._replies.read(written, kwargs, tools, is_whole, after_result)
+        )
 
     @cached_property
     def _replies(self) -> ReplyReader:

@@ -1,7 +1,9 @@
 """Defines what a caller asks the generator for, and what it gets back."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.errors import UserError
 
 
@@ -35,6 +37,11 @@ class Request:
     # With labels, the prompt is scored and not answered. They are unshifted, and `IGNORED` where there is no target.
     labels: list[int] | None = None
     group: int | None = None  # requests with one prompt and one number go to the same replica, which computes it once
+    images: Sequence[Image] = ()  # at least those whose placeholders the prompt has
+
+
+def most_image_tokens(requests: Iterable[Request]) -> int:
+    return max((image.expansion.tokens for request in requests for image in request.images), default=0)
 
 
 @dataclass(eq=False)

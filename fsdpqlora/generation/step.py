@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fsdpqlora.data.images.layout import ImageLayout
 from fsdpqlora.generation.request import Sampling
 
 PAGE_TOKENS = 16
@@ -29,10 +30,18 @@ class Chunk:
     pages: list[int]  # in the KV cache, for all tokens up to the chunk's last
     draw: Draw | None = None
     targets: list[tuple[int, int]] = field(default_factory=list)  # to score: (index in `tokens`, the token after it)
+    layout: ImageLayout | None = None  # of the tokens, if the sequence has images
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+
+def layout_of(chunks: list[Chunk]) -> ImageLayout | None:
+    """Returns the layout of all chunks end to end, if any is of a sequence with images."""
+    if not any(chunk.layout for chunk in chunks):
+        return None
+    return ImageLayout.joined([chunk.layout or ImageLayout.of_text(chunk.start, len(chunk.tokens)) for chunk in chunks])
 
 
 class Step(NamedTuple):

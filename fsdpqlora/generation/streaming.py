@@ -12,7 +12,7 @@ from fsdpqlora.system.logging import visible
 
 def decode_continuation(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
     """Decodes the new tokens together with the prompt's end, because some tokenizers drop a text's leading space."""
-    prompt = prompt[-8:]
+    prompt = [token for token in prompt[-8:] if token >= 0]
     before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (prompt, prompt + new))
     return whole[len(before) :]
 

@@ -71,10 +71,12 @@ class Ranks:
         self._loaded = ExitStack()
         self._generator: Generator | None = None
 
-    def load(self, run: TrainedRun, context: int, sequences: int | None = None) -> None:
+    def load(self, run: TrainedRun, context: int, sequences: int | None = None, image_tokens: int = 0) -> None:
         """Replaces the loaded model. Its KV cache has room for `context` tokens at least."""
         flags = self._flags
-        demand = Demand(context, min(flags.batch_size, sequences or flags.batch_size), flags.sharding_strategy)
+        demand = Demand(
+            context, min(flags.batch_size, sequences or flags.batch_size), flags.sharding_strategy, image_tokens
+        )
         self._world.broadcast((demand, run.source))
         self._load(demand, run.source, run)
 
@@ -126,11 +128,11 @@ def generation_ranks(flags: RankFlags) -> Iterator[Ranks]:
 
 @contextmanager
 def open_scheduler(
-    run: TrainedRun, flags: RankFlags, context: int, sequences: int | None = None
+    run: TrainedRun, flags: RankFlags, context: int, sequences: int | None = None, image_tokens: int = 0
 ) -> Iterator[Scheduler]:
     """Loads a run on all ranks, for one round."""
     with generation_ranks(flags) as ranks:
-        ranks.load(run, context, sequences)
+        ranks.load(run, context, sequences, image_tokens)
         with ranks.generating() as scheduler:
             yield scheduler
 

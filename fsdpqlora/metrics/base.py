@@ -8,6 +8,7 @@ from typing import Any
 
 import regex  # type: ignore[import-untyped]
 
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.data.readers.rows import SourceRow
 
 Score = float | None  # None where the metric does not apply
@@ -26,6 +27,7 @@ class Sample:
     stopped: bool = False
     tokens: list[int] | None = None  # with the end token. None for a server's answer
     written: str = ""  # the tokens' text, with any markup but the end token
+    images: tuple[Image, ...] = ()  # of the prompt
 
 
 @dataclass

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fsdpqlora.config.metric_names import TAKEN_NAMES
+from fsdpqlora.data.images.pixels import decode
 from fsdpqlora.errors import UserError, counted, short_list
 from fsdpqlora.extensions.user_code import Function, own_traceback
 from fsdpqlora.metrics.base import Metric, Notes, Sample, Score
@@ -40,7 +41,7 @@ class FunctionMetric(Metric):
         self._columns = _columns_of(samples)
         self._gets_messages |= any(sample.row.is_chat for sample in samples if sample.row)
         try:
-            self._signature.bind(**self._arguments([], Notes()))
+            self._signature.bind(**self._arguments([sample for sample in samples if sample.images][:1], Notes()))
         except TypeError as error:
             columns = f", and the columns {short_list(self._columns, 12)}" if self._columns else ""
             raise UserError(
@@ -96,12 +97,13 @@ class FunctionMetric(Metric):
         arguments: dict[str, Any] = {"expected": [sample.expected for sample in samples]}
         arguments["final_answers"] = [sample.answer for sample in samples]
         arguments |= {column: [row.get(column) for row in rows] for column in self._columns}
-        arguments["prompts"] = [
-            _messages(sample) if are_chats else _messages(sample)[-1]["content"] for sample in samples
-        ]
+        arguments["prompts"] = [_messages(sample) if are_chats else _question(sample) for sample in samples]
         arguments["completions"] = [[_reply(sample)] if are_chats else _written(sample) for sample in samples]
         arguments["completion_ids"] = [sample.tokens for sample in samples]
         arguments = deepcopy(arguments)  # the function may change its arguments, and the rows are used again
+        if parameters.keys() & {"images", "image"} and any(sample.images for sample in samples):
+            arguments["images"] = [[decode(image.read(), image.name) for image in each.images] for each in samples]
+            arguments["image"] = [next(iter(images), None) for images in arguments["images"]]
         arguments["trainer_state"] = SimpleNamespace(global_step=notes.step, max_steps=notes.max_steps)
         arguments["log_metric"] = lambda name, value: notes.values.setdefault(_free(name), []).append(float(value))
         arguments["log_extra"] = lambda name, values: notes.columns.setdefault(_free(name), []).extend(values)
@@ -162,6 +164,11 @@ def _messages(sample: Sample) -> list[dict[str, Any]]:
     return (sample.row and sample.row.messages) or [{"role": "user", "content": sample.prompt}]
 
 
+def _question(sample: Sample) -> str:
+    content = _messages(sample)[-1]["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 def _written(sample: Sample) -> str:
     """Returns the answer after its reasoning, which TRL's rewards look for between these tags."""
     if sample.written.lstrip().startswith("<think>"):  # a reward for the format must see the model's own spacing
@@ -180,7 +187,7 @@ def _reply(sample: Sample) -> dict[str, str]:
 def _for_row(samples: Sequence[Sample], number: int, notes: Notes, is_exact: bool = True) -> str:
     """Describes a sample. Unless `is_exact`, any answer of its group may be the cause, so all are shown."""
     sample = samples[number]
-    parts = [("Prompt", _messages(sample)[-1]["content"]), ("Expected", sample.expected)]
+    parts = [("Prompt", _question(sample)), ("Expected", sample.expected)]
     parts += [("Answer", each.answer) for each in samples[number:][: 1 if is_exact else notes.group_size]]
     lines = "".join(f"\n  {title:<10}{text!r:.{SHOWN_CHARACTERS}}" for title, text in parts)
     if sample.row and notes.group_size > 1:

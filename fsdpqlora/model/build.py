@@ -39,6 +39,7 @@ from fsdpqlora.model.hf.moe import ExpertsLayout, find_experts
 from fsdpqlora.model.hf.patch import patch_modules
 from fsdpqlora.model.hf.rope import patch_rope
 from fsdpqlora.model.hf.weight_mapping import FileLayout, map_weights
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.load import LoadTarget, list_load_targets, load_weights, own_part
 from fsdpqlora.model.parallel.activations import apply_checkpointing, offload_activations
 from fsdpqlora.model.parallel.block import Block, make_blocks
@@ -93,6 +94,7 @@ class Model:
     disk_reader: DiskReader | None = None
     offloader: WeightOffloader | None = None
     layers_on_host: set[int] = field(default_factory=set)
+    image_feeder: ImageFeeder | None = None
 
     @property
     def weight_kinds(self) -> list[WeightKind]:

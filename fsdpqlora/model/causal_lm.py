@@ -1,6 +1,6 @@
 """Defines the root module, which maps a micro-batch to the log-probabilities of its targets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from itertools import accumulate, pairwise
@@ -13,9 +13,10 @@ from torch.profiler import record_function
 from fsdpqlora.data.batch import MicroBatch
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model.adapters.dropout import DropoutKeys
-from fsdpqlora.model.context import ForwardContext, forward_context
+from fsdpqlora.model.context import ForwardContext, ImageInputs, forward_context
 from fsdpqlora.model.experts.balance import balancing_loss
 from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
+from fsdpqlora.model.hf.image_features import with_image_features
 from fsdpqlora.model.hf.modules import find_decoder
 from fsdpqlora.model.hf.moe import experts_per_token
 from fsdpqlora.model.lm_head import LMHead
@@ -56,10 +57,12 @@ class CausalLM(nn.Module):
         finally:
             self.text_config._attn_implementation = previous
 
-    def forward(self, batch: MicroBatch[Tensor], uniform_grad: bool = False) -> ModelOutput:
+    def forward(
+        self, batch: MicroBatch[Tensor], uniform_grad: bool = False, images: Sequence[ImageInputs] = ()
+    ) -> ModelOutput:
         """Returns the target tokens' log-probabilities. `LMHead.logprobs` explains `uniform_grad`."""
         options = {"output_router_logits": True} if self.aux_loss_coef and self.training else {}
-        calls = [self.decode(context, **options) for context in self._contexts(batch)]
+        calls = [self.decode(context, **options) for context in self.contexts(batch, images)]
         aux_loss = None
         if options:
             by_layer = zip(*(outputs.router_logits for outputs in calls), strict=True)
@@ -79,17 +82,24 @@ class CausalLM(nn.Module):
             options |= {"position_ids": context.position_ids[None], "forward_context": context}
         else:
             assert len(context.seq_lens) == 1
-        with forward_context(context):
-            return self.decoder(input_ids=context.input_ids[None], use_cache=False, **options)
+        return self.call_decoder(context, use_cache=False, **options)
 
-    def _contexts(self, batch: MicroBatch[Tensor]) -> Iterator[ForwardContext]:
+    def call_decoder(self, context: ForwardContext, **options: Any) -> Any:
+        with forward_context(context), with_image_features(self.decoder, context) as for_images:
+            return self.decoder(input_ids=context.input_ids[None], **options | for_images)
+
+    def contexts(self, batch: MicroBatch[Tensor], images: Sequence[ImageInputs]) -> Iterator[ForwardContext]:
         """Yields one context for the whole batch, or one per sequence if the decoder cannot keep sequences apart."""
         common: dict[str, Any] = {"kernels": self.kernels, "slice_tokens": self.slice_tokens}
         padded_lens = batch.padded_lens or (0,) * len(batch.seq_lens)
+        upcoming = iter(images)
         if self.supports_varlen or len(batch.seq_lens) == 1:
             shared = {each.name: vars(batch)[each.name] for each in fields(ForwardContext) if each.name in vars(batch)}
+            shared["images"] = next(upcoming, None)
             yield ForwardContext(**shared, **common, padded_len=padded_lens[0], input_version=batch.input_ids._version)
             return
         for (start, stop), padded_len in zip(pairwise(accumulate(batch.seq_lens, initial=0)), padded_lens, strict=True):
             tensors = {name: vars(batch)[name][start:stop] for name in ("input_ids", "position_ids", "dropout_keys")}
-            yield ForwardContext((stop - start,), **tensors, **common, padded_len=padded_len)
+            yield ForwardContext(
+                (stop - start,), **tensors, **common, padded_len=padded_len, images=next(upcoming, None)
+            )

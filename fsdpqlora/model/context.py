@@ -6,13 +6,28 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fsdpqlora.kernels.dispatch import TORCH_KERNELS, Kernels
 from fsdpqlora.model.segment_sum import CopyRows, Segments
+
+Bidirectional = Literal["all", "sliding"] | None  # the layers in which an image's tokens all see each other
+
+
+@dataclass(frozen=True, eq=False)
+class ImageInputs:
+    indices: Tensor  # [placeholders]: their places among the tokens
+    features: Tensor | None  # [levels, placeholders, hidden_size]. Each level after the first follows a layer
+    mrope_positions: Tensor | None  # [3, tokens]
+    bidirectional: Bidirectional
+    # For each run of placeholders: where its sequence starts, and where it starts and stops, among the full sequences.
+    spans: tuple[tuple[int, int, int], ...] = ()
+
+    def are_bidirectional(self, sliding_window: int | None) -> bool:
+        return self.bidirectional == "all" or (self.bidirectional == "sliding" and bool(sliding_window))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +47,7 @@ class ForwardContext:
     input_version: int = 0  # of `input_ids`, to notice a decoder that changes them in place
     kernels: Kernels = TORCH_KERNELS
     slice_tokens: int = 0  # if not 0, attention and recurrent layers spend time to save memory
+    images: ImageInputs | None = None
     # While generating, a sequence here is a chunk of a longer text, whose earlier tokens are in a cache.
     starts: tuple[int, ...] = ()
     text_lens: tuple[int, ...] = ()

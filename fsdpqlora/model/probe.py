@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from fsdpqlora.model.context import ForwardContext
 from fsdpqlora.model.experts.layer import replace_experts
 from fsdpqlora.model.hf import modules
 from fsdpqlora.model.hf.attention import VARLEN_ATTENTION
-from fsdpqlora.model.hf.meta_model import init_on_meta
+from fsdpqlora.model.hf.meta_model import init_on_meta, report_the_cpu
 from fsdpqlora.model.hf.mixers import patch_mixers
 from fsdpqlora.model.hf.moe import find_experts
 from fsdpqlora.model.hf.patch import patch_modules
@@ -62,11 +62,17 @@ def probe_model(hf_config: Any, config: ModelConfig) -> ProbeResult:
         return _Probe(hf_config, config).probe_model()
 
 
+class TinyCopies(NamedTuple):
+    hf_config: Any
+    reference: Any  # transformers' own model
+    patched: Callable[[str], CausalLM]  # takes the attention, and returns our model with the same weights
+
+
 @contextmanager
-def tiny_model(hf_config: Any, config: ModelConfig, attention: str) -> Iterator[CausalLM]:
-    """Yields a tiny copy with random weights, for a further check."""
+def tiny_copies(hf_config: Any, config: ModelConfig) -> Iterator[TinyCopies]:
+    """Yields tiny copies with random weights, for a further check."""
     with _probing(hf_config):
-        yield _Probe(hf_config, config).tiny_model(attention)
+        yield _Probe(hf_config, config).copies()
 
 
 @contextmanager
@@ -110,6 +116,7 @@ class _Probe:
             name: HeldTensor(_random(name, tensor)) for name, tensor in _text_state(model).items()
         }
         _fill(model, self._weights)
+        report_the_cpu(model)
         self._nonstandard: set[str] = set()
         prefix = modules.find_layers(model)[0]
         for name, linear in modules.linear_layers(model).items():
@@ -231,7 +238,10 @@ class _Probe:
             return False
         return not differ(ours.head(hidden[len(first) :]), _reference_logits(self._model, second)[PREFIX_TOKENS:])
 
-    def tiny_model(self, attention: str) -> CausalLM:
+    def copies(self) -> TinyCopies:
+        return TinyCopies(self._tiny, self._model, self._tiny_model)
+
+    def _tiny_model(self, attention: str) -> CausalLM:
         model = self._patched_model(self._tiny, attention, self._weights)
         patch_modules(model)
         return CausalLM(model, torch.float32).eval()

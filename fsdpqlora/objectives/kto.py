@@ -130,7 +130,8 @@ class Kto(PreferenceObjective):
         for index, own in enumerate(examples):
             nearest_first = (examples[index:] + examples[:index])[::-1]
             tokens = np.concatenate([own.prompt, _other_answer(own, nearest_first + spares)])[: loader.context_length]
-            mismatched.append(Document.from_sequences([tokens], [Side.REJECTED], documents[index].offset))
+            document = Document.from_sequences([tokens], [Side.REJECTED], documents[index].offset)
+            mismatched.append(document._replace(images=documents[index].images))
         upcoming = iter(mismatched)
         return step._replace(rows=[[next(upcoming) for _ in row] for row in step.rows])
 
@@ -152,7 +153,9 @@ def _find_spares(sampler: Sampler) -> list[_Example]:
 
 def _split(document: Document) -> _Example:
     tokens = document.sequences()[0].tokens
-    return _Example(*np.split(tokens, [first_target(tokens)]))
+    prompt, answer = np.split(tokens, [first_target(tokens)])
+    later_images = np.flatnonzero(answer[:, 0] < 0)  # an answer of several turns must not take these to another prompt
+    return _Example(prompt, answer[: later_images[0]] if len(later_images) else answer)
 
 
 def _other_answer(own: _Example, others: list[_Example]) -> np.ndarray:

@@ -35,6 +35,7 @@ class Orpo(PairwiseObjective):
             [start + np.arange(1, first_target(each.tokens)) for start, each in zip(starts, documents, strict=True)]
         )
         tokens = np.arange(sum(batch.seq_lens)) if batch.unshare_indices is None else batch.unshare_indices
+        places = places[batch.input_ids[tokens[places]] >= 0]  # an image's placeholders are never targets
         return replace(
             batch,
             logit_indices=np.concatenate([batch.logit_indices, tokens[places - 1]]),

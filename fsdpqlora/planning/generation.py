@@ -14,6 +14,7 @@ from fsdpqlora.generation.scheduling.replica import Limits
 from fsdpqlora.generation.step import PAGE_TOKENS
 from fsdpqlora.model.experts.layer import Experts
 from fsdpqlora.model.hf.moe import experts_per_token
+from fsdpqlora.model.images.feature_cache import bytes_per_token
 from fsdpqlora.model.parallel.disk_reader import ring_shape
 from fsdpqlora.model.parallel.layout import ShardingLayout
 from fsdpqlora.model.parallel.memory_policy import MemoryPolicy
@@ -21,6 +22,7 @@ from fsdpqlora.model.parallel.placement import expert_slots
 from fsdpqlora.model.select_kernels import MIN_HIDDEN_SIZE_TO_TIME
 from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.planning.hardware.machine import Machine
+from fsdpqlora.planning.images import TowerSizes
 from fsdpqlora.planning.memory import CPU_PROCESS, FRAGMENTS, GPU_PROCESS, SMALL_TENSORS, GroupSizes, slab_bytes
 from fsdpqlora.planning.speed import MEMORY_SHARE, SECONDS_PER_OPERATOR
 from fsdpqlora.planning.tracing.generation import StepShape, estimate_generation, trace_generation
@@ -40,6 +42,7 @@ class Demand(NamedTuple):
     context: int  # the tokens of the longest prompt with its answer
     sequences: int  # the most that one copy of the model should run at once
     strategy: Literal["auto", "full_shard", "ddp"] = "auto"
+    image_tokens: int = 0  # of the largest image that a prompt may have
 
     @property
     def projected_tokens(self) -> int:
@@ -154,6 +157,13 @@ class GenerationLayout:
         self._gathered = sum(map(self._gathered_once, proxy.kinds)) + self._outside.gathered
         most = STEP_TOKENS if mode.kind == "paged" else UNPAGED_STEP_TOKENS
         self._step_tokens = max(demand.sequences, min(most, demand.sequences * demand.context))
+        self._tower = TowerSizes(spec)
+        self._image_bytes = 0
+        if images := spec.images:
+            if images.rules.bidirectional:  # a step cannot end inside such an image
+                self._step_tokens = max(self._step_tokens, images.most_tokens + demand.sequences)
+            # The features of a step's images and of two recent ones, which are joined and then gathered.
+            self._image_bytes = 3 * (self._step_tokens + 2 * images.most_tokens) * bytes_per_token(spec)
         shape = StepShape(demand.sequences, demand.context, self._step_tokens, shards)
         if machine.gpu_memory:
             self._trace = trace_generation(proxy, mode, shape, machine.has_bf16)
@@ -200,7 +210,7 @@ class GenerationLayout:
             "training": held,
             "gathered_adapters": self._gathered,
             "gathered_layers": max(fetched, default=0) + 2 * max(self._expert_bytes) * self.gathers_experts,
-            "working": self._trace.working + SMALL_TENSORS,
+            "working": self._trace.working + SMALL_TENSORS + self._image_bytes,
         }
         if merged := self._merged_bytes(policy) if may_merge else 0:
             device["merged_layers"] = merged
@@ -274,7 +284,8 @@ class GenerationLayout:
             "embedding_and_head": self._outside.frozen - embedding,
             "trainable_weights": sum(layer.adapters for layer in layers) + self._outside.trained + self._gathered,
             "gathered_layers": in_transit,
-            "working": trace.working + SMALL_TENSORS,
+            "working": trace.working + SMALL_TENSORS + self._image_bytes,
+            **self._tower.on_device,
         }
         streamed = [layers[index].streamable for index, is_on_disk in away.items() if is_on_disk]
         host = embedding + (math.prod(ring_shape(max(streamed), policy.prefetches)) if streamed else 0)

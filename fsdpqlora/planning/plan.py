@@ -28,6 +28,7 @@ class Plan:
     merged: int  # the bytes of the model that `merge` writes
     step_tokens: float  # on average
     step_seconds: float = 0  # a projection
+    image_features: int = 0  # their bytes on the disk
     generation: GenerationPlan | None = None  # for a run that generates between its steps
     answers_per_row: int | None = None  # for a run that samples. Its `batch_size` counts answers
     sampling_seconds: float = 0  # the part of `step_seconds` that the rollouts take
@@ -48,6 +49,7 @@ class Plan:
     def disk_parts(self) -> dict[str, int]:
         caches, keeps_sources = self.storage
         files = {"model_files": self.sizes.files} if keeps_sources else {"a_few_model_files": self.sizes.few_files}
+        files |= {"image_features": self.image_features} if self.image_features else {}
         return files | {"weight_cache": self.sizes.cache if caches else 0, "checkpoints_and_result": self.outputs}
 
     @property

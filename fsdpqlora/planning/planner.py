@@ -16,6 +16,7 @@ from fsdpqlora.model.spec import ModelSpec
 from fsdpqlora.objectives.base import Objective
 from fsdpqlora.planning.between_steps import Answering, BetweenSteps
 from fsdpqlora.planning.hardware.machine import Machine
+from fsdpqlora.planning.images import TowerSizes
 from fsdpqlora.planning.memory import MemoryModel
 from fsdpqlora.planning.plan import Plan
 from fsdpqlora.planning.policy import fastest_policy
@@ -47,6 +48,7 @@ class Planner:
         self.objective = objective
         self._proxies = cache(partial(ProxyModel, spec))
         self._tracers = cache(lambda expert_shards: Tracer(self._proxies(expert_shards), objective))
+        self._tower = TowerSizes(spec)
         self._traced = cache(self._trace)
 
     @property
@@ -222,6 +224,9 @@ class Planner:
         in_ram = {}
         if self.objective.keeps_initial_weights:
             in_ram["initial_weights"] = memory.trainable_bytes // memory.shards * machine.local_ranks
+        tower = self._tower.on_device
+        if not on_gpu:
+            in_ram |= {name: size * machine.local_ranks for name, size in tower.items()}
 
         @cache
         def plan_for(policy: MemoryPolicy) -> Plan:
@@ -235,7 +240,8 @@ class Planner:
                 batch_size=batch_size,
                 micro_steps=micro_steps,
                 max_documents=documents,
-                needs=replace(needs, host=needs.host | in_ram),
+                needs=replace(needs, gpu=needs.gpu | (tower if on_gpu else {}), host=needs.host | in_ram),
+                image_features=self.spec.images.cache_bytes if self.spec.images else 0,
                 sizes=self._sizes,
                 storage=self._least_storage(config, policy),
                 outputs=self._outputs(config, memory),

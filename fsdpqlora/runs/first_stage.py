@@ -22,6 +22,7 @@ def with_first_stage(config: Config) -> Config:
     folder = Path(config.init_adapter).expanduser()
     record = read_record(folder)
     kept = list(TOKENIZER_FLAGS) if "tokenizer_name" not in explicit else []
+    kept.append("max_image_tokens")
     if keeps_template(config):
         kept.append("chat_template_kwargs")
     if not explicit.keys() & {"model_name", "train_type"}:  # the base model includes its quantization

@@ -44,6 +44,7 @@ class RunRecord:
     prompt_formats: list[str] = field(default_factory=list)
     has_own_template: bool = False
     sees_images: bool = False
+    image_tokens: int = 0  # of the largest image that the run or its first stage had. 0 if neither had images
     end_tokens: list[int] = field(default_factory=list)
 
     # Progress and results.

@@ -1,7 +1,9 @@
 """Defines the routes. Text is handled here, in the event loop, and the model's thread sees only tokens."""
 
 import asyncio
+import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from starlette.applications import Starlette
@@ -12,8 +14,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from fsdpqlora.data.chat.replies import Reply
+from fsdpqlora.data.images.image import Image
 from fsdpqlora.errors import UserError
-from fsdpqlora.generation.prompts import Prompter, ReadReply
+from fsdpqlora.generation.prompts import OpenImages, Prompter, ReadReply
 from fsdpqlora.generation.request import Request
 from fsdpqlora.serving.answers import AnswerReader
 from fsdpqlora.serving.batcher import Batcher, Job
@@ -23,12 +26,15 @@ from fsdpqlora.serving.schema import Body, ChatBody, CompletionBody, parse_body
 
 MIN_BODY_BYTES = 2**20
 BODY_BYTES_PER_TOKEN = 32  # a larger body cannot fit the context, and tokenizing it would hold up other clients
+MAX_IMAGE_BYTES = 2**25  # of a request, beside its text
+IMAGE_URL = re.compile(rb'"url":\s*"data:[^"]*"')
 
 
 @dataclass
 class Api:
     batcher: Batcher
     prompter: Prompter
+    open_images: OpenImages
     model: str
     vocab_size: int
     max_new_tokens: int
@@ -67,14 +73,15 @@ class Api:
         kwargs = body.chat_template_kwargs | (
             {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         )
-        prompt, read = self.prompter.encode_chat(messages, tools, kwargs)
+        prompt, images, read = self.prompter.encode_chat(messages, tools, kwargs, self.open_images)
 
         def read_one_call(written: str, is_whole: bool) -> Reply:
             reply = read(written, is_whole)
             return reply._replace(tool_calls=reply.tool_calls[:1])
 
         max_tokens = body.max_completion_tokens or body.max_tokens
-        return await self._answer(http, body, prompt, max_tokens, read if body.parallel_tool_calls else read_one_call)
+        read_reply = read if body.parallel_tool_calls else read_one_call
+        return await self._answer(http, body, prompt, max_tokens, read_reply, images)
 
     async def _complete(self, http: HttpRequest) -> Response:
         body = parse_body(CompletionBody, await self._content(http))
@@ -89,13 +96,20 @@ class Api:
         size = 0
         async for part in http.stream():  # to its end, or a client that is still sending would miss the error
             size += len(part)
-            content += part if size <= limit else b""
-        if size > limit:
-            raise ApiError(400, f"The request has over {limit:,} bytes, which is the limit.", "context_length_exceeded")
+            content += part if size <= limit + MAX_IMAGE_BYTES else b""
+        if size - min(MAX_IMAGE_BYTES, sum(map(len, IMAGE_URL.findall(content)))) > limit:
+            message = f"The request has over {limit:,} bytes beside {MAX_IMAGE_BYTES:,} of images, which is the limit."
+            raise ApiError(400, message, "context_length_exceeded")
         return bytes(content)
 
     async def _answer(
-        self, http: HttpRequest, body: Body, prompt: list[int], max_tokens: int | None, read: ReadReply
+        self,
+        http: HttpRequest,
+        body: Body,
+        prompt: list[int],
+        max_tokens: int | None,
+        read: ReadReply,
+        images: Sequence[Image] = (),
     ) -> Response:
         scheduler = self.batcher.scheduler
         if len(prompt) + (max_tokens or 1) > scheduler.max_len:
@@ -104,7 +118,7 @@ class Api:
             raise ApiError(
                 400, message, "context_length_exceeded", "messages" if isinstance(body, ChatBody) else "prompt"
             )
-        job = self.batcher.open(Request(prompt, max_tokens or self.max_new_tokens, body.sampling))
+        job = self.batcher.open(Request(prompt, max_tokens or self.max_new_tokens, body.sampling, images=images))
         watcher = asyncio.create_task(self._close_with_the_request(http, job))
         self._watchers.add(watcher)  # the event loop holds a task only weakly
         watcher.add_done_callback(self._watchers.discard)

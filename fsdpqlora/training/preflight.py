@@ -17,6 +17,7 @@ from fsdpqlora.errors import UserError
 from fsdpqlora.kernels.dispatch import Kernels
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
 from fsdpqlora.model.cache.supply import WeightSupply
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.quantization.apply import check_quantizer
 from fsdpqlora.model.select_kernels import kernels_for_model
 from fsdpqlora.planning import report
@@ -56,7 +57,7 @@ def preflight(job: TrainingJob, machine: Machine, supply: WeightSupply, world: W
         if world.local_rank == 0:
             _check_ram_for_gpu_plan(plan, world)
         check_quantizer(spec.config, world.device)
-    storage = supply.start(plan.outputs, is_required=plan.policy.on_disk > 0)
+    storage = supply.start(plan.outputs + plan.image_features, is_required=plan.policy.on_disk > 0)
     config = config if storage.caches else replace(config, weight_cache=False)  # a later plan cannot stream either
     world.run_on_main(lambda: _warn_of_slowdowns(planner, job, plan))
     kinds = world.run_on_main(lambda: planner.proxy.weight_kinds)
@@ -70,7 +71,9 @@ def preflight(job: TrainingJob, machine: Machine, supply: WeightSupply, world: W
     world = world.with_strategy(plan.strategy)
     if machine.gpu_memory:  # a dry run is useless on a CPU, where running out of memory kills the process
         plan, world = _dry_run_until_it_fits(planner, config, job, plan, kernels, world)
-    storage = supply.start(plan.outputs, is_required=plan.policy.on_disk > 0)  # the plan may have changed
+    storage = supply.start(
+        plan.outputs + plan.image_features, is_required=plan.policy.on_disk > 0
+    )  # the plan may have changed
     return replace(plan, storage=storage), kernels, world
 
 
@@ -188,13 +191,18 @@ def _dry_run(job: TrainingJob, plan: Plan, kernels: Kernels, world: World) -> No
     spec = job.spec
     vocab_size = spec.pretrained.vocab_size
     held_back = min(HEADROOM, plan.gpu_bytes // 100) + plan.machine.held_back
+    held_back += plan.needs.gpu.get("vision_tower", 0)
     headroom = torch.empty(held_back, dtype=torch.uint8, device=world.device)
     model = assemble(spec, build_meta_model(spec))
     model.use_kernels(kernels)
+    model.image_feeder = ImageFeeder.of_blank_images(spec, world.device)
     parallelize_and_load(model, plan.policy, world, load=False)
     documents = plan.max_documents if spec.probe.supports_varlen else 1
     shares = job.workload.shares_prefixes(spec, job.objective)
-    largest = worst_case_batch(plan.policy.max_tokens, job.workload.longest, vocab_size, documents, shares)
+    image_tokens = spec.images.most_tokens if spec.images else 0
+    largest = worst_case_batch(
+        plan.policy.max_tokens, job.workload.longest, vocab_size, documents, shares, image_tokens
+    )
     smallest = worst_case_batch(2, 2, vocab_size)
     train_step = TrainStep(model, job.objective, job.optimizer, world)
     with ExitStack() as stack:

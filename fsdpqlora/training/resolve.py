@@ -143,7 +143,8 @@ def resolve(
 
 def _open_data(config: DataConfig, pretrained: Pretrained, length: int, count_stream: bool) -> TrainingData:
     stops = pretrained.files.stop_tokens()
-    encoder = encoder_class(config)(config, pretrained.tokenizer, length, pretrained.vocab_size, stops)
+    shape = length, pretrained.vocab_size, stops, pretrained.image_processor
+    encoder = encoder_class(config)(config, pretrained.tokenizer, *shape)
     longest = 0 if config.context_length else _max_context(config, pretrained) or MAX_CONTEXT_LENGTH
     return open_data(encoder, count_stream, longest)
 

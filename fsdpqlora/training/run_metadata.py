@@ -59,6 +59,7 @@ def describe_run(job: TrainingJob, model: Model, plan: Plan, kernels: Kernels, s
         prompt_formats=job.summary.template.formats,
         has_own_template=bool(pretrained.shipped_template),
         sees_images=is_vision_language(pretrained.hf_config),
+        image_tokens=job.image_tokens,
         end_tokens=job.summary.template.end_tokens,
         steps=step,
         result_steps=earlier.result_steps if job.resume and job.resume.has_result else None,

@@ -138,6 +138,7 @@ def _as_it_will_be_saved(
     record = RunRecord(
         config=job.recorded_flags(template.formats, data.reasoning_column, **flags),
         data_fingerprint=data.training.fingerprint,
+        ranks=[{}],  # it is this machine's own run, and no pushed copy
         prompt_formats=template.formats,
         end_tokens=template.end_tokens,
     )

@@ -17,6 +17,7 @@ from fsdpqlora.extensions.callback import Callback
 from fsdpqlora.extensions.user_code import UserCode
 from fsdpqlora.model.build import Model
 from fsdpqlora.model.cache.supply import stored_tensors
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.precision import Precision
 from fsdpqlora.model.probe import probe_model
 from fsdpqlora.model.spec import ModelSpec
@@ -29,6 +30,7 @@ from fsdpqlora.runs.resume import ResumeState
 from fsdpqlora.system.logging import log
 from fsdpqlora.system.process import tune_heap
 from fsdpqlora.training.callbacks.sample_loss import fixed_sample
+from fsdpqlora.training.images import feeder_for, with_run_images
 from fsdpqlora.training.resolve import Job
 from fsdpqlora.training.saved_template import SavedTemplate, find_first_stage, template_to_save
 from fsdpqlora.training.scoring import (
@@ -41,6 +43,7 @@ from fsdpqlora.training.scoring import (
 )
 from fsdpqlora.training.template_tokens import untrained_tokens
 from fsdpqlora.weights.fingerprint import has_fingerprint
+from fsdpqlora.weights.lazy import LazyStateDict
 
 
 class DataSummary(NamedTuple):
@@ -67,9 +70,22 @@ class TrainingJob(Job):
     stop_tokens: list[int]  # for a run that generates
     rewards: Rewards | None  # only on rank 0
 
+    @property
+    def image_tokens(self) -> int:
+        """Returns the tokens of the largest image that this run has, or else that its first stage had."""
+        if self.spec.images:
+            return self.spec.images.most_tokens
+        first_stage = read_record(Path(self.model.init_adapter).expanduser()) if self.model.init_adapter else None
+        earlier = self.resume.record if self.resume else first_stage
+        return earlier.image_tokens if earlier and self.pretrained.image_processor else 0
+
     def with_trainable_tokens(self, tokens: list[str]) -> "TrainingJob":
         pretrained = self.pretrained.with_tokens(tokens)
         return replace(self, pretrained=pretrained, spec=replace(self.spec, pretrained=pretrained))
+
+    def image_feeder(self, stored: LazyStateDict | None, world: World) -> ImageFeeder | None:
+        asked = (image for split in self.scoring.values() for request in split.requests for image in request.images)
+        return feeder_for(self, self.spec, stored, asked, world)
 
     def step_source(self, batch_size: int, world: World) -> StepSource:
         probe = self.spec.probe
@@ -77,7 +93,8 @@ class TrainingJob(Job):
         samplers = {"train": self.data.training, **self.data.held_out} if self.data else {}
         shares = self.workload.prefix_to_share(self.spec, self.objective) is not None
         length = self.model.context_length
-        loaders = {split: Loader(sampler, *shape, length, shares) for split, sampler in samplers.items()}
+        delivery = self.spec.images.delivery if self.spec.images else None
+        loaders = {split: Loader(sampler, *shape, length, shares, delivery) for split, sampler in samplers.items()}
         return StepSource(loaders=loaders, seed=self.model.seed, world=world, make_step=self.objective.make_step)
 
 
@@ -94,11 +111,12 @@ def set_up_training(job: Job, precision: Precision, world: World, code: UserCode
         job.resume.check_data(job.flags, summary.fingerprint, summary.template.formats)
     pretrained = replace(job.pretrained, shipped_template=summary.template.source)
     probe = world.run_on_main(lambda: probe_model(pretrained.hf_config, job.probed_model))
-    if not probe.supports_varlen and job.plan.batch_size != 1 and rows_per_step != 1:
+    spec = ModelSpec(job.model, pretrained, probe, precision, job.resumed_adapters)
+    spec = with_run_images(job, spec, world.device, world)
+    if not spec.probe.supports_varlen and job.plan.batch_size != 1 and rows_per_step != 1:
         log.info("This model cannot use variable-length attention, so each row gets a micro-step of its own")
     if job.model.random_weights:
         log.warning("The weights are random, so this run only shows speed and memory. Its result is useless.")
-    spec = ModelSpec(job.model, pretrained, probe, precision, job.resumed_adapters)
     objective, custom = _custom_objective(job, code, world)
     if job.resume:
         job.resume.check_objective(custom)

@@ -37,6 +37,7 @@ def model_for_training(config):
         with WeightSupply(job.spec, world.device, world) as supply:
             plan, kernels, world = preflight(job, agree_on_machine(job.machine, world), supply, world)
             model = assemble_from_files(job.spec, supply.tensors(), kernels, world)
+        model.image_feeder = job.image_feeder(model.stored, world)
         parallelize_and_load(model, plan.policy, world)
         yield job, plan, model, world
 

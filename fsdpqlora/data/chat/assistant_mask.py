@@ -144,7 +144,14 @@ class TurnWriter:
                 raise BadRow("refused by the template", f"the chat template leaves out a {role} message.")
 
     def _escape_turn_tokens(self, chat: Chat) -> Chat:
-        """Escapes turn tokens in the messages, which could otherwise stop the model in mid-sentence or forge a turn."""
+        """Escapes turn tokens in the messages, which could otherwise stop the model in mid-sentence or forge a turn.
+
+        In a chat with images, the same goes for the tokens that stand for an image.
+        """
+        tokens = self._turn_token
+        if image := next((image for message in chat.messages for image in message.get("images", ())), None):
+            own = (image.expansion.template_token, image.expansion.placeholder)
+            tokens = re.compile("|".join([*map(re.escape, own), tokens.pattern]))
 
         def escape_token(token: re.Match[str]) -> str:
             word = re.search(r"(?<=.)\w", token[0])
@@ -156,7 +163,7 @@ class TurnWriter:
                 return {escape(key): escape(item) for key, item in value.items()}
             if isinstance(value, list):
                 return list(map(escape, value))
-            return self._turn_token.sub(escape_token, value) if isinstance(value, str) else value
+            return tokens.sub(escape_token, value) if isinstance(value, str) else value
 
         return replace(chat, messages=escape(chat.messages), tools=escape(chat.tools))
 

@@ -11,6 +11,7 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.data.chat.messages import REASONING_KEYS, Chat, read_chat
 from fsdpqlora.data.chat.prompt_formats import is_prompt_format
+from fsdpqlora.data.images.marks import IMAGE_MARK, content_parts, expanded
 from fsdpqlora.data.readers.cells import as_json
 from fsdpqlora.data.readers.rows import BadRow, Row, shared_length
 from fsdpqlora.errors import UserError, first_line, short_list
@@ -38,6 +39,7 @@ REASONING_FORMS = {
 }
 THINK_TAGS = "<think>\n", "\n</think>\n\n"
 FIRST_MARKUP = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|[^\s<\[]*")
+IMAGES_KEY = "opened_images"  # of a spelled message. Some templates read a key named images
 
 TemplateSource = str | dict[str, str]  # some models have several templates, by name
 
@@ -100,7 +102,13 @@ class ChatTemplate:
 
     def render(self, spelled: list[Row], tools: list[Row], kwargs: Row, prompt: bool = False) -> str:
         """Renders messages that `spell` has converted. With `prompt`, it appends the generation prompt."""
-        return self._apply(spelled, tools, kwargs, prompt) + (self._missing_generation_prompt if prompt else "")
+        text = self._apply(spelled, tools, kwargs, prompt) + (self._missing_generation_prompt if prompt else "")
+        if not (images := [image for message in spelled for image in message.get(IMAGES_KEY, ())]):
+            return text
+        first, *texts = text.split(images[0].expansion.template_token)
+        if len(texts) != len(images):
+            raise BadRow("refused by the template", "the chat template does not write each of its images once.")
+        return first + "".join(expanded(image) + text for image, text in zip(images, texts, strict=True))
 
     def spell(self, message: Row) -> Row:
         """Returns the message with the keys and the types that this template reads."""
@@ -112,7 +120,26 @@ class ChatTemplate:
             spelled |= dict.fromkeys(REASONING_KEYS, message["reasoning"])
         if "tool_calls" in message or "tool_call_id" in message:
             spelled |= _with_call_style(message, *self.call_style or (False, False))
+        if "images" in message:
+            return spelled | self._with_images(message)
         return _with_content_parts(spelled) if self._needs_content_parts else spelled
+
+    def _with_images(self, message: Row) -> Row:
+        """A text model's template, or the plain one, gets the image token as a part of the text."""
+        token = message["images"][0].expansion.template_token
+        if token not in self._image_probe:
+            spelled = {"content": message["content"].replace(IMAGE_MARK, token)}
+            spelled = _with_content_parts(spelled) if self._needs_content_parts else spelled
+        else:
+            spelled = {"content": content_parts(message)}
+        return spelled | {IMAGES_KEY: message["images"]}
+
+    @cached_property
+    def _image_probe(self) -> str:
+        try:
+            return self._apply([{"role": "user", "content": [{"type": "image"}]}], [], {}, True)
+        except BadRow:
+            return ""
 
     def mode(self, thinks: bool) -> Row:
         if not self._switch:

@@ -106,7 +106,8 @@ def _merge_moved(messages: Iterator[Row]) -> list[Row]:
         joins = message.get("joins", False)
         if joined and joined[-1]["role"] == message["role"] and (joins or last_joins):
             content = "\n\n".join(filter(None, (joined[-1]["content"], message["content"])))
-            joined[-1] = joined[-1] | {"content": content}
+            images = [*joined[-1].get("images", ()), *message.get("images", ())]
+            joined[-1] = joined[-1] | {"content": content} | ({"images": images} if images else {})
         else:
             joined.append(message)
         last_joins = joins

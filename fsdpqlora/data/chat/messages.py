@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fsdpqlora.data.chat.tool_calls import pair_results_with_calls, read_calls, read_tools
+from fsdpqlora.data.images.marks import IMAGE_MARK
+from fsdpqlora.data.images.reader import source_in
 from fsdpqlora.data.readers.cells import (
     as_json,
     as_list,
@@ -50,6 +52,7 @@ PART_KINDS = {
         "call": ("tool_call", "tool_use", CALL),
         "result": ("tool_result", "function_response"),
         "json": ("json",),
+        "image": ("image", "image_url", "input_image", "inline_data"),
     }.items()
     for name in names
 }
@@ -64,6 +67,7 @@ class Chat:
     Each message has `role` and `content`, and may have `reasoning`, `tool_calls`, `tool_call_id` and `name`.
     An untrained answer has `is_context`. `think_tags` holds the tags of reasoning that was inside the content.
     `ends_with_a_tag` marks an answer that had only a closing </think>, with no text after it.
+    A question may have `images`, each with a mark in its content. They are cells until they are opened.
     """
 
     messages: list[Row]
@@ -187,7 +191,10 @@ def _messages_in(turn: Row, name: str, strict: bool) -> Iterator[Row]:
         "tool_calls": parts["call"] + [call for key in CALL_KEYS for call in read_calls(turn.get(key), name)],
         "tool_call_id": str(turn.get("tool_call_id") or "") if role == "tool" else "",
         "name": str(first_of(turn, "name", "tool_name") or "") if role != CALL else "",
+        "images": parts["image"],
     }
+    if parts["image"] and role != "user":
+        raise BadRow("bad message", f"{name} has an image, which only the user's turns can have.")
     if message["role"] == "assistant":
         _extract_reasoning(message)
     elif message["tool_calls"] or message["reasoning"]:
@@ -216,7 +223,8 @@ def _join_blocks(texts: list[str]) -> str:
     """Joins the blocks of a question by line breaks, as a server does."""
     joined = "".join(texts[:1])
     for text in texts[1:]:
-        joined += text if joined[-1:].isspace() or text[:1].isspace() or not (joined and text) else f"\n{text}"
+        edges = joined[-1:], text[:1]
+        joined += text if any(edge.isspace() or edge in ("", IMAGE_MARK) for edge in edges) else f"\n{text}"
     return joined
 
 
@@ -258,7 +266,9 @@ def _sort_parts(content: list[Any], parts: dict[str, list[Any]], name: str) -> N
             continue
         if (kind := _kind_of(written)) is None:
             found = written.get("type") or ", ".join(written) if isinstance(written, dict) else type(written).__name__
-            raise BadRow("not text", f"{name} has a part of type {found}. Only text, reasoning and tools train.")
+            raise BadRow(
+                "not text", f"{name} has a part of type {found}. Only text, images, reasoning and tools train."
+            )
         part = as_object(written, name)
         if not _is_trained(part, name):
             raise BadRow("bad message", f"{name} marks a part as not to train. Only a whole turn can be left out.")
@@ -267,6 +277,9 @@ def _sort_parts(content: list[Any], parts: dict[str, list[Any]], name: str) -> N
             parts[kind] += read_calls(inner or part, name)
         elif kind == "result":
             parts[kind].append(_result(as_object(inner or part, name), name))
+        elif kind == "image":
+            parts["text"].append(IMAGE_MARK)
+            parts[kind].append(source_in(part))
         elif kind == "json":
             parts["text"].append(as_json(inner))
         else:

@@ -63,6 +63,10 @@ def inferred_chat(names: list[str], sample: Sample) -> list[str]:
     return chats if len(chats) == 1 and not has_word(chats[0], BAD) and not has_other_prose else []
 
 
+def holds_prose(name: str, sample: Sample) -> bool:
+    return _holds_text(name, sample.values(name)) and _is_prose(sample.values(name))
+
+
 def _holds_text(name: str, values: list[Any]) -> bool:
     is_constant = len(values) > 2 and all(value == values[0] for value in values)
     if is_constant or is_descriptive(name) or BOOKKEEPING.fullmatch(name):

@@ -32,8 +32,11 @@ EXTRA_COLUMNS = {
     "reasoning": ("reasoning", "reasoning_content", "thinking", "cot"),
     "verdict": ("label", "kto_tag", "is_correct", "desirable", "thumbs_up"),
     "weight": ("weight", "loss_weight", "train"),
-    "media": ("images", "image", "videos", "video", "audios", "audio"),
+    "media": ("videos", "video", "audios", "audio"),
 }
+IMAGES = ("images", "image")
+REJECTED_IMAGES = ("rejected_images", "rejected_image")
+CAPTIONS = ("caption", "description", "text", "transcription", "label", "class", "category")  # the answer to an image
 # These columns may be notes for people, so they are trained on only with --reasoning_column.
 EXPLANATIONS = (
     *("thought", "chain_of_thought", "complex_cot", "cot_content", "think", "thoughts", "reasoning_trace"),
@@ -46,6 +49,7 @@ LABEL = re.compile(
 HAVE_A_ROLE = {
     *CONTEXTS,
     *EXPLANATIONS,
+    *IMAGES,
     *(name for part in EXTRA_COLUMNS if part not in ("input", "verdict") for name in EXTRA_COLUMNS[part]),
 }
 

@@ -6,8 +6,11 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.messages import ends_with_an_answer, holds_messages
-from fsdpqlora.data.columns.inferred import inferred_chat, inferred_pair
+from fsdpqlora.data.columns.image_columns import image_columns
+from fsdpqlora.data.columns.inferred import holds_prose, inferred_chat, inferred_pair
 from fsdpqlora.data.columns.names import (
+    ASKING,
+    CAPTIONS,
     CHATS,
     CHOSEN,
     COMPLETIONS,
@@ -21,6 +24,7 @@ from fsdpqlora.data.columns.names import (
     REJECTED,
     TOKENIZED_PAIR,
     WORSE,
+    has_word,
 )
 from fsdpqlora.data.columns.options import count_options, labelled, options_among
 from fsdpqlora.data.columns.paths import ABSENT, cell_at, nested_fields, without_field
@@ -105,10 +109,17 @@ class Columns:
         reserved = {plain_name(path.partition(".")[0]) for path in self._paths}
         reserved |= {plain_name(name) for names in self._extra.values() for name in names}
         names = [name for name in dict.fromkeys(map(plain_name, row)) if name not in self.ignored | reserved]
-        as_trl = self._config.column_order == "trl" and not self.names_a_pair and self._as_trl(row, names)
-        preference = None if as_trl else self._preference_parts(row, names, sample)
-        shape, parts = as_trl or preference or self._main_parts(row, names, sample)
         templated = [column for template in self.templates.values() for column in template.columns_in(row)]
+        as_trl = self._config.column_order == "trl" and not self.names_a_pair and self._as_trl(row, names)
+        images = image_columns(
+            row,
+            Sample() if as_trl else sample,
+            lambda path: self.is_explicit(path) or self.is_ignored(path) or path in templated,
+        )
+        names = [name for name in names if name not in map(plain_name, images)]
+        preference = None if as_trl else self._preference_parts(row, names, sample, bool(images))
+        captioned = None if as_trl or preference or not images else self._captioned(row, names, sample)
+        shape, parts = as_trl or preference or captioned or self._main_parts(row, names, sample)
         taken = {plain_name(name) for name in (*parts.values(), *templated)}
         free = [] if shape == "tokenized" else [name for name in names if name not in taken]
         extra = [part for part in EXTRA_COLUMNS if not as_trl or part in READ_BY_TRL]
@@ -143,6 +154,7 @@ class Columns:
             templated,
             {part: [_column(name, row) for name in columns[1:]] for part, columns in found.items()},
             [] if has_no_other else [_column(name, row) for name in _among(free, *asking)],
+            [] if shape == "tokenized" else images,
             follows_trl=bool(as_trl),
         )
 
@@ -157,7 +169,22 @@ class Columns:
             return "text", {"text": _named("text_column", self._config.text_column or "text", row)}
         return None
 
-    def _preference_parts(self, row: Row, names: list[str], sample: Sample) -> Parts | None:
+    def _captioned(self, row: Row, names: list[str], sample: Sample) -> Parts | None:
+        """Returns the shape of a row whose prompt is only its images, or a --prompt_template."""
+        chats, prompts, completions = _candidates(names)
+        if chats or self._config.text_column or "prompt" in self._named or "input_ids" in names:
+            return None
+        answers = completions or _among(names, *CAPTIONS)
+        if "prompt" not in self.templates:
+            asked = [name for name in names if name not in answers and not self.is_explicit(name)]
+            if prompts or any(holds_prose(name, sample) or has_word(name, ASKING) for name in asked):
+                return None
+            if "text" in names and (completions or self.names_the_answer) and not self.is_explicit("text"):
+                return None
+        _, parts = self._pair(row, ["prompt"], answers, sample)
+        return "pair", {part: name for part, name in parts.items() if part != "prompt"}
+
+    def _preference_parts(self, row: Row, names: list[str], sample: Sample, has_images: bool) -> Parts | None:
         """Returns the shape of a row that has a good answer and a bad one."""
         if len(_among(names, *TOKENIZED_PAIR)) == len(TOKENIZED_PAIR) and not self.names_a_pair:
             return "tokenized", {name: name for name in TOKENIZED_PAIR}
@@ -191,7 +218,8 @@ class Columns:
         if has_answer and not prompts and "prompt" not in self._flag_of:  # each answer begins with the prompt
             whole = self._pair(row, ["prompt"], chosen, sample)[1]
             del whole["prompt"]
-            return "whole", whole | parts
+            is_asked_by_images = has_images and not holds_messages(cell_at(row, whole.get("completion", "")))
+            return "pair" if is_asked_by_images else "whole", whole | parts
         return "pair", self._pair(row, prompts, chosen or completions, sample)[1] | parts
 
     def _candidates_and_winner(self, row: Row, names: list[str], sample: Sample) -> dict[str, str]:

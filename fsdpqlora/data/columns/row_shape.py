@@ -22,6 +22,7 @@ class RowShape:
     templated: list[str] = field(default_factory=list)
     spares: dict[str, list[str]] = field(default_factory=dict)  # the columns to try if a part's column is empty
     questions: list[str] = field(default_factory=list)  # other prompt-like columns, which may just repeat the prompt
+    images: list[str] = field(default_factory=list)  # columns and nested fields
     follows_trl: bool = False  # whether the row is read as in TRL, which ignores all other columns
 
     @cached_property
@@ -32,6 +33,7 @@ class RowShape:
         parts = [*((part, column) for part in self.spares for column in self.spares[part]), *self.parts.items()]
         return (
             dict.fromkeys(self.templated, "in a template")
+            | dict.fromkeys(self.images, "image")
             | dict.fromkeys(self.contexts, "context")
             | dict.fromkeys(self.questions, "input")
             | dict.fromkeys(self.options.values(), "options")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fsdpqlora.data.columns.names import PICTURE, has_word
-from fsdpqlora.data.readers.cells import as_json, as_truth
+from fsdpqlora.data.readers.cells import IMAGE_BYTES, as_json, as_truth
 from fsdpqlora.data.readers.rows import plain_name
 
 # These words may be class names, so they count as verdicts only if both sides occur or a flag names the column.
@@ -25,8 +25,7 @@ IMAGE_SUFFIX = r"\.(?:jpe?g|png|gif|bmp|webp|tiff?|heic|avif)"
 IMAGE = re.compile(
     rf"data:image/|(/9j/|iVBORw0KGgo)[\w+/]{{20}}|(\S*[/\\][^\n]*|(\S+ ){{0,3}}\S+){IMAGE_SUFFIX}(\?\S*)?\s*\Z", re.I
 )
-IMAGE_BYTES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|BM|RIFF....WEBP|II\*\0|MM\0\*", re.S)
-INLINE_IMAGE = re.compile(rf"<(img|image)>[^<>\n]*({IMAGE_SUFFIX}|;base64,[^<>]*)</\1>", re.I)
+INLINE_IMAGE = re.compile(rf"<(img|image)>([^<>\n]*(?:{IMAGE_SUFFIX}|;base64,[^<>]*))</\1>\n?", re.I)
 REFERENCE = re.compile(r"https?://\S+|\S+\.(pdf|docx?|txt|md|html?|json|csv|xlsx?|pptx?)", re.I)
 POLAR = re.compile(r"(yes|no|true|false|positive|negative)\.?", re.I)
 MAX_PATH = 1000  # characters
@@ -61,7 +60,7 @@ def is_image(column: str, cell: Any) -> bool:
     if isinstance(cell, list):
         return bool(cell) and is_image(column, cell[0])
     if isinstance(cell, dict):  # `datasets` stores an image as {"bytes", "path"}
-        return "bytes" in cell and cell.keys() <= {"bytes", "path"}
+        return cell.keys() <= {"bytes", "path"} and ("bytes" in cell or is_image(column, cell.get("path")))
     if isinstance(cell, bytes):
         return bool(IMAGE_BYTES.match(cell))
     if not isinstance(cell, str):

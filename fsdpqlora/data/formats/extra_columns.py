@@ -17,9 +17,11 @@ SOURCE_COLUMNS = ("document", "article", "evidence")  # unused if a cell is only
 MIN_REPEAT_LENGTH = 40  # characters. A shorter text may occur in the prompt by chance
 
 
-def not_text(column: str, cell: Any) -> BadRow:
+def _not_text(column: str, cell: Any) -> BadRow:
     flag = f"--ignore_columns {shell_word(column)}"
-    return BadRow("not text", f"it has {column} ({shown([cell])}), and only text is trained. {flag} does without.")
+    return BadRow(
+        "not text", f"it has {column} ({shown([cell])}), and only text and images are trained. {flag} does without."
+    )
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class ExtraColumns:
         cells = {part: cell for part, cell in cells.items() if not is_empty(cell)}
         unused = set()
         if "media" in cells:
-            raise not_text(shape.parts["media"], cells["media"])
+            raise _not_text(shape.parts["media"], cells["media"])
         reasoning = as_prose(cells.get("reasoning")).strip()
         if REASONING_MODE.fullmatch(reasoning):
             unused.add(shape.parts["reasoning"])

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -15,17 +15,25 @@ from fsdpqlora.data.chat.messages import CALL_KEYS, CONTENT_KEYS, Chat, holds_me
 from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, GUANACO_MARKER, USER_TURNS, format_prompt
 from fsdpqlora.data.columns.advice import Flags, advise
 from fsdpqlora.data.columns.names import MASKS, TOKENIZED_PAIR
-from fsdpqlora.data.columns.paths import ABSENT, cell_at
+from fsdpqlora.data.columns.paths import cell_at
 from fsdpqlora.data.columns.roles import Columns
 from fsdpqlora.data.columns.row_shape import RowShape
 from fsdpqlora.data.columns.sample import Sample
-from fsdpqlora.data.columns.values import INLINE_IMAGE, as_verdict, is_image, shown
+from fsdpqlora.data.columns.values import INLINE_IMAGE, as_verdict, shown
 from fsdpqlora.data.document import IGNORED, Side
 from fsdpqlora.data.formats import preferences
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Supervised, Tokens
-from fsdpqlora.data.formats.extra_columns import ExtraColumns, not_text
+from fsdpqlora.data.formats.extra_columns import ExtraColumns
 from fsdpqlora.data.formats.prompt_style import PromptStyle
-from fsdpqlora.data.readers.cells import as_json, as_list, as_structure, as_text, as_truth, is_empty
+from fsdpqlora.data.readers.cells import (
+    as_json,
+    as_list,
+    as_structure,
+    as_text,
+    as_truth,
+    is_empty,
+    parsed_if_structure,
+)
 from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadColumn, BadRow, Row, or_bad_row, too_long
 from fsdpqlora.data.stats import UNUSED
 from fsdpqlora.errors import UserError
@@ -44,6 +52,7 @@ class ParserState:
     sample: Sample = field(default_factory=Sample)  # the rows near the one being parsed
     shape: RowShape = field(default_factory=lambda: RowShape("", {}))  # of the last row
     unused: set[str] = field(default_factory=set)  # columns with a role in `shape` that the last row did not use
+    has_images: bool = False  # whether the last row has any in a column
 
 
 class ExampleParser:
@@ -128,11 +137,15 @@ class ExampleParser:
                 shape = replace(shape, parts=shape.parts | {"completion": winner, "rejected": candidates[0]})
         cells = {part: row[column] for part, column in shape.parts.items()}
         main = [cells.get(part) for part in ("input_ids", "prompt_ids", "text", "messages", "rejected", *RAW_PAIR)]
-        if all(map(is_empty, main)) and all(is_empty(row[column]) for column in shape.templated):
+        self.state.has_images = any(not is_empty(parsed_if_structure(cell_at(row, path))) for path in shape.images)
+        if (
+            all(map(is_empty, main))
+            and all(is_empty(row[name]) for name in shape.templated)
+            and not self.state.has_images
+        ):
             return self._without_empty_columns(row)
         if shape.name == "tokenized":
             return self._tokenized(shape, cells)
-        self._check_for_images(row, shape)
         may_be_chats = cells.keys() & {"text", "rejected", *RAW_PAIR}
         cells |= {part: _parse_chat(cells[part], shape.parts[part]) for part in may_be_chats}
         cells |= {part: template.render(row) for part, template in self.columns.templates.items()}
@@ -168,15 +181,6 @@ class ExampleParser:
         if shape.name == "whole" and not holds_messages(cells["completion"]):
             return self._text(as_text(cells["completion"], self._name_of("completion", shape)))
         return self._answer(row, shape, cells)
-
-    def _check_for_images(self, row: Row, shape: RowShape) -> None:
-        for path in [] if shape.follows_trl else self.state.sample.images:
-            cell = cell_at(row, path)
-            is_wanted = self.columns.is_explicit(path) or self.columns.is_ignored(path) or path in shape.templated
-            is_wanted |= shape.roles.get(path) in ("answer", "chosen", "rejected")
-            is_wanted |= path in shape.roles and " " in str(cell)
-            if cell is not ABSENT and is_image(path, cell) and not is_wanted:
-                raise not_text(path, cell)
 
     def _json_as_text(self, answer: Any, column: str) -> Any:
         """Serializes an object or a list as JSON. An empty value stays blank if its column holds texts or chats."""
@@ -297,9 +301,10 @@ class ExampleParser:
 
     def _shape_of(self, row: Row) -> RowShape:
         """Decides the roles once for each set of columns, so that all rows with those columns are read alike."""
-        shape = self._shapes.get(tuple(row)) or or_bad_row(self.columns.shape_of, row, self.state.sample)
+        key = (*row, *self.state.sample.images)  # a column may be empty until long after the first rows
+        shape = self._shapes.get(key) or or_bad_row(self.columns.shape_of, row, self.state.sample)
         if len(self._shapes) < SHAPE_CACHE_SIZE:
-            self._shapes[tuple(row)] = shape
+            self._shapes[key] = shape
         if isinstance(shape, BadRow):
             raise BadRow(shape.reason, str(shape))
         return shape
@@ -313,15 +318,9 @@ class ExampleParser:
         chat = read_chat(extra.history + turns, extra.tools, extra.system, len(extra.history) + context, is_strict)
         extra.add_to(chat)
         before = chat.messages[: max(chat.trained, default=0)]
-        if before and not any(message["content"].strip() for message in before):
+        if before and not self.state.has_images and not any(message["content"].strip() for message in before):
             raise BadRow("blank prompt", "the user's message is blank, so nothing asks for the answer.")
-        self._check_for_inline_images(message["content"] for message in chat.messages if message["role"] == "user")
         return replace(chat, kwargs=self._kwargs | extra.kwargs)
-
-    def _check_for_inline_images(self, prompts: Iterable[str]) -> None:
-        if self._config.check_columns and not self.state.shape.follows_trl:
-            for image in filter(None, map(INLINE_IMAGE.search, prompts)):
-                raise BadRow("not text", f"its prompt has the image {shown([image[0]])}, and only text is trained.")
 
     def _pair(self, shape: RowShape, cells: Row, extra: ExtraColumns, answer: str) -> Pair | Chat:
         names = {"prompt": self._name_of("prompt", shape), "completion": self._name_of(answer, shape)}
@@ -333,13 +332,13 @@ class ExampleParser:
             fix = "A dotted --prompt_column picks a part of it, and a --prompt_template joins its parts."
             raise BadRow("not text", f"{names['prompt']} is {kind}. {fix}")
         prompt, completion = (as_text(cells[part], names[part]) for part in RAW_PAIR)
-        self._check_for_inline_images([extra.around(prompt)])
-        style = self._style.of_pair(shape, bool(extra.tools))
-        if style in ("chat", "raw") and self._config.prompt_format in ("auto", "chat"):
+        has_images = self.state.has_images or bool(self._config.check_columns and INLINE_IMAGE.search(prompt))
+        style = self._style.of_pair(shape, bool(extra.tools), has_images)
+        if style in ("chat", "raw") and self._config.prompt_format in ("auto", "chat") and not has_images:
             is_alone = extra.around(prompt) == prompt and not (extra.system or extra.history or extra.tools)
             if is_alone and not extra.reasoning and (pair := self._style.as_rendered_pair(prompt, completion)):
                 return replace(pair, is_common_start=shape.name == "whole")
-        if style != "raw" and not extra.around(prompt).strip():
+        if style != "raw" and not has_images and not extra.around(prompt).strip():
             raise BadRow("blank prompt", f"{names['prompt']} is blank, so nothing asks for the answer.")
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
         if style not in USER_TURNS:

@@ -44,4 +44,5 @@ def _first_prompt(chat: Chat) -> list[Any]:
         (message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())])
         for message in chat.messages[:stop]
     ]
-    return [*chat.tools, *turns]
+    images = [image.digest for message in chat.messages[:stop] for image in message.get("images", ())]
+    return [*chat.tools, *turns, *images]

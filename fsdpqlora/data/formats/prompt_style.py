@@ -26,11 +26,13 @@ class PromptStyle:
         inherits = keeps_template(config) and tokenizer is not None
         self.inherited = prompt_format_of(tokenizer.chat_template) if inherits else None
 
-    def of_pair(self, shape: RowShape, has_tools: bool) -> str:
+    def of_pair(self, shape: RowShape, has_tools: bool, has_images: bool) -> str:
         """Returns the format of a row whose prompt and answer are texts."""
         asked = self._config.prompt_format
         if asked not in ("auto", "trl"):
             return asked
+        if has_images and not self.inherited:
+            return "chat"
         if self._preset == "question" and not self.inherited:
             return "question"
         names = tuple(plain_name(shape.parts.get(part)) for part in ("prompt", "completion"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fsdpqlora.data.chat.messages import Chat, ends_with_an_answer, role_of
-from fsdpqlora.data.columns.names import CHATS, COMPLETIONS, PROMPTS
+from fsdpqlora.data.columns.names import CHATS, COMPLETIONS, IMAGES, PROMPTS
 from fsdpqlora.data.formats.examples import NO_ANSWER, Example, Pair, SkippedRow
 from fsdpqlora.data.formats.parse_row import CHAT_AS_TEXT
 from fsdpqlora.data.prompts.parser import RETRIED_REASONS, AskingParser
@@ -53,7 +53,7 @@ class PromptParser(AskingParser):
             answers = {*named, *map(plain_name, template.columns_in(row) if template else ())}
         else:
             answers = set(COMPLETIONS)
-        return {name: cell for name, cell in row.items() if plain_name(name) in (*READ_BY_TRL, *answers)}
+        return {name: cell for name, cell in row.items() if plain_name(name) in (*READ_BY_TRL, *IMAGES, *answers)}
 
     def _parse_relaxed(self, row: Row, may_have_an_answer: bool) -> Example:
         shape = self.state.shape

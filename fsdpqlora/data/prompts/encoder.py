@@ -15,12 +15,14 @@ from fsdpqlora.data.document import IGNORED, Document, hash64
 from fsdpqlora.data.encode import Advance, Encoder, Origin
 from fsdpqlora.data.formats.examples import Example, Pair, PlainText, Preference, SkippedRow, Tokens
 from fsdpqlora.data.formats.parse_row import ExampleParser
+from fsdpqlora.data.formats.place_images import images_of
+from fsdpqlora.data.images.image import images_in
 from fsdpqlora.data.prompts.any_row import PromptParser, RewardPromptParser
 from fsdpqlora.data.prompts.parser import ANSWER_FLAGS, PROMPT_FLAGS, AskingEncoder
 from fsdpqlora.data.prompts.source_rows import source_rows
 from fsdpqlora.data.prompts.text_files import with_prompt_files
 from fsdpqlora.data.prompts.tokens import encode_chat_prompt, encode_pair_prompt
-from fsdpqlora.data.readers.cells import check_text
+from fsdpqlora.data.readers.cells import as_json_text, check_text
 from fsdpqlora.data.readers.resolve import DataSource, DummyRows
 from fsdpqlora.data.readers.rows import BadRow, SourceRow
 from fsdpqlora.data.source_examples import SourceExamples
@@ -73,7 +75,7 @@ class PromptEncoder(AskingEncoder):
             format, ids = "", []
         if not ids:
             raise BadRow("empty", "it has no prompt.")
-        if not 0 <= min(ids) <= max(ids) < self.vocab_size:
+        if max(ids) >= self.vocab_size or (isinstance(example, Tokens) and min(ids) < 0):
             raise BadRow("bad token", f"it has a token outside the model's vocabulary of {self.vocab_size:,}.")
         return Tokens(format, ids, [IGNORED] * len(ids))
 
@@ -82,7 +84,7 @@ class PromptEncoder(AskingEncoder):
             source = replace(source, rows=replace(source.rows, length=self.context_length, vocab_size=self.vocab_size))
         stats.objective = self.config.objective
         parser = self.parser(source, stats)
-        examples = SourceExamples(self.config, with_prompt_files(source), parser, stats)
+        examples = SourceExamples(self.config, with_prompt_files(source), parser, stats, self.image_processor)
         for row, (place, example, key) in examples.with_rows(advance):
             try:
                 if isinstance(example, BadRow):
@@ -113,8 +115,10 @@ class PromptEncoder(AskingEncoder):
         tokens = np.array([prompt.input_ids, prompt.labels], np.int32).T.copy()
         row = next(source_rows(origin, "last_turn"))
         key = hash64(tokens.tobytes() + json.dumps([row.columns, expected], default=str).encode())
-        content = json.dumps([*row, expected], default=str).encode()
-        document = Document(tokens, stats.tokens, key, (), prompt_key or hash64(tokens.tobytes()), content)
+        content = json.dumps([*row, expected], default=as_json_text).encode()
+        images = images_in(prompt.input_ids, images_of(origin.example))
+        document = Document(tokens, stats.tokens, key, (), prompt_key or hash64(tokens.tobytes()), content, images)
+        stats.count_images(images)
         stats.rows += 1
         stats.formats[prompt.format] += 1
         stats.count_tokens(prompt.format, set(self.added_tokens.values()).intersection(prompt.input_ids))

@@ -6,6 +6,7 @@ from typing import Any
 from fsdpqlora.data.chat.messages import Chat, holds_messages
 from fsdpqlora.data.encode import Origin
 from fsdpqlora.data.formats.examples import Pair, Preference
+from fsdpqlora.data.images.marks import content_parts
 from fsdpqlora.data.readers.cells import parsed_if_structure
 from fsdpqlora.data.readers.rows import BadRow, Row, SourceRow
 
@@ -37,4 +38,6 @@ def source_rows(origin: Origin, train_on: str) -> Iterator[SourceRow]:
 
 def _as_in_trl(message: Row) -> Row:
     kept = {key: message[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in message}
+    if "images" in message:
+        kept["content"] = content_parts(message)
     return kept | ({"reasoning_content": message["reasoning"]} if message.get("reasoning") else {})

@@ -1,6 +1,7 @@
 """Reads a cell as text, as JSON, or as true or false."""
 
 import ast
+import base64
 import json
 import math
 import re
@@ -16,6 +17,7 @@ TRUE = """true 1 1.0 yes good desirable correct chosen accepted
 FALSE = """false 0 0.0 -1 no bad undesirable incorrect wrong rejected
     falsch faux falso onwaar falskt usann falsk epätosi fałsz nepravda hamis yanliş ложь хибність fals"""
 TRUTHS = dict.fromkeys(TRUE.split(), True) | dict.fromkeys(FALSE.split(), False)
+IMAGE_BYTES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|BM|....ftypavif|RIFF....WEBP|II\*\0|MM\0\*", re.S)
 QUOTED = r""" '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" """
 NUMPY_LIST = re.compile(rf"\[ (?: (?:{QUOTED}) \s+ )+ (?:{QUOTED}) \]", re.VERBOSE)
 
@@ -100,7 +102,13 @@ def first_of(row: Row, *keys: str) -> Any:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=as_json_text)
+
+
+def as_json_text(value: Any) -> str:
+    """Returns a value that JSON cannot hold as a text. An image's bytes can be read from it again."""
+    is_an_image = isinstance(value, bytes) and IMAGE_BYTES.match(value)
+    return f"data:image/*;base64,{base64.b64encode(value).decode()}" if is_an_image else str(value)
 
 
 def as_truth(value: Any) -> bool | None:

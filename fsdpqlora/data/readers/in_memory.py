@@ -1,15 +1,19 @@
 """Writes a dataset that was passed from Python to a file, so that every rank's process can read it."""
 
 import hashlib
+import io
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+
 from fsdpqlora.config.flags import Config, explicit_flags, with_flags
 from fsdpqlora.config.types import is_in_memory
 from fsdpqlora.data.readers.arrow import BATCH, read_batches
+from fsdpqlora.data.readers.cells import IMAGE_BYTES, as_json_text
 from fsdpqlora.data.readers.rows import BadRow
 from fsdpqlora.errors import UserError, explaining_write_errors, first_line
 from fsdpqlora.system.cache_locks import Lock, try_to_hold
@@ -62,6 +66,9 @@ def _lines(flag: str, rows: Any) -> Iterator[bytes]:
 
 
 def _json_fallback(value: Any) -> Any:
-    if isinstance(value, bytes):  # such as an image, which JSON cannot hold
-        return {"bytes": len(value)}
+    if isinstance(value, PIL.Image.Image):
+        value.save(file := io.BytesIO(), "TIFF" if value.mode == "CMYK" else "PNG", exif=value.getexif())
+        value = file.getvalue()
+    if isinstance(value, bytes):
+        return as_json_text(value) if IMAGE_BYTES.match(value) else {"bytes": len(value)}
     return value.tolist() if hasattr(value, "tolist") else str(value)

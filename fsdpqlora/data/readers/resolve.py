@@ -16,6 +16,7 @@ from fsdpqlora.data.readers.files import read_file
 from fsdpqlora.data.readers.hub import HubRows
 from fsdpqlora.data.readers.rows import ReadOptions, RowIterator
 from fsdpqlora.errors import UserError, counted, suggestion
+from fsdpqlora.system.files import cache_folder
 
 PRESETS = {
     "alpaca": HubRows("yahma/alpaca-cleaned", None, ("train",), "alpaca"),
@@ -41,6 +42,12 @@ class FileRows:
 
     def fingerprint(self) -> list[Any]:
         return [(inner_suffix(path.name), digest_of(path)) for path in self.paths]
+
+    def folder_of(self, place: str) -> Path:
+        return _image_folder(max((path for path in self.paths if place.startswith(str(path))), key=os.fspath))
+
+    def folders(self) -> list[Path]:
+        return list(map(_image_folder, self.paths))
 
     def read(self, options: ReadOptions) -> RowIterator:
         for remark in self.remarks:
@@ -128,6 +135,11 @@ def digest_of(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def _image_folder(file: Path) -> Path:
+    """Returns what a row's paths are relative to: its file's folder, or for rows from Python the current folder."""
+    return Path.cwd() if file.parent == cache_folder() / "rows" else file.absolute().parent
 
 
 def _with_hub_options(source: DataSource, config: DataConfig) -> DataSource:

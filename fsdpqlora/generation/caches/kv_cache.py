@@ -54,6 +54,7 @@ class _Block(NamedTuple):
     rows: range  # among the step's tokens
     position: int  # of the first query, counted from the first of the pages
     pages: list[int]
+    ahead: np.ndarray  # how many later tokens each query sees
 
     @property
     def keys(self) -> int:
@@ -65,6 +66,7 @@ class _Batch(NamedTuple):
 
     rows: Tensor  # [blocks, queries]
     positions: Tensor  # [blocks, queries]
+    last_visible: Tensor  # [blocks, queries]
     pages: Tensor  # [blocks, pages]
 
 
@@ -85,7 +87,7 @@ class PagedAttention:
         # A masked key still meets its value, with a weight of 0. So a page's unused end must not hold an old NaN.
         begun = [chunk.pages[-1] for chunk in chunks if chunk.start <= (len(chunk.pages) - 1) * PAGE_TOKENS]
         self._begun = self._on_device(np.array(begun)) if begun else None
-        self._layouts: dict[tuple[int | None, int], tuple[list[_Batch], Tensor]] = {}
+        self._layouts: dict[tuple[int | None, int, bool], tuple[list[_Batch], Tensor]] = {}
         self._masks: dict[int, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -108,7 +110,7 @@ class PagedAttention:
         return gathered.reshape(tokens, -1, value.shape[2])[:, : query.shape[1]].contiguous()
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        scale, window, cap, sinks = scoring
+        scale, window, cap, sinks, is_bidirectional = scoring
         pools = [self._cache.pool(2 * self._calls + at, like, self._pages) for at, like in enumerate((key, value))]
         self._calls += 1
         for pool, states in zip(pools, (key, value), strict=True):
@@ -117,7 +119,8 @@ class PagedAttention:
             pool.flatten(0, 1).index_copy_(0, self._slots, states)
         _, key_heads, head_dim = key.shape
         sharing = query.shape[1] // key_heads
-        batches, order = self._layout(window, MAX_GATHERED_BYTES // (2 * key_heads * head_dim * key.itemsize))
+        max_keys = MAX_GATHERED_BYTES // (2 * key_heads * head_dim * key.itemsize)
+        batches, order = self._layout(window, max_keys, is_bidirectional)
         outputs = []
         for batch in batches:
             blocks, queries = batch.rows.shape
@@ -142,44 +145,50 @@ class PagedAttention:
         """Returns [blocks, queries, keys]. Only a decoding mask is small enough to keep for the next layer."""
         if (visible := self._masks.get(id(batch))) is None:
             keys = torch.arange(batch.pages.shape[1] * PAGE_TOKENS, device=batch.pages.device)
-            visible = keys <= batch.positions[..., None]
+            visible = keys <= batch.last_visible[..., None]
             if window:
                 visible &= keys > batch.positions[..., None] - window
             if visible.shape[1] == 1:
                 self._masks[id(batch)] = visible
         return visible
 
-    def _layout(self, window: int | None, max_keys: int) -> tuple[list[_Batch], Tensor]:
+    def _layout(self, window: int | None, max_keys: int, is_bidirectional: bool) -> tuple[list[_Batch], Tensor]:
         """Returns the batches, and each token's place among their padded queries."""
-        if (window, max_keys) not in self._layouts:
+        if (key := (window, max_keys, is_bidirectional)) not in self._layouts:
             batches = []
             order = np.empty(len(self._slots), np.int64)
             place = 0
-            for blocks in _similar_blocks(list(_blocks(self._chunks, window)), max_keys):
+            for blocks in _similar_blocks(list(_blocks(self._chunks, window, is_bidirectional)), max_keys):
                 queries = max(len(block.rows) for block in blocks)
                 width = max(len(block.pages) for block in blocks)
                 within = np.minimum(np.arange(queries), [[len(block.rows) - 1] for block in blocks])
                 rows = within + [[block.rows.start] for block in blocks]
                 positions = within + [[block.position] for block in blocks]
                 pages = np.array([block.pages + block.pages[:1] * (width - len(block.pages)) for block in blocks])
-                batches.append(_Batch(*map(self._on_device, (rows, positions, pages))))
+                on_device = last_visible = self._on_device(positions)
+                if is_bidirectional:
+                    ahead = np.stack([block.ahead[own] for block, own in zip(blocks, within, strict=True)])
+                    last_visible = self._on_device(positions + ahead)
+                batches.append(_Batch(self._on_device(rows), on_device, last_visible, self._on_device(pages)))
                 for block in blocks:
                     order[block.rows.start : block.rows.stop] = range(place, place + len(block.rows))
                     place += queries
-            self._layouts[window, max_keys] = batches, self._on_device(order)
-        return self._layouts[window, max_keys]
+            self._layouts[key] = batches, self._on_device(order)
+        return self._layouts[key]
 
 
-def _blocks(chunks: list[Chunk], window: int | None) -> Iterator[_Block]:
+def _blocks(chunks: list[Chunk], window: int | None, is_bidirectional: bool) -> Iterator[_Block]:
     row = 0
     for chunk in chunks:
         keys = min(chunk.stop, (window or math.inf) + len(chunk.tokens)) + 2 * PAGE_TOKENS
         size = max(1, int(MAX_SCORES // keys))
+        all_ahead = chunk.layout.ahead if is_bidirectional and chunk.layout else np.zeros(len(chunk.tokens), int)
         for start in range(chunk.start, chunk.stop, size):
             stop = min(start + size, chunk.stop)
             first_page = max(0, start + 1 - window) // PAGE_TOKENS if window else 0
-            pages = chunk.pages[first_page : math.ceil(stop / PAGE_TOKENS)]
-            yield _Block(range(row, row + stop - start), start - first_page * PAGE_TOKENS, pages)
+            ahead = all_ahead[start - chunk.start : stop - chunk.start]
+            pages = chunk.pages[first_page : math.ceil((stop + ahead[-1]) / PAGE_TOKENS)]
+            yield _Block(range(row, row + stop - start), start - first_page * PAGE_TOKENS, pages, ahead)
             row += stop - start
 
 

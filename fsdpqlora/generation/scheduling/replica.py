@@ -4,13 +4,17 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fsdpqlora.data.document import IGNORED
+from fsdpqlora.data.images.image import Delivery
+from fsdpqlora.data.images.layout import ImageLayout
 from fsdpqlora.generation.caches.mode import CacheMode
 from fsdpqlora.generation.request import Completion
 from fsdpqlora.generation.scheduling.pages import PageTable, page_keys
 from fsdpqlora.generation.step import PAGE_TOKENS, Chunk, Draw, Step
 from fsdpqlora.model.hf.rope import RopeLengths
+from fsdpqlora.model.spec import ImageUse
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,28 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
 
+    @cached_property
+    def _prompt_layout(self) -> ImageLayout | None:
+        request = self.completion.request
+        return ImageLayout.of([request.prompt], request.images) if request.images else None
+
+    def layout(self, start: int, stop: int, delivery: Delivery) -> ImageLayout | None:
+        if not (prompt := self._prompt_layout):
+            return None
+        length = len(prompt.owners)
+        answer = ImageLayout.of_text(prompt.next_position + max(0, start - length), max(0, stop - max(start, length)))
+        layout = ImageLayout.joined([prompt.take(slice(start, stop)), answer])
+        return layout._replace(images=tuple(image.to_send(delivery) for image in layout.images))
+
+    def image_around(self, stop: int) -> range | None:
+        """Returns the run of placeholders that a chunk would cut in two if it ended at `stop`."""
+        runs = (
+            self._prompt_layout.runs()
+            if self._prompt_layout and self.computed < len(self._prompt_layout.owners)
+            else ()
+        )
+        return next((run for run in runs if run.start < stop < run.stop), None)
+
     @property
     def labels(self) -> list[int] | None:
         return self.completion.request.labels
@@ -57,11 +83,12 @@ class Sequence:
 class Replica:
     """Admits a sequence only with room for its longest answer, so that none has to be evicted."""
 
-    def __init__(self, limits: Limits, mode: CacheMode, rope: RopeLengths) -> None:
+    def __init__(self, limits: Limits, mode: CacheMode, rope: RopeLengths, images: ImageUse | None = None) -> None:
         self.running: list[Sequence] = []
         self._limits = limits
         self._mode = mode
         self._rope = rope
+        self._images = images
         self._table = PageTable(limits.cache_tokens // PAGE_TOKENS)
         # Where prefixes cannot be shared, the last finished sequence stays for a chat's next turn.
         self._resting: Sequence | None = None
@@ -113,6 +140,14 @@ class Replica:
             count = min(count, self._room)
         elif count > self._room and self._scheduled:
             return
+        if (
+            self._images
+            and self._images.rules.bidirectional
+            and (run := sequence.image_around(sequence.computed + count))
+        ):
+            # An image's first token sees its last. The plan has room for one whole image beside the decoding tokens.
+            is_alone = all(len(chunk.tokens) == 1 for chunk in self._scheduled.values())
+            count = (run.stop if run.start <= sequence.computed and is_alone else run.start) - sequence.computed
         if count <= 0:
             return
         start = sequence.computed
@@ -128,13 +163,16 @@ class Replica:
         draw = None
         if sequence.labels is None and not sequence.pending:
             sampling = sequence.completion.request.sampling
-            seen = list(set(sequence.tokens)) if sampling.repetition_penalty != 1 else []
+            seen = [token for token in set(sequence.tokens) if token >= 0] if sampling.repetition_penalty != 1 else []
             draw = Draw(sampling, sequence.chance.random(), seen)
         following = enumerate((sequence.labels or [])[start + 1 : stop + 1])
         targets = [(index, label) for index, label in following if label != IGNORED]
         tokens = sequence.tokens[start:stop]
         pages = sequence.pages[: math.ceil(stop / PAGE_TOKENS)]
-        self._scheduled[sequence] = Chunk(sequence.number, start, tokens, len(sequence.tokens), pages, draw, targets)
+        layout = sequence.layout(start, stop, self._images.delivery if self._images else None)
+        self._scheduled[sequence] = Chunk(
+            sequence.number, start, tokens, len(sequence.tokens), pages, draw, targets, layout
+        )
 
     def _shares(self, sequence: Sequence) -> bool:
         keeps_its_angles = self._rope.longest_like(len(sequence.completion.request.prompt)) >= sequence.max_len

@@ -76,19 +76,13 @@ def manifest_of(spec: ModelSpec, model: Any, device: torch.device) -> dict[str, 
     files = spec.pretrained.files
     quantizer = quantizer_of(config)
     assert quantizer
-    if config.random_weights:
-        source: Any = {"seed": config.seed, "config": _digest(spec.pretrained.hf_config.to_json_string())}
-    elif files.commit:
-        source = files.hashes  # and not the commit, which also changes with the README
-    else:
-        source = {name: _stamp(files.folder / name) for name in ("config.json", *files.weights)}
     linears = {name: linear_shape(linear) for name, linear in _quantized_linears(spec, model).items()}
     experts = find_experts(model) if config.quantized_experts else {}
     sample = _sample_layer(spec)
     return {
         "model": files.name if files.commit else str(files.folder.resolve()),
         "origin": "random" if config.random_weights else "hub" if files.commit else "folder",
-        "source": source,
+        "source": source_of(spec),
         "source_format": spec.pretrained.quantization,
         "quantizer": recipe_of(config).quantizer,
         "bits": sample.bits,
@@ -96,6 +90,16 @@ def manifest_of(spec: ModelSpec, model: Any, device: torch.device) -> dict[str, 
         "device": device.type if quantizer.depends_on_device else None,
         "layers": _digest(repr((linears, {name: tuple(layout) for name, layout in experts.items()}))),
     }
+
+
+def source_of(spec: ModelSpec) -> Any:
+    """Returns what identifies the model's weights, without reading them."""
+    files = spec.pretrained.files
+    if spec.config.random_weights:
+        return {"seed": spec.config.seed, "config": _digest(spec.pretrained.hf_config.to_json_string())}
+    if files.commit:
+        return files.hashes  # and not the commit, which also changes with the README
+    return {name: _stamp(files.folder / name) for name in ("config.json", *files.weights)}
 
 
 def _quantized_linears(spec: ModelSpec, model: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Computes causal attention over packed documents, each of which attends only to itself. No full mask is built."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Scoring(NamedTuple):
     window: int | None
     cap: float | None
     sinks: Tensor | None
+    images_are_bidirectional: bool = False
 
 
 def document_attention(
@@ -59,10 +61,14 @@ def document_attention(
     query = query.to(value.dtype)
     key = key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    is_bidirectional = bool(context.images and context.images.are_bidirectional(sliding_window))
+    scoring = Scoring(scale, sliding_window, softcap, s_aux, is_bidirectional)
     if context.cached_attention:
         states = (each[0].transpose(0, 1) for each in (query, key, value))
-        return context.cached_attention(*states, Scoring(scale, sliding_window, softcap, s_aux))[None], None
-    attend = partial(_varlen_attention, context, scale, dropout, sliding_window, softcap, s_aux)
+        return context.cached_attention(*states, scoring)[None], None
+    attend: Callable[..., Tensor] = partial(_varlen_attention, context, scale, dropout, sliding_window, softcap, s_aux)
+    if is_bidirectional and context.images and context.images.spans:
+        attend = partial(_with_bidirectional_images, attend, context.images.spans, scoring, dropout)
     if context.unshare_indices is None or context.share_indices is None:
         return attend(query, key, value), None
     # Only attention sees a shared prefix once for each sequence, so every kernel works as it is.
@@ -113,6 +119,38 @@ def _varlen_attention(
                 _attend_after(each, *states, *options) for each, states in zip(shared_lens, documents, strict=True)
             ]
     return torch.cat([out.transpose(1, 2) for out in outputs], dim=1)
+
+
+def _with_bidirectional_images(
+    causal: Callable[..., Tensor],
+    spans: tuple[tuple[int, int, int], ...],
+    scoring: Scoring,
+    dropout: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    """Attends again with only the images' queries, so that all other tokens keep the causal kernels."""
+    scale, window, cap, sinks, _ = scoring
+    out = causal(query, key, value)
+    groups = query.shape[1] // key.shape[1]
+    parts = []
+    done = 0
+    for sequence_start, start, stop in spans:
+        first = max(sequence_start, start + 1 - window) if window else sequence_start
+        q = query[:, :, start:stop]
+        k, v = (states[:, :, first:stop].repeat_interleave(groups, dim=1) for states in (key, value))
+        visible = torch.ones(stop - start, stop - first, dtype=torch.bool, device=q.device)
+        is_cut = window is not None and stop - first > window
+        visible = visible.triu_(start - first + 1 - window) if window and is_cut else visible
+        if cap or sinks is not None:
+            own = attend_by_scores(q, k, v, visible, scale, cap, None if sinks is None else sinks[:, None], dropout)
+        else:
+            with sdpa_kernel(BACKENDS):
+                own = scaled_dot_product_attention(q, k, v, visible if is_cut else None, dropout, scale=scale)
+        parts += [out[:, done:start], own.transpose(1, 2)]
+        done = stop
+    return torch.cat([*parts, out[:, done:]], dim=1)
 
 
 def _attend_after(shared: int, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:

@@ -51,3 +51,11 @@ def init_on_meta(
             trust_remote_code=trust_remote_code,
         )
     return model.requires_grad_(False)
+
+
+def report_the_cpu(model: Any) -> None:
+    """Makes a model whose tower stays on the meta device say that it is on the CPU. It goes by its first weight."""
+    name, first = next(model.named_parameters())
+    if first.is_meta:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty(0), requires_grad=False))

@@ -20,7 +20,7 @@ def find_decoder(model: Any) -> Any:
 
 
 def text_modules(model: Any) -> nn.ModuleList:
-    """Returns the decoder and the head. A vision tower is left out, and is never loaded."""
+    """Returns the decoder and the head. A vision tower is left out."""
     return nn.ModuleList([find_decoder(model), model.get_output_embeddings()])
 
 

@@ -10,10 +10,12 @@ from typing import Any
 from transformers import AddedToken, AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from fsdpqlora.config.flags import is_non_default, recipe_of
+from fsdpqlora.config.flags import DEFAULT_IMAGE_TOKENS, is_non_default, recipe_of
 from fsdpqlora.config.sections import ModelConfig
 from fsdpqlora.config.types import listed, token_names
+from fsdpqlora.data.images.processor import ImageProcessor
 from fsdpqlora.errors import UserError, first_line
+from fsdpqlora.model.hf.vision_language import is_vision_language
 from fsdpqlora.system.files import read_json
 from fsdpqlora.system.logging import log
 from fsdpqlora.weights.bnb_checkpoint import BnbSettings
@@ -31,6 +33,7 @@ class Pretrained:
     added_ids: list[int]
     quantization: dict[str, Any]  # config.json's `quantization_config`
     shipped_template: str | dict[str, str] | None = None  # the chat template to save instead of the tokenizer's own
+    image_processor: ImageProcessor | None = None  # None if the model cannot see
 
     @classmethod
     def open(cls, config: ModelConfig, description_only: bool = False) -> "Pretrained":
@@ -43,13 +46,18 @@ class Pretrained:
             _check_flags_suit_4_bit_files(config, files.name)
         hf_config = load_hf_config(files, config)
         _turn_layerdrop_off(hf_config)
+        images = None
+        if is_vision_language(hf_config):
+            most = config.max_image_tokens or DEFAULT_IMAGE_TOKENS
+            images = ImageProcessor(files.name, files.commit, hf_config, most, config.trust_remote_code)
         try:
             tokenizer = _load_tokenizer(files, config, config_json.get("model_type"))
         except UserError:
             if config.tokenizer_name or not description_only:
                 raise
             first = hf_config.get_text_config().vocab_size
-            return cls(files, hf_config, None, list(range(first, first + len(_new_tokens(config)))), quantization)
+            added_ids = list(range(first, first + len(_new_tokens(config))))
+            return cls(files, hf_config, None, added_ids, quantization, image_processor=images)
         added_ids = _add_tokens(tokenizer, _new_tokens(config))
         if config.eos_token:
             if config.eos_token not in tokenizer.get_vocab():
@@ -57,7 +65,7 @@ class Pretrained:
                     f"--eos_token {config.eos_token} is no token of the tokenizer.", "Pass it as --add_tokens too."
                 )
             tokenizer.eos_token = config.eos_token
-        return cls(files, hf_config, tokenizer, added_ids, quantization)
+        return cls(files, hf_config, tokenizer, added_ids, quantization, image_processor=images)
 
     @property
     def bnb_settings(self) -> BnbSettings | None:

@@ -1,6 +1,7 @@
 """Packs a step's sampled answers into micro-batches, in which the answers to one prompt share it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from fsdpqlora.data.batch import Array, MicroBatch, Step, collate
 from fsdpqlora.data.document import IGNORED, Document, Side
+from fsdpqlora.data.images.image import Image, images_in
 from fsdpqlora.data.loader import Loader, StepRows, fill_bins
 
 
@@ -45,7 +47,9 @@ class Limits(NamedTuple):
         return sum(len(document.tokens) for document in documents) <= self.tokens and sequences <= self.sequences
 
 
-def split_answers(groups: list[tuple[list[int], list[Answer]]], loader: Loader, limits: Limits) -> list[Step]:
+def split_answers(
+    groups: list[tuple[list[int], list[Answer]]], loader: Loader, limits: Limits, images: Sequence[Image] = ()
+) -> list[Step]:
     """Returns each rank's micro-batches for these prompts and answers. If there are no answers, each gets a filler."""
     if not loader.supports_varlen:
         limits = limits._replace(sequences=1)
@@ -56,10 +60,12 @@ def split_answers(groups: list[tuple[list[int], list[Answer]]], loader: Loader, 
     for prompt, answers in groups:
         for part in _parts(len(prompt), answers, limits, least_parts):
             sequences = [_sequence(prompt, answer.tokens) for answer in part]
-            documents.append(Document.from_sequences(sequences, [Side.NONE] * len(part), offset))
+            document = Document.from_sequences(sequences, [Side.NONE] * len(part), offset)
+            documents.append(document._replace(images=images_in(prompt, images)))
             by_offset |= zip((each.offset for each in documents[-1].sequences()), part, strict=True)
             offset += len(documents[-1].tokens)
-    rows = [[document] for document in documents or [Document(_sequence(groups[0][0][:1] * 2, []), 0)]]
+    first_token = next(token for token in groups[0][0] if token >= 0)
+    rows = [[document] for document in documents or [Document(_sequence([first_token] * 2, []), 0)]]
     counts = count(loader.ranks, loader.ranks)
     bins = next(bins for bins in (fill_bins(rows, each) for each in counts) if _fit(bins, limits))
 

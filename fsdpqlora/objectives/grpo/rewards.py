@@ -9,6 +9,7 @@ from fsdpqlora.config.metric_names import is_function, metric_specs
 from fsdpqlora.config.sections import ObjectiveConfig
 from fsdpqlora.data.dataset import TrainingData
 from fsdpqlora.data.document import Document, hash64
+from fsdpqlora.data.images.image import decode_with_images
 from fsdpqlora.data.prompts.encoder import row_of
 from fsdpqlora.data.sampler import StreamingSampler
 from fsdpqlora.errors import short_list
@@ -80,8 +81,8 @@ class Rewards:
 
     def _unanswered(self, prompt: Document) -> Sample:
         row, expected = row_of(prompt)
-        text = self._prompter.tokenizer.decode(prompt.tokens[:, 0].tolist(), clean_up_tokenization_spaces=False)
-        return Sample(text, expected, row)
+        text = decode_with_images(self._prompter.tokenizer, prompt.tokens[:, 0].tolist())
+        return Sample(text, expected, row, images=prompt.images)
 
 
 def _seen_beforehand(data: TrainingData) -> Iterator[Document]:

@@ -103,11 +103,14 @@ class Rollouts:
         settings = self._settings
         assert run.generator
         requests = []
-        for row, prompt in enumerate(document.tokens[:, 0].tolist() for document in prompts):
+        for row, document in enumerate(prompts):
+            prompt = document.tokens[:, 0].tolist()
             for index in range(settings["num_generations"]):
                 seed = hash64(f"{run.source.seed} {place[0]} {place[1]} {row} {index}".encode()) % 2**63
                 sampling = Sampling(settings["temperature"], seed=seed)
-                requests.append(Request(prompt, settings["max_new_tokens"], sampling, group=row))
+                requests.append(
+                    Request(prompt, settings["max_new_tokens"], sampling, group=row, images=document.images)
+                )
         completions = run.generator.generate(requests)
         if any(completion.error for completion in completions):
             when = f"After step {run.step:,}" if run.step else "Before any training,"
@@ -148,7 +151,8 @@ class Rollouts:
             "target_tokens": targets,
         }
         whole |= {"examples": step.examples, "after": step.after, "metrics": measure(groups, notes.values).metrics}
-        parts = split_answers(trained, run.source.loaders["train"], Limits(run.max_tokens, run.max_sequences))
+        images = [image for prompt in step.prompts for image in prompt.images]
+        parts = split_answers(trained, run.source.loaders["train"], Limits(run.max_tokens, run.max_sequences), images)
         return [replace(part, **whole) for part in parts]
 
     def _with_reference(self, step: Step, initial: InitialWeights) -> Step:

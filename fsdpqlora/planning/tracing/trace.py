@@ -20,6 +20,7 @@ from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model.experts.exchange import TokenExchange
 from fsdpqlora.model.experts.in_place import USUAL_LOAD
 from fsdpqlora.model.experts.layer import Experts
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.lm_head import CHUNK_BYTES
 from fsdpqlora.model.parallel.fsdp import allocate
 from fsdpqlora.model.parallel.host_memory import HOST
@@ -122,13 +123,17 @@ class Tracer:
             if experts.exchange:  # the usual load fills a slice, and so needs as much memory as any load
                 experts.exchange = _CountedExchange(None, 0, experts.exchange.size, USUAL_LOAD, counter=counter)
         objective = self._objective
-        largest = worst_case_batch(inputs.tokens, inputs.longest, vocab_size=2, shares_prefixes=inputs.shares_prefixes)
+        spec = self._proxy.spec
+        image_tokens = spec.images.most_tokens if spec.images else 0
+        largest = worst_case_batch(inputs.tokens, inputs.longest, 2, 1, inputs.shares_prefixes, image_tokens)
         step = objective.dummy_step([largest])
-        batch = step.micro_batches[0].map(torch.tensor)
+        on_host = step.micro_batches[0]
+        feeder = ImageFeeder.of_blank_images(spec, HOST)
+        batch = on_host.map(torch.tensor)
         kernels = replace(kernels, dequantize=counter.dequantizing(kernels.dequantize))
         has_triton_dot = kernels.name == "triton" and kernels.try_dropped is not None
         kernels = counter.with_counted_groups(with_fake_groups(kernels, has_triton_dot))
-        if self._proxy.spec.precision.compute == torch.float32:
+        if spec.precision.compute == torch.float32:
             kernels = replace(kernels, delta_rule=None)
         int8_weight = counter.weight_only(kernels.int8_weight)
         int8_matmul = counter.on_int8_cores(kernels.int8_matmul)
@@ -136,10 +141,11 @@ class Tracer:
         model.module.train().zero_grad()
         with self._mode, counter:
             batch = batch.map(torch.clone)
-            with self._proxy.spec.precision.casting(HOST):
-                logprobs = model.module(batch, objective.weighs_targets_equally).logprobs
+            images = feeder.for_batch(on_host, model.module.supports_varlen)[1] if feeder else []
+            with spec.precision.casting(HOST):
+                logprobs = model.module(batch, objective.weighs_targets_equally, images).logprobs
             loss = objective.loss(logprobs, batch, step).total
-            del batch, logprobs
+            del batch, images, logprobs
             self._output = None
             dropped = {kind: size if alive() is None else 0 for kind, (size, alive) in self._inputs.items()}
             loss.backward()

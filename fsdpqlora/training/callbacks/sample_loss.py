@@ -24,7 +24,7 @@ def fixed_sample(sampler: Sampler) -> list[Document]:
     for document in spread_documents(sampler, 2 * SAMPLE_EXAMPLES):  # twice, because rejected answers are dropped
         for sequence in document.sequences():
             if sequence.side != Side.REJECTED:
-                sample.append(Document(sequence.tokens, sequence.offset))
+                sample.append(Document(sequence.tokens, sequence.offset, images=sequence.images))
                 tokens += len(sequence.tokens)
         if len(sample) >= SAMPLE_EXAMPLES or tokens >= SAMPLE_TOKENS:
             break

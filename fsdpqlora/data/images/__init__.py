@@ -1,0 +1,1 @@
+"""Reads a row's images, and gives each its tokens."""

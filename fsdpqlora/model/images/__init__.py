@@ -1,0 +1,1 @@
+"""Runs the frozen vision tower, and hands its features to the decoder."""
