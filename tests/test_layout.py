@@ -19,8 +19,8 @@ ORDER = {
     " > planning evaluation > objectives > generation metrics > export > model > checkpoint > data weights"
     " > distributed > runs extensions > config > system > errors kernels",
     "fsdpqlora.model": "runner > build > images > cache calibration select_kernels > spec > probe > causal_lm"
-    " > parallel > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens > context slicing"
-    " > segment_sum",
+    " > parallel > load adapters lm_head > experts > quantization > hf precision tiny_config untrained_tokens"
+    " > context slicing > segment_sum",
     "fsdpqlora.data": "step_source > dataset loader > sampler > cache hold_out > mixing prompts > encode"
     " > source_examples > tokenize cutting > formats > columns > chat stats batch packing"
     " > document > images > readers",

@@ -18,6 +18,7 @@ from fsdpqlora.export.hf_tokenizer import SAMPLE, set_template
 from fsdpqlora.export.merge_folder import MODELFILE, check_disk_space, check_target, replacing_merge, written_as
 from fsdpqlora.export.merged_model import Merge
 from fsdpqlora.export.modelfile import render_prompt
+from fsdpqlora.export.projector import can_see, fit_tower_to_tiles, server_options
 from fsdpqlora.export.serving import Serving
 from fsdpqlora.export.trained_run import TrainedRun
 from fsdpqlora.system.files import read_json
@@ -74,12 +75,14 @@ def main(
         name = _file_stem(source)
         file_name = f"{name}-{(gguf or '').upper()}.gguf"
         serving = Serving.of(run, architectures[0] if architectures else "", file_name) if llama_cpp else None
+        projector = None
         with explaining_write_errors(f"{target} cannot be written"), replacing_merge(target, overwrite) as folder:
             if llama_cpp and serving:
                 (folder / name).mkdir()
                 merge.write(folder / name)
                 if serving.template.source != run.spec.pretrained.tokenizer.chat_template:
                     set_template(folder / name, serving.template.source)
+                projector = _write_projector(folder / name, run, llama_cpp, GGUF_TYPES[target_dtype])
                 llama_cpp.write(folder / name, folder / file_name, name, GGUF_TYPES[target_dtype])
                 _compare_tokens(folder / file_name, run, serving, llama_cpp)
                 if serving.modelfile:
@@ -88,11 +91,33 @@ def main(
                 merge.write(folder)
         if serving:
             size = (target / file_name).stat().st_size
-            instructions = serving.instructions(shown / file_name, shown / written_as(target, MODELFILE), name)
+            for_images: list[object] = ["--mmproj", shown / projector] if projector else []
+            if run.record.image_tokens and (processor := run.spec.pretrained.image_processor):
+                for_images += server_options(processor)
+            instructions = serving.instructions(
+                shown / file_name, shown / written_as(target, MODELFILE), name, for_images
+            )
             log.info(f"The model is {shown / file_name}: {size / GIB:,.2f} GiB. {instructions}")
         else:
             stored = quantize or str(target_dtype).removeprefix("torch.")
             log.info(f"The model is in {shown}: {merge.disk_bytes / GIB:,.2f} GiB in {stored}")
+
+
+def _write_projector(model: Path, run: TrainedRun, llama_cpp: LlamaCpp, lossless: str) -> str | None:
+    """Returns the name of the file, which it writes beside `model`. A run without images can do without it."""
+    if not can_see(run):
+        return None
+    file = model.with_name(f"mmproj-{model.name}-{lossless.upper()}.gguf")
+    try:
+        fit_tower_to_tiles(model)
+        llama_cpp.write_projector(model, file, model.name, lossless)
+    except UserError as error:
+        if run.record.image_tokens:
+            raise
+        log.warning(f"The GGUF file will not see images: {error}")
+        file.unlink(missing_ok=True)
+        return None
+    return file.name
 
 
 def _write_adapter(

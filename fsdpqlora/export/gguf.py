@@ -85,6 +85,12 @@ class LlamaCpp:
             _run([self.quantizer, converted, file, self.kind.upper()], "It may be older than the converter.")
             converted.unlink()
 
+    def write_projector(self, model: Path, file: Path, name: str, lossless: str) -> None:
+        """Converts the vision tower in the folder `model`. It stays unquantized, as it was in training."""
+        log.info("Converting the vision tower")
+        options = ["--mmproj", "--outfile", file, "--outtype", lossless, f"--model-name={name}"]
+        _run([sys.executable, self.converter, model, *options], "A newer llama.cpp may convert it.")
+
     def compare_tokens(self, file: Path, tokenizer: Any, sample: str, needed: list[int]) -> None:
         """Refuses a file that splits a `needed` token, such as one that ends a turn, and warns of other differences."""
         if not self.tokenizer:

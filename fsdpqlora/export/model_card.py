@@ -38,11 +38,24 @@ CHAT_SNIPPET = """\
 messages = [{"role": "user", "content": "Your question"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
 """
+IMAGE_SNIPPET = """\
+processor = AutoProcessor.from_pretrained({folder!r}{trust})
+content = [{{"type": "image", "path": "picture.jpg"}}, {{"type": "text", "text": "Your question"}}]
+messages = [{{"role": "user", "content": content}}]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+).to(model.device, model.dtype)
+"""
 TEXT_SNIPPET = 'inputs = tokenizer("Your text", return_tensors="pt").to(model.device)\n'
 ANSWER = """\
 output = model.generate(**inputs, max_new_tokens={most}, eos_token_id={ends})
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 """
+# A vision tower stays unquantized. These are the names that it and its projector have in transformers' models.
+TOWER_MODULES = [
+    f"model.{name}"
+    for name in ("visual", "vision_tower", "vision_model", "multi_modal_projector", "connector", "embed_vision")
+]
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the values of vLLM's --max-lora-rank, from its default up
 ALWAYS_SHOWN = ("model_name", "train_type", "dataset", "lr", "rows_per_step", "context_length")
 SCORE_ROWS = (("first_eval", "Evaluation", " before training"), ("eval", "Evaluation", ""), ("test", "Test", ""))
@@ -167,17 +180,22 @@ def _usage(record: RunRecord, name: str) -> str:
     recipe = RECIPES[record.config.train_type]
     trust, flag = (TRUST, " --trust_remote_code") if config.trust_remote_code else ("", "")
     run = shell_word(name)
-    commands = f'fsdpqlora generate {run} --prompt "..."{flag}\nfsdpqlora merge {run} --output_dir merged{flag}'
+    image = " --image picture.jpg" if record.image_tokens else ""
+    commands = f'fsdpqlora generate {run} --prompt "..."{image}{flag}\nfsdpqlora merge {run} --output_dir merged{flag}'
     has_plain_base = record.base_quant_method in (None, "bitsandbytes") and not record.quantized_experts
     if recipe.adapter and recipe.quantizer in (None, "bnb") and has_plain_base:
-        way = "as it was trained"
+        way, folder = "as it was trained", name
         code = _loading_an_adapter(record, name, trust)
     else:
         way, folder = ("as it is", name) if recipe.trains_all else ("once it is merged", "merged")
         code = f"from transformers import {_auto_class(record)}, AutoTokenizer\n\n"
         code += f"tokenizer = AutoTokenizer.from_pretrained({folder!r}{trust})\n"
         code += f"model = {_auto_class(record)}.from_pretrained({folder!r}{trust})\n"
-    code += "\n" + (CHAT_SNIPPET if record.has_own_template else TEXT_SNIPPET)
+    if record.image_tokens:
+        code = code.replace("AutoTokenizer", "AutoProcessor, AutoTokenizer", 1)
+        code += "\n" + IMAGE_SNIPPET.format(folder=folder, trust=trust)
+    else:
+        code += "\n" + (CHAT_SNIPPET if record.has_own_template else TEXT_SNIPPET)
     most = config.max_new_tokens if config.reward else min(256, (config.context_length or 512) // 2)
     code += ANSWER.format(most=most, ends=record.end_tokens or None)
     return f"{_block('sh', commands)}\nIn transformers, {way}:\n\n{_block('python', code.rstrip())}"
@@ -214,7 +232,8 @@ def _vllm_serves_the_adapter(record: RunRecord) -> bool:
     has_more = _trains_token_rows(config) or config.expert_lora_rank or config.tokenizer_name
     # HQQ's weights are too far from the base's own, and a base in bitsandbytes' format needs a plugin.
     has_servable_base = recipe.quantizer in (None, "bnb") and record.base_quant_method != "bitsandbytes"
-    return is_plain_lora and has_servable_base and not has_more
+    # On the base model, images would also get the base's processor settings.
+    return is_plain_lora and has_servable_base and not has_more and not record.image_tokens
 
 
 def _trains_token_rows(config: Flags) -> bool:
@@ -232,7 +251,7 @@ def _loading_an_adapter(record: RunRecord, name: str, trust: str) -> str:
         arguments.append(f"revision={record.model_commit!r}")
     if RECIPES[config.train_type].quantizer:
         imports.append("BitsAndBytesConfig")
-        dense = record.unquantized_linears
+        dense = [*record.unquantized_linears, *(TOWER_MODULES if record.image_tokens else ())]
         skipped = f"\n    llm_int8_skip_modules={['lm_head', *dense]!r}," if dense else ""
         settings = NF4.format(double_quant=config.double_quant, dtype=dtype, skipped=skipped)
         arguments.append("quantization_config=nf4")

@@ -1,6 +1,7 @@
 """Works out how llama-server and Ollama must be run to give a GGUF file the prompts that it was trained on."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Serving:
     template: ChatTemplate  # for the GGUF file
     is_trained_template: bool  # False if the run trained on verbatim text, so the model keeps its own template
     modelfile: Modelfile | None
+    has_images: bool = False  # whether the run trained on any
 
     @classmethod
     def of(cls, run: TrainedRun, architecture: str, file_name: str) -> "Serving":
@@ -37,10 +39,13 @@ class Serving:
         template, is_trained_template = served_template(run.record, encoder)
         stops = tokenizer.convert_ids_to_tokens(pretrained.files.stop_tokens(run.end_tokens))
         start = tokenizer.decode(tokenizing.start)
+        if run.record.image_tokens:
+            return cls(template, is_trained_template, None, has_images=True)
         return cls(template, is_trained_template, modelfile(file_name, architecture, template, start, stops))
 
-    def instructions(self, file: Path, modelfile_path: Path, name: str) -> str:
-        lines = ["Serve it with llama.cpp:", _indented("llama-server", "-m", file, *reasoning_options(self.template))]
+    def instructions(self, file: Path, modelfile_path: Path, name: str, for_images: Sequence[object] = ()) -> str:
+        server = _indented("llama-server", "-m", file, *for_images, *reasoning_options(self.template))
+        lines = ["Serve it with llama.cpp:", server]
         if self.modelfile:
             name = re.sub(r"[^a-z0-9_.-]+", "-", name.lower())[:80].strip(".-") or "model"
             lines += [
@@ -52,6 +57,11 @@ class Serving:
                 lines.append('Requests to Ollama\'s API need "think": false.')
             if self.template.lists_tools:
                 lines.append("For tool calls, use llama-server: the Modelfile does not give their trained prompts.")
+        elif self.has_images:
+            lines.append(
+                "llama.cpp resizes and lays out images in its own way, so score it with `fsdpqlora eval --endpoint`. "
+                "There is no Modelfile, because Ollama is not known to give an image the trained prompt."
+            )
         else:
             lines.append(
                 "There is no Modelfile: Ollama writes this architecture's prompts with its own renderer, "

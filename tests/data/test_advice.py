@@ -263,8 +263,8 @@ def test_unclear_columns_are_shown_and_no_command_is_guessed(tmp_path, rows, lis
     [
         ({"text": "q", "role": "prompter", "replies": [{"text": "a"}]}, "tree of replies"),
         ({"context": "c", "qas": [{"question": "q"}, {"question": "r"}]}, "several items under qas"),
-        ({"query": "<img>harbour.jpg</img>Which boat?", "response": "a"}, "only text is trained"),
-        ({"messages": said("<image>a.png</image>", "a")}, "only text is trained"),
+        ({"query": "<img>harbour.jpg</img>Which boat?", "response": "a"}, "cannot see images"),
+        ({"messages": said("<image>a.png</image>", "a")}, "cannot see images"),
         ({"messages": [{"role": "user"}, said("q", "a")[1]]}, "nothing asks"),
         ({"messages": said(" ", "a")}, "nothing asks"),
     ],

@@ -74,7 +74,7 @@ def test_a_token_that_spans_the_join_is_a_target(tmp_path):
         (b'{"chosen": [{"role": "user"}]}', "no known shape"),
         (b'{"Text": "a", "text ": "b"}', "2 columns are named text"),
         (b'{"messages": [{"role": "narrator", "content": "a"}]}', "message 1 has the role 'narrator'"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type image"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}', "part of type audio"),
         (b'{"messages": [{"from": "function_call", "value": "{"}]}', "message 1, not valid JSON"),
         (b'{"messages": [' + b"{}," * 2000 + b"{}]}", "over 2,000 messages"),
         (b'{"input_ids": [1, 2.5]}', "whole numbers"),

@@ -77,7 +77,10 @@ def answer_logprobs(model, processor, row, pictures):
 
 
 def take_a_step(model, processor, rows, pictures):
-    loss = -torch.cat([answer_logprobs(model, processor, row, pictures) for row in rows]).mean()
+    return step_on(model, -torch.cat([answer_logprobs(model, processor, row, pictures) for row in rows]).mean())
+
+
+def step_on(model, loss):
     loss.backward()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     norm = torch.nn.utils.clip_grad_norm_(weights, float("inf"))

@@ -28,6 +28,7 @@ from fsdpqlora.kernels.dispatch import TORCH_KERNELS
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble_from_files, parallelize_and_load
 from fsdpqlora.model.cache.supply import stored_tensors
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.parallel.host_memory import HostMemory
 from fsdpqlora.planning.hardware.machine import Machine
 from fsdpqlora.planning.planner import Planner
@@ -100,6 +101,7 @@ def load_and_step(config, world, planted):
     ):
         (batch,) = own_steps(job, plan, world, 1)
         model = assemble_from_files(spec, stored_tensors(spec), TORCH_KERNELS, world)
+        model.image_feeder = ImageFeeder.of_blank_images(spec, world.device)
         with patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0):  # or a tensor of one value is really moved
             parallelize_and_load(model, plan.policy, world)
         if planted:

@@ -32,6 +32,7 @@ from fsdpqlora.kernels.dispatch import Kernels, triton_kernels
 from fsdpqlora.kernels.fake import gpu_kernels, with_fake_groups
 from fsdpqlora.model import load
 from fsdpqlora.model.build import assemble, build_meta_model, parallelize_and_load
+from fsdpqlora.model.images.inputs import ImageFeeder
 from fsdpqlora.model.quantization.linear import QuantizedLinear
 from fsdpqlora.objectives.grpo.batches import Answer, Limits, split_answers
 from fsdpqlora.planning.between_steps import Answering
@@ -149,7 +150,7 @@ def solver_patches():
 
 
 def own_steps(job, plan, world, count):
-    loader = Loader(job.data.training, plan.batch_size, plan.rows_per_step, world.size)
+    loader = Loader(job.data.training, plan.batch_size, plan.rows_per_step, world.size, image_delivery="digest")
     if shape := job.objective.rollouts:  # every answer has the most tokens, and is trained
         answers = [Answer([7] * shape.max_new_tokens, [0.0] * shape.max_new_tokens, 1, 1)] * shape.answers
         groups = [(row[0].tokens[:, 0].tolist(), answers) for row in next(loader.epoch()).rows]
@@ -175,6 +176,7 @@ def watch_steps(config, world, answer_context=None):
         steps = own_steps(job, plan, world, 2)
         with patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0):  # as below, for Gemma's scalar buffers
             model = assemble(spec, build_meta_model(spec))
+        model.image_feeder = ImageFeeder.of_blank_images(spec, world.device)
         model.use_kernels(replace(kernels, rms_norm=on_a_gpu.rms_norm, flash_attention=True, flash_sinks=True))
         no_launch = patch.object(JITFunction, "run", watcher.launch)
         sdpa = patch("fsdpqlora.model.hf.attention.scaled_dot_product_attention", efficient_attention)

@@ -25,6 +25,7 @@ IMAGE_SUFFIX = r"\.(?:jpe?g|png|gif|bmp|webp|tiff?|heic|avif)"
 IMAGE = re.compile(
     rf"data:image/|(/9j/|iVBORw0KGgo)[\w+/]{{20}}|(\S*[/\\][^\n]*|(\S+ ){{0,3}}\S+){IMAGE_SUFFIX}(\?\S*)?\s*\Z", re.I
 )
+IMAGE_END = re.compile(rf"{IMAGE_SUFFIX}\Z", re.I)
 INLINE_IMAGE = re.compile(rf"<(img|image)>([^<>\n]*(?:{IMAGE_SUFFIX}|;base64,[^<>]*))</\1>\n?", re.I)
 REFERENCE = re.compile(r"https?://\S+|\S+\.(pdf|docx?|txt|md|html?|json|csv|xlsx?|pptx?)", re.I)
 POLAR = re.compile(r"(yes|no|true|false|positive|negative)\.?", re.I)
@@ -65,7 +66,8 @@ def is_image(column: str, cell: Any) -> bool:
         return bool(IMAGE_BYTES.match(cell))
     if not isinstance(cell, str):
         return False
-    if cell.startswith(("http://", "https://")) and has_word(column, PICTURE):
+    cell = cell.strip()
+    if has_word(column, PICTURE) and (cell.startswith(("http://", "https://")) or IMAGE_END.search(cell[-9:])):
         return True
     return bool(IMAGE.match(cell.strip("['\"]") if len(cell) < MAX_PATH else cell[:40] + "\n."))
 

@@ -14,7 +14,7 @@ from fsdpqlora.data.chat.chat_template import THINK_TAGS
 from fsdpqlora.data.chat.messages import CALL_KEYS, CONTENT_KEYS, Chat, holds_messages, is_a_chat, read_chat, role_of
 from fsdpqlora.data.chat.prompt_formats import FORMATS_WITH_INPUT, GUANACO_MARKER, USER_TURNS, format_prompt
 from fsdpqlora.data.columns.advice import Flags, advise
-from fsdpqlora.data.columns.names import MASKS, TOKENIZED_PAIR
+from fsdpqlora.data.columns.names import MASKS, REJECTED_IMAGES, TOKENIZED_PAIR
 from fsdpqlora.data.columns.paths import cell_at
 from fsdpqlora.data.columns.roles import Columns
 from fsdpqlora.data.columns.row_shape import RowShape
@@ -34,7 +34,7 @@ from fsdpqlora.data.readers.cells import (
     is_empty,
     parsed_if_structure,
 )
-from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadColumn, BadRow, Row, or_bad_row, too_long
+from fsdpqlora.data.readers.rows import MAX_CHARACTERS, BadColumn, BadRow, Row, or_bad_row, plain_name, too_long
 from fsdpqlora.data.stats import UNUSED
 from fsdpqlora.errors import UserError
 from fsdpqlora.system.shell import shell_word
@@ -236,7 +236,8 @@ class ExampleParser:
         if isinstance(good, Chat) != isinstance(bad, Chat):
             raise BadRow("bad message", "one answer is a text and the other a list of messages.")
         if isinstance(good, Chat) and isinstance(bad, Chat):
-            good, bad = preferences.paired_chats(good, bad)
+            others = [row.get(column) for column in shape.images if plain_name(column) in REJECTED_IMAGES]
+            good, bad = preferences.paired_chats(good, bad, not all(map(is_empty, others)))
         return Preference({Side.CHOSEN: good, Side.REJECTED: bad})
 
     def _tokenized(self, shape: RowShape, cells: Row) -> Example:

@@ -58,10 +58,12 @@ def _last_turn(turns: Any) -> Row:
     return messages[-1] if messages else {}
 
 
-def paired_chats(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
+def paired_chats(chosen: Chat, rejected: Chat, has_rejected_images: bool = False) -> tuple[Chat, Chat]:
     """Makes the turns that both chats share their prompt, so that only the later answers are trained."""
     unmarked = [[message | {"is_context": None} for message in chat.messages] for chat in (chosen, rejected)]
     if unmarked[0] == unmarked[1]:
+        if has_rejected_images:  # the same answer is right for one image, and wrong for the other
+            return last_turn_only(chosen), last_turn_only(rejected)
         raise equal_answers()
     common = shared_length(*unmarked)
     if any(len(messages) == common or messages[common]["role"] != "assistant" for messages in unmarked):

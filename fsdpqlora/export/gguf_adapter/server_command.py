@@ -14,10 +14,12 @@ from fsdpqlora.errors import short_list
 from fsdpqlora.export.gguf_adapter.adapter import TrainedAdapter
 from fsdpqlora.export.gguf_adapter.servable import refusal
 from fsdpqlora.export.modelfile import QUESTION, render_prompt
+from fsdpqlora.export.projector import server_options
 from fsdpqlora.export.serving import VERBATIM_NOTE, reasoning_options, served_template
 from fsdpqlora.system.shell import shell_command
 
 BASE = "BASE.gguf"
+PROJECTOR = "MMPROJ.gguf"
 TEMPLATE_FILE = "chat_template.jinja"
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")  # llama.cpp stops at each of these
 
@@ -49,6 +51,9 @@ class ServerCommand:
         options = ["--override-kv", ",".join(f"tokenizer.ggml.{key}={value}" for key, value in overrides.items())]
 
         notes = [f"Replace {BASE} with a GGUF file of {files.name}, of any type."]
+        if record.image_tokens and (processor := adapter.pretrained.image_processor):
+            options += ["--mmproj", PROJECTOR, *server_options(processor)]
+            notes.append(f"Replace {PROJECTOR} with that model's projector file.")
         if not files.commit:
             notes.append("If none is published, llama.cpp's convert_hf_to_gguf.py makes one from the model's weights.")
         if recipe_of(record.config).quantizer:
