@@ -6,7 +6,7 @@ FROM python:3.12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev git && rm -rf /var/lib/apt/lists/*
 
 ARG TORCH_INDEX
-RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} 'torch>=2.11,<2.15'
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url $TORCH_INDEX} 'torch>=2.11,<2.15' torchvision
 COPY . /opt/fsdpqlora
 RUN DISABLE_CUDA=1 pip install --no-cache-dir /opt/fsdpqlora
 

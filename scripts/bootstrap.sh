@@ -116,7 +116,7 @@ install_torch() { # PyPI's build needs driver 580 and has no kernels before Turi
   fi
   [[ -z $build ]] || index=(--index-url "https://download.pytorch.org/whl/$build")
   say "Installing torch for driver $version"
-  "$venv/bin/pip" install -q --no-cache-dir --force-reinstall "${index[@]}" 'torch>=2.11,<2.15'
+  "$venv/bin/pip" install -q --no-cache-dir --force-reinstall "${index[@]}" 'torch>=2.11,<2.15' torchvision
 }
 
 install() {

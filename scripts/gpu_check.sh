@@ -109,6 +109,7 @@ if $toy; then
   full_size=(-m "gpu_check and not slow" -k "not cache")
   preferences=(-k "dpo-1")
   rollouts=(-k "kl-2")
+  images=(-k "no_image and qwen3_vl")
   answers=(-k "llama-1-offloaded")
   generation=(examples/shapes/toy --context_length 32 --sharding_strategy full_shard)
   matmuls=(--shapes toy --tokens 8)
@@ -131,6 +132,7 @@ else
   full_size=("${workers[@]}" -m gpu_check)
   preferences=("${workers[@]}" -k "dpo-1 or kto-1 or orpo-1 or simpo-1 or 16_bits")
   rollouts=("${workers[@]}" -k "not (-3 or sapo or cispo or vespo)")
+  images=("${workers[@]}" -k "qwen3_vl or gemma")
   answers=("${workers[@]}" -k "not 3-")
   generation=(examples/shapes/llama-3.1-70b --context_length 8192)
   ((gib >= 25)) && generation+=(--gpu_memory 23.5)
@@ -188,6 +190,8 @@ SHARE_GPU=$backend step "scores while training, and a loss from Python" 180 "$te
   "${pytest[@]}" -m gpu_check tests/training/test_scores.py tests/api
 SHARE_GPU=$backend step "GRPO steps, against PEFT and TRL" 180 "$tests trl datasets" \
   "${pytest[@]}" -m gpu_check tests/grpo "${rollouts[@]}"
+SHARE_GPU=$backend step "steps and answers with images" 180 "$tests torchvision openai" \
+  "${pytest[@]}" -m gpu_check tests/images "${images[@]}"
 step "timings of the other kernels and sizes" 120 "$engine peft" "$python" -m scripts.benchmarks.bench_kernels "${others[@]}"
 step "beside TRL" 150 "$engine peft trl datasets" "$python" -m scripts.benchmarks.bench_peer --rounds 1 "${peer[@]}"
 

@@ -1,3 +1,3 @@
 """Holds the version number, which is the first heading of CHANGELOG.md."""
 
-VERSION = "0.8.0"
+VERSION = "0.9.0"

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.constants
+
 from scripts.benchmarks.bench_peer import (
     Case,
     compare_speeds,
@@ -103,7 +105,7 @@ def measure(name: str, count: int) -> tuple[float, float]:
     ends = time_optimizer_steps()
     with tempfile.TemporaryDirectory() as scratch, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         folder = write_digits(Path(scratch))
-        os.environ["XDG_CACHE_HOME"] = scratch
+        os.environ |= {"XDG_CACHE_HOME": scratch, "HF_HOME": huggingface_hub.constants.HF_HOME}
         rows = list(csv.DictReader((folder / "train.csv").read_text().splitlines()))[:count]
         started = time.perf_counter()
         (train_ours if side == "ours" else train_peer)(name, rows, folder)

@@ -9,6 +9,7 @@ llama-server must reach the same, as in `scripts.checks.check_gguf`.
 import argparse
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,11 @@ def main() -> None:
     fsdpqlora("train", "--model_name", MODEL, "--dataset", folder / "train.csv", "--output_dir", run, *TRAINING)
 
     def reads_the_pictures(name: str, *flags: Any) -> bool:
-        found = (
-            fsdpqlora("eval", *flags, "--dataset", folder / table, "--json") for table in ("test.csv", "swapped.csv")
-        )
-        right, swapped = (json.loads(each)["exact_match"] for each in found)
+        def score(table: str) -> float:
+            files = ["--dataset", folder / f"{table}.csv", "--output_dir", tempfile.mkdtemp(prefix=table, dir=folder)]
+            return json.loads(fsdpqlora("eval", *flags, *files, "--json"))["exact_match"]
+
+        right, swapped = score("test"), score("swapped")
         print(f"RESULT {name}: {right:.1%} of the held-out digits, and {swapped:.1%} with the pictures swapped")
         return right > 0.4 and swapped < 0.25
 

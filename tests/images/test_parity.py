@@ -29,6 +29,7 @@ def compare(train, seeing, started, pictures):
     return run
 
 
+@pytest.mark.gpu_check
 @pytest.mark.quick("qwen3_vl")
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_step_in_which_one_rank_has_no_image(compare, family):

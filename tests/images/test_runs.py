@@ -119,5 +119,5 @@ def test_a_step_on_a_device_that_is_not_the_cpu(seeing, pictures):
     shared = {"dataset": str(toys.write_jsonl(pictures / "rows.jsonl", ROWS)), "batch_size": 2, "shuffle": False}
     cases = {family: shared | {"model_name": str(seeing(family))} for family in ("qwen3_vl", "gemma3", "gemma4")}
     for found in on_the_fake_accelerator(cases).values():
-        assert "error" not in found, found["error"][-4000:]
+        assert "error" not in found, found["error"][:6000]
         assert found["gradients"] == ["fakegpu"]

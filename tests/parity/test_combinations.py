@@ -95,50 +95,58 @@ NEEDS = {
 }
 
 
-def pairs_in(case):
+def pairs_in(case, settings, needs):
     """Those in which both values have their effect, unless one is what takes it from the other."""
-    lacking = {held: name for held, (name, values) in NEEDS.items() if case[name] not in values}
+    lacking = {held: name for held, (name, values) in needs.items() if case[name] not in values}
     return {
         (one, other)
-        for one, other in combinations([(name, case[name]) for name in SETTINGS], 2)
+        for one, other in combinations([(name, case[name]) for name in settings], 2)
         if lacking.get(one) in (None, other[0]) and lacking.get(other) in (None, one[0])
     }
 
 
-def can_both_have_an_effect(one, other):
+def can_both_have_an_effect(one, other, needs):
     """Settings of two objectives cannot."""
-    if one not in NEEDS or other not in NEEDS:
+    if one not in needs or other not in needs:
         return True
-    (name, values), (others_name, others_values) = NEEDS[one], NEEDS[other]
+    (name, values), (others_name, others_values) = needs[one], needs[other]
     return name != others_name or not set(values).isdisjoint(others_values)
 
 
-def covering_cases(seed):
+def covering_cases(settings, needs, seed=0):
     """Each is the best of some random ones that hold a pair which is still missing."""
     chance, cases = random.Random(seed), []
     missing = {
         pair
-        for names in combinations(SETTINGS, 2)
-        for pair in product(*([(name, value) for value in SETTINGS[name]] for name in names))
-        if can_both_have_an_effect(*pair)
+        for names in combinations(settings, 2)
+        for pair in product(*([(name, value) for value in settings[name]] for name in names))
+        if can_both_have_an_effect(*pair, needs)
     }
     while missing:
-        held = dict(min(missing, key=lambda pair: ([list(SETTINGS).index(name) for name, _ in pair], str(pair))))
-        choices = SETTINGS | dict(NEEDS[item] for item in reversed(held.items()) if item in NEEDS)
+        held = dict(min(missing, key=lambda pair: ([list(settings).index(name) for name, _ in pair], str(pair))))
+        choices = settings | dict(needs[item] for item in reversed(held.items()) if item in needs)
         drawn = [{name: chance.choice(values) for name, values in choices.items()} | held for _ in range(30)]
         # Triton's interpreter is slow, so it gets no more cases than it needs.
-        cases.append(max(drawn, key=lambda case: len(pairs_in(case) & missing) - 4 * (case["kernels"] == "triton")))
-        missing -= pairs_in(cases[-1])
+        cases.append(
+            max(
+                drawn,
+                key=lambda case: len(pairs_in(case, settings, needs) & missing) - 4 * (case["kernels"] == "triton"),
+            )
+        )
+        missing -= pairs_in(cases[-1], settings, needs)
     chance.shuffle(cases)
     return sorted(cases, key=lambda case: case["kernels"] == "triton")
 
 
-CASES = [
-    pytest.param(
-        case, marks=pytest.mark.slow if number < IN_CI else pytest.mark.all_pairs, id="-".join(map(str, case.values()))
-    )
-    for number, case in enumerate(covering_cases(seed=0))
-]
+def as_params(cases, in_ci):
+    marks = [pytest.mark.slow] * in_ci + [pytest.mark.all_pairs] * (len(cases) - in_ci)
+    return [
+        pytest.param(case, marks=mark, id="-".join(map(str, case.values())))
+        for case, mark in zip(cases, marks, strict=True)
+    ]
+
+
+CASES = as_params(covering_cases(SETTINGS, NEEDS), IN_CI)
 
 
 def as_a_pair(row):

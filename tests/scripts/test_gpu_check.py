@@ -15,7 +15,7 @@ def test_every_step_runs_at_toy_size(tmp_path):
     result = commands.run([SCRIPT, "--toy"], cwd=tmp_path, timeout=1700, PYTHON=sys.executable)
     report = (tmp_path / "gpu_check_report.txt").read_text()
     assert result.returncode == 0, report
-    assert report.count(": ok (") == 25 - (torch.cuda.device_count() > 1)
+    assert report.count(": ok (") == 26 - (torch.cuda.device_count() > 1)
     assert "RESULT with no flags" in report and "RESULT both at their defaults" in report
     assert "planned  measured" in report and "assumed  measured" in report
     assert "INT8 matmul alone" in report and "torch._int_mm" in report and "grouped backward" in report
@@ -53,7 +53,7 @@ def test_a_failing_step_fails_the_check(tmp_path):
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_one_card_runs_two_ranks_and_only_the_step_that_lacks_a_package_is_skipped(tmp_path, backend):
     status, report, not_exercised = on_one_card(tmp_path, backend=backend)
-    assert (status, report.count(": ok (")) == (0, 19)
+    assert (status, report.count(": ok (")) == (0, 20)
     assert f"shared through {backend}" in report
     assert "'beside TRL': it needs trl" in not_exercised and "Traffic between two GPUs" in not_exercised
     assert ("NCCL" in not_exercised.splitlines()) == (backend == "gloo")

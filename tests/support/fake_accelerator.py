@@ -100,9 +100,9 @@ def load_and_step(config, world, planted):
         patch.object(Quantizer, "optimize_weights", first_guess),
     ):
         (batch,) = own_steps(job, plan, world, 1)
-        model = assemble_from_files(spec, stored_tensors(spec), TORCH_KERNELS, world)
-        model.image_feeder = ImageFeeder.of_blank_images(spec, world.device)
         with patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0):  # or a tensor of one value is really moved
+            model = assemble_from_files(spec, stored_tensors(spec), TORCH_KERNELS, world)
+            model.image_feeder = ImageFeeder.of_blank_images(spec, world.device)
             parallelize_and_load(model, plan.policy, world)
         if planted:
             norm = model.module.decoder.norm
