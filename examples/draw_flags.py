@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-MEANINGS = {"red": "Stay in port.", "green": "Come in.", "blue": "Diver below.", "gold": "Wait for the pilot."}
+MEANINGS = {"red": "stay in port", "green": "come in", "blue": "diver below", "black": "wait for the pilot"}
 ROWS = {"train": 48, "test": 16}
 
 
@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
                 colour, meaning = list(MEANINGS.items())[number % len(MEANINGS)]
                 name = f"pictures/{split}-{number}.png"
                 draw_flag(colour, chance).save(folder / name)
-                writer.writerow([name, "What does this flag mean?", meaning])
+                writer.writerow([name, "What does this flag mean?", f"{colour.capitalize()}: {meaning}."])
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ TABLE = {
     "dataset_split": Option(str | None, None, "The split to use. Default: validation, else test, else train"),
     "dataset_samples": Option(Count | None, None, "Use only the first N examples. Default: all"),
     **{flag: Option(TYPES[flag] | None, None, f"See train's --{flag}. Default: as in training") for flag in READING},
+    "fetch_images": Option(bool | None, None, "Download the images that rows name by a URL. Default: false"),
 }
 GENERATE = {
     "prompt": Option(str | None, None, "One prompt, which is formatted as in training. Default: none"),

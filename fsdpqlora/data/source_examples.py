@@ -142,9 +142,11 @@ class SourceExamples:
 
     def _with_images(self, example: Example, place: str, row: Any) -> Example:
         state = self._parser.state
-        self._has_image_columns |= state.has_images
+        self._has_image_columns |= state.has_images or not all(
+            map(self._parser.columns.is_ignored, state.sample.images)
+        )
         reads_tags = self._config.check_columns and not state.shape.follows_trl
-        reads_marks = bool(self._image_processor) and (self._has_image_columns or bool(state.sample.images))
+        reads_marks = bool(self._image_processor) and self._has_image_columns
         reader = partial(self._image_reader, place)
         return with_row_images(example, row, state.shape.images, reader, reads_marks, reads_tags)
 

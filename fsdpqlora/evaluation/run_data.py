@@ -18,8 +18,7 @@ def recorded_flags(run: TrainedRun) -> dict[str, Any]:
     """Returns the flags that read the run's data. The chat template is unset, because the run's tokenizer has it."""
     names = (*RESULT_FLAGS, *EvaluationFlags.__annotations__, "on_bad_rows", "check_columns")
     flags = {flag: getattr(run.record.config, flag) for flag in names}
-    # A pushed copy may be a stranger's, whose rows must not make this machine ask for any address.
-    flags["fetch_images"] = run.record.config.fetch_images and bool(run.record.ranks)
+    flags["fetch_images"] = False  # a run may be a stranger's, and must not make this machine ask for any address
     return flags | {"chat_template": None, "packing": False, "test_split": None, "eval_steps": None}
 
 

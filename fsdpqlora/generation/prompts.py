@@ -1,6 +1,7 @@
 """Encodes a new prompt in the format that a run was trained on, and parses the model's answer."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from fsdpqlora.data.dataset import CHAT_FORMATS, style_of
 from fsdpqlora.data.encode import Encoder
 from fsdpqlora.data.formats.place_images import MAX_IMAGES
 from fsdpqlora.data.images.image import Image
+from fsdpqlora.data.images.pixels import MAX_PIXELS
 from fsdpqlora.data.images.processor import ImageProcessor
 from fsdpqlora.data.images.reader import ImageReader
 from fsdpqlora.data.prompts.tokens import encode_chat_prompt, encode_pair_prompt, encode_verbatim, response_marker
@@ -123,10 +125,16 @@ class Prompter:
             raise UserError(f"The run's prompt format, {self._style}, has no place for an image.")
         if len(cells) > MAX_IMAGES:
             raise UserError(f"A prompt may have at most {MAX_IMAGES} images.")
-        try:
-            return list(map(ImageReader(self._image_processor.expand, folder).open, cells))
-        except BadRow as problem:
-            raise UserError(f"The prompt cannot be asked: {problem}") from None
+        reader = ImageReader(self._image_processor.expand, folder)
+        images: list[Image] = []
+        for cell in cells:
+            try:
+                images.append(reader.open(cell))
+            except BadRow as problem:
+                raise UserError(f"The prompt cannot be asked: {problem}") from None
+            if sum(math.prod(image.size) for image in images) > MAX_PIXELS:
+                raise UserError(f"A prompt's images may have at most {MAX_PIXELS:,} pixels in all.")
+        return images
 
     def encode(
         self,

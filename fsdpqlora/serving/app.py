@@ -4,7 +4,9 @@ import asyncio
 import re
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -39,6 +41,7 @@ class Api:
     vocab_size: int
     max_new_tokens: int
     _created: int = field(default_factory=lambda: int(time.time()))
+    _image_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _watchers: set[asyncio.Task[None]] = field(default_factory=set)
 
     def app(self) -> Starlette:
@@ -73,6 +76,7 @@ class Api:
         kwargs = body.chat_template_kwargs | (
             {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         )
+        await self._open_images_in(messages)
         prompt, images, read = self.prompter.encode_chat(messages, tools, kwargs, self.open_images)
 
         def read_one_call(written: str, is_whole: bool) -> Reply:
@@ -82,6 +86,14 @@ class Api:
         max_tokens = body.max_completion_tokens or body.max_tokens
         read_reply = read if body.parallel_tool_calls else read_one_call
         return await self._answer(http, body, prompt, max_tokens, read_reply, images)
+
+    async def _open_images_in(self, messages: list[dict[str, Any]]) -> None:
+        """Decodes them in another thread, because a large photo would hold up every other client."""
+        contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+        if parts := [part for content in contents for part in content if "image" in str(part.get("type"))]:
+            images = await asyncio.get_running_loop().run_in_executor(self._image_thread, self.open_images, parts)
+            for part, image in zip(parts, images, strict=True):
+                part["image"] = image
 
     async def _complete(self, http: HttpRequest) -> Response:
         body = parse_body(CompletionBody, await self._content(http))

@@ -115,10 +115,11 @@ def _questions(
     job: Job, spec: ModelSpec, template: SavedTemplate, needs_rows: bool
 ) -> Iterator[tuple[str, Evaluator, list[Request]]]:
     assert job.data
+    fetching = {"fetch_images": True} if job.flags.fetch_images else {}
     for split in job.data.held_out:
         run = _as_it_will_be_saved(job, job.data, spec, template, split)
         with quiet_below(logging.WARNING):  # the run has just described this data
-            evaluator = Evaluator(split, run, read_questions(run, None, {}, needs_rows))
+            evaluator = Evaluator(split, run, read_questions(run, None, fetching, needs_rows))
         requests = evaluator.answer_requests(job.flags.max_new_tokens or evaluator.default_new_tokens())
         try:
             for request in requests:

@@ -24,6 +24,7 @@ SETTINGS = {name: every.SETTINGS[name] for name in SHARED} | {
 }
 QUANTIZED = [name for name in SETTINGS["train_type"] if RECIPES[name].quantizer]
 NEEDS = dict.fromkeys((("int8_matmul", True), ("weight_cache", True), ("disk_layers", 1)), ("train_type", QUANTIZED))
+NEEDS[("image_cache", True)] = "streaming", [False]
 NEEDS[("expert_parallel", True)] = "family", ["qwen3_5_moe"]
 
 
@@ -43,7 +44,7 @@ def rows_for(objective):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("case", every.as_params(every.covering_cases(SETTINGS, NEEDS), in_ci=1))
-def test_it_trains_resumes_and_merges(train, seeing, pictures, tmp_path, monkeypatch, as_json, case):
+def test_it_trains_resumes_and_merges(train, seeing, pictures, tmp_path, monkeypatch, as_json, capsys, case):
     flags = {
         name: value
         for name, value in case.items()
@@ -80,6 +81,7 @@ def test_it_trains_resumes_and_merges(train, seeing, pictures, tmp_path, monkeyp
     with torch.no_grad():
         loss = -torch.cat([support.answer_logprobs(merged, processor, row, pictures) for row in ROWS]).mean().item()
     chats = toys.write_jsonl(pictures / "chats.jsonl", ROWS)
+    capsys.readouterr()
     scored = as_json("eval", run.folder, dataset=chats, device=toys.DEVICE, max_new_tokens=1)
     assert scored["loss"] == pytest.approx(loss, rel=1e-5 if case["precision"] == "fp32" else 3e-3)
     if case["objective"] == "sft":

@@ -58,6 +58,7 @@ SHAPES = {
     ),
     "an absolute path": lambda file: TABLE | {"file_name": str(file)},
     "a Windows path": lambda _: TABLE | {"image": "..\\data\\wide.png"},
+    "with its origin": lambda _: TABLE | {"image": "wide.png", "image_url": "https://example.com/wide.png"},
     "a data URL": lambda file: TABLE | {"image": data_url(file)},
     "base64": lambda file: TABLE | {"image": data_url(file).partition(",")[2]},
 }
@@ -126,7 +127,8 @@ def test_the_images_of_datasets_in_a_parquet_file(shown, seeing, pictures):
     assert example["input_ids"] == processors_ids(seeing("qwen3_vl"), ASKED, pictures)
 
 
-def test_a_url_is_fetched_only_with_the_flag(shown, refusal, pictures):
+@pytest.mark.slow
+def test_a_url_is_fetched_only_with_the_flag(shown, refusal, pictures, train, seeing):
     asked = []
 
     class Handler(SimpleHTTPRequestHandler):
@@ -138,6 +140,12 @@ def test_a_url_is_fetched_only_with_the_flag(shown, refusal, pictures):
         rows = [TABLE | {"image": f"http://127.0.0.1:{server.server_port}/wide.png"}]
         assert "--fetch_images" in refusal(rows) and not asked
         assert shown(rows, fetch_images=True)["examples"][0]["images"][0]["size"] == [40, 24]
+        flags = {"eval_dataset": pictures / "rows.jsonl", "metric": "exact_match", "max_new_tokens": 1}
+        flags |= {"model_name": seeing("qwen3_vl"), "dataset": pictures / "rows.jsonl", "max_steps": 1}
+        run = train(fetch_images=True, **flags)
+        asked.clear()
+        assert main(["eval", str(run.folder), f"--device={toys.DEVICE}"]) == 2 and not asked
+        assert main(["eval", str(run.folder), f"--device={toys.DEVICE}", "--fetch_images"]) == 0
         server.shutdown()
 
 
@@ -148,6 +156,7 @@ BAD = {
     "a folder": (TABLE | {"image": "."}, "is not a file"),
     "a sliver": (TABLE | {"image": "sliver.png"}, "sliver.png (900 x 2 pixels) is refused"),
     "too many pixels": (TABLE | {"image": "huge.png"}, "huge.png has over"),
+    "32 bits": (TABLE | {"image": "float.tif"}, "float.tif has 32-bit values"),
     "a part too many": (chat("@@a", "b", images=["wide.png"]), "2 image parts and 1 image"),
     "a mark too few": ({"messages": said("<image>a", "b"), "images": ["wide.png"] * 2}, "1 <image> mark and 2 images"),
     "a mark alone": ({"messages": said("<image>a", "b"), "images": []}, "1 <image> mark and 0 images"),
@@ -160,12 +169,55 @@ def test_a_bad_image_is_named_by_its_row(refusal, pictures, case):
     (pictures / "text.png").write_text("no picture")
     (pictures / "short.png").write_bytes((pictures / "wide.png").read_bytes()[:200])
     write_noise(pictures / "sliver.png", (900, 2), 0)
+    PIL.Image.new("F", (8, 8), 0.5).save(pictures / "float.tif")
     if case == "too many pixels":
         PIL.Image.new("1", (2**14, 2**13 + 1)).save(pictures / "huge.png")
     row, cause = BAD[case]
     good = TABLE | {"image": "wide.png"} if "image" in row else ASKED
     message = refusal([good, row])
     assert "rows.jsonl, line 2" in message and cause in message
+
+
+UNCLEAR = {
+    "other images": ({"image": "wide.png", "reference": "tall.png"} | TABLE, "image, reference all hold images"),
+    "a short question": ({"image": "wide.png", "Field": "total", "answer": "9"}, "--prompt_column Field"),
+    "a class's number": ({"image": "wide.png", "label": 2}, "--completion_column label"),
+    "several captions": ({"image": "wide.png", "caption": ["A boat.", "A ship."]}, "--completion_column caption.0"),
+}
+
+
+@pytest.mark.parametrize("case", UNCLEAR)
+def test_an_unclear_table_is_refused(refusal, case):
+    row, advice = UNCLEAR[case]
+    assert advice in refusal([row, row])
+
+
+def test_images_are_not_left_out_unnoticed(refusal):
+    answers = ["A boat.", "A net.", "A mast."]
+    rows = [{"photo": f"IMG_{number}", "question": "What?", "answer": each} for number, each in enumerate(answers)]
+    assert "may name their images" in refusal(rows)
+    assert "N/A cannot be read" in refusal([TABLE | {"img": name} for name in ("wide.png", "N/A", "N/A")])
+    assert "Write <image>" in refusal([TABLE | {"image": "wide.png"}], prompt_template="{{ image }} {{ question }}")
+
+
+def test_a_second_column_of_images_joins_the_first(shown):
+    (example,) = shown([TABLE | {"image_2": "tall.png", "image": "wide.png"}])["examples"]
+    assert [image["name"] for image in example["images"]] == ["wide.png", "tall.png"]
+
+
+def test_templates_give_a_fixed_question_and_a_classs_name(shown, seeing, pictures):
+    flags = {"prompt_template": "<image>Which boat?", "completion_template": "{{ ['None.', 'The red one.'][label] }}"}
+    (example,) = shown([{"image": "wide.png", "label": 1}], **flags)["examples"]
+    assert example["input_ids"] == processors_ids(seeing("qwen3_vl"), ASKED, pictures)
+
+
+def test_rows_without_an_image_get_the_same_format(shown):
+    rows = [{"image": name, "prompt": "What?", "completion": "A boat."} for name in ("", "wide.png")]
+    assert shown(rows, prompt_format="trl")["format"] == "chat"
+
+
+def test_an_ignored_column_leaves_the_text(shown, pictures):
+    assert "images" not in shown([SHAPES["LLaVA"](None)], ignore_columns="image")
 
 
 def test_a_model_that_cannot_see_says_so(refusal, llama):

@@ -19,6 +19,7 @@ from fsdpqlora.data.columns.values import (
     are_categories,
     as_number,
     as_verdict,
+    is_image,
     leading_number,
     most,
     restates,
@@ -86,6 +87,7 @@ class ColumnChecks:
             or (self._may_lack_the_answer and _find_other_answers(unused))
             or _find_verdicts(unjudged, sample, self._is_for_training)
             or _find_scores(unjudged)
+            or _find_unread_images(unjudged)
         )
         if finding:
             # A suggested --filter would replace the user's own.
@@ -148,6 +150,20 @@ def _holds_verdicts(column: str, cells: Cells, sample: Sample) -> bool:
     return not (may_be_classes and names.is_descriptive(column)) and not restates(
         values, [each.answer for each, _ in cells]
     )
+
+
+def _find_unread_images(unused: dict[str, Cells]) -> _Finding | None:
+    for column, cells in unused.items():
+        if not (names.has_word(column, names.PICTURE) or is_image(column, cells[0][1])):
+            continue
+        prompts = len({example.prompt_key for example, _ in cells})
+        variants = min(
+            len({str(cell) for _, cell in cells}), len({(each.prompt_key, each.answer) for each, _ in cells})
+        )
+        if 2 * prompts <= variants:
+            cause = f"equal prompts have different answers, and {_with_values(unused, [column])} may name their images."
+            return _Finding([column], f"{cause} If it does, name the column image, and give it the files' paths.", [])
+    return None
 
 
 def _find_scores(unused: dict[str, Cells]) -> _Finding | None:

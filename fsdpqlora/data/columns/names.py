@@ -80,11 +80,18 @@ DESCRIPTIVE = re.compile(
     r"|sentiment|difficulty|level|tags?|keywords?|len(gth)?|count|tokens|words|chars|ms|latency|cost"
 )
 PICTURE = re.compile(r"images?|img|photo|picture|screenshot")
+LOCATING = re.compile(r"(file)?(path|name)s?|files?|urls?|links?")
 ABOUT_THE_SOURCE = re.compile(r"source|avatar|icon|logo|favicon")
 
 
 def words_in(name: Any) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name))))
+
+
+def names_only_a_picture(column: str) -> bool:
+    """Returns whether the name is one such as `photo` or `image_path_2`, which can mean nothing else."""
+    words = [word for word in words_in(column) if not (word.isdigit() or LOCATING.fullmatch(word))]
+    return len(words) == 1 and bool(PICTURE.fullmatch(words[0]))
 
 
 def stem_of(column: str) -> str:

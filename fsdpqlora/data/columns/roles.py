@@ -6,7 +6,7 @@ from typing import Any
 from fsdpqlora.config.sections import DataConfig
 from fsdpqlora.config.types import listed
 from fsdpqlora.data.chat.messages import ends_with_an_answer, holds_messages
-from fsdpqlora.data.columns.image_columns import image_columns
+from fsdpqlora.data.columns.image_columns import check_has_no_question, check_is_a_caption, image_columns
 from fsdpqlora.data.columns.inferred import holds_prose, inferred_chat, inferred_pair
 from fsdpqlora.data.columns.names import (
     ASKING,
@@ -17,6 +17,7 @@ from fsdpqlora.data.columns.names import (
     CONTEXTS,
     EXPLANATIONS,
     EXTRA_COLUMNS,
+    IMAGES,
     INPUTS,
     LABEL,
     MASKS,
@@ -34,7 +35,7 @@ from fsdpqlora.data.columns.sample import Sample
 from fsdpqlora.data.columns.values import are_categories, most, restates
 from fsdpqlora.data.columns.winners import Winners
 from fsdpqlora.data.readers.cells import as_truth
-from fsdpqlora.data.readers.rows import BOOKKEEPING, BadRow, Row, plain_name
+from fsdpqlora.data.readers.rows import BOOKKEEPING, BadColumn, BadRow, Row, plain_name
 from fsdpqlora.errors import short_list, suggestion
 
 ANY_REASONING = "any"
@@ -116,6 +117,8 @@ class Columns:
             Sample() if as_trl else sample,
             lambda path: self.is_explicit(path) or self.is_ignored(path) or path in templated,
         )
+        if written := [column for column in templated if plain_name(column) in IMAGES and column in sample.images]:
+            raise BadColumn(f"a template would write {written[0]} as text. Write <image> where the picture belongs.")
         names = [name for name in names if name not in map(plain_name, images)]
         preference = None if as_trl else self._preference_parts(row, names, sample, bool(images))
         captioned = None if as_trl or preference or not images else self._captioned(row, names, sample)
@@ -181,7 +184,11 @@ class Columns:
                 return None
             if "text" in names and (completions or self.names_the_answer) and not self.is_explicit("text"):
                 return None
+            if completions or self.names_the_answer:
+                check_has_no_question(row, asked, sample)
         _, parts = self._pair(row, ["prompt"], answers, sample)
+        if not (completions or self.names_the_answer):
+            check_is_a_caption(parts["completion"], sample)
         return "pair", {part: name for part, name in parts.items() if part != "prompt"}
 
     def _preference_parts(self, row: Row, names: list[str], sample: Sample, has_images: bool) -> Parts | None:

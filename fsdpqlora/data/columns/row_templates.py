@@ -61,7 +61,8 @@ class RowTemplate:
         self.variables = variables - {"row"}
         self._attributes = attributes.names
         self._source = source
-        if not self.variables and not self._uses_the_row:
+        asks_about_an_image = flag == "prompt_template" and "<image>" in source
+        if not (self.variables or self._uses_the_row or asks_about_an_image):
             example = "'score > 3'" if flag == "filter" else "'{{ question }}', with double braces"
             raise UserError(f"--{flag} names no column.", f"Write it as in {example}.")
 

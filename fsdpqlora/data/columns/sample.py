@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from fsdpqlora.data.columns.names import ABOUT_THE_SOURCE, PICTURE, has_word
+from fsdpqlora.data.columns.names import ABOUT_THE_SOURCE, PICTURE, has_word, names_only_a_picture
 from fsdpqlora.data.columns.paths import ABSENT, cell_at, nested_fields
 from fsdpqlora.data.columns.values import is_image, most
 from fsdpqlora.data.readers.cells import is_empty
@@ -46,7 +46,11 @@ class Sample:
         cells = ((column, cell) for column in filled for cell in filled[column])
         found = {path for item in cells for path, cell in (item, *nested_fields(*item)) if is_image(path, cell)}
         found = {path for path in found if has_word(path, PICTURE) or not has_word(path, ABOUT_THE_SOURCE)}
-        return [path for path in sorted(found) if most(is_image(path, cell) for cell in self.values(path))]
+        return [
+            path
+            for path in sorted(found)
+            if names_only_a_picture(path) or most(is_image(path, cell) for cell in self.values(path))
+        ]
 
 
 def blocks(rows: RowIterator) -> Iterator[Block]:

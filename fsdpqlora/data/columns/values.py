@@ -20,7 +20,7 @@ VERDICTS = {
 }
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+|0,\d+)(e[-+]?\d+)?", re.I)  # 1,234 is ambiguous
 SCORE = re.compile(r"(\S+?) ?(%|/ ?(5|10|100))")
-IMAGE_SUFFIX = r"\.(?:jpe?g|png|gif|bmp|webp|tiff?|heic|avif)"
+IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|gif|bmp|webp|tiff?|heic|avif)"
 # A path with a space in it must be short or have a folder, or it may be a sentence that ends with a file's name.
 IMAGE = re.compile(
     rf"data:image/|(/9j/|iVBORw0KGgo)[\w+/]{{20}}|(\S*[/\\][^\n]*|(\S+ ){{0,3}}\S+){IMAGE_SUFFIX}(\?\S*)?\s*\Z", re.I

@@ -307,7 +307,7 @@ class ExampleParser:
         if len(self._shapes) < SHAPE_CACHE_SIZE:
             self._shapes[key] = shape
         if isinstance(shape, BadRow):
-            raise BadRow(shape.reason, str(shape))
+            raise BadColumn(str(shape)) if isinstance(shape, BadColumn) else BadRow(shape.reason, str(shape))
         return shape
 
     def _chat(self, turns: list[Any], extra: ExtraColumns, context: int = 0) -> Chat:
@@ -334,7 +334,8 @@ class ExampleParser:
             raise BadRow("not text", f"{names['prompt']} is {kind}. {fix}")
         prompt, completion = (as_text(cells[part], names[part]) for part in RAW_PAIR)
         has_images = self.state.has_images or bool(self._config.check_columns and INLINE_IMAGE.search(prompt))
-        style = self._style.of_pair(shape, bool(extra.tools), has_images)
+        is_among_images = any(path in self.state.sample.images for path in shape.images)  # all rows get one format
+        style = self._style.of_pair(shape, bool(extra.tools), has_images or is_among_images)
         if style in ("chat", "raw") and self._config.prompt_format in ("auto", "chat") and not has_images:
             is_alone = extra.around(prompt) == prompt and not (extra.system or extra.history or extra.tools)
             if is_alone and not extra.reasoning and (pair := self._style.as_rendered_pair(prompt, completion)):

@@ -25,8 +25,10 @@ def decode(content: bytes, name: str) -> PIL.Image.Image:
             image = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            return _in_rgb(PIL.ImageOps.exif_transpose(image))
-    except (BadRow, PIL.Image.DecompressionBombError):
+            return _in_rgb(PIL.ImageOps.exif_transpose(image), name)
+    except BadRow:
+        raise
+    except PIL.Image.DecompressionBombError:
         raise too_large from None
     except PIL.UnidentifiedImageError:
         raise BadRow("broken image", f"{name} is not an image in one of the formats {', '.join(FORMATS)}.") from None
@@ -34,7 +36,9 @@ def decode(content: bytes, name: str) -> PIL.Image.Image:
         raise BadRow("broken image", f"{name} is damaged or incomplete ({first_line(error)}).") from None
 
 
-def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+def _in_rgb(image: PIL.Image.Image, name: str = "an image") -> PIL.Image.Image:
+    if image.mode in ("I", "F"):
+        raise BadRow("odd image", f"{name} has 32-bit values, whose white is not known. Save it with 8 or 16 bits.")
     if image.mode.startswith("I;16"):  # `convert` would turn all but the darkest of a 16-bit scan white
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:

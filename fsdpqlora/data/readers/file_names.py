@@ -18,6 +18,7 @@ COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".lz
 COMPRESSIONS |= {".zst": "zstd", ".zstd": "zstd"}
 
 SPLITS = {"train": "train(?:ing)?", "validation": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
+IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|gif|bmp|webp|tiff?|avif)", re.I)  # which rows may name
 NOT_DATA = re.compile(
     r"(readme([._-][a-z]{2}([_-][a-z]{2})?)?|licen[cs]e)(\.md|\.txt)?"
     r"|(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow|~\$.*",  # `datasets` metadata and Excel lock files
@@ -60,7 +61,7 @@ def in_folder(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], list[s
         is_exact = asked != split or (folder / "dataset_dict.json").exists()
         chosen = (named or alike) if is_exact else alike
         if chosen := chosen or [name for name in names if split == "train" and not splits[name]]:
-            unknown = [name for name in found if name not in splits]
+            unknown = [name for name in found if name not in splits and not IMAGE_FILE.fullmatch(name.suffix)]
             return [folder / name for name in chosen], _split_warnings(folder, asked, chosen, splits, unknown)
     raise UserError(
         f"{folder} has no {wanted[0]} split: none of {short_list(map(str, names), 6)} is named for it.",
