@@ -28,6 +28,11 @@ PROGRAMS = {
     "convert_hf_to_gguf.py": """
 if "--print-supported-models" in sys.argv:
     sys.exit(print("  - " + os.environ.get("KNOWS", "LlamaForCausalLM"), file=sys.stderr))
+if "--mmproj" in sys.argv:
+    if "BLIND" in os.environ:
+        sys.exit("no such tower")
+    shutil.copytree(sys.argv[1], os.environ["SEEN"])
+    sys.exit(Path(sys.argv[4]).touch())
 model, _, file, _, kind, _ = sys.argv[1:]
 assert (Path(model) / "model.safetensors").exists()
 if "HANGS" in os.environ:
@@ -69,7 +74,7 @@ def llama_cpp(tmp_path, monkeypatch):
     for name, code in PROGRAMS.items():
         path = tmp_path / "llama.cpp" / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"#!{sys.executable}\nimport json, os, signal, sys\nfrom pathlib import Path\n{code}")
+        path.write_text(f"#!{sys.executable}\nimport json, os, shutil, signal, sys\nfrom pathlib import Path\n{code}")
         path.chmod(0o755)
     monkeypatch.setenv("LLAMA_CPP_DIR", str(tmp_path / "llama.cpp"))
     monkeypatch.setenv("PATH", str(tmp_path))
