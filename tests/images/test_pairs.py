@@ -59,6 +59,8 @@ def test_it_trains_resumes_and_merges(train, seeing, pictures, tmp_path, monkeyp
         "shuffle": True,
         "sharding_strategy": "auto" if flags.get("disk_layers") == 1 else "full_shard",
     }
+    if case["family"] == "qwen3_5_moe":  # on text too, this toy overflows fp16's first loss scales, and INT8 upsets it
+        flags |= {"int8_matmul": ..., "precision": case["precision"].replace("fp16", "bf16")}
     if recipe.trains_all:
         flags.pop("expert_parallel", None)
     if flags["metric"] or case["objective"] == "grpo":
@@ -70,13 +72,13 @@ def test_it_trains_resumes_and_merges(train, seeing, pictures, tmp_path, monkeyp
     assert "Resuming after step 1," in run.output
     for path in whole.folder.glob("*.safetensors") if toys.DEVICE == "cpu" else ():
         assert (run.folder / path.name).read_bytes() == path.read_bytes()
-    is_exact = case["precision"] == "fp32" and not flags.get("int8_matmul")
-    if case["objective"] == "grpo":
-        assert all(step["logprob_gap"] < (1e-4 if is_exact else 0.1) for step in run.steps)
-    else:
-        assert run.evaluations[-1] < run.evaluations[0]
+    is_exact = case["precision"] == "fp32" and flags.get("int8_matmul") is not True
     merge = ["merge", str(run.folder), f"--output_dir={tmp_path}/merged", "--dtype=fp32", f"--device={toys.DEVICE}"]
     assert main(merge) == 0
+    if case["objective"] == "grpo":  # `eval` has no loss for it
+        assert all(step["logprob_gap"] < (1e-4 if is_exact else 0.1) for step in run.steps)
+        return
+    assert run.evaluations[-1] < run.evaluations[0]
     merged, processor = support.plain_model(tmp_path / "merged"), support.processor_of(tmp_path / "merged")
     with torch.no_grad():
         loss = -torch.cat([support.answer_logprobs(merged, processor, row, pictures) for row in ROWS]).mean().item()

@@ -1,6 +1,7 @@
 """Loads a model's vision tower with its projector, whole and frozen, and runs it on one image at a time."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +53,9 @@ class Tower:
             setattr(whole.get_submodule(owner), attribute, nn.Parameter(values, False) if tensor.is_meta else values)
         _drop_unloaded_modules(whole)
         self._model = (whole.base_model if hasattr(whole.base_model, "get_image_features") else whole).to(device)
+        if device.type == "cpu" and self._dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            for linear in (module for module in self._model.modules() if type(module) is nn.Linear):
+                linear.forward = partial(_onednn_linear, linear.weight, linear.bias)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def __call__(self, image: Image) -> Tensor:
@@ -74,6 +78,11 @@ class Tower:
                 "Check that the processor's settings belong to this model.",
             )
         return features.to(self._dtype)
+
+
+def _onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """On AMD's CPUs, this is twice as fast as torch's own choice, MKL."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _drop_unloaded_modules(root: nn.Module) -> None:
