@@ -19,7 +19,6 @@ from fsdpqlora.data.columns.values import (
     are_categories,
     as_number,
     as_verdict,
-    is_image,
     leading_number,
     most,
     restates,
@@ -154,7 +153,7 @@ def _holds_verdicts(column: str, cells: Cells, sample: Sample) -> bool:
 
 def _find_unread_images(unused: dict[str, Cells]) -> _Finding | None:
     for column, cells in unused.items():
-        if not (names.has_word(column, names.PICTURE) or is_image(column, cells[0][1])):
+        if not names.has_word(column, names.PICTURE):
             continue
         prompts = len({example.prompt_key for example, _ in cells})
         variants = min(
